@@ -1,0 +1,79 @@
+"""Finding and reading the configuration."""
+
+import json
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from specaudit.config.policy import EffectPolicy, SpeculationPolicy
+from specaudit.config.settings import Config
+from specaudit.errors import UsageError, did_you_mean
+from specaudit.journal.events import EffectClass
+
+CONFIG_NAME = "specaudit.toml"
+_NAMED_TABLES = {"effects": EffectPolicy, "speculation": SpeculationPolicy}
+
+
+def load_config(path: str | os.PathLike[str] | None = None) -> Config:
+    """The configuration at `path`, or else the nearest one from the working folder upwards."""
+    if path is not None:
+        table = _read(Path(path))
+        if table is None:
+            raise UsageError(f"{os.fspath(path)}: it has no [tool.specaudit] table")
+        return _convert(table, os.fspath(path))
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        for file in (folder / CONFIG_NAME, folder / "pyproject.toml"):
+            if file.is_file() and (table := _read(file)) is not None:
+                return _convert(table, os.path.relpath(file))
+    return Config()
+
+
+def _read(file: Path) -> Any:
+    try:
+        content = file.read_bytes()
+        document = tomllib.loads(content.decode(json.detect_encoding(content)))
+    except OSError as error:
+        raise UsageError(f"{file}: cannot read it: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{file}: the bytes are not UTF-8 text; save the file as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{file}: bad TOML: {error}") from None
+    match document:
+        case {"tool": {"specaudit": table}} if file.name == "pyproject.toml" or len(document) == 1:
+            return table
+    return None if file.name == "pyproject.toml" else document
+
+
+def _convert(table: Any, path: str) -> Config:
+    if isinstance(table, dict):
+        if "path" in table:
+            raise UsageError(f"{path}: unknown key 'path'")
+        # One table at a time, because msgspec does not say which entry of a map is wrong.
+        for section, kind in _NAMED_TABLES.items():
+            if isinstance(entries := table.get(section), dict):
+                for name, entry in entries.items():
+                    entries[name] = _checked(entry, kind, f"{path}: [{section}.{name}]")
+        table["path"] = path
+    return _checked(table, Config, path)
+
+
+def _checked(table: Any, kind: type[msgspec.Struct], where: str) -> Any:
+    if isinstance(table, dict) and isinstance(table.get("class"), str):
+        table["class"] = table["class"].lower()
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        cause, _, at = str(error).replace("`", "'").partition(" - at '$.")
+        if unknown := re.fullmatch("Object contains unknown field '(.*)'", cause, re.DOTALL):
+            key = unknown[1]
+            cause = f"unknown key {key!r}{did_you_mean(key, kind.__struct_encode_fields__)}"
+            if isinstance(table.get(key), dict) and kind is not Config:
+                cause += '; a name with a dot needs quotes, as in [effects."mail.send"]'
+        elif at == "class'":
+            cause += f"; use {', '.join(EffectClass)}"
+        cause = cause.replace("Object missing required field", "it needs the key")
+        raise UsageError(f"{where}: {at[:-1]}: {cause}" if at else f"{where}: {cause}") from None

@@ -1,0 +1,1 @@
+"""The event types, and reading and writing them."""

@@ -1,0 +1,173 @@
+"""Paths to files, and files to numbered lines of text."""
+
+import gzip
+import io
+import json
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
+
+from specaudit.errors import Problem, UsageError
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+STDIN = "-"
+MAX_LINE_LENGTH = 32 << 20
+JOURNAL_SUFFIXES = (".jsonl",)
+_ARCHIVES: dict[str, Callable[[BinaryIO], Any]] = {".gz": gzip.open, ".zst": zstd.open}
+_CHUNK = 1 << 15
+
+OnProblem = Callable[[Problem], None]
+OnProgress = Callable[[int], None]  # takes how many more bytes of the file were read
+
+
+def display_name(path: str) -> str:
+    """A path as reports show it, even one that is not valid text."""
+    return "<stdin>" if path == STDIN else os.fsencode(path).decode(errors="backslashreplace")
+
+
+def find_files(paths: Iterable[str], suffixes: tuple[str, ...], report: OnProblem) -> list[str]:
+    """The files meant by these paths, each once. A folder gives those with one of `suffixes`."""
+    endings = tuple(suffix + archive for suffix in suffixes for archive in ("", *_ARCHIVES))
+    found: dict[str, str] = {}
+    for path in paths:
+        try:
+            inside = _folder_contents(path)
+        except OSError as error:
+            report(_unreadable(str(error.filename or path), error))
+            continue
+        files = [path] if inside is None else [f for f in inside if f.lower().endswith(endings)]
+        if not files:
+            wanted = ", ".join(f"*{suffix}" for suffix in suffixes)
+            message = f"this folder holds nothing to audit (no {wanted}, nor .gz or .zst of one)"
+            report(Problem(display_name(path), None, message))
+        for file in files:
+            found.setdefault(file if _is_url(file) else os.path.realpath(file), file)
+    return list(found.values())
+
+
+def read_lines(
+    path: str,
+    report: OnProblem,
+    progress: OnProgress | None = None,
+    max_length: int = MAX_LINE_LENGTH,
+) -> Iterator[tuple[int, list[str]]]:
+    """Runs of lines, each with the number of its first. What precedes any damage is still read."""
+    number = 1
+    try:
+        with ExitStack() as stack:
+            content = _open(path, stack, progress)
+            buffered = io.BufferedReader(content, _CHUNK)
+            encoding = json.detect_encoding(buffered.peek(4)[:4])
+            text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
+            while chunk := text.read(_CHUNK):
+                lines = (chunk + text.readline(max_length + 1)).removesuffix("\n").split("\n")
+                if len(lines[-1]) > max_length:
+                    yield number, lines[:-1]
+                    message = (
+                        f"the line is longer than the limit of {max_length >> 20} MiB, so reading "
+                        "stopped here; log a digest in place of a large value"
+                    )
+                    report(Problem(display_name(path), number + len(lines) - 1, message))
+                    return
+                yield number, lines
+                number += len(lines)
+            if content.damage:
+                report(Problem(display_name(path), None, content.damage))
+    except OSError as error:
+        report(_unreadable(path, error))
+    except UnicodeError as error:
+        report(Problem(display_name(path), number, f"the text is damaged from here on: {error}"))
+
+
+class _Content(io.RawIOBase):
+    """A file's bytes, which end quietly where an archive is damaged."""
+
+    def __init__(self, stream: io.BufferedIOBase, after_read: Callable[[], None]) -> None:
+        self._stream = stream
+        self._after_read = after_read
+        self.damage: str | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        count = 0
+        try:
+            count = 0 if self.damage else self._stream.readinto1(buffer)
+        except EOFError:
+            self.damage = "the archive is cut short; only what comes before the cut was audited"
+        except (gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+            self.damage = f"the archive is damaged, or not what its name says: {error}"
+        self._after_read()
+        return count
+
+
+def _open(path: str, stack: ExitStack, progress: OnProgress | None) -> _Content:
+    stored: BinaryIO
+    if path == STDIN:
+        stored = sys.stdin.buffer
+    elif _is_url(path):
+        filesystem, inner = _filesystem(path)
+        stored = stack.enter_context(filesystem.open(inner, "rb"))
+    else:
+        stored = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+    unpack = _ARCHIVES.get(os.path.splitext(path)[1].lower())
+    stream = stack.enter_context(unpack(stored)) if unpack else stored
+    done = 0
+
+    def after_read() -> None:
+        nonlocal done
+        if progress:
+            before, done = done, stored.tell() if stored.seekable() else done + _CHUNK
+            progress(done - before)
+
+    return _Content(cast(io.BufferedIOBase, stream), after_read)
+
+
+def _folder_contents(path: str) -> list[str] | None:
+    if _is_url(path):
+        filesystem, inner = _filesystem(path)
+        if not filesystem.isdir(inner):
+            return None
+        return [filesystem.unstrip_protocol(file) for file in sorted(filesystem.find(inner))]
+    return _walk(path, set()) if path != STDIN and os.path.isdir(path) else None
+
+
+def _walk(folder: str, visited: set[str]) -> list[str]:
+    visited.add(os.path.realpath(folder))
+    files = []
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if not entry.is_dir():
+            files.append(entry.path)
+        elif os.path.realpath(entry.path) not in visited:
+            files += _walk(entry.path, visited)
+    return files
+
+
+def _is_url(path: str) -> bool:
+    return "://" in path
+
+
+def _filesystem(url: str) -> tuple[Any, str]:
+    try:
+        from fsspec import url_to_fs
+
+        return cast(tuple[Any, str], url_to_fs(url))
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{url}: reading a URL needs the 'remote' extra ({error})") from None
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"{url}: {error}") from None
+
+
+def _unreadable(path: str, error: OSError) -> Problem:
+    return Problem(display_name(path), None, f"cannot read it: {error.strerror or error}")

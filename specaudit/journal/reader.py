@@ -1,0 +1,191 @@
+"""Journals as histories: one file, several files together, or events held in memory."""
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+
+import msgspec
+
+from specaudit.errors import BadLineError, Problem
+from specaudit.journal.decoding import (
+    SHALLOW_LENGTH,
+    NotAnEventError,
+    decode,
+    decode_plain,
+    is_too_deep,
+)
+from specaudit.journal.events import (
+    EVENT_TYPES,
+    FORMAT_VERSION,
+    Event,
+    Header,
+    seconds,
+)
+from specaudit.journal.files import OnProgress, display_name, read_lines
+from specaudit.journal.history import Entry, EntryHistory, History
+
+NOT_A_JOURNAL = "this is not a specaudit journal"
+_SPELLING_SAMPLE = 100  # lines of each type that are checked for misnamed fields
+_PATIENCE = 1000  # lines without one event, after which a file is taken for something else
+_TIE_ORDER = {kind: rank for rank, kind in enumerate(EVENT_TYPES.values())}
+
+
+class Journal(History):
+    """Lines of JSON as a history. An event's position is its line number."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._runs: Iterable[tuple[int, list[str]]] = ()
+        self._unsampled = dict.fromkeys(EVENT_TYPES.values(), _SPELLING_SAMPLE)
+        self._strays: list[Problem] | None = []  # the errors so far, until a line is an event
+        self._stopped = False
+
+    @classmethod
+    def from_file(cls, path: str, progress: OnProgress | None = None) -> "Journal":
+        """The journal at a path or URL, or on standard input for `-`."""
+        journal = cls(display_name(path))
+        journal._runs = read_lines(path, journal.report, progress)
+        return journal
+
+    @classmethod
+    def from_events(cls, events: Iterable[Event | Mapping[str, object] | str]) -> "Journal":
+        """A journal of events, mappings or lines, read just as a file of them would be."""
+        journal = cls("<events>")
+        journal._runs = journal._as_lines(events)
+        return journal
+
+    def locate(self, position: int) -> tuple[str, int]:
+        return self.name, position
+
+    def __iter__(self) -> Iterator[tuple[int, Event]]:
+        return chain.from_iterable(self._batches())
+
+    def _batches(self) -> Iterator[Iterable[tuple[int, Event]]]:
+        for first, lines in self._runs:
+            events = self._decode_all(lines)
+            yield self._decode_each(first, lines) if events is None else enumerate(events, first)
+            if self._stopped:
+                break
+        if self._strays:
+            stray = self._strays[0]
+            self.report(Problem(self.name, stray.line, f"{NOT_A_JOURNAL}: {stray.message}"))
+        elif self._strays is not None and not self.problems:
+            self.report(Problem(self.name, None, "the journal is empty: there is nothing to audit"))
+
+    def _decode_all(self, lines: list[str]) -> list[Event] | None:
+        """The fast path: every line is plain, and none needs a closer look."""
+        if self._strays is not None or not lines:
+            return None
+        if max(map(len, lines)) > SHALLOW_LENGTH and any(map(is_too_deep, lines)):
+            return None
+        try:
+            events = list(map(decode_plain, lines))
+        except ValueError:
+            return None
+        return events if self._unsampled.keys().isdisjoint(map(type, events)) else None
+
+    def _decode_each(self, first: int, lines: list[str]) -> Iterator[tuple[int, Event]]:
+        for number, line in enumerate(lines, first):
+            # A BOM turns up inside a file that was joined from several.
+            if not (line := line.strip().removeprefix("\ufeff")):
+                continue
+            try:
+                event = self._decode(line)
+            except BadLineError as error:
+                self._reject(number, line, error)
+            else:
+                if self._strays is not None:
+                    self._accept_as_journal()
+                if isinstance(event, Header) and event.version > FORMAT_VERSION:
+                    self._refuse_format(number, event.version)
+                else:
+                    yield number, event
+            if self._stopped:
+                return
+
+    def _decode(self, line: str) -> Event:
+        if len(line) <= SHALLOW_LENGTH or not is_too_deep(line):
+            try:
+                event = decode_plain(line)
+            except ValueError:
+                pass
+            else:
+                if type(event) not in self._unsampled:
+                    return event
+        event = decode(line)
+        # Headers stay in the sample for good: each one's version must be looked at.
+        if (kind := type(event)) in self._unsampled and kind is not Header:
+            self._unsampled[kind] -= 1
+            if not self._unsampled[kind]:
+                del self._unsampled[kind]
+        return event
+
+    def _reject(self, number: int, line: str, error: BadLineError) -> None:
+        problem = Problem(self.name, number, str(error))
+        if self._strays is None or not isinstance(error, NotAnEventError):
+            self._accept_as_journal()
+            self.report(problem)
+        elif not self._strays and line in ("[", "{"):
+            jq = "jq -c '.[]'" if line == "[" else "jq -c ."
+            cause = f"its JSON is spread over many lines; {jq} puts one event on each"
+            self._strays.append(Problem(self.name, number, cause))
+            self._stopped = True
+        else:
+            self._strays.append(problem)
+            self._stopped = len(self._strays) >= _PATIENCE
+
+    def _accept_as_journal(self) -> None:
+        for stray in self._strays or ():
+            self.report(stray)
+        self._strays = None
+
+    def _refuse_format(self, number: int, version: int) -> None:
+        message = (
+            f"the journal is of format {version}, and this specaudit reads format "
+            f"{FORMAT_VERSION}; upgrade specaudit"
+        )
+        self.report(Problem(self.name, number, message))
+        self._stopped = True
+
+    def _as_lines(self, events: Iterable[object]) -> Iterator[tuple[int, list[str]]]:
+        numbered = enumerate(events, 1)
+        while run := list(islice(numbered, 256)):
+            yield run[0][0], [self._as_line(number, event) for number, event in run]
+
+    def _as_line(self, number: int, event: object) -> str:
+        try:
+            return event if isinstance(event, str) else _encode(event).decode()
+        except (TypeError, ValueError, RecursionError) as error:
+            self.report(Problem(self.name, number, f"the event is not JSON: {error}"))
+            return ""
+
+
+def _as_dict(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_as_dict).encode
+
+
+def together(journals: Sequence[Journal]) -> History:
+    """Several journals as one history, interleaved by time."""
+
+    def entries() -> Iterator[Entry | Problem]:
+        timed = [_timed(index, journal) for index, journal in enumerate(journals)]
+        for *_, entry in heapq.merge(*timed):
+            yield entry
+        for journal in journals:
+            yield from journal.problems
+
+    return EntryHistory(journals[0].name, entries())
+
+
+def _timed(index: int, journal: Journal) -> Iterator[tuple[float, int, int, Entry]]:
+    time = -math.inf
+    for line, event in journal:
+        if event.ts is not None:
+            time = round(seconds(event.ts), 6)
+        yield time, _TIE_ORDER[type(event)], index, Entry(journal.name, line, event)
