@@ -1,0 +1,39 @@
+"""Tells from the head of a file which tool wrote it."""
+
+import os
+import re
+
+from specaudit.journal.events import EVENT_TYPES
+from specaudit.journal.files import read_lines
+
+SQLITE_MAGIC = b"SQLite format 3\0"
+_HEAD_LENGTH = 4096
+_SIGNS = {
+    "langgraph": r'^\W*"fact"\s*:',
+    "otlp": r'"resource_?[sS]pans"\s*:',
+    "temporal": r'"event_?[iI]d"\s*:[\s\S]*"event_?[tT]ype"\s*:|ExecutionStartedEventAttributes"',
+    "journal": rf'(?i)"type"\s*:\s*"({"|".join(EVENT_TYPES)})"',
+}
+
+
+def recognise(file: str) -> str | None:
+    """`"journal"`, one of the adapters' formats, or None. A pipe is left unread."""
+    if not os.path.isfile(file):
+        return None
+    if is_sqlite(file):
+        return "langgraph"
+    _, lines = next(read_lines(file, lambda _: None, max_length=1 << 30), (0, []))
+    head = "\n".join(lines).lstrip()[:_HEAD_LENGTH]
+    signs = [(m.start(), name) for name, sign in _SIGNS.items() if (m := re.search(sign, head))]
+    return min(signs)[1] if signs else None
+
+
+def is_sqlite(file: str) -> bool:
+    """Whether this is a file on disk that starts as an SQLite database does."""
+    if not os.path.isfile(file):
+        return False
+    try:
+        with open(file, "rb") as stream:
+            return stream.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
+    except OSError:
+        return False
