@@ -1,0 +1,139 @@
+"""What the services really did: attempts grouped into applications, and the undos that hit them."""
+
+from collections import defaultdict
+
+from specaudit.graph.model import (
+    Application,
+    Attempt,
+    Graph,
+    Intent,
+    Scope,
+    Undo,
+    differ,
+    position_of,
+)
+from specaudit.journal.events import elapsed
+
+
+def group_applications(graph: Graph) -> None:
+    """Replay every attempt and undo, with its last outcome, against a model of its service."""
+    for intent in graph.intents:
+        intent.applications = intent.fulfilled = None
+    applications = graph.applications = []
+    services: dict[str, _Service] = defaultdict(_Service)
+    sent: list[Attempt | Undo] = [*graph.attempts, *graph.undos]
+    sent.sort(key=position_of)
+    for step in sent:
+        if isinstance(step, Undo):
+            services[step.attempt.declaration.name].undo(step)
+        elif started := services[step.declaration.name].attempt(step):
+            applications.append(started)
+    for application in reversed(applications):
+        if application.keeper is not None and application.undone_by is None:
+            application.first.intent.fulfilled = application
+
+
+class _Service:
+    """What the service behind one effect remembers."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, Application] = {}
+        self._by_args: dict[tuple[Scope, bytes | None], Application] = {}
+        self._by_receipt: dict[str, Application] = {}
+        # Receipts are nearly always unique, so only a later user of one is indexed in full.
+        self._by_reused_receipt: dict[tuple[str, str | Intent | None], Application] = {}
+        self._undo_by_key: dict[str, Undo] = {}
+
+    def attempt(self, attempt: Attempt) -> Application | None:
+        """Place an attempt. Returns the application that it starts, if it starts one."""
+        application = attempt.application = self._joined_by(attempt)
+        started = None
+        if application is not None:
+            application.attempts.append(attempt)
+        if attempt.outcome == "failed":
+            return None
+        if application is None:
+            application = started = attempt.application = self._start(attempt)
+        if application.receipt is None and attempt.receipt is not None:
+            self._note_receipt(application, attempt.receipt)
+        keeper = application.keeper
+        if not attempt.branch.lost and (keeper is None or not keeper.branch.survivor):
+            application.keeper = attempt
+        if attempt.outcome == "ok":
+            _land(application, attempt.ok_at)
+        return started
+
+    def undo(self, undo: Undo) -> None:
+        undo.repeats = None
+        if undo.key is not None and not undo.keyless:
+            earlier = self._undo_by_key.get(undo.key)
+            if earlier is not None and not differ(earlier.receipt, undo.receipt):
+                undo.repeats = earlier
+            elif undo.outcome == "ok":
+                self._undo_by_key.setdefault(undo.key, undo)
+        if (application := undo.attempt.application) is not None:
+            if application.undos is None:
+                application.undos = []
+            application.undos.append(undo)
+            if application.undone_by is None and undo.undoes(application):
+                application.undone_by = undo
+
+    def _joined_by(self, attempt: Attempt) -> Application | None:
+        declaration, receipt = attempt.declaration, attempt.receipt
+        if declaration.keyless:
+            latest = self._by_args.get((attempt.intent.scope, attempt.args))
+            return latest if latest is not None and latest.undone_by is None else None
+        if receipt in self._by_receipt and (cached := self._with_receipt(attempt, receipt)):
+            return cached
+        if not declaration.keyed or attempt.key not in self._by_key:
+            return None
+        latest = self._by_key[attempt.key]
+        if differ(latest.receipt, receipt) or key_expired(latest.first, attempt):
+            return None
+        return latest
+
+    def _with_receipt(self, attempt: Attempt, receipt: str) -> Application | None:
+        earliest = self._by_receipt[receipt]
+        first = earliest.first
+        if first.intent is attempt.intent or (first.key == attempt.key and first.key is not None):
+            return earliest
+        reused = self._by_reused_receipt
+        matches = reused.get((receipt, attempt.intent)), reused.get((receipt, attempt.key))
+        return min(filter(None, matches), key=lambda match: match.first.position, default=None)
+
+    def _start(self, attempt: Attempt) -> Application:
+        application = Application(attempt, [attempt], None, False, attempt.position)
+        intent = attempt.intent
+        if intent.applications is None:
+            intent.applications = [application]
+        else:
+            intent.applications.append(application)
+        if attempt.key is not None:
+            self._by_key[attempt.key] = application
+        if attempt.declaration.keyless:
+            self._by_args[intent.scope, attempt.args] = application
+        return application
+
+    def _note_receipt(self, application: Application, receipt: str) -> None:
+        application.receipt = receipt
+        if self._by_receipt.setdefault(receipt, application) is not application:
+            first = application.first
+            self._by_reused_receipt.setdefault((receipt, first.intent), application)
+            if first.key is not None:
+                self._by_reused_receipt.setdefault((receipt, first.key), application)
+
+
+def key_expired(first: Attempt, later: Attempt) -> bool:
+    """Whether the service is known to have forgotten the first attempt's key by the later one."""
+    ttl = later.declaration.key_ttl
+    return ttl is not None and (elapsed(first.ts, later.ts) or 0) > ttl
+
+
+def _land(application: Application, position: int) -> None:
+    if application.confirmed:
+        application.landed_at = min(application.landed_at, position)
+        return
+    application.confirmed = True
+    application.landed_at = position
+    if application.undos:  # it landed after them, so only a fenced one still counts
+        application.undone_by = next((u for u in application.undos if u.undoes(application)), None)

@@ -1,0 +1,169 @@
+"""Units and branches: who is meant by a name, who won, and who descends from whom."""
+
+from specaudit.errors import BadLineError, RefusedError, did_you_mean
+from specaudit.graph.declarations import Declaration
+from specaudit.graph.model import NEVER, Branch, Fork, Graph, Merge, Unit
+from specaudit.journal import events
+
+MAX_FORK_DEPTH = 100_000
+_HINT_LIMIT = 200  # names among which a near one is still looked for
+
+
+class Lineage:
+    """Records forks and merges, and resolves the names that lines use."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._units = graph.units
+        self._unit_of: dict[str, Unit | None] = {}  # by branch name; None where several have it
+
+    def actor(self, unit: str | None, branch: str | None) -> Branch:
+        """Who made a line with these `unit` and `branch` fields."""
+        try:
+            if branch is None:
+                return self._graph.trunk if unit is None else self._units[unit].parent
+            owner = self._unit_of[branch] if unit is None else self._units[unit]
+            if owner is not None:
+                return owner.branches[branch]
+        except KeyError:
+            raise BadLineError(self._unknown(unit, branch)) from None
+        raise BadLineError(f"several units have a branch {branch!r}, so the line must name its unit")
+
+    def fork(self, position: int, line: events.Fork, reach: tuple[Declaration, ...] | None) -> Fork:
+        unit = self._units.get(line.unit)
+        parent = self._parent(line, unit)
+        under_doubt = parent.in_doubt()
+        if unit is None:
+            scope = line.scope
+            if scope is None:
+                scope = parent.unit.scope if under_doubt and parent.unit else line.unit
+            unit = self._units[line.unit] = Unit(line.unit, parent, scope, {})
+        unit.parent = parent
+        speculative = line.speculative is not False
+        branches: list[Branch] = []
+        fork = Fork(
+            position, parent, line.ts, line.at, line.origin, line.cost,
+            unit, speculative, under_doubt, reach, line.checkpoint, branches,
+            parent.fork.depth + 1 if parent.fork else 1,
+        )  # fmt: skip
+        named, unit_of = unit.branches, self._unit_of
+        for name in line.branches:
+            if name in named:
+                replayed = named[name]
+                if replayed.won is None and replayed.loss is None:
+                    replayed.loss = fork
+            else:
+                unit_of[name] = None if name in unit_of else unit
+            branch = named[name] = Branch(name, unit, fork, parent)
+            branch.doubt = branch if speculative else parent.doubt
+            branches.append(branch)
+        if unit.contenders is None:
+            unit.contenders = branches.copy()
+        else:
+            unit.contenders += branches
+        self._graph.forks.append(fork)
+        return fork
+
+    def merge(self, position: int, line: events.Merge) -> Merge:
+        parent = self.actor(line.unit, None)
+        unit = self._units[line.unit]
+        winners = [self.actor(line.unit, name) for name in line.winners]
+        merge = Merge(position, parent, line.ts, line.at, line.origin, line.cost, unit, winners)
+        for branch in winners:
+            if branch.won is None and branch.loss is None:
+                branch.won = merge
+        for branch in unit.contenders or ():
+            if branch.won is None and branch.loss is None:
+                branch.loss = merge
+        unit.contenders = None
+        unit.last_merge = merge
+        self._graph.merges.append(merge)
+        return merge
+
+    def _parent(self, line: events.Fork, unit: Unit | None) -> Branch:
+        if line.parent is None and line.parent_unit is None:
+            return self._graph.trunk if unit is None else unit.parent
+        try:
+            parent = self.actor(line.parent_unit, line.parent)
+        except BadLineError as error:
+            raise BadLineError(f"parent: {error}".replace("its unit", "its parent_unit")) from None
+        if unit is not None and parent is not unit.parent and not _is_lost_now(unit.parent):
+            owner = repr(unit.parent.name) if unit.parent.unit else "the trunk"
+            raise BadLineError(
+                f"the unit {unit.name!r} belongs to {owner}, which is not lost; "
+                "give this fork a unit of its own"
+            )
+        if parent.fork and parent.fork.depth >= MAX_FORK_DEPTH:
+            raise RefusedError(
+                f"forks are nested deeper than the limit of {MAX_FORK_DEPTH:,} levels, "
+                "so reading stopped here"
+            )
+        return parent
+
+    def _unknown(self, unit: str | None, branch: str | None) -> str:
+        if unit is not None and unit not in self._units:
+            hint = did_you_mean(unit, self._units) if len(self._units) < _HINT_LIMIT else ""
+            return f"no earlier fork made the unit {unit!r}{hint}"
+        known = self._unit_of if unit is None else self._units[unit].branches
+        hint = did_you_mean(str(branch), known) if len(known) < _HINT_LIMIT else ""
+        where = "" if unit is None else f" in the unit {unit!r}"
+        return f"no earlier fork made a branch {branch!r}{where}{hint}"
+
+
+def _is_lost_now(branch: Branch | None) -> bool:
+    while branch is not None and branch.loss is None:
+        branch = branch.parent
+    return branch is not None
+
+
+def settle_fates(graph: Graph) -> None:
+    """Work out which branches are lost and which are survivors. A parent precedes its children."""
+    for fork in graph.forks:
+        parent = fork.branch
+        for branch in fork.branches:
+            fall, won = branch.loss, branch.won
+            if parent.fall is not None and (fall is None or parent.fall.position < fall.position):
+                fall = parent.fall
+            branch.fall = fall
+            branch.lost = fall is not None
+            branch.survivor = fall is None and won is not None and parent.survivor
+            branch.settled_at = NEVER if won is None else max(won.position, parent.settled_at)
+
+
+def depth(branch: Branch) -> int:
+    return branch.fork.depth if branch.fork else 0
+
+
+class Ancestry:
+    """Questions of descent, in logarithmic time however deep the nesting."""
+
+    def __init__(self) -> None:
+        self._leaps: dict[tuple[Branch, int], Branch] = {}
+
+    def descends(self, branch: Branch, ancestor: Branch) -> bool:
+        """Whether `branch` is `ancestor` or lies under it."""
+        return self._at_depth(branch, depth(ancestor)) is ancestor
+
+    def sides(self, one: Branch, other: Branch) -> tuple[Branch, Branch] | None:
+        """The two siblings under which these lie, unless one lies under the other."""
+        level = min(depth(one), depth(other))
+        one, other = self._at_depth(one, level), self._at_depth(other, level)
+        if one is other:
+            return None
+        for power in reversed(range(level.bit_length())):
+            if 1 << power < depth(one) and self._leap(one, power) is not self._leap(other, power):
+                one, other = self._leap(one, power), self._leap(other, power)
+        return one, other
+
+    def _at_depth(self, branch: Branch, level: int) -> Branch:
+        while (distance := depth(branch) - level) > 0:
+            branch = self._leap(branch, distance.bit_length() - 1)
+        return branch
+
+    def _leap(self, branch: Branch, power: int) -> Branch:
+        """The ancestor 2**power levels up."""
+        if power == 0:
+            return branch.parent or branch
+        if (branch, power) not in self._leaps:
+            self._leaps[branch, power] = self._leap(self._leap(branch, power - 1), power - 1)
+        return self._leaps[branch, power]

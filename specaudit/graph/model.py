@@ -1,0 +1,293 @@
+"""The nodes of the speculation graph, in the words of docs/journal.md.
+
+Every line that acts becomes one `Step`. Nodes compare by identity. Fields under "closing" hold
+only after `GraphBuilder.close`.
+"""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_left
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, TypeVar, cast
+
+from msgspec import Struct
+
+from specaudit.graph.declarations import Declaration
+from specaudit.journal.events import Outcome, Time
+
+NEVER = sys.maxsize  # the position of what has not happened
+position_of = attrgetter("position")
+Answer = TypeVar("Answer")
+
+# A unit's name, a stated scope, or (unit, branch) for an effect that is once per branch.
+Scope = str | tuple[str, str] | None
+
+
+class Unit(Struct, eq=False):
+    """Branches that compete for one merge."""
+
+    name: str
+    parent: Branch
+    scope: str
+    branches: dict[str, Branch]  # the latest of each name
+    contenders: list[Branch] | None = None  # forked since the last merge
+    last_merge: Merge | None = None
+
+
+class Branch(Struct, eq=False):
+    """One line of work. The trunk has no unit, fork or parent."""
+
+    name: str
+    unit: Unit | None
+    fork: Fork | None
+    parent: Branch | None
+    doubt: Branch | None = None  # the nearest speculative ancestor or self not known to have won
+    won: Merge | None = None
+    loss: Step | None = None  # the merge, rollback or replayed fork by which it itself lost
+    rollback: Rollback | None = None  # its first
+    to_undo: list[Write | Branch] | None = None  # what a rollback would take back
+
+    # closing
+    lost: bool = False
+    survivor: bool = True
+    settled_at: int = 0  # when it and all its ancestors had won
+    fall: Step | None = None  # the earliest `loss` of it or of an ancestor
+
+    def in_doubt(self) -> bool:
+        """Whether a line of this branch, made now, is speculative."""
+        doubt = self.doubt
+        if doubt is None or doubt.won is None:
+            return doubt is not None
+        passed = [self]
+        while doubt is not None and doubt.won is not None:
+            passed.append(doubt)
+            doubt = doubt.parent and doubt.parent.doubt
+        for branch in passed:  # a win is for good, so no later call walks this way again
+            branch.doubt = doubt
+        return doubt is not None
+
+
+class Step(Struct, eq=False):
+    """A line of the journal."""
+
+    position: int
+    branch: Branch  # who acted
+    ts: Time | None
+    at: str | None
+    origin: str | None
+    cost: float | None
+
+
+class Fork(Step):
+    unit: Unit
+    speculative: bool
+    under_doubt: bool  # the parent was speculative at this line
+    reach: tuple[Declaration, ...] | None
+    checkpoint: str | None
+    branches: list[Branch]
+    depth: int  # 1 for a fork of the trunk
+
+
+class Merge(Step):
+    unit: Unit
+    winners: list[Branch]
+
+
+class Rollback(Step):
+    restored: dict[str, str | None] | None
+
+
+class Note(Step):
+    text: str | None
+
+
+class Call(Step):
+    """An effect that was sent or queued."""
+
+    unit: Unit | None  # that the line names, else its branch's
+    declaration: Declaration
+    label: str | None  # the line's `intent` field
+    args: bytes | None  # canonical JSON
+    intent: Intent
+
+
+class Deferral(Call):
+    pass
+
+
+class Attempt(Call):
+    speculative: bool
+    key: str | None
+    id: str | None
+    outcome: Outcome
+    receipt: str | None
+    ok_at: int  # the first line that showed it to be ok
+
+    # closing
+    application: Application | None = None  # that it joined or, having failed, would have
+
+
+class Undo(Step):
+    """A `compensate` line."""
+
+    attempt: Attempt
+    compensator: Declaration | None
+    manual: bool
+    key: str | None
+    id: str | None
+    outcome: Outcome
+    receipt: str | None
+
+    # closing
+    repeats: Undo | None = None  # an earlier undo with its key, for which the service dropped it
+
+    @property
+    def idempotent(self) -> bool:
+        return self.manual or (self.compensator is not None and self.compensator.idempotent)
+
+    @property
+    def fenced(self) -> bool:
+        return self.manual or (self.compensator is not None and self.compensator.fenced)
+
+    @property
+    def keyless(self) -> bool:
+        return self.compensator is not None and self.compensator.keyless
+
+    def undoes(self, application: Application) -> bool:
+        if self.outcome != "ok" or self.repeats is not None:
+            return False
+        return self.position > application.landed_at or self.fenced
+
+
+class Result(Step):
+    of: Attempt | Undo
+    outcome: Outcome
+    receipt: str | None
+
+
+class Intent(Struct, eq=False):
+    """One thing that was meant to happen once."""
+
+    scope: Scope
+    calls: list[Call]
+
+    # closing
+    applications: list[Application] | None = None
+    fulfilled: Application | None = None  # its first standing application that a kept branch holds
+
+
+class Application(Struct, eq=False):
+    """One thing that the service really did. Made by the closing step."""
+
+    first: Attempt
+    attempts: list[Attempt]  # with the failed ones that would have joined
+    receipt: str | None = None
+    confirmed: bool = False  # an attempt ended ok
+    landed_at: int = NEVER
+    keeper: Attempt | None = None  # an attempt by which a kept branch, at best a survivor, holds it
+    undos: list[Undo] | None = None  # all that hit it, whatever their outcome
+    undone_by: Undo | None = None
+
+    @property
+    def undone_at(self) -> int:
+        return NEVER if self.undone_by is None else self.undone_by.position
+
+
+class Write(Step):
+    resource: Resource
+    version: str | None
+    below: Write | None  # what the resource falls back to when this vanishes
+    vanished: bool = False
+
+
+class Read(Step):
+    """A read by name."""
+
+    resource: Resource
+    version: str | None
+    source: Write | None
+
+
+class Listing(Step):
+    """A read of everything under a folder."""
+
+    name: str
+
+
+class Change(Struct, eq=False):
+    """A rollback made one write vanish, or brought it back."""
+
+    position: int
+    rollback: Rollback
+    write: Write
+    vanished: bool
+    held: Write | None  # by the resource afterwards
+
+
+class Resource(Struct, eq=False):
+    """A name for state that branches share."""
+
+    name: str
+    writes: list[Write]
+    reads: list[Read]
+    held: Write | None = None
+    initial: str | None = None  # the last version that a read saw before any write
+    changes: list[Change] | None = None
+
+    def held_before(self, position: int) -> Write | None:
+        """The write that it held just before a line."""
+        index = bisect_left(self.writes, position, key=position_of)
+        write = self.writes[index - 1] if index else None
+        if write and self.changes:
+            index = bisect_left(self.changes, position, key=position_of)
+            if index and self.changes[index - 1].position > write.position:
+                return self.changes[index - 1].held
+        return write
+
+    def kept_writes(self) -> list[Write]:
+        return [write for write in self.writes if not write.branch.lost]
+
+
+class Graph(Struct, eq=False):
+    """One history. Every list is in the order of the journal."""
+
+    trunk: Branch
+    steps: list[Step] = []
+    units: dict[str, Unit] = {}
+    forks: list[Fork] = []
+    merges: list[Merge] = []
+    rollbacks: list[Rollback] = []
+    # Pure effects are in `steps` and `pure_calls` alone: no rule looks at them.
+    pure_calls: list[Attempt] = []
+    attempts: list[Attempt] = []
+    deferrals: list[Deferral] = []
+    undos: list[Undo] = []
+    intents: list[Intent] = []
+    resources: dict[str, Resource] = {}
+    reads: list[Read] = []
+    listings: list[Listing] = []
+    preamble: int = 0  # how many headers and declarations there were
+    sources: dict[str, None] = {}  # as ordered sets
+    blind_spots: dict[str, None] = {}
+
+    # closing
+    applications: list[Application] = []
+    answers: dict[object, Any] = {}
+
+    def ask(self, question: Callable[[Graph], Answer]) -> Answer:
+        """The answer to a question that several rules share, worked out once per closing."""
+        if question not in self.answers:
+            self.answers[question] = question(self)
+        return cast(Answer, self.answers[question])
+
+
+def differ(one: object, other: object) -> bool:
+    """Two values differ only where both are given."""
+    return one != other and one is not None and other is not None
+
+
+def same(one: object, other: object) -> bool:
+    """Two values are the same only where both are given."""
+    return one == other and one is not None

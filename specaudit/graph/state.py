@@ -1,0 +1,193 @@
+"""Questions about shared state that both the rules and the plan ask."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from heapq import heappop, heappush, merge
+from typing import NamedTuple
+
+from specaudit.graph.folders import Folders
+from specaudit.graph.model import (
+    NEVER,
+    Change,
+    Graph,
+    Listing,
+    Read,
+    Resource,
+    Write,
+    position_of,
+    same,
+)
+
+
+class AbortedRead(NamedTuple):
+    read: Read | Listing
+    source: Write
+    others: int = 0  # further lost writes that a listing saw
+
+
+class Sighting(NamedTuple):
+    """`readers[low:high]` saw this write."""
+
+    write: Write
+    readers: list[Read] | list[Listing]
+    low: int
+    high: int
+
+
+class RightfulState:
+    """What belongs in each resource: what it would hold had the lost branches never run."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Resource, list[Write]] = {}
+
+    def write(self, resource: Resource, before: int = NEVER) -> Write | None:
+        """The latest kept write before a line."""
+        if resource not in self._kept:
+            self._kept[resource] = resource.kept_writes()
+        kept = self._kept[resource]
+        index = bisect_left(kept, before, key=position_of)
+        return kept[index - 1] if index else None
+
+    def version(self, resource: Resource, before: int = NEVER) -> str | None:
+        write = self.write(resource, before)
+        return resource.initial if write is None else write.version
+
+    def agrees_with(self, write: Write, before: int = NEVER) -> bool:
+        """Whether a lost branch's write only said what belongs there anyway."""
+        return same(write.version, self.version(write.resource, before))
+
+
+def leaked_writes(graph: Graph) -> Iterator[Write]:
+    """Lost branches' writes that resources hold at the end."""
+    rightful = RightfulState()
+    for resource in graph.resources.values():
+        held = resource.held
+        if held is not None and held.branch.lost and not rightful.agrees_with(held):
+            yield held
+
+
+def lost_writes(graph: Graph) -> Iterator[tuple[Write, Change]]:
+    """Kept writes that a rollback wiped, or may have, each with what the rollback did."""
+    for resource in graph.resources.values():
+        changes = resource.changes
+        if changes is None:
+            continue
+        last = resource.writes[-1]
+        for change in changes:
+            if not change.write.branch.lost or (
+                change.rollback.restored is None and change.write is not last
+            ):
+                yield from _lost_writes_of(resource, changes)
+                break
+
+
+def _lost_writes_of(resource: Resource, changes: list[Change]) -> Iterator[tuple[Write, Change]]:
+    kept = resource.kept_writes()
+    wiped: dict[int, Change | None] = {}  # by index in `kept`, as of the next kept write
+    unspared: dict[int, Change] = {}
+    for change in changes:
+        index = bisect_left(kept, change.position, key=position_of) - 1
+        if index < 0:
+            continue
+        if change.write is kept[index]:
+            wiped[index] = change if change.vanished else None
+        elif change.rollback.restored is None and change.write.position < kept[index].position:
+            unspared.setdefault(index, change)
+    if not (wiped or unspared):
+        return
+    last_of = {write.version: index for index, write in enumerate(kept)}
+    for index in sorted(wiped.keys() | unspared.keys()):
+        write, is_last = kept[index], index == len(kept) - 1
+        if not is_last and (
+            write.version is None or max(last_of[write.version], last_of.get(None, 0)) > index
+        ):
+            continue  # replayed
+        held = resource.held_before(NEVER if is_last else kept[index + 1].position)
+        as_good = same(write.version, resource.initial if held is None else held.version)
+        if cause := (None if as_good else wiped.get(index)) or unspared.get(index):
+            yield write, cause
+
+
+def aborted_reads(graph: Graph) -> Iterator[AbortedRead]:
+    """Kept branches' reads of what lost branches wrote."""
+    rightful = RightfulState()
+    for read in graph.reads:
+        source = read.source
+        if source is not None and source.branch.lost and not read.branch.lost:
+            safe_from, safe_until = _trusted_span(source)
+            trusted = safe_from < read.position < safe_until
+            if not trusted and not rightful.agrees_with(source, read.position):
+                yield AbortedRead(read, source)
+
+    def harmful_spans(write: Write, start: int, end: int) -> list[tuple[int, int]]:
+        if not write.branch.lost or rightful.agrees_with(write, start):
+            return []
+        safe_from, safe_until = _trusted_span(write)
+        if safe_from >= safe_until:
+            return [(start, end)]
+        return [(start, min(end, safe_from)), (max(start, safe_until), end)]
+
+    by_folder: dict[int, list[Sighting]] = defaultdict(list)
+    for sighting in listed_writes(graph, harmful_spans):
+        by_folder[id(sighting.readers)].append(sighting)
+    for sightings in by_folder.values():
+        yield from _one_per_listing(sightings)
+
+
+def _trusted_span(write: Write) -> tuple[int, int]:
+    """When the writer and all its ancestors had won, and none was yet rolled back."""
+    writer = write.branch
+    return writer.settled_at, NEVER if writer.fall is None else writer.fall.position
+
+
+def _one_per_listing(sightings: list[Sighting]) -> Iterator[AbortedRead]:
+    sightings.sort(key=lambda sighting: sighting.low, reverse=True)
+    current: list[tuple[int, int, Write]] = []
+    for index, listing in enumerate(sightings[0].readers):
+        while sightings and sightings[-1].low <= index:
+            write, _, _, high = sightings.pop()
+            heappush(current, (high, len(sightings), write))
+        while current and current[0][0] <= index:
+            heappop(current)
+        if current:
+            yield AbortedRead(listing, current[0][2], len(current) - 1)
+
+
+def listed_writes(
+    graph: Graph, spans: Callable[[Write, int, int], list[tuple[int, int]]]
+) -> Iterator[Sighting]:
+    """The writes that kept branches' listings saw.
+
+    `spans` takes a write and the stretch of lines over which its resource held it, and gives the
+    parts of that stretch that matter. Listings come as ranges, since every one may see every write.
+    """
+    if not graph.listings:
+        return
+    folders: Folders[Listing] = Folders()
+    for listing in graph.listings:
+        if not listing.branch.lost:
+            folders.at(listing.name).items.append(listing)
+    for resource in graph.resources.values():
+        listed = [folder.items for folder in folders.above(resource.name) if folder.items]
+        for holding in _holdings(resource) if listed else ():
+            for start, end in spans(*holding):
+                for listings in listed:
+                    low = bisect_left(listings, start, key=position_of)
+                    if low < len(listings) and listings[low].position < end:
+                        high = bisect_left(listings, end, low, key=position_of)
+                        yield Sighting(holding[0], listings, low, high)
+
+
+def _holdings(resource: Resource) -> Iterator[tuple[Write, int, int]]:
+    """Each write that the resource held, from which line and until which."""
+    held: Write | None = None
+    since = 0
+    for item in merge(resource.writes, resource.changes or (), key=position_of):
+        now = item if isinstance(item, Write) else item.held  # type: ignore[attr-defined]
+        if now is not held:
+            if held is not None:
+                yield held, since, item.position
+            held, since = now, item.position
+    if held is not None:
+        yield held, since, NEVER

@@ -1,0 +1,345 @@
+"""One intent, one key, one application."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import msgspec
+
+from specaudit.graph.applications import key_expired
+from specaudit.graph.effects import attempts_of
+from specaudit.graph.model import NEVER, Application, Attempt, Branch, Graph, differ
+from specaudit.journal.events import EffectClass, elapsed
+from specaudit.rules.phrases import series, what, who
+from specaudit.rules.rule import Family, Flaw
+
+family = Family("key-scope", "one intent, one key, one application")
+
+_SHARE_THE_KEY = (
+    "build the key from the merge unit and the intent, never the branch. Branches then share one "
+    "application, so a loser must not undo what a winner holds (undone-winner). If each branch "
+    'needs its own, declare once_per = "branch"'
+)
+
+
+@family.rule("hazard")
+def missing_key(graph: Graph) -> Iterator[Flaw]:
+    """A speculative attempt has no idempotency key.
+
+    An `idempotent` or `compensable` effect is safe to speculate only under a key: without one, the
+    service cannot tell a sibling's call, or a retry, from a new request.
+
+    Send a key made of the merge unit and the intent, and log it. If the service goes by the
+    arguments alone (a DELETE, an "ensure"), declare the effect `keyless`.
+
+    Failing:
+        {"type":"register","effect":"notify","class":"idempotent"}
+        {"type":"fork","unit":"u1","branches":["A","B"]}
+        {"type":"effect","branch":"A","effect":"notify","intent":"delay"}
+        {"type":"merge","unit":"u1","winners":["A"]}
+    Fixed:
+        {"type":"register","effect":"notify","class":"idempotent"}
+        {"type":"fork","unit":"u1","branches":["A","B"]}
+        {"type":"effect","branch":"A","effect":"notify","intent":"delay","key":"u1:delay"}
+        {"type":"merge","unit":"u1","winners":["A"]}
+    """
+    for attempt in graph.attempts:
+        if attempt.key is None and attempt.speculative and attempt.declaration.needs_key:
+            yield Flaw(
+                step=attempt,
+                message=f"{who(attempt.branch)} sent {what(attempt)} with no key while speculative",
+                role="no key",
+                fix="send a key made of the merge unit and the intent; "
+                "if equal args are applied once, declare the effect keyless",
+            )
+
+
+@family.rule("hazard")
+def unstable_key(graph: Graph) -> Iterator[Flaw]:
+    """A branch repeats a call under a new key.
+
+    The earlier attempt did not certainly fail and has not been undone, so the service may apply
+    both. A new key is right only after a refusal or an undo.
+
+    Derive the key from the merge unit and the intent, outside the retry loop. A time, a random
+    number or a run id has no place in it.
+
+    Failing:
+        {"type":"register","effect":"notify","class":"idempotent"}
+        {"type":"effect","effect":"notify","intent":"delay","key":"k1","outcome":"unknown"}
+        {"type":"effect","effect":"notify","intent":"delay","key":"k2"}
+    Fixed:
+        {"type":"register","effect":"notify","class":"idempotent"}
+        {"type":"effect","effect":"notify","intent":"delay","key":"k1","outcome":"unknown"}
+        {"type":"effect","effect":"notify","intent":"delay","key":"k1"}
+    """
+    for attempt, earlier in graph.ask(_changed_keys):
+        if earlier.branch is attempt.branch:
+            yield Flaw(
+                step=attempt,
+                message=f"{who(attempt.branch)} sent {what(attempt)} again under a new key",
+                role="a new key for the same intent",
+                related=[(earlier, "the earlier key")],
+                fix="derive the key from the merge unit and the intent, and keep it across retries",
+            )
+
+
+@family.rule("hazard")
+def branch_scoped_key(graph: Graph) -> Iterator[Flaw]:
+    """A key depends on the branch that sends it.
+
+    Either two branches sent one intent under different keys, or a speculative attempt's key spells
+    out its branch's name and no other branch used that key. A key spells out a name that stands in
+    it between characters that are neither letters nor digits, beside the unit, scope, intent or
+    effect. A name that is all digits, or that also stands in one of those or in the args, does not
+    count.
+
+    Build the key from the outermost unit in doubt and the intent. Branches then share one
+    application, so the rollback of a loser must leave alone what a winner holds: see
+    `undone-winner`. Where each branch is meant to have its own, declare `once_per = "branch"`.
+
+    Failing:
+        {"type":"register","effect":"notify","class":"idempotent"}
+        {"type":"fork","unit":"u1","branches":["A","B"]}
+        {"type":"effect","branch":"A","effect":"notify","intent":"delay","key":"u1:A:delay"}
+        {"type":"merge","unit":"u1","winners":["A"]}
+    Fixed:
+        {"type":"register","effect":"notify","class":"idempotent"}
+        {"type":"fork","unit":"u1","branches":["A","B"]}
+        {"type":"effect","branch":"A","effect":"notify","intent":"delay","key":"u1:delay"}
+        {"type":"merge","unit":"u1","winners":["A"]}
+    """
+    reported = set()
+    for attempt, earlier in graph.ask(_changed_keys):
+        if earlier.branch is not attempt.branch:
+            reported.add(attempt)
+            yield Flaw(
+                step=attempt,
+                message=f"{who(earlier.branch, attempt.branch)} and "
+                f"{who(attempt.branch, earlier.branch)} sent {what(attempt)} under different keys",
+                role="another key for the same intent",
+                related=[(earlier, "the first key")],
+                fix=_SHARE_THE_KEY,
+            )
+    for attempt in _keys_that_name_their_branch(graph):
+        if attempt not in reported:
+            yield Flaw(
+                step=attempt,
+                message=f"{who(attempt.branch)}'s key for {what(attempt)} spells out the branch's "
+                "name, so no sibling can share it",
+                role="the key names the branch",
+                fix=_SHARE_THE_KEY,
+            )
+
+
+@family.rule("harm")
+def key_collision(graph: Graph) -> Iterator[Flaw]:
+    """Two different requests are sent under one key.
+
+    The later call differs from the first in its args, `intent` or scope, so the service dropped or
+    refused it, and the first one's content stands. It is only a hazard where the later call is a
+    lost branch's.
+
+    Put the unit and the intent in the key. Where branches word one intent differently, defer it so
+    that the winner's wording is sent. List args that may differ harmlessly in `ignore_args`.
+
+    Failing:
+        {"type":"register","effect":"notify","class":"idempotent"}
+        {"type":"effect","effect":"notify","intent":"delay","key":"order-7"}
+        {"type":"effect","effect":"notify","intent":"refund","key":"order-7"}
+    Fixed:
+        {"type":"register","effect":"notify","class":"idempotent"}
+        {"type":"effect","effect":"notify","intent":"delay","key":"order-7:delay"}
+        {"type":"effect","effect":"notify","intent":"refund","key":"order-7:refund"}
+    """
+    for attempt in graph.attempts:
+        first = attempt.application.first if attempt.application else attempt
+        if first.intent is attempt.intent and first.args == attempt.args:
+            continue
+        if first.key != attempt.key or attempt.key is None or not attempt.declaration.keyed:
+            continue
+        if clash := collision(first, attempt):
+            difference, fix = clash
+            lost = attempt.branch.lost
+            certain = lost or (first.outcome == "ok" and attempt.branch.survivor)
+            yield Flaw(
+                step=attempt,
+                kind="hazard" if lost else None,
+                certain=certain,
+                message=f"{who(attempt.branch, first.branch)} sent {what(attempt)} under a key "
+                f"already used {difference}, so the service "
+                f"{'dropped or refused' if certain else 'may have dropped'} it",
+                role="the same key, for another request",
+                related=[(first, "the key is taken here")],
+                fix=fix,
+            )
+
+
+@family.rule("harm")
+def duplicate_effect(graph: Graph) -> Iterator[Flaw]:
+    """What was meant to happen once happened again.
+
+    An application started while an earlier one of the same intent stood, and no idempotent
+    compensator ever undid either. The message gives the cause: no key, another key, an expired
+    key, or a service that ignored the key.
+
+    Undo the surplus one, and log that. Send every attempt of one intent under one key. If the
+    service takes no keys, send the call once, after the merge, and after a timeout ask the service
+    before trying again. If the repeat was meant, give it an `intent` of its own.
+
+    Failing:
+        {"type":"register","effect":"capture","class":"irreversible"}
+        {"type":"effect","effect":"capture","intent":"pay","id":"e1","outcome":"unknown"}
+        {"type":"effect","effect":"capture","intent":"pay"}
+    Fixed:
+        {"type":"register","effect":"capture","class":"irreversible"}
+        {"type":"effect","effect":"capture","intent":"pay","id":"e1","outcome":"unknown"}
+        {"type":"result","of":"e1","outcome":"failed"}
+        {"type":"effect","effect":"capture","intent":"pay"}
+    """
+    for intent in graph.intents:
+        if intent.applications is None or len(intent.applications) == 1:
+            continue
+        standing: list[Application] = []
+        for application in intent.applications:
+            if any(u.idempotent and u.undoes(application) for u in application.undos or ()):
+                continue
+            while standing and standing[-1].undone_at < application.first.position:
+                standing.pop()
+            if standing:
+                yield _duplicate(standing[-1], application)
+            # The best witness comes last: one that is confirmed, and never undone.
+            if not (standing and standing[-1].confirmed and standing[-1].undone_by is None):
+                standing.append(application)
+
+
+def _duplicate(earlier: Application, later: Application) -> Flaw:
+    first, again = earlier.first, later.first
+    declaration = again.declaration
+    certain = earlier.confirmed and later.confirmed
+    if declaration.effect_class is None:
+        cause = "it has no class, so no key is trusted"
+        fix = "class the effect (`specaudit init` drafts a policy), then make sure it is sent once"
+    elif declaration.effect_class is EffectClass.IRREVERSIBLE:
+        cause = "the service takes no key"
+        fix = (
+            "send it once, where no retry, resume or sibling repeats it, and ask the service before "
+            "trying again; or have the service honour a key"
+        )
+    elif declaration.keyless:
+        cause = "the args differ, and the service goes by the args"
+        fix = "send equal args for one intent, or list the volatile ones in ignore_args"
+    elif first.key is None or again.key is None:
+        cause = "no key was sent" if first.key == again.key else "one call had no key"
+        fix = "send every attempt under one key, made of the merge unit and the intent"
+    elif first.key != again.key:
+        cause = "it was sent under another key"
+        fix = "send every attempt under one key, made of the merge unit and the intent"
+    elif key_expired(first, again):
+        cause = f"the key had expired ({elapsed(first.ts, again.ts):,g} s had passed)"
+        fix = "decide within the key's lifetime, or remember the receipt and do not call again"
+        certain = certain and differ(earlier.receipt, later.receipt)
+    else:
+        cause = "the service ignored the key (one key, two receipts)"
+        fix = "check that the key reaches the service; until it is honoured, defer the effect"
+    by = who(first.branch, again.branch)
+    by += " twice" if first.branch is again.branch else f" and again by {who(again.branch, first.branch)}"
+    return Flaw(
+        step=again,
+        certain=certain,
+        message=f"{what(again)} {'was' if certain else 'may have been'} done by {by}: {cause}",
+        role="done again" if later.confirmed else "perhaps done again",
+        related=[
+            (first, "done here" if earlier.confirmed else "perhaps done here"),
+            (later.undone_by or earlier.undone_by, "an undo that is not idempotent"),
+        ],
+        fix=fix,
+    )
+
+
+def collision(first: Attempt, later: Attempt) -> tuple[str, str] | None:
+    """How a call differs from the first under its key, and what to do about that."""
+    if differ(first.label, later.label):
+        return f"for {what(first)}", "put the intent in the key"
+    if differ(first.intent.scope, later.intent.scope):
+        return "in another scope", (
+            'put the merge unit in the key; if it is one act whatever the unit, declare once_per = "history"'
+        )
+    if first.args is None or later.args is None or first.args == later.args:
+        return None
+    one, other = msgspec.json.decode(first.args), msgspec.json.decode(later.args)
+    names = ""
+    if isinstance(one, dict) and isinstance(other, dict):
+        names = series([n for n in one | other if one.get(n, ...) != other.get(n, ...)])
+    return f"with other args{names and f' ({names})'}", (
+        "defer it, so that only the winner's args are sent; give different requests different "
+        "keys; or list harmless differences in ignore_args"
+    )
+
+
+def _changed_keys(graph: Graph) -> list[tuple[Attempt, Attempt]]:
+    """Attempts that bring a new key, each with a live earlier one: its own branch's if it has one."""
+    changed = []
+    for intent in graph.intents:
+        if len(intent.calls) == 1:
+            continue
+        attempts = [a for a in attempts_of(intent) if a.key is not None]
+        if not attempts or all(a.key == attempts[0].key for a in attempts):
+            continue
+        used: set[str | None] = set()
+        live: dict[Branch | None, list[Attempt]] = defaultdict(list)  # under None, everyone's
+        for attempt in attempts:
+            if attempt.key not in used and attempt.declaration.keyed:
+                earlier = _live(live[attempt.branch], attempt) or _live(live[None], attempt)
+                if earlier is not None:
+                    changed.append((attempt, earlier))
+            used.add(attempt.key)
+            if attempt.outcome != "failed":
+                live[attempt.branch].append(attempt)
+                live[None].append(attempt)
+    return changed
+
+
+def _live(attempts: list[Attempt], now: Attempt) -> Attempt | None:
+    """The latest of these that has not been undone by now. Those that have are dropped."""
+    while attempts:
+        application = attempts[-1].application
+        if (application.undone_at if application else NEVER) > now.position:
+            return attempts[-1]
+        attempts.pop()
+    return None
+
+
+def _keys_that_name_their_branch(graph: Graph) -> Iterator[Attempt]:
+    suspects: dict[tuple[str, str | None], Attempt] = {}
+    for attempt in graph.attempts:
+        key = attempt.key
+        if key is not None and attempt.branch.name in key and _names_branch(attempt, key):
+            suspects.setdefault((attempt.declaration.name, key), attempt)
+    for attempt in graph.attempts if suspects else ():
+        use = attempt.declaration.name, attempt.key
+        if use in suspects and attempt.branch.unit and attempt.branch.name != suspects[use].branch.name:
+            del suspects[use]
+    yield from suspects.values()
+
+
+def _names_branch(attempt: Attempt, key: str) -> bool:
+    name, declaration = attempt.branch.name, attempt.declaration
+    if not (attempt.speculative and declaration.keyed) or declaration.once_per == "branch":
+        return False
+    if name.isdigit() or not _stands_in(name, key):
+        return False
+    parts = (attempt.unit and attempt.unit.name, attempt.intent.scope, attempt.label, declaration.name)
+    context = [part for part in parts if isinstance(part, str)]
+    if not any(part in key for part in context):
+        return False  # a hash, which spells a short name by chance
+    return not any(_stands_in(name, text) for text in (*context, (attempt.args or b"").decode()))
+
+
+def _stands_in(name: str, text: str) -> bool:
+    start = text.find(name) if name else -1
+    while start >= 0:
+        end = start + len(name)
+        if not (text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()):
+            return True
+        start = text.find(name, start + 1)
+    return False
