@@ -1,3 +1,36 @@
 """Audit the journals of speculative agent runs for what a rollback did not take back."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from specaudit.auditor import Audit as Audit
+    from specaudit.auditor import Finding as Finding
+    from specaudit.auditor import audit as audit
+    from specaudit.config import Config as Config
+    from specaudit.errors import Problem as Problem
+    from specaudit.errors import UsageError as UsageError
+    from specaudit.journal.events import EffectClass as EffectClass
+else:
+    # Imported on first use: pytest loads our plugin, and so this package, on every run.
+    _HOMES = {
+        "Audit": "auditor",
+        "Finding": "auditor",
+        "audit": "auditor",
+        "Config": "config",
+        "Problem": "errors",
+        "UsageError": "errors",
+        "EffectClass": "journal.events",
+        "record": "recorder",
+    }
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return [*globals(), *_HOMES]

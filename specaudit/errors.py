@@ -1,6 +1,5 @@
 """The ways in which an audit can fail to cover everything."""
 
-import difflib
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -13,9 +12,12 @@ class Problem(Struct, frozen=True):
     line: int | None
     message: str
 
+    @property
+    def place(self) -> str:
+        return self.file if self.line is None else f"{self.file}:{self.line}"
+
     def __str__(self) -> str:
-        where = self.file if self.line is None else f"{self.file}:{self.line}"
-        return f"{where}: {self.message}"
+        return f"{self.place}: {self.message}"
 
 
 class UsageError(ValueError):
@@ -32,5 +34,7 @@ class RefusedError(BadLineError):
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A clause that names the nearest known name, or nothing if none is near."""
+    import difflib
+
     nearest = difflib.get_close_matches(name[:200], known, n=1)
     return f" (did you mean {nearest[0]!r}?)" if nearest else ""

@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,7 +15,11 @@ from specaudit.errors import UsageError, did_you_mean
 from specaudit.journal.events import EffectClass
 
 CONFIG_NAME = "specaudit.toml"
-_NAMED_TABLES = {"effects": EffectPolicy, "speculation": SpeculationPolicy}
+Table = TypeVar("Table", bound=msgspec.Struct)
+_NAMED_TABLES: dict[str, type[msgspec.Struct]] = {
+    "effects": EffectPolicy,
+    "speculation": SpeculationPolicy,
+}
 
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
@@ -61,7 +65,7 @@ def _convert(table: Any, path: str) -> Config:
     return _checked(table, Config, path)
 
 
-def _checked(table: Any, kind: type[msgspec.Struct], where: str) -> Any:
+def _checked(table: Any, kind: type[Table], where: str) -> Table:
     if isinstance(table, dict) and isinstance(table.get("class"), str):
         table["class"] = table["class"].lower()
     try:

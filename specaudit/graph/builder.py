@@ -21,7 +21,6 @@ from specaudit.graph.model import (
     Rollback,
     Step,
     Undo,
-    position_of,
 )
 from specaudit.graph.store import Store
 from specaudit.journal import events
@@ -135,10 +134,14 @@ class GraphBuilder:
             if line.intent is None:
                 raise BadLineError("an 'effect' line needs the field 'intent' or 'args'")
             if declaration.keyless and not declaration.pure:
-                raise BadLineError(f"{line.effect!r} is keyless, so the line needs the field 'args'")
+                raise BadLineError(
+                    f"{line.effect!r} is keyless, so the line needs the field 'args'"
+                )
         elif not declaration.pure:
             args = declaration.canonical(line.args)
-        intent = _NO_INTENT if declaration.pure else self._intents.of(line, actor, declaration, args)
+        intent = (
+            _NO_INTENT if declaration.pure else self._intents.of(line, actor, declaration, args)
+        )
         outcome = line.outcome or "ok"
         attempt = Attempt(
             position, actor, line.ts, line.at, line.origin, line.cost,
@@ -161,7 +164,9 @@ class GraphBuilder:
         actor = self.actor(line.unit, line.branch)
         declaration = self.catalogue[line.effect]
         args = None if line.args is None else declaration.canonical(line.args)
-        intent = _NO_INTENT if declaration.pure else self._intents.of(line, actor, declaration, args)
+        intent = (
+            _NO_INTENT if declaration.pure else self._intents.of(line, actor, declaration, args)
+        )
         deferral = Deferral(
             position, actor, line.ts, line.at, line.origin, line.cost,
             actor.unit if line.unit is None else self.graph.units[line.unit],
@@ -196,7 +201,8 @@ class GraphBuilder:
         if sent is None:
             raise BadLineError(f"no earlier effect or compensate line has the id {line.of!r}")
         if attempt and undo:
-            sent = max(attempt, undo, key=lambda s: (s.branch is actor, position_of(s)))
+            rank = (attempt.branch is actor, attempt.position)
+            sent = attempt if rank > (undo.branch is actor, undo.position) else undo
         if isinstance(sent, Attempt):
             sent.ok_at = min(sent.ok_at, position) if line.outcome == "ok" else NEVER
             if sent.label is None and line.outcome == "ok":

@@ -27,7 +27,9 @@ class Lineage:
                 return owner.branches[branch]
         except KeyError:
             raise BadLineError(self._unknown(unit, branch)) from None
-        raise BadLineError(f"several units have a branch {branch!r}, so the line must name its unit")
+        raise BadLineError(
+            f"several units have a branch {branch!r}, so the line must name its unit"
+        )
 
     def fork(self, position: int, line: events.Fork, reach: tuple[Declaration, ...] | None) -> Fork:
         unit = self._units.get(line.unit)

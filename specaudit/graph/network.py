@@ -1,7 +1,7 @@
 """The speculation graph as a networkx graph, for callers' own questions and for pictures."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import networkx as nx
 
@@ -9,9 +9,18 @@ from specaudit.graph.model import Branch, Graph, Listing, Read, Write
 from specaudit.graph.state import listed_writes
 
 
-def to_networkx(graph: Graph, prefix: str = "") -> "nx.MultiDiGraph[str]":
-    """Units and branches as nodes; `fork`, `branch` and `read-from` edges, keyed by their kind."""
+def to_networkx(graphs: Mapping[str, Graph]) -> "nx.MultiDiGraph[str]":
+    """Units and branches as nodes; `fork`, `branch` and `read-from` edges, keyed by their kind.
+
+    Each graph is given under the prefix of its nodes' ids.
+    """
     network: nx.MultiDiGraph[str] = nx.MultiDiGraph()
+    for prefix, graph in graphs.items():
+        _add(network, graph, prefix)
+    return network
+
+
+def _add(network: "nx.MultiDiGraph[str]", graph: Graph, prefix: str) -> None:
     ids = {graph.trunk: f"{prefix}trunk"}
     network.add_node(ids[graph.trunk], kind="trunk", name="trunk", fate="survivor")
     forked: Counter[str] = Counter()
@@ -40,7 +49,6 @@ def to_networkx(graph: Graph, prefix: str = "") -> "nx.MultiDiGraph[str]":
         network.add_edge(
             ids[writer], ids[reader], "read-from", kind="read-from", resources=list(resources)
         )
-    return network
 
 
 def fate_of(branch: Branch) -> str:

@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from heapq import heappop, heappush, merge
+from collections.abc import Callable, Iterator, Sequence
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from specaudit.graph.folders import Folders
@@ -30,7 +30,7 @@ class Sighting(NamedTuple):
     """`readers[low:high]` saw this write."""
 
     write: Write
-    readers: list[Read] | list[Listing]
+    readers: Sequence[Read | Listing]
     low: int
     high: int
 
@@ -183,8 +183,9 @@ def _holdings(resource: Resource) -> Iterator[tuple[Write, int, int]]:
     """Each write that the resource held, from which line and until which."""
     held: Write | None = None
     since = 0
-    for item in merge(resource.writes, resource.changes or (), key=position_of):
-        now = item if isinstance(item, Write) else item.held  # type: ignore[attr-defined]
+    events: list[Write | Change] = [*resource.writes, *(resource.changes or ())]
+    for item in sorted(events, key=position_of):
+        now = item if isinstance(item, Write) else item.held
         if now is not held:
             if held is not None:
                 yield held, since, item.position

@@ -42,12 +42,12 @@ class Taint:
 
     def _add_outlet(self, branch: Branch, position: int, outlet: Sighting | Branch) -> None:
         # The trunk has none: what it writes is never undecided.
-        while branch.fork is not None:
+        while (fork := branch.fork) is not None:
             known = branch in self._outlets
             self._outlets[branch].append((position, outlet))
             if known:
                 return
-            branch, position, outlet = branch.fork.branch, branch.fork.position, branch
+            branch, position, outlet = fork.branch, fork.position, branch
 
     def spread(
         self, reads: Iterable[Read | Listing], effort: int | None = None
@@ -115,7 +115,7 @@ def _undecided_sightings(graph: Graph) -> Iterator[Sighting]:
 def work_done(graph: Graph, branches: Iterable[Branch]) -> dict[Branch, Work]:
     """Each of these branches' own lines, the seconds from its fork to its last, and their cost."""
     work = {branch: Work() for branch in branches}
-    started: dict[Branch, Time | None] = {b: b.fork and b.fork.ts for b in work}
+    started: dict[Branch, Time | None] = {b: b.fork.ts if b.fork else None for b in work}
     for step in [step for step in graph.steps if step.branch in work] if work else ():
         if isinstance(step, Fork | Merge):
             continue

@@ -63,14 +63,18 @@ def is_too_deep(line: str) -> bool:
 
 
 _BRACKETS = {"[": 1, "{": 1, "]": -1, "}": -1}
-_WORDS = {
+_WORDS: dict[str, list[str]] = {
     "type": list(EVENT_TYPES),
     "class": list(EffectClass),
     "outcome": ["ok", "failed", "unknown"],
     "once_per": ["unit", "branch", "history"],
 }
 _NAMES = {
-    kind: {field.encode_name for field in msgspec.structs.fields(kind) if "Annotated[str" in str(field.type)}
+    kind: {
+        field.encode_name
+        for field in msgspec.structs.fields(kind)
+        if "Annotated[str" in str(field.type)
+    }
     for kind in EVENT_TYPES.values()
 }
 

@@ -161,9 +161,7 @@ Event = (
     | Rollback
     | Merge
 )
-EVENT_TYPES: dict[str, type[Event]] = {
-    kind.__struct_config__.tag: kind for kind in get_args(Event)
-}
+EVENT_TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 
 
 def seconds(ts: Time) -> float:

@@ -46,7 +46,9 @@ class History(ABC):
         """What was reported so far, by file and line."""
         listed = sorted(self._problems, key=lambda p: (p.file, p.line is None, p.line))
         if self._unlisted:
-            listed.append(Problem(self.name, None, f"{self._unlisted:,} more errors are not listed"))
+            listed.append(
+                Problem(self.name, None, f"{self._unlisted:,} more errors are not listed")
+            )
         return listed
 
 

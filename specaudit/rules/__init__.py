@@ -8,7 +8,7 @@ from specaudit.rules.rule import Family, Flaw, Kind, Rule
 
 __all__ = ["FAMILIES", "RULES", "Family", "Flaw", "Kind", "Rule", "choose_rules", "rules_named"]
 
-FAMILIES = {
+FAMILIES: dict[str, Family] = {
     module.family.name: module.family
     for module in (effect_class, key_scope, compensation, divergence, lifecycle)
 }
@@ -35,5 +35,6 @@ def choose_rules(select: Iterable[str] | None, ignore: Iterable[str]) -> list[Ru
 
 
 def _expand(names: Iterable[str]) -> set[str]:
-    parts = (part for name in names for part in name.split(",") if part.strip())
+    listed = names if isinstance(names, str) else ",".join(names)
+    parts = filter(str.strip, listed.split(","))
     return {rule.name for part in parts for rule in rules_named(part)}

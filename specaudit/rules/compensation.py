@@ -127,7 +127,9 @@ def double_compensation(graph: Graph) -> Iterator[Flaw]:
                 continue
             rivals = (e for e in earlier if not _counts_as_one(e, undo, application))
             if (rival := next(rivals, None)) is not None:
-                certain = differ(rival.receipt, undo.receipt) and rival.outcome == undo.outcome == "ok"
+                certain = (
+                    differ(rival.receipt, undo.receipt) and rival.outcome == undo.outcome == "ok"
+                )
                 yield Flaw(
                     step=undo,
                     certain=certain,
@@ -243,7 +245,10 @@ def undone_winner(graph: Graph) -> Iterator[Flaw]:
                 certain=certain,
                 message=story,
                 role="undone here",
-                related=[(holder, f"{victim} relies on it"), (undo.attempt, "the undo is for this")],
+                related=[
+                    (holder, f"{victim} relies on it"),
+                    (undo.attempt, "the undo is for this"),
+                ],
                 fix=f"do it again under a new key; from now on, {fix}",
             )
 

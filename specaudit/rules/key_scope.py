@@ -242,7 +242,11 @@ def _duplicate(earlier: Application, later: Application) -> Flaw:
         cause = "the service ignored the key (one key, two receipts)"
         fix = "check that the key reaches the service; until it is honoured, defer the effect"
     by = who(first.branch, again.branch)
-    by += " twice" if first.branch is again.branch else f" and again by {who(again.branch, first.branch)}"
+    by += (
+        " twice"
+        if first.branch is again.branch
+        else f" and again by {who(again.branch, first.branch)}"
+    )
     return Flaw(
         step=again,
         certain=certain,
@@ -317,7 +321,11 @@ def _keys_that_name_their_branch(graph: Graph) -> Iterator[Attempt]:
             suspects.setdefault((attempt.declaration.name, key), attempt)
     for attempt in graph.attempts if suspects else ():
         use = attempt.declaration.name, attempt.key
-        if use in suspects and attempt.branch.unit and attempt.branch.name != suspects[use].branch.name:
+        if (
+            use in suspects
+            and attempt.branch.unit
+            and attempt.branch.name != suspects[use].branch.name
+        ):
             del suspects[use]
     yield from suspects.values()
 
@@ -328,7 +336,12 @@ def _names_branch(attempt: Attempt, key: str) -> bool:
         return False
     if name.isdigit() or not _stands_in(name, key):
         return False
-    parts = (attempt.unit and attempt.unit.name, attempt.intent.scope, attempt.label, declaration.name)
+    parts = (
+        attempt.unit and attempt.unit.name,
+        attempt.intent.scope,
+        attempt.label,
+        declaration.name,
+    )
     context = [part for part in parts if isinstance(part, str)]
     if not any(part in key for part in context):
         return False  # a hash, which spells a short name by chance

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from specaudit.graph.model import Attempt, Branch, Call, Graph, Step, Unit, Write
+from specaudit.graph.model import Attempt, Branch, Call, Fork, Graph, Step, Unit, Write
 from specaudit.rules.phrases import clip, series, who
 from specaudit.rules.rule import Family, Flaw
 
@@ -78,20 +78,18 @@ def unresolved_unit(graph: Graph) -> Iterator[Flaw]:
         {"type":"write","branch":"A","resource":"plan.md"}
         {"type":"merge","unit":"u1","winners":["A"]}
     """
-    undecided: dict[Unit, list[Branch]] = defaultdict(list)
+    undecided: dict[Unit, tuple[Fork, list[str]]] = {}
     for fork in graph.forks:
         if fork.unit.contenders is not None:
             for branch in fork.branches:
                 if branch.won is None and not branch.lost:
-                    undecided[fork.unit].append(branch)
+                    undecided.setdefault(fork.unit, (fork, []))[1].append(branch.name)
     in_doubt = _left_in_doubt(graph) if undecided else {}
-    for unit, branches in undecided.items():
+    for unit, (fork, names) in undecided.items():
         steps = in_doubt.get(unit, {})
-        fork = branches[0].fork
-        assert fork is not None
         yield Flaw(
             step=fork,
-            message=f"the journal ends with {series([b.name for b in branches])} of "
+            message=f"the journal ends with {series(names)} of "
             f"{clip(unit.name)} undecided" + (f"; in doubt: {series(steps)}" if steps else ""),
             role="forked here, and never decided",
             related=[(step, "left in doubt") for step in islice(steps.values(), 4)],
@@ -110,7 +108,8 @@ def _left_in_doubt(graph: Graph) -> dict[Unit, dict[str, Step]]:
     for step in [step for step in graph.steps if step.branch in waits_for]:
         if isinstance(step, Write):
             in_doubt[waits_for[step.branch]].setdefault(f"a write to {step.resource.name}", step)
+        elif isinstance(step, Attempt) and step.outcome == "failed":
+            continue
         elif isinstance(step, Call) and not step.declaration.pure:
-            if not (isinstance(step, Attempt) and step.outcome == "failed"):
-                in_doubt[waits_for[step.branch]].setdefault(step.declaration.name, step)
+            in_doubt[waits_for[step.branch]].setdefault(step.declaration.name, step)
     return in_doubt

@@ -49,7 +49,9 @@ class Rule(NamedTuple):
     @property
     def manual(self) -> Manual:
         """From the docstring: a summary line, prose, then journals under Failing: and Fixed:."""
-        prose, failing, fixed = re.split(r"\n(?:Failing|Fixed):\n", inspect.getdoc(self.check) or "")
+        prose, failing, fixed = re.split(
+            r"\n(?:Failing|Fixed):\n", inspect.getdoc(self.check) or ""
+        )
         summary, body = prose.split("\n\n", 1)
         journals = (textwrap.dedent(journal).strip() + "\n" for journal in (failing, fixed))
         return Manual(summary, body.strip(), *journals)

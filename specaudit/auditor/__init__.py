@@ -1,0 +1,8 @@
+"""From paths to findings: reads each history, builds its graph and runs the rules."""
+
+from specaudit.auditor.api import audit
+from specaudit.auditor.findings import Finding, ProofLine, Rederive
+from specaudit.auditor.outcome import Audit
+from specaudit.auditor.summary import Summary
+
+__all__ = ["Audit", "Finding", "ProofLine", "Rederive", "Summary", "audit"]

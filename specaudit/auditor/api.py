@@ -1,0 +1,74 @@
+"""`specaudit.audit`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any, cast
+
+from specaudit.auditor.fleet import audit_sources
+from specaudit.auditor.outcome import Audit
+from specaudit.auditor.run import Request, audit_history, collector_paused
+from specaudit.auditor.sources import find_sources
+from specaudit.config import Config, load_config
+from specaudit.errors import Problem, UsageError
+from specaudit.journal.events import Event
+from specaudit.journal.reader import Journal
+from specaudit.rules import choose_rules
+
+Path = str | os.PathLike[str]
+
+
+def audit(
+    source: Path | Iterable[Path] | Iterable[Event | Mapping[str, Any]],
+    *,
+    config: Config | Path | None = None,
+    source_format: str | None = None,
+    together: bool = False,
+    select: Iterable[str] | None = None,
+    ignore: Iterable[str] | None = None,
+    show_args: bool = False,
+    any_winner: bool = False,
+) -> Audit:
+    """Audit a file or folder, several of them, or events (mappings, as a journal's lines are).
+
+    The options are those of `specaudit check`. With no `config`, the nearest one applies. Bad
+    input ends up in the result's `errors`; a bad option or configuration raises `UsageError`.
+    """
+    if not isinstance(config, Config):
+        config = load_config(config)
+    request = Request(
+        policy=config,
+        rules=rules_to_run(config, select, ignore),
+        show_args=show_args,
+        any_winner=any_winner,
+        keep_graphs=True,
+    )
+    items = iter([source] if isinstance(source, str | os.PathLike | Mapping) else source)
+    head = [item] if (item := next(items, None)) is not None else []
+    if head and _is_path(head[0]):
+        problems: list[Problem] = []
+        paths = [os.fspath(cast(Path, path)) for path in chain(head, items)]
+        sources = find_sources(paths, problems.append, source_format, one_history=together)
+        return audit_sources(sources, request, problems)
+    if source_format is not None:
+        raise UsageError("source_format needs paths: events are taken for journal lines")
+    with collector_paused():
+        return audit_history(
+            Journal.from_events(cast(Iterable[Event], chain(head, items))), request
+        )
+
+
+def rules_to_run(
+    config: Config, select: Iterable[str] | None, ignore: Iterable[str] | None
+) -> list[str]:
+    """The configured rules, unless `select` or `ignore` overrides them."""
+    if ignore is None:
+        # A rule that is asked for by name must run, whatever the configuration ignores.
+        ignore = config.ignore if select is None else ()
+    return [rule.name for rule in choose_rules(config.select if select is None else select, ignore)]
+
+
+def _is_path(item: object) -> bool:
+    # The lines of an open journal are text too.
+    is_line = isinstance(item, str) and (item.lstrip("\ufeff \t").startswith("{") or "\n" in item)
+    return isinstance(item, str | os.PathLike) and not is_line

@@ -1,0 +1,82 @@
+"""Findings as users get them: plain data, which outlives the graph and can cross processes."""
+
+from msgspec import Struct
+
+from specaudit.auditor.fingerprint import fingerprint
+from specaudit.rules import Kind
+
+
+class ProofLine(Struct, frozen=True, gc=False):
+    """One line of a journal, and its part in a finding."""
+
+    file: str
+    line: int
+    role: str
+    position: int  # in its history, which may span files
+    actor: str
+    action: str  # the line's type
+    detail: str
+    at: str | None
+    origin: str | None
+
+
+class Rederive(Struct, frozen=True, gc=False):
+    """A branch that must be run again, and its work since its fork. The trunk has no names."""
+
+    unit: str | None
+    branch: str | None
+    lines: int
+    seconds: float | None
+    cost: float | None
+    read_from: str | None  # the tainted branch that it read from, unless it made the bad read
+    resource: str | None  # and what it read
+
+
+class Finding(Struct, frozen=True, gc=False, kw_only=True):
+    """One breach of a rule."""
+
+    rule: str
+    family: str
+    kind: Kind
+    certain: bool
+    message: str
+    fix: str
+    unit: str | None
+    branch: str | None
+    effect: str | None
+    resource: str | None
+    primary: ProofLine  # the line that it points to
+    related: tuple[ProofLine, ...]
+    rederive: tuple[Rederive, ...]
+    rederive_complete: bool  # false where the list was cut short; `plan` gives all of it
+    history: str  # the name of its history: the first of its files
+    cause: int  # equal for findings of one history that share an intent or a cause
+
+    @property
+    def file(self) -> str:
+        return self.primary.file
+
+    @property
+    def line(self) -> int:
+        return self.primary.line
+
+    @property
+    def at(self) -> str | None:
+        return self.primary.at
+
+    @property
+    def origin(self) -> str | None:
+        return self.primary.origin
+
+    @property
+    def proof(self) -> list[ProofLine]:
+        """Its own line and the related ones, in the order they happened."""
+        return sorted((self.primary, *self.related), key=lambda line: line.position)
+
+    @property
+    def fingerprint(self) -> str:
+        """The kind of fault: the same in a fresh recording, and for each repeat of the fault."""
+        return fingerprint(self.rule, self.effect, self.resource, self.unit)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.kind}[{self.rule}]: {self.message}"

@@ -1,0 +1,64 @@
+"""The result of an audit."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from specaudit.auditor.findings import Finding
+from specaudit.auditor.summary import Summary
+from specaudit.errors import Problem
+from specaudit.graph import Graph
+from specaudit.journal.history import History
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+Verdict = Literal["pass", "fail", "error"]
+
+
+class Audited(NamedTuple):
+    """A history that has been read, and its graph."""
+
+    history: History
+    graph: Graph
+
+
+@dataclass
+class Audit:
+    """What was found, what could not be audited, and what there was to go on."""
+
+    findings: list[Finding] = field(default_factory=list)  # by history, then in journal order
+    errors: list[Problem] = field(default_factory=list)
+    summary: Summary = field(default_factory=Summary)
+    rules: list[str] = field(default_factory=list)  # that were run
+    files: list[str] = field(default_factory=list)
+    audited: list[Audited] = field(default_factory=list, repr=False)  # only where graphs are kept
+
+    @property
+    def verdict(self) -> Verdict:
+        """`error` if anything could not be audited, else `fail` if anything was found."""
+        return "error" if self.errors else "fail" if self.findings else "pass"
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "pass"
+
+    def __bool__(self) -> bool:
+        # Otherwise `assert audit(path)` would pass on any journal.
+        return self.ok
+
+    @cached_property
+    def graph(self) -> "nx.MultiDiGraph[str]":
+        """The speculation graph. With several histories, a node's id starts with its file."""
+        from specaudit.graph.network import to_networkx
+
+        if len(self.audited) == 1:
+            return to_networkx({"": self.audited[0].graph})
+        return to_networkx({f"{history.name}:": graph for history, graph in self.audited})
+
+    def add(self, other: "Audit") -> None:
+        self.findings += other.findings
+        self.errors += other.errors
+        self.files += other.files
+        self.audited += other.audited
+        self.summary.add(other.summary)

@@ -1,0 +1,57 @@
+"""The audit of one history."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from specaudit.auditor.judge import Judge
+from specaudit.auditor.outcome import Audit, Audited
+from specaudit.auditor.sources import Source
+from specaudit.auditor.summary import summarise
+from specaudit.config import Policy
+from specaudit.graph import build_graph
+from specaudit.journal.files import OnProgress, display_name
+from specaudit.journal.history import History
+from specaudit.rules import RULES
+
+
+class Request(NamedTuple):
+    """How each history is to be audited. It can be sent to another process."""
+
+    policy: Policy
+    rules: list[str]
+    show_args: bool = False
+    any_winner: bool = False
+    keep_graphs: bool = False
+
+
+def audit_source(source: Source, request: Request, progress: OnProgress | None = None) -> Audit:
+    with collector_paused():
+        return audit_history(source.open(request.policy, progress), request, source)
+
+
+def audit_history(history: History, request: Request, source: Source | None = None) -> Audit:
+    files = [history.name] if source is None else list(map(display_name, source.files))
+    graph = build_graph(history, request.policy)
+    judge = Judge(history.name, history.locate, show_args=request.show_args)
+    return Audit(
+        findings=judge.findings(graph, [RULES[name] for name in request.rules]),
+        errors=history.problems if source is None else source.problems(history, graph),
+        summary=summarise(graph, len(files)),
+        rules=request.rules,
+        files=files,
+        audited=[Audited(history, graph)] if request.keep_graphs else [],
+    )
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A graph is millions of live objects, and looking for garbage among them doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

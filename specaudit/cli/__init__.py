@@ -1,0 +1,5 @@
+"""Options in, exit status out."""
+
+from specaudit.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,80 @@
+"""The `specaudit` command: its subcommands, and what becomes of an exception."""
+
+import gc
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, NoReturn
+
+import typer
+
+from specaudit import __version__
+from specaudit.cli.output import complain, write_output
+from specaudit.errors import UsageError
+
+# Each is the function of that name in the module of that name. A module may have a
+# `CONTEXT_SETTINGS` for typer.
+COMMANDS = ("check", "explain", "plan", "trace", "graph", "convert", "init", "record", "schema")
+COULD_NOT_AUDIT = 2
+
+
+def main() -> NoReturn:
+    try:
+        # Loading every command to run one would slow each start.
+        build_app(*(sys.argv[1:2] if sys.argv[1:2] and sys.argv[1] in COMMANDS else COMMANDS))(
+            prog_name="specaudit"
+        )
+    except UsageError as error:
+        complain(str(error))
+    except Exception as error:  # typer would exit 1, which a gate reads as "findings"
+        complain(_crash_report(error))
+    finally:
+        gc.freeze()  # or the interpreter spends seconds on its way out, freeing a large graph
+    sys.exit(COULD_NOT_AUDIT)
+
+
+def build_app(*commands: str) -> typer.Typer:
+    app = typer.Typer(
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_specaudit)
+    for name in commands:
+        if find_spec(f"specaudit.cli.{name}") is None:
+            continue
+        module = import_module(f"specaudit.cli.{name}")
+        settings = getattr(module, "CONTEXT_SETTINGS", None)
+        app.command(name, context_settings=settings)(getattr(module, name))
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        write_output([f"specaudit {__version__}\n"])
+        raise typer.Exit
+
+
+def _specaudit(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Audit the journals of speculative agent runs for what a rollback did not take back.
+
+    \b
+    Example:
+      specaudit check run.jsonl
+    """
+
+
+def _crash_report(error: Exception) -> str:
+    import traceback
+
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"specaudit {__version__} itself failed, so there is no verdict: "
+        f"{type(error).__name__}: {error} (at {frame.filename}:{frame.lineno})"
+    )

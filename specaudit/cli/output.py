@@ -1,0 +1,91 @@
+"""Where a command's words go: standard output, or a file that is never left half written."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from enum import StrEnum
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+from specaudit.errors import UsageError
+from specaudit.report.look import Look, printable
+
+STDOUT = Path("-")
+
+
+class Color(StrEnum):
+    AUTO = "auto"
+    ALWAYS = "always"
+    NEVER = "never"
+
+
+def look_of(output: Path | None, color: Color = Color.AUTO) -> Look:
+    """What the destination can show. `auto` follows NO_COLOR and FORCE_COLOR."""
+    to_stdout = output in (None, STDOUT)
+    terminal = to_stdout and sys.stdout.isatty()
+    capable = (terminal and os.getenv("TERM") != "dumb") or (to_stdout and os.getenv("FORCE_COLOR"))
+    by_default = bool(capable) and not os.getenv("NO_COLOR")
+    width = os.get_terminal_size(sys.stdout.fileno()).columns if terminal else None
+    return Look(by_default if color is Color.AUTO else color is Color.ALWAYS, width or None)
+
+
+def write_output(pieces: Iterable[str], output: Path | None = None) -> None:
+    """Write as UTF-8. A closed pipe is no error: the exit status must still be the verdict."""
+    try:
+        if output is None or output == STDOUT:
+            _write_stdout(pieces)
+        elif output.exists() and (not output.is_file() or output.parts[:2] == ("/", "dev")):
+            with output.open("ab") as stream:  # a device or a pipe
+                _write(pieces, stream)
+        else:
+            _replace(output.resolve(), pieces)
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        raise UsageError(f"cannot write {output or 'the output'}: {error.strerror}") from None
+
+
+def refuse_to_overwrite(output: Path | None, inputs: Iterable[str]) -> None:
+    """A slip of the hand must not cost the only record of an incident."""
+    if output is not None and output.is_file():
+        for file in inputs:
+            if os.path.isfile(file) and output.samefile(file):
+                raise UsageError(f"{output} is one of the inputs; write the output somewhere else")
+
+
+def complain(message: str, label: str = "error") -> None:
+    """One line on standard error."""
+    with suppress(OSError):
+        print(f"{label}: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _write_stdout(pieces: Iterable[str]) -> None:
+    try:
+        _write(pieces, sys.stdout.buffer)
+    except OSError:
+        # Or the interpreter's last flush would fail too, and change the exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _replace(target: Path, pieces: Iterable[str]) -> None:
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            if target.exists():
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+            _write(pieces, stream)
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write(pieces: Iterable[str], stream: BinaryIO) -> None:
+    pieces = iter(pieces)
+    while batch := list(islice(pieces, 512)):
+        stream.write("".join(batch).encode(errors="backslashreplace"))
+    stream.flush()

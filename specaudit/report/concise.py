@@ -1,0 +1,17 @@
+"""One line a finding, for editors and `grep`."""
+
+from collections.abc import Iterator
+
+from specaudit.auditor import Audit
+from specaudit.report.look import Look, printable
+from specaudit.report.text import STYLES, closing_text
+
+
+def render(audit: Audit, look: Look) -> Iterator[str]:
+    for finding in audit.findings:
+        label = look.paint(f"{finding.kind}[{finding.rule}]", STYLES[finding.kind])
+        yield f"{printable(finding.file)}:{finding.line}: {label}: {printable(finding.message)}\n"
+    for error in audit.errors:
+        label = look.paint("error", STYLES["error"])
+        yield f"{printable(error.place)}: {label}: {printable(error.message)}\n"
+    yield from closing_text(audit, look._replace(width=None))
