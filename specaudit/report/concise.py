@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from specaudit.auditor import Audit
-from specaudit.report.look import Look, printable
-from specaudit.report.text import STYLES, closing_text
+from specaudit.report.closing import closing_text
+from specaudit.report.look import STYLES, Look, printable
 
 
 def render(audit: Audit, look: Look) -> Iterator[str]:

@@ -4,6 +4,14 @@ import re
 import textwrap
 from typing import NamedTuple
 
+STYLES = {
+    "harm": "bold red",
+    "hazard": "bold yellow",
+    "pass": "bold green",
+    "fail": "bold red",
+    "error": "bold magenta",
+}
+
 # GitHub runs `::name::` at the start of a line and `##[name]` anywhere; Azure runs `##vso[name]`.
 _LOG_COMMAND = re.compile(r"^(\s*:)(?=:)|(##(?:vso)?)(?=\[)", re.IGNORECASE)
 

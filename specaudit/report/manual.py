@@ -3,8 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from specaudit.report.look import Look
-from specaudit.report.text import STYLES
+from specaudit.report.look import STYLES, Look
 from specaudit.rules import FAMILIES, RULES, Family, Rule
 
 _KINDS = (

@@ -8,22 +8,14 @@ from rich.cells import cell_len
 from specaudit.auditor import Audit, Finding, ProofLine
 from specaudit.errors import Problem
 from specaudit.report.blocks import sections
-from specaudit.report.look import Look, printable
+from specaudit.report.closing import closing_text
+from specaudit.report.look import STYLES, Look, printable
 from specaudit.report.wording import (
     counted,
-    coverage_sentence,
     rederive_sentence,
-    verdict_sentence,
 )
 from specaudit.rules.phrases import clip, series
 
-STYLES = {
-    "harm": "bold red",
-    "hazard": "bold yellow",
-    "pass": "bold green",
-    "fail": "bold red",
-    "error": "bold magenta",
-}
 _MOST_ERRORS = 20  # for one file
 _WIDEST_COLUMN = 64  # past which a role follows its line rather than lining up
 
@@ -72,15 +64,6 @@ def errors_text(errors: Sequence[Problem], look: Look) -> Iterator[str]:
             yield look.labelled("and", more)
     if errors:
         yield "\n"
-
-
-def closing_text(audit: Audit, look: Look) -> Iterator[str]:
-    """The verdict, and what it rests on."""
-    yield look.labelled(audit.verdict, verdict_sentence(audit), STYLES[audit.verdict])
-    if audit.summary.events:
-        yield look.labelled("checked", coverage_sentence(audit), "dim")
-    for blind_spot in audit.summary.blind_spots:
-        yield look.labelled("blind spot", blind_spot, "dim")
 
 
 def _proof(block: Sequence[Finding], look: Look) -> Iterator[str]:
