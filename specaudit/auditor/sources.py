@@ -10,6 +10,7 @@ from specaudit.errors import Problem
 from specaudit.graph import Graph
 from specaudit.journal.files import (
     JOURNAL_SUFFIXES,
+    STDIN,
     OnProblem,
     OnProgress,
     display_name,
@@ -31,6 +32,11 @@ class Source(NamedTuple):
     def size(self) -> int:
         """In bytes, as far as that is known."""
         return sum(os.path.getsize(file) for file in self.files if os.path.isfile(file))
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether any of it is standard input or a pipe, which can be read only once."""
+        return any(f == STDIN or (os.path.exists(f) and not os.path.isfile(f)) for f in self.files)
 
     def open(self, policy: Policy, progress: OnProgress | None = None) -> History:
         if self.format != JOURNAL:

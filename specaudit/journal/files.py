@@ -51,7 +51,7 @@ def find_files(paths: Iterable[str], suffixes: tuple[str, ...], report: OnProble
             message = f"this folder holds nothing to audit (no {wanted}, nor .gz or .zst of one)"
             report(Problem(display_name(path), None, message))
         for file in files:
-            found.setdefault(file if _is_url(file) else os.path.realpath(file), file)
+            found.setdefault(file if is_url(file) else os.path.realpath(file), file)
     return list(found.values())
 
 
@@ -116,7 +116,7 @@ def _open(path: str, stack: ExitStack, progress: OnProgress | None) -> _Content:
     stored: BinaryIO
     if path == STDIN:
         stored = sys.stdin.buffer
-    elif _is_url(path):
+    elif is_url(path):
         filesystem, inner = _filesystem(path)
         stored = stack.enter_context(filesystem.open(inner, "rb"))
     else:
@@ -135,7 +135,7 @@ def _open(path: str, stack: ExitStack, progress: OnProgress | None) -> _Content:
 
 
 def _folder_contents(path: str) -> list[str] | None:
-    if _is_url(path):
+    if is_url(path):
         filesystem, inner = _filesystem(path)
         if not filesystem.isdir(inner):
             return None
@@ -154,7 +154,7 @@ def _walk(folder: str, visited: set[str]) -> list[str]:
     return files
 
 
-def _is_url(path: str) -> bool:
+def is_url(path: str) -> bool:
     return "://" in path
 
 

@@ -1,0 +1,138 @@
+"""Three places to run the same per-file audit. Each yields the audits in the sources' order."""
+
+import gc
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from specaudit.auditor.findings import ProofLine
+from specaudit.auditor.outcome import Audit
+from specaudit.auditor.run import Request, audit_source
+from specaudit.auditor.sources import Source
+from specaudit.errors import Problem, UsageError
+from specaudit.journal.files import OnProgress, display_name, is_url
+
+WORTH_A_TASK = 1 << 20  # bytes: less is audited sooner than it is handed to another process
+_OPENING = 16 << 10  # what opening a file costs, in bytes read
+
+
+def weight(source: Source) -> int:
+    """Roughly how much work a source is, in bytes. One behind a URL is worth a task by its wait."""
+    return WORTH_A_TASK if is_url(source.files[0]) else source.size + _OPENING
+
+
+def in_turn(
+    sources: Sequence[Source], request: Request, progress: OnProgress | None = None
+) -> Iterator[Audit]:
+    for index, source in enumerate(sources):
+        if index and not request.keep_graphs:
+            gc.collect(0)  # the last graph, which was built with the collector paused
+        yield audit_source(source, request, progress)
+
+
+def in_processes(
+    sources: Sequence[Source], request: Request, workers: int, progress: OnProgress | None
+) -> Iterator[Audit]:
+    pending = _batches(sources, workers)
+    while pending:
+        finished = 0
+        for audits in _until_a_death(pending, request, workers):
+            yield from audits
+            if progress:
+                progress(sum(source.size for source in pending[finished]))
+            finished += 1
+        # Any running batch may have killed the pool. Going alone tells whether this one did.
+        for source in pending[finished] if finished < len(pending) else ():
+            alone = list(_until_a_death([[source]], request, 1))
+            yield alone[0][0] if alone else _fatal(source)
+        pending = pending[finished + 1 :]
+
+
+def on_dask(
+    sources: Sequence[Source], request: Request, scheduler: str, progress: OnProgress | None
+) -> Iterator[Audit]:
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise UsageError("--scheduler needs specaudit's 'dask' extra") from None
+    try:
+        client = Client(scheduler, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot reach the Dask scheduler: {error}") from None
+    with client:
+        task = partial(_audit_afar, request=request, folder=os.getcwd())
+        # Dask itself runs a dead worker's tasks again, and gives up on one that keeps killing.
+        for source, future in zip(sources, client.map(task, sources, pure=False), strict=True):
+            try:
+                yield future.result()
+            except KilledWorker:
+                yield _fatal(source)
+            future.release()
+            if progress:
+                progress(source.size)
+
+
+def _batches(sources: Sequence[Source], workers: int) -> list[list[Source]]:
+    weights = list(map(weight, sources))
+    full = min(WORTH_A_TASK, sum(weights) // workers)
+    batches: list[list[Source]] = []
+    load = full
+    for source, more in zip(sources, weights, strict=True):
+        if load >= full:
+            batches.append([])
+            load = 0
+        batches[-1].append(source)
+        load += more
+    return batches
+
+
+def _until_a_death(
+    batches: list[list[Source]], request: Request, workers: int
+) -> Iterator[list[Audit]]:
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
+    # On Ctrl-C a worker ends without a word, and the parent speaks for all.
+    quiet = (signal.SIGINT, signal.SIG_DFL)
+    pool = ProcessPoolExecutor(workers, initializer=signal.signal, initargs=quiet)
+    try:
+        yield from pool.map(partial(_audit_batch, request=request), batches)
+    except BrokenProcessPool:
+        return
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _audit_batch(sources: Sequence[Source], request: Request) -> list[Audit]:
+    gc.collect(0)
+    return list(in_turn(sources, request))
+
+
+def _audit_afar(source: Source, request: Request, folder: str) -> Audit:
+    """A worker has its own working folder, yet findings must name files as the user did."""
+    paths = [file if is_url(file) else os.path.join(folder, file) for file in source.files]
+    audit = audit_source(source._replace(files=paths), request)
+    names = dict(zip(audit.files, map(display_name, source.files), strict=True))
+
+    def renamed(line: ProofLine) -> ProofLine:
+        return replace(line, file=names.get(line.file, line.file))
+
+    audit.files = list(names.values())
+    audit.errors = [replace(e, file=names.get(e.file, e.file)) for e in audit.errors]
+    audit.findings = [
+        replace(
+            finding,
+            history=audit.files[0],
+            primary=renamed(finding.primary),
+            related=tuple(map(renamed, finding.related)),
+        )
+        for finding in audit.findings
+    ]
+    return audit
+
+
+def _fatal(source: Source) -> Audit:
+    message = "each worker that took this file died, so it has no verdict (out of memory?)"
+    return Audit(errors=[Problem(display_name(source.files[0]), None, message)])
