@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from specaudit.errors import Problem as Problem
     from specaudit.errors import UsageError as UsageError
     from specaudit.journal.events import EffectClass as EffectClass
+    from specaudit.journal.writer import JournalWriter as JournalWriter
 else:
     # Imported on first use: pytest loads our plugin, and so this package, on every run.
     _HOMES = {
@@ -23,6 +24,7 @@ else:
         "Problem": "errors",
         "UsageError": "errors",
         "EffectClass": "journal.events",
+        "JournalWriter": "journal.writer",
         "record": "recorder",
     }
     __all__ = sorted(_HOMES)
