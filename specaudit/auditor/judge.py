@@ -60,10 +60,9 @@ class Judge:
         if detail is None:
             detail = self._details[step] = describe(step, show_args=self._show_args)
         file, line = self._locate(step.position)
+        _, at, origin, _ = step.margin
         actor, action = clip(step.branch.name), ACTIONS[type(step)]
-        return ProofLine(
-            file, line, role, step.position, actor, action, detail, step.at, step.origin
-        )
+        return ProofLine(file, line, role, step.position, actor, action, detail, at, origin)
 
 
 def rederive(tainted: Tainted, work: Work) -> Rederive:

@@ -126,7 +126,11 @@ class _Service:
 def key_expired(first: Attempt, later: Attempt) -> bool:
     """Whether the service is known to have forgotten the first attempt's key by the later one."""
     ttl = later.declaration.key_ttl
-    return ttl is not None and (elapsed(first.ts, later.ts) or 0) > ttl
+    if ttl is None or later.key_time is None:
+        return False
+    return (
+        elapsed(first.ts if first.key_time is None else first.key_time, later.key_time) or 0
+    ) > ttl
 
 
 def _land(application: Application, position: int) -> None:

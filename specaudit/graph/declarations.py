@@ -77,6 +77,9 @@ class Catalogue(dict[str, Declaration]):
             for name in (line.effect, *self._compensated_by.pop(line.effect, ())):
                 self.pop(name, None)
 
+    def reach(self, names: list[str] | None) -> tuple[Declaration, ...] | None:
+        return None if names is None else tuple([self[name] for name in names])
+
     def __missing__(self, name: str) -> Declaration:
         declaration = self[name] = self._declare(name)
         if declaration.compensator is not None:

@@ -1,5 +1,7 @@
 """Units and branches: who is meant by a name, who won, and who descends from whom."""
 
+import sys
+
 from specaudit.errors import BadLineError, RefusedError, did_you_mean
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.model import NEVER, Branch, Fork, Graph, Merge, Unit
@@ -44,19 +46,25 @@ class Lineage:
         speculative = line.speculative is not False
         branches: list[Branch] = []
         fork = Fork(
-            position, parent, line.ts, line.at, line.origin, line.cost,
-            unit, speculative, under_doubt, reach, line.checkpoint, branches,
+            position,
+            parent,
+            unit,
+            speculative,
+            under_doubt,
+            reach,
+            line.checkpoint,
+            branches,
             parent.fork.depth + 1 if parent.fork else 1,
-        )  # fmt: skip
+        )
         named, unit_of = unit.branches, self._unit_of
-        for name in line.branches:
+        for name in map(sys.intern, line.branches):
             if name in named:
                 replayed = named[name]
                 if replayed.won is None and replayed.loss is None:
                     replayed.loss = fork
             else:
                 unit_of[name] = None if name in unit_of else unit
-            branch = named[name] = Branch(name, unit, fork, parent)
+            branch = named[name] = Branch(name, unit, fork, parent, parent.margins)
             branch.doubt = branch if speculative else parent.doubt
             branches.append(branch)
         if unit.contenders is None:
@@ -70,7 +78,7 @@ class Lineage:
         parent = self.actor(line.unit, None)
         unit = self._units[line.unit]
         winners = [self.actor(line.unit, name) for name in line.winners]
-        merge = Merge(position, parent, line.ts, line.at, line.origin, line.cost, unit, winners)
+        merge = Merge(position, parent, unit, winners)
         for branch in winners:
             if branch.won is None and branch.loss is None:
                 branch.won = merge

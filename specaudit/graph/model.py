@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 from msgspec import Struct
 
 from specaudit.graph.declarations import Declaration
+from specaudit.graph.margins import Margin, Margins
 from specaudit.journal.events import Outcome, Time
 
 NEVER = sys.maxsize  # the position of what has not happened
@@ -43,6 +44,7 @@ class Branch(Struct, eq=False):
     unit: Unit | None
     fork: Fork | None
     parent: Branch | None
+    margins: Margins  # of the whole history
     doubt: Branch | None = None  # the nearest speculative ancestor or self not known to have won
     won: Merge | None = None
     loss: Step | None = None  # the merge, rollback or replayed fork by which it itself lost
@@ -74,10 +76,26 @@ class Step(Struct, eq=False):
 
     position: int
     branch: Branch  # who acted
-    ts: Time | None
-    at: str | None
-    origin: str | None
-    cost: float | None
+
+    @property
+    def margin(self) -> Margin:
+        return self.branch.margins[self.position]
+
+    @property
+    def ts(self) -> Time | None:
+        return self.margin.ts
+
+    @property
+    def at(self) -> str | None:
+        return self.margin.at
+
+    @property
+    def origin(self) -> str | None:
+        return self.margin.origin
+
+    @property
+    def cost(self) -> float | None:
+        return self.margin.cost
 
 
 class Fork(Step):
@@ -124,6 +142,7 @@ class Attempt(Call):
     outcome: Outcome
     receipt: str | None
     ok_at: int  # the first line that showed it to be ok
+    key_time: Time | None  # its `ts`, kept at hand where keys expire
 
     # closing
     application: Application | None = None  # that it joined or, having failed, would have

@@ -35,9 +35,12 @@ class Store:
     def write(self, position: int, line: events.Write, actor: Branch) -> Write:
         resource = self._resources.get(line.resource) or self._create(line.resource)
         write = resource.held = Write(
-            position, actor, line.ts, line.at, line.origin, line.cost,
-            resource, line.version, resource.held,
-        )  # fmt: skip
+            position,
+            actor,
+            resource,
+            line.version,
+            resource.held,
+        )
         resource.writes.append(write)
         self._unsorted.append(write)
         _owe(actor, write)
@@ -46,38 +49,49 @@ class Store:
     def read(self, position: int, line: events.Read, actor: Branch) -> Read | Listing:
         name, version = line.resource, line.version
         if name[-1:] == "/":
-            listing = Listing(position, actor, line.ts, line.at, line.origin, line.cost, name)
+            listing = Listing(position, actor, name)
             self._graph.listings.append(listing)
             return listing
         resource = self._resources.get(name) or self._create(name)
         source = resource.held
         if version is not None:
+            if version == resource.initial:
+                version = resource.initial
             if not resource.writes:
                 resource.initial = version
             elif source is None or source.version is not None:
                 source = resource.writes[-1]
                 if source.version != version:
                     source = self._latest_of(resource, version)
-        read = Read(
-            position, actor, line.ts, line.at, line.origin, line.cost, resource, version, source
-        )
+                if source is not None:
+                    version = source.version  # equal, and one copy serves both
+        read = Read(position, actor, resource, version, source)
         resource.reads.append(read)
         self._graph.reads.append(read)
         return read
 
-    def roll_back(self, rollback: Rollback) -> None:
-        if rollback.restored is None:
-            if rollback.branch.to_undo is not None:
-                self._undo_writes(rollback)
-            return
+    def roll_back(self, position: int, line: events.Rollback, branch: Branch) -> Rollback:
+        rollback = Rollback(position, branch, line.restored)
+        if line.restored:
+            self._restore_listed(rollback, line.restored)
+        elif line.restored is None and branch.to_undo is not None:
+            self._undo_writes(rollback)
+        if branch.rollback is None:
+            branch.rollback = rollback
+            if branch.loss is None:
+                branch.loss = rollback
+        self._graph.rollbacks.append(rollback)
+        return rollback
+
+    def _restore_listed(self, rollback: Rollback, restored: dict[str, str | None]) -> None:
         forked_at = rollback.branch.fork.position if rollback.branch.fork else 0
-        folders = [name for name in rollback.restored if name.endswith("/")]
+        folders = [name for name in restored if name.endswith("/")]
         for name in folders:
-            if rollback.restored[name] is not None:
+            if restored[name] is not None:
                 raise BadLineError(f"'restored' gives the folder {name!r} a version; it takes null")
         for name in folders:
             self._reset_folder(rollback, name, forked_at)
-        for name, version in rollback.restored.items():
+        for name, version in restored.items():
             if (resource := self._resources.get(name)) is None:
                 continue
             if version is None:

@@ -121,10 +121,11 @@ def work_done(graph: Graph, branches: Iterable[Branch]) -> dict[Branch, Work]:
             continue
         done = work[step.branch]
         done.lines += 1
-        if step.cost is not None:
-            done.cost = (done.cost or 0) + step.cost
-        if step.ts is not None:
+        ts, _, _, cost = step.margin
+        if cost is not None:
+            done.cost = (done.cost or 0) + cost
+        if ts is not None:
             if started[step.branch] is None:
-                started[step.branch] = step.ts
-            done.seconds = elapsed(started[step.branch], step.ts)
+                started[step.branch] = ts
+            done.seconds = elapsed(started[step.branch], ts)
     return work

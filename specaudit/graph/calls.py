@@ -1,0 +1,150 @@
+"""Calls to the outside as the journal goes by: attempts, deferrals, undos and their results."""
+
+from typing import Generic, TypeVar
+
+from specaudit.errors import BadLineError
+from specaudit.graph.declarations import Catalogue
+from specaudit.graph.intents import Intents
+from specaudit.graph.model import NEVER, Attempt, Branch, Deferral, Graph, Intent, Result, Undo
+from specaudit.journal import events
+
+_NO_INTENT = Intent(None, [])  # of pure calls
+
+Sent = TypeVar("Sent", Attempt, Undo)
+
+
+class Calls:
+    """Records `effect`, `defer`, `compensate` and `result` lines."""
+
+    def __init__(self, graph: Graph, catalogue: Catalogue) -> None:
+        self._graph = graph
+        self._catalogue = catalogue
+        self._intents = Intents(graph)
+        self._attempt_ids: _Ids[Attempt] = _Ids()
+        self._undo_ids: _Ids[Undo] = _Ids()
+
+    def attempt(self, position: int, line: events.Effect, actor: Branch) -> Attempt:
+        declaration = self._catalogue[line.effect]
+        label, key, outcome = line.intent, line.key or None, line.outcome or "ok"
+        if line.args is None:
+            _require_args(line, keyless=declaration.keyless and not declaration.pure)
+        if declaration.pure:
+            args, intent = None, _NO_INTENT
+        else:
+            args = None if line.args is None else declaration.canonical(line.args)
+            intent = self._intents.of(line, actor, declaration, args)
+            if intent.calls:  # most calls repeat the last, and can share its copy of the text
+                last = intent.calls[-1]
+                label = last.label
+                if args == last.args:
+                    args = last.args
+                if isinstance(last, Attempt) and key == last.key:
+                    key = last.key
+        attempt = Attempt(
+            position,
+            actor,
+            actor.unit if line.unit is None else self._graph.units[line.unit],
+            declaration,
+            label,
+            args,
+            intent,
+            actor.in_doubt(),
+            key,
+            line.id,
+            outcome,
+            line.receipt or None,
+            position if outcome == "ok" else NEVER,
+            None if declaration.key_ttl is None else line.ts,
+        )
+        if line.id is not None:
+            self._attempt_ids.add(line.id, attempt)
+        if declaration.pure:
+            self._graph.pure_calls.append(attempt)
+        else:
+            self._graph.attempts.append(attempt)
+            intent.calls.append(attempt)
+            if label is None and outcome == "ok":
+                self._intents.saw_ok(attempt)
+        return attempt
+
+    def defer(self, position: int, line: events.Defer, actor: Branch) -> Deferral:
+        declaration = self._catalogue[line.effect]
+        unit = actor.unit if line.unit is None else self._graph.units[line.unit]
+        if declaration.pure:
+            return Deferral(position, actor, unit, declaration, line.intent, None, _NO_INTENT)
+        args = None if line.args is None else declaration.canonical(line.args)
+        intent = self._intents.of(line, actor, declaration, args)
+        label = intent.calls[-1].label if intent.calls else line.intent
+        deferral = Deferral(position, actor, unit, declaration, label, args, intent)
+        self._graph.deferrals.append(deferral)
+        intent.calls.append(deferral)
+        return deferral
+
+    def undo(self, position: int, line: events.Compensate, actor: Branch) -> Undo:
+        attempt = self._attempt_ids.find(line.of, actor)
+        if attempt is None:
+            raise BadLineError(f"no earlier effect line has the id {line.of!r}")
+        name = attempt.declaration.compensator
+        undo = Undo(
+            position,
+            actor,
+            attempt,
+            None if name is None else self._catalogue[name],
+            bool(line.manual),
+            line.key or None,
+            line.id,
+            line.outcome or "ok",
+            line.receipt or None,
+        )
+        if line.id is not None:
+            self._undo_ids.add(line.id, undo)
+        if not attempt.declaration.pure:
+            self._graph.undos.append(undo)
+        return undo
+
+    def result(self, position: int, line: events.Result, actor: Branch) -> Result:
+        attempt, undo = self._attempt_ids.find(line.of, actor), self._undo_ids.find(line.of, actor)
+        sent = attempt or undo
+        if sent is None:
+            raise BadLineError(f"no earlier effect or compensate line has the id {line.of!r}")
+        if attempt and undo:
+            rank = (attempt.branch is actor, attempt.position)
+            sent = attempt if rank > (undo.branch is actor, undo.position) else undo
+        if isinstance(sent, Attempt):
+            if line.outcome != "ok":
+                sent.ok_at = NEVER
+            elif sent.ok_at == NEVER:
+                sent.ok_at = position
+                if sent.label is None:
+                    self._intents.saw_ok(sent)
+        sent.outcome = line.outcome
+        if line.receipt:
+            sent.receipt = line.receipt
+        return Result(position, actor, sent, line.outcome, line.receipt)
+
+
+def _require_args(line: events.Effect, *, keyless: bool) -> None:
+    if line.intent is None:
+        raise BadLineError("an 'effect' line needs the field 'intent' or 'args'")
+    if keyless:
+        raise BadLineError(f"{line.effect!r} is keyless, so the line needs the field 'args'")
+
+
+class _Ids(Generic[Sent]):
+    """What an `of` means: the latest line with that id by the same branch, else the latest."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, Sent] = {}
+        self._displaced: dict[tuple[Branch, str], Sent] = {}
+
+    def add(self, name: str, sent: Sent) -> None:
+        earlier = self._latest.setdefault(name, sent)
+        if earlier is not sent:
+            self._displaced[earlier.branch, name] = earlier
+            self._latest[name] = sent
+
+    def find(self, name: str, actor: Branch) -> Sent | None:
+        latest = self._latest.get(name)
+        if latest is None or latest.branch is actor:
+            return latest
+        return self._displaced.get((actor, name), latest)

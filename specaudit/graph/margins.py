@@ -1,0 +1,56 @@
+"""Each line's `ts`, `at`, `origin` and `cost`, packed away until a report asks for them.
+
+As fields of every step they would be a sixth of the graph's memory, and few are ever looked at.
+"""
+
+from bisect import bisect_right
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec import Raw, ValidationError, msgpack
+
+from specaudit.journal.events import Event, Time
+
+PAGE_LINES = 128
+
+
+class Margin(NamedTuple):
+    ts: Time | None = None
+    at: str | None = None
+    origin: str | None = None
+    cost: float | None = None
+
+
+_margin_of = attrgetter(*Margin._fields)
+_pack = msgpack.Encoder().encode
+_unpack_page = msgpack.Decoder(tuple[list[int], list[Raw]]).decode
+_unpack_line = msgpack.Decoder(Margin).decode
+
+
+class Margins:
+    """Add lines to `recent`, in order, and `pack` once it has `PAGE_LINES` of them."""
+
+    def __init__(self) -> None:
+        self.recent: dict[int, Event] = {}
+        self._starts: list[int] = []
+        self._pages: list[bytes] = []
+        self._unpacked: dict[int, Raw] = {}
+
+    def pack(self) -> None:
+        positions = list(self.recent)
+        self._starts.append(positions[0])
+        self._pages.append(_pack((positions, list(map(_margin_of, self.recent.values())))))
+        self.recent.clear()
+
+    def __getitem__(self, position: int) -> Margin:
+        if position in self.recent:
+            return Margin(*_margin_of(self.recent[position]))
+        if position not in self._unpacked:
+            if len(self._unpacked) > 64 * PAGE_LINES:
+                self._unpacked.clear()
+            page = self._pages[bisect_right(self._starts, position) - 1]
+            self._unpacked.update(zip(*_unpack_page(page), strict=True))
+        try:
+            return _unpack_line(self._unpacked[position])
+        except ValidationError:  # a time whose zone puts it before the year 1 or after 9999
+            return Margin()
