@@ -37,7 +37,7 @@ class _Service:
     """What the service behind one effect remembers."""
 
     def __init__(self) -> None:
-        self._by_key: dict[str, Application] = {}
+        self._by_key: dict[str | None, Application] = {}
         self._by_args: dict[tuple[Scope, bytes | None], Application] = {}
         self._by_receipt: dict[str, Application] = {}
         # Receipts are nearly always unique, so only a later user of one is indexed in full.
@@ -47,9 +47,9 @@ class _Service:
     def attempt(self, attempt: Attempt) -> Application | None:
         """Place an attempt. Returns the application that it starts, if it starts one."""
         application = attempt.application = self._joined_by(attempt)
-        started = None
+        started = attempt.previous = None
         if application is not None:
-            application.attempts.append(attempt)
+            attempt.previous, application.last = application.last, attempt
         if attempt.outcome == "failed":
             return None
         if application is None:
@@ -59,7 +59,9 @@ class _Service:
         keeper = application.keeper
         if not attempt.branch.lost and (keeper is None or not keeper.branch.survivor):
             application.keeper = attempt
-        if attempt.outcome == "ok":
+        if attempt.outcome == "ok" and (
+            not application.confirmed or attempt.ok_at < application.landed_at
+        ):
             _land(application, attempt.ok_at)
         return started
 
@@ -85,12 +87,12 @@ class _Service:
             return latest if latest is not None and latest.undone_by is None else None
         if receipt in self._by_receipt and (cached := self._with_receipt(attempt, receipt)):
             return cached
-        if not declaration.keyed or attempt.key not in self._by_key:
+        latest = self._by_key.get(attempt.key) if declaration.keyed else None
+        if latest is None or (receipt is not None and differ(latest.receipt, receipt)):
             return None
-        latest = self._by_key[attempt.key]
-        if differ(latest.receipt, receipt) or key_expired(latest.first, attempt):
-            return None
-        return latest
+        return (
+            None if attempt.key_time is not None and key_expired(latest.first, attempt) else latest
+        )
 
     def _with_receipt(self, attempt: Attempt, receipt: str) -> Application | None:
         earliest = self._by_receipt[receipt]
@@ -102,7 +104,7 @@ class _Service:
         return min(filter(None, matches), key=lambda match: match.first.position, default=None)
 
     def _start(self, attempt: Attempt) -> Application:
-        application = Application(attempt, [attempt], None, False, attempt.position)
+        application = Application(attempt, attempt, None, False, attempt.position)
         intent = attempt.intent
         if intent.applications is None:
             intent.applications = [application]
@@ -134,9 +136,6 @@ def key_expired(first: Attempt, later: Attempt) -> bool:
 
 
 def _land(application: Application, position: int) -> None:
-    if application.confirmed:
-        application.landed_at = min(application.landed_at, position)
-        return
     application.confirmed = True
     application.landed_at = position
     if application.undos:  # it landed after them, so only a fenced one still counts

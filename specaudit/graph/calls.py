@@ -8,7 +8,7 @@ from specaudit.graph.intents import Intents
 from specaudit.graph.model import NEVER, Attempt, Branch, Deferral, Graph, Intent, Result, Undo
 from specaudit.journal import events
 
-_NO_INTENT = Intent(None, [])  # of pure calls
+_NO_INTENT = Intent(None, None, [])  # of pure calls
 
 Sent = TypeVar("Sent", Attempt, Undo)
 
@@ -25,7 +25,7 @@ class Calls:
 
     def attempt(self, position: int, line: events.Effect, actor: Branch) -> Attempt:
         declaration = self._catalogue[line.effect]
-        label, key, outcome = line.intent, line.key or None, line.outcome or "ok"
+        key, outcome = line.key or None, line.outcome or "ok"
         if line.args is None:
             _require_args(line, keyless=declaration.keyless and not declaration.pure)
         if declaration.pure:
@@ -33,19 +33,21 @@ class Calls:
         else:
             args = None if line.args is None else declaration.canonical(line.args)
             intent = self._intents.of(line, actor, declaration, args)
-            if intent.calls:  # most calls repeat the last, and can share its copy of the text
-                last = intent.calls[-1]
-                label = last.label
-                if args == last.args:
-                    args = last.args
-                if isinstance(last, Attempt) and key == last.key:
-                    key = last.key
+            # Most calls repeat an earlier one, and can share its copy of the text.
+            if intent.calls and args == intent.calls[-1].args:
+                args = intent.calls[-1].args
+            if key == intent.key:
+                key = intent.key
+            elif intent.key is None:
+                intent.key = key
+            elif key is not None:
+                intent.rekeyed = True
         attempt = Attempt(
             position,
             actor,
             actor.unit if line.unit is None else self._graph.units[line.unit],
             declaration,
-            label,
+            line.intent if declaration.pure else intent.label,
             args,
             intent,
             actor.in_doubt(),
@@ -63,7 +65,7 @@ class Calls:
         else:
             self._graph.attempts.append(attempt)
             intent.calls.append(attempt)
-            if label is None and outcome == "ok":
+            if line.intent is None and outcome == "ok":
                 self._intents.saw_ok(attempt)
         return attempt
 
@@ -74,8 +76,7 @@ class Calls:
             return Deferral(position, actor, unit, declaration, line.intent, None, _NO_INTENT)
         args = None if line.args is None else declaration.canonical(line.args)
         intent = self._intents.of(line, actor, declaration, args)
-        label = intent.calls[-1].label if intent.calls else line.intent
-        deferral = Deferral(position, actor, unit, declaration, label, args, intent)
+        deferral = Deferral(position, actor, unit, declaration, intent.label, args, intent)
         self._graph.deferrals.append(deferral)
         intent.calls.append(deferral)
         return deferral

@@ -1,5 +1,7 @@
 """Which calls mean the same thing: a line's scope, and its intent."""
 
+import sys
+
 from msgspec import Struct
 
 from specaudit.graph.declarations import Declaration
@@ -51,9 +53,11 @@ class Intents:
             scope = self._borrowed_scope(declaration.name, line.intent, args)
 
         if line.intent is not None:
-            return self._named((scope, declaration.name, line.intent), scope)
+            label = sys.intern(line.intent)
+            name = scope, declaration.name, label
+            return self._intents.get(name) or self._create(name, scope, label)
         if declaration.once_per == "history" or not isinstance(line, events.Effect):
-            return self._named((scope, declaration.name, args, 0), scope)
+            return self._unlabelled(scope, declaration.name, args, 0)
         return self._counted(actor, scope, declaration.name, args, line.key or None)
 
     def saw_ok(self, attempt: Attempt) -> None:
@@ -63,11 +67,13 @@ class Intents:
         if repeats is not None and repeats.intent is attempt.intent:
             repeats.seen_ok = True
 
-    def _named(self, name: tuple[object, ...], scope: Scope) -> Intent:
-        intent = self._intents.get(name)
-        if intent is None:
-            intent = self._intents[name] = Intent(scope, [])
-            self._graph.intents.append(intent)
+    def _unlabelled(self, scope: Scope, effect: str, args: bytes | None, turn: int) -> Intent:
+        name = scope, effect, args, turn
+        return self._intents.get(name) or self._create(name, scope, None)
+
+    def _create(self, name: tuple[object, ...], scope: Scope, label: str | None) -> Intent:
+        intent = self._intents[name] = Intent(scope, label, [])
+        self._graph.intents.append(intent)
         return intent
 
     def _counted(
@@ -75,14 +81,14 @@ class Intents:
     ) -> Intent:
         repeats = self._repeats.get((actor, scope, effect, args))
         if repeats is None:
-            repeats = _Repeats(self._named((scope, effect, args, 0), scope))
+            repeats = _Repeats(self._unlabelled(scope, effect, args, 0))
             self._repeats[actor, scope, effect, args] = repeats
         elif repeats.by_key and key in repeats.by_key:
             return repeats.by_key[key]
         elif repeats.seen_ok:
             repeats.count += 1
             repeats.seen_ok = False
-            repeats.intent = self._named((scope, effect, args, repeats.count), scope)
+            repeats.intent = self._unlabelled(scope, effect, args, repeats.count)
         if key is not None:
             if repeats.by_key is None:
                 repeats.by_key = {}

@@ -146,6 +146,7 @@ class Attempt(Call):
 
     # closing
     application: Application | None = None  # that it joined or, having failed, would have
+    previous: Attempt | None = None  # of that application
 
 
 class Undo(Step):
@@ -190,7 +191,10 @@ class Intent(Struct, eq=False):
     """One thing that was meant to happen once."""
 
     scope: Scope
+    label: str | None  # its lines' `intent` field
     calls: list[Call]
+    key: str | None = None  # the first that it was sent under
+    rekeyed: bool = False  # it was sent under another too
 
     # closing
     applications: list[Application] | None = None
@@ -201,13 +205,21 @@ class Application(Struct, eq=False):
     """One thing that the service really did. Made by the closing step."""
 
     first: Attempt
-    attempts: list[Attempt]  # with the failed ones that would have joined
+    last: Attempt
     receipt: str | None = None
     confirmed: bool = False  # an attempt ended ok
     landed_at: int = NEVER
     keeper: Attempt | None = None  # an attempt by which a kept branch, at best a survivor, holds it
     undos: list[Undo] | None = None  # all that hit it, whatever their outcome
     undone_by: Undo | None = None
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """In order, with the failed ones that would have joined."""
+        attempts = [self.last]
+        while (previous := attempts[-1].previous) is not None:
+            attempts.append(previous)
+        return attempts[::-1]
 
     @property
     def undone_at(self) -> int:

@@ -70,7 +70,12 @@ def read_lines(
             encoding = json.detect_encoding(buffered.peek(4)[:4])
             text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
             while chunk := text.read(_CHUNK):
-                lines = (chunk + text.readline(max_length + 1)).removesuffix("\n").split("\n")
+                lines = chunk.split("\n")
+                rest = text.readline(max_length + 1)
+                if rest or lines[-1]:
+                    lines[-1] += rest.removesuffix("\n")
+                else:
+                    lines.pop()
                 if len(lines[-1]) > max_length:
                     yield number, lines[:-1]
                     message = (

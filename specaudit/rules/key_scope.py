@@ -284,11 +284,9 @@ def _changed_keys(graph: Graph) -> list[tuple[Attempt, Attempt]]:
     """Attempts that bring a new key, each with a live earlier one: its own branch's if it has one."""
     changed = []
     for intent in graph.intents:
-        if len(intent.calls) == 1:
+        if not intent.rekeyed:
             continue
         attempts = [a for a in attempts_of(intent) if a.key is not None]
-        if not attempts or all(a.key == attempts[0].key for a in attempts):
-            continue
         used: set[str | None] = set()
         live: dict[Branch | None, list[Attempt]] = defaultdict(list)  # under None, everyone's
         for attempt in attempts:
