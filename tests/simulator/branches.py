@@ -19,7 +19,7 @@ class Branch:
     wanted: list = field(default_factory=list)  # calls that must happen once if it survives
     queue: list = field(default_factory=list)
     sent: list = field(default_factory=list)
-    drafts: list = field(default_factory=list)  # revisions that it will edit once it has won
+    drafts: dict = field(default_factory=dict)  # by resource, the base of an edit not yet written
 
     def __repr__(self):
         return f"{self.unit}:{self.name}" if self.parent else "trunk"

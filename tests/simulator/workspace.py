@@ -39,11 +39,11 @@ class Workspace:
         if base is current or Bug.OVERWRITE_IN_DOUBT in self._bugs:
             self._write(branch, base)
         else:
-            branch.drafts.append(base)
+            branch.drafts[resource] = base
 
     def copy_back(self, branch):
         """Applies a survivor's drafts."""
-        for base in branch.drafts:
+        for base in list(branch.drafts.values()):
             while not _is_settled(branch, self._store.files[base.resource]):
                 yield 5 + self._world.moment()
             if Bug.STALE_COPY_BACK in self._bugs:
@@ -75,12 +75,15 @@ class Workspace:
 
     def _read(self, branch, revision):
         self._store.read(branch, revision)
+        if revision.resource in branch.drafts:
+            branch.drafts[revision.resource] = revision  # a draft builds on the last read
         # A read with no version claims to have seen what the file holds.
         unversioned = revision is self._store.files[revision.resource] and self._world.chance(0.2)
         version = None if unversioned else revision.version
         self._world.log("read", **branch.who, resource=revision.resource, version=version)
 
     def _write(self, branch, base):
+        branch.drafts.pop(base.resource, None)
         revision = self._store.write(branch, base)
         self._world.log("write", **branch.who, resource=base.resource, version=revision.version)
 
