@@ -163,6 +163,8 @@ class History:
     def on_fork(self, line):
         if line.parent is not None:
             self.parent_of[line.unit] = self.named(line.parent, line.parent_unit)
+        elif line.parent_unit is not None:
+            self.parent_of[line.unit] = self.parent_of[line.parent_unit]
         parent = line.actor = self.parent_of.setdefault(line.unit, self.trunk)
         inherited = self.scope_of[parent.unit] if line.in_doubt else line.unit
         self.scope_of.setdefault(line.unit, line.scope or inherited)
@@ -189,7 +191,7 @@ class History:
         line.declaration = declaration = self.declared(line.effect, line.n)
         line.cls = declaration.get("class")
         line.one_shot = line.cls in (None, "irreversible")
-        line.keyless = declaration.get("keyless") and not line.one_shot
+        line.keyless = is_keyless(declaration)
         line.keyed = not line.one_shot and not line.keyless
         line.once_per = declaration.get("once_per")
         if isinstance(line.args, dict):
@@ -271,7 +273,7 @@ class History:
             attempt.app.attempts.append(attempt)
 
     def place_undo(self, undo):
-        undo.swallowed = not undo.how.get("keyless") and any(
+        undo.swallowed = not is_keyless(undo.how) and any(
             other.n < undo.n
             and other.ok
             and other.target.effect == undo.target.effect
@@ -367,6 +369,10 @@ def last(items):
 def first_of_each(pairs):
     """The first line for each subject, given (line, subject) pairs."""
     return {subject: n for n, subject in sorted(pairs, key=lambda pair: -pair[0])}.values()
+
+
+def is_keyless(declaration):
+    return declaration.get("keyless") and declaration["class"] != "irreversible"
 
 
 def is_idempotent(declaration):
@@ -497,7 +503,7 @@ def double_compensation(h):
         for earlier, later in combinations([u for u in app.undos if not u.failed], 2):
             if later.manual and earlier.ok and not app.is_undone_with(earlier):
                 continue
-            repeat = later.how.get("keyless") or same(earlier.key, later.key)
+            repeat = is_keyless(later.how) or same(earlier.key, later.key)
             absorbed = same(earlier.receipt, later.receipt) or (is_idempotent(later.how) and repeat)
             if differ(earlier.receipt, later.receipt) or not absorbed:
                 yield later.n

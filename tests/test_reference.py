@@ -1,0 +1,54 @@
+"""The auditor against a naive model of its specification."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import specaudit
+from tests import reference
+from tests.random_journals import random_journal
+
+CASES = sorted((Path(__file__).parent / "cases").glob("*.jsonl"))
+
+
+def audited(journal):
+    audit = specaudit.audit(journal)
+    return None if audit.errors else {(finding.line, finding.rule) for finding in audit.findings}
+
+
+def disagree(journal):
+    found = audited(journal)
+    return found is not None and found != reference.findings(journal)
+
+
+def shrink(journal):
+    """Drops lines and fields for as long as the journal stays valid and the two disagree."""
+    for at, line in enumerate(journal):
+        slimmer = [[{k: v for k, v in line.items() if k != field}] for field in line]
+        for replacement in [[], *slimmer]:
+            if disagree(smaller := [*journal[:at], *replacement, *journal[at + 1 :]]):
+                return shrink(smaller)
+    return journal
+
+
+def describe(journal):
+    lines = "\n".join(json.dumps(line) for line in journal)
+    return f"{lines}\nauditor: {audited(journal)}\nmodel: {reference.findings(journal)}"
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
+def test_the_model_gives_what_each_case_expects(case):
+    journal = [json.loads(line) for line in case.read_text(encoding="utf-8").splitlines()]
+    expected = {(n, rule) for n, line in enumerate(journal, 1) for rule in line.get("expect", ())}
+    assert reference.findings(journal) == expected
+
+
+def test_the_auditor_agrees_with_the_model_on_random_journals():
+    reached = set()
+    for seed in range(3000):
+        journal = random_journal(seed)
+        expected = reference.findings(journal)
+        assert audited(journal) == expected, f"seed {seed}:\n{describe(shrink(journal))}"
+        reached |= {rule for _, rule in expected}
+    assert len(reached) == len(reference.RULES)

@@ -1,0 +1,82 @@
+"""Corners of the specification that random journals reach only once in thousands."""
+
+import pytest
+
+from tests import reference
+from tests.test_reference import audited
+
+
+def line(kind, **fields):
+    return {"type": kind, **fields}
+
+
+def pay(**fields):
+    return line("effect", effect="pay", **fields)
+
+
+def register(effect, effect_class, **fields):
+    return line("register", effect=effect, **{"class": effect_class}, **fields)
+
+
+REFUNDABLE = [
+    register("pay", "compensable", compensator="refund"),
+    register("refund", "idempotent"),
+]
+RIVALS = line("fork", unit="u", branches=["A", "B"])
+
+CORNERS = {
+    "a repeat after an ok that was taken back is a retry": [
+        pay(args=1, id="e"),
+        line("result", of="e", outcome="unknown"),
+        pay(args=1, expect="duplicate-effect"),
+    ],
+    "an effect lands at the first line that showed it ok": [
+        *REFUNDABLE,
+        pay(intent="i", id="e"),
+        line("result", of="e", outcome="unknown"),
+        line("compensate", of="e"),
+        line("result", of="e", outcome="ok"),
+    ],
+    "an undo may be a replay of any earlier one with its key": [
+        *REFUNDABLE,
+        *(pay(intent="i", id="e1"), pay(intent="j", id="e2")),
+        pay(intent="k", id="e3", expect="missing-compensation"),
+        line("compensate", of="e1", key="c", receipt="r1"),
+        line("compensate", of="e2", key="c", receipt="r2"),
+        line("compensate", of="e3", key="c", receipt="r2"),
+    ],
+    "a person is not a keyless compensator": [
+        register("pay", "compensable", compensator="refund"),
+        register("refund", "idempotent", keyless=True),
+        pay(intent="i", id="e"),
+        line("compensate", of="e"),
+        line("compensate", of="e", manual=True, expect="double-compensation"),
+    ],
+    "a keyless attempt joins one made before it was declared keyless": [
+        pay(intent="i", args=1),
+        register("pay", "idempotent", keyless=True),
+        pay(intent="i", args=1),
+    ],
+    "a restored file is not wiped by its restored folder": [
+        RIVALS,
+        line("write", branch="A", resource="d/x", version="1"),
+        line("write", branch="B", resource="d/x", version="2", expect="leaked-write"),
+        line("rollback", branch="B", restored={"d/": None, "d/x": "2"}),
+        line("merge", unit="u", winners=["A"]),
+    ],
+    "a read of the same version counts even if it came first": [
+        RIVALS,
+        line("read", branch="A", resource="x", version="0"),
+        line("write", branch="B", resource="x", version="0"),
+        line("write", branch="A", resource="x", version="1"),
+        line("merge", unit="u", winners=["A", "B"]),
+    ],
+}
+
+
+@pytest.mark.parametrize("corner", CORNERS)
+def test_the_model_and_the_auditor_give_what_a_corner_expects(corner):
+    journal = CORNERS[corner]
+    expected = {(n, event["expect"]) for n, event in enumerate(journal, 1) if "expect" in event}
+    assert reference.findings(journal) == expected
+    assert audited(journal) == expected
