@@ -3,13 +3,15 @@
 import os
 from collections.abc import Iterable, Mapping
 from itertools import chain
-from typing import Any, cast
+from typing import Any, Literal, cast
 
+from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.fleet import audit_sources
+from specaudit.auditor.gate import Gate
 from specaudit.auditor.outcome import Audit
 from specaudit.auditor.run import Request, audit_history, collector_paused
 from specaudit.auditor.sources import find_sources
-from specaudit.config import Config, load_config
+from specaudit.config import Config, FailOn, load_config
 from specaudit.errors import Problem, UsageError
 from specaudit.journal.events import Event
 from specaudit.journal.reader import Journal
@@ -28,11 +30,17 @@ def audit(
     ignore: Iterable[str] | None = None,
     show_args: bool = False,
     any_winner: bool = False,
+    baseline: Path | Literal[False] | None = None,
+    fail_on: FailOn | None = None,
+    require_effects: Iterable[str] = (),
+    require_fork: bool = False,
+    partial: bool = False,
 ) -> Audit:
     """Audit a file or folder, several of them, or events (mappings, as a journal's lines are).
 
     The options are those of `specaudit check`. With no `config`, the nearest one applies. Bad
     input ends up in the result's `errors`; a bad option or configuration raises `UsageError`.
+    `baseline=False` leaves out the configured baseline.
     """
     if not isinstance(config, Config):
         config = load_config(config)
@@ -43,6 +51,25 @@ def audit(
         any_winner=any_winner,
         keep_graphs=True,
     )
+    gate = Gate(
+        config,
+        baseline=open_baseline(config, baseline),
+        fail_on=fail_on,
+        require_effects=require_effects,
+        require_fork=require_fork,
+        partial=partial,
+    )
+    return gate.apply(find(source, request, source_format, together=together), source_format)
+
+
+def find(
+    source: Path | Iterable[Path] | Iterable[Event | Mapping[str, Any]],
+    request: Request,
+    source_format: str | None = None,
+    *,
+    together: bool = False,
+) -> Audit:
+    """Every finding, before the gate hides any."""
     items = iter([source] if isinstance(source, str | os.PathLike | Mapping) else source)
     head = [item] if (item := next(items, None)) is not None else []
     if head and _is_path(head[0]):
@@ -64,7 +91,7 @@ def rules_to_run(
     """The configured rules, unless `select` or `ignore` overrides them."""
     if ignore is None:
         # A rule that is asked for by name must run, whatever the configuration ignores.
-        ignore = config.ignore if select is None else ()
+        ignore = config.ignored_rules if select is None else ()
     return [rule.name for rule in choose_rules(config.select if select is None else select, ignore)]
 
 

@@ -1,21 +1,56 @@
 """What makes two findings the same kind of fault, in one run or across recordings."""
 
 import hashlib
-import re
 from functools import lru_cache
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-_VARYING = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[^\W_]*\d[^\W_]*", re.I)
+from specaudit.auditor.patterns import effect_pattern, name_pattern
+
+if TYPE_CHECKING:
+    from specaudit.auditor.findings import Finding
+
+Topic = Literal["effect", "resource", "unit"]
 
 
-def subject(effect: str | None, resource: str | None, unit: str | None) -> str:
-    """What a finding is about: its effect, else the pattern of its resource or its unit."""
-    return effect if effect is not None else _VARYING.sub("*", resource or unit or "")
+class Fault(NamedTuple):
+    """A kind of fault: a rule, and the pattern of what its findings are about."""
+
+    rule: str
+    topic: Topic
+    pattern: str
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(*self)
+
+    def __str__(self) -> str:
+        return f"{self.rule} of {self.topic} {self.pattern}"
+
+
+def fault_of(finding: "Finding", project: str | None = None) -> Fault:
+    """The kind of fault that a finding shows. A path under `project` is taken from there."""
+    resource, branches = finding.resource, frozenset[str]()
+    if resource is not None:
+        resource = resource.removeprefix(project or "")
+        actors = {line.actor for line in (finding.primary, *finding.related)} - {"trunk"}
+        branches = frozenset([actor for actor in actors if actor in resource])
+    return _fault(finding.rule, finding.effect, resource, finding.unit, branches)
 
 
 def fingerprint(rule: str, effect: str | None, resource: str | None, unit: str | None) -> str:
-    return _digest(rule, subject(effect, resource, unit))
+    return _fault(rule, effect, resource, unit, frozenset()).fingerprint
 
 
-@lru_cache(maxsize=4096)
-def _digest(rule: str, about: str) -> str:
-    return hashlib.sha256(f"{rule}\0{about}".encode()).hexdigest()[:16]
+@lru_cache(maxsize=1 << 12)
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def _fault(
+    rule: str, effect: str | None, resource: str | None, unit: str | None, branches: frozenset[str]
+) -> Fault:
+    if effect is not None:
+        return Fault(rule, "effect", effect_pattern(effect))
+    if resource is not None:
+        return Fault(rule, "resource", name_pattern(resource, branches))
+    return Fault(rule, "unit", name_pattern(unit or ""))

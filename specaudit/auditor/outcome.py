@@ -1,11 +1,13 @@
 """The result of an audit."""
 
 from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from specaudit.auditor.findings import Finding
 from specaudit.auditor.summary import Summary
+from specaudit.config import FailOn
 from specaudit.errors import Problem
 from specaudit.graph import Graph
 from specaudit.journal.history import History
@@ -23,6 +25,24 @@ class Audited(NamedTuple):
     graph: Graph
 
 
+class Hidden(NamedTuple):
+    """The findings that the baseline, or one [[ignore]] entry, keeps out of the reports."""
+
+    by: Literal["baseline", "ignore"]
+    file: str
+    entry: str | None  # the [[ignore]] entry, in words
+    findings: list[Finding]
+
+
+class Stale(NamedTuple):
+    """An entry of the baseline, or an [[ignore]] entry, that hides nothing any more."""
+
+    by: Literal["baseline", "ignore"]
+    file: str
+    entry: str
+    expired: date | None = None  # else no finding matched it
+
+
 @dataclass
 class Audit:
     """What was found, what could not be audited, and what there was to go on."""
@@ -33,11 +53,23 @@ class Audit:
     rules: list[str] = field(default_factory=list)  # that were run
     files: list[str] = field(default_factory=list)
     audited: list[Audited] = field(default_factory=list, repr=False)  # only where graphs are kept
+    hidden: list[Hidden] = field(default_factory=list)  # not among `findings`
+    stale: list[Stale] = field(default_factory=list)
+    fail_on: FailOn = "hazard"
 
     @property
     def verdict(self) -> Verdict:
-        """`error` if anything could not be audited, else `fail` if anything was found."""
-        return "error" if self.errors else "fail" if self.findings else "pass"
+        """`error` if anything could not be audited, else `fail` if any finding fails the gate."""
+        if self.errors:
+            return "error"
+        return "fail" if any(map(self.fails, self.findings)) else "pass"
+
+    def fails(self, finding: Finding) -> bool:
+        return finding.kind == "harm" or self.fail_on == "hazard"
+
+    @property
+    def hidden_count(self) -> int:
+        return sum(len(hidden.findings) for hidden in self.hidden)
 
     @property
     def ok(self) -> bool:

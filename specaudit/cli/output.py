@@ -1,7 +1,6 @@
 """Where a command's words go: standard output, or a file that is never left half written."""
 
 import os
-import stat
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+from specaudit.auditor.saving import replacing
 from specaudit.errors import UsageError
 from specaudit.report.look import Look, printable
 
@@ -37,11 +37,9 @@ def write_output(pieces: Iterable[str], output: Path | None = None) -> None:
     try:
         if output is None or output == STDOUT:
             _write_stdout(pieces)
-        elif output.exists() and (not output.is_file() or output.parts[:2] == ("/", "dev")):
-            with output.open("ab") as stream:  # a device or a pipe
-                _write(pieces, stream)
         else:
-            _replace(output.resolve(), pieces)
+            with output.open("ab") if _is_shared(output) else replacing(output) as stream:
+                _write(pieces, stream)
     except BrokenPipeError:
         pass
     except OSError as error:
@@ -50,16 +48,30 @@ def write_output(pieces: Iterable[str], output: Path | None = None) -> None:
 
 def refuse_to_overwrite(output: Path | None, inputs: Iterable[str]) -> None:
     """A slip of the hand must not cost the only record of an incident."""
-    if output is not None and output.is_file():
-        for file in inputs:
-            if os.path.isfile(file) and output.samefile(file):
-                raise UsageError(f"{output} is one of the inputs; write the output somewhere else")
+    if output is None or output == STDOUT:
+        return
+    for file in inputs:
+        both_exist = os.path.isfile(output) and os.path.isfile(file)
+        if (
+            output.samefile(file)
+            if both_exist
+            else os.path.abspath(file) == os.path.abspath(output)
+        ):
+            raise UsageError(f"{output} is one of the inputs; write the output somewhere else")
 
 
 def complain(message: str, label: str = "error") -> None:
     """One line on standard error."""
     with suppress(OSError):
         print(f"{label}: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _is_shared(output: Path) -> bool:
+    """Whether others write there too: a device, a pipe, an open descriptor or a job's summary."""
+    if output.exists() and not output.is_file():
+        return True
+    descriptor = str(output.parent) in ("/dev", "/dev/fd", "/proc/self/fd") and output.exists()
+    return descriptor or str(output) == os.getenv("GITHUB_STEP_SUMMARY")
 
 
 def _write_stdout(pieces: Iterable[str]) -> None:
@@ -69,19 +81,6 @@ def _write_stdout(pieces: Iterable[str]) -> None:
         # Or the interpreter's last flush would fail too, and change the exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise
-
-
-def _replace(target: Path, pieces: Iterable[str]) -> None:
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        with draft.open("xb") as stream:
-            if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            _write(pieces, stream)
-            os.fsync(stream.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _write(pieces: Iterable[str], stream: BinaryIO) -> None:

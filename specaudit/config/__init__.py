@@ -2,6 +2,15 @@
 
 from specaudit.config.loading import CONFIG_NAME, load_config
 from specaudit.config.policy import EffectPolicy, Policy, SpeculationPolicy
-from specaudit.config.settings import Config
+from specaudit.config.settings import Config, FailOn, Ignore
 
-__all__ = ["CONFIG_NAME", "Config", "EffectPolicy", "Policy", "SpeculationPolicy", "load_config"]
+__all__ = [
+    "CONFIG_NAME",
+    "Config",
+    "EffectPolicy",
+    "FailOn",
+    "Ignore",
+    "Policy",
+    "SpeculationPolicy",
+    "load_config",
+]

@@ -4,13 +4,14 @@ import json
 import os
 import re
 import tomllib
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from specaudit.config.policy import EffectPolicy, SpeculationPolicy
-from specaudit.config.settings import Config
+from specaudit.config.settings import Config, Ignore
 from specaudit.errors import UsageError, did_you_mean
 from specaudit.journal.events import EffectClass
 
@@ -20,16 +21,21 @@ _NAMED_TABLES: dict[str, type[msgspec.Struct]] = {
     "effects": EffectPolicy,
     "speculation": SpeculationPolicy,
 }
+_IGNORE_FORMS = re.compile(rb"(?m)^\s*ignore\s*="), re.compile(rb"ignore\s*\]\]")
+_BOTH_IGNORES = (
+    "; `ignore = [...]` and [[ignore]] cannot share a file, so give each rule an [[ignore]]"
+)
 
 
-def load_config(path: str | os.PathLike[str] | None = None) -> Config:
-    """The configuration at `path`, or else the nearest one from the working folder upwards."""
+def load_config(path: str | os.PathLike[str] | None = None, start: Path | None = None) -> Config:
+    """The configuration at `path`, or else the nearest from `start` (or here) upwards."""
     if path is not None:
         table = _read(Path(path))
         if table is None:
             raise UsageError(f"{os.fspath(path)}: it has no [tool.specaudit] table")
         return _convert(table, os.fspath(path))
-    for folder in (Path.cwd(), *Path.cwd().parents):
+    start = start or Path.cwd()
+    for folder in (start, *start.parents):
         for file in (folder / CONFIG_NAME, folder / "pyproject.toml"):
             if file.is_file() and (table := _read(file)) is not None:
                 return _convert(table, os.path.relpath(file))
@@ -45,7 +51,8 @@ def _read(file: Path) -> Any:
     except UnicodeError:
         raise UsageError(f"{file}: the bytes are not UTF-8 text; save the file as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{file}: bad TOML: {error}") from None
+        hint = _BOTH_IGNORES if all(form.search(content) for form in _IGNORE_FORMS) else ""
+        raise UsageError(f"{file}: bad TOML: {error}{hint}") from None
     match document:
         case {"tool": {"specaudit": table}} if file.name == "pyproject.toml" or len(document) == 1:
             return table
@@ -61,13 +68,31 @@ def _convert(table: Any, path: str) -> Config:
             if isinstance(entries := table.get(section), dict):
                 for name, entry in entries.items():
                     entries[name] = _checked(entry, kind, f"{path}: [{section}.{name}]")
+        if isinstance(entries := table.get("ignore"), list):
+            table["ignore"] = [
+                _ignore(entry, f"{path}: [[ignore]] {number}") if isinstance(entry, dict) else entry
+                for number, entry in enumerate(entries, 1)
+            ]
+        elif isinstance(entries, dict):
+            raise UsageError(f"{path}: write [[ignore]], with double brackets")
+        if isinstance(baseline := table.get("baseline"), str):
+            table["baseline"] = os.path.abspath(Path(path).parent / baseline.replace("\\", "/"))
         table["path"] = path
     return _checked(table, Config, path)
 
 
+def _ignore(table: dict[str, Any], where: str) -> Ignore:
+    if isinstance(table.get("expires"), datetime):
+        table["expires"] = table["expires"].date()
+    for key in table.keys() & Config.__struct_encode_fields__:
+        raise UsageError(f"{where}: {key!r} belongs above the first table of the configuration")
+    return _checked(table, Ignore, where)
+
+
 def _checked(table: Any, kind: type[Table], where: str) -> Table:
-    if isinstance(table, dict) and isinstance(table.get("class"), str):
-        table["class"] = table["class"].lower()
+    for key in ("class", "fail_on"):
+        if isinstance(table, dict) and isinstance(table.get(key), str):
+            table[key] = table[key].lower()
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
@@ -79,5 +104,9 @@ def _checked(table: Any, kind: type[Table], where: str) -> Table:
                 cause += '; a name with a dot needs quotes, as in [effects."mail.send"]'
         elif at == "class'":
             cause += f"; use {', '.join(EffectClass)}"
+        elif at == "fail_on'":
+            cause += "; use harm or hazard"
+        elif at == "expires'":
+            cause = "write a date as year-month-day, as in expires = 2030-01-31"
         cause = cause.replace("Object missing required field", "it needs the key")
         raise UsageError(f"{where}: {at[:-1]}: {cause}" if at else f"{where}: {cause}") from None

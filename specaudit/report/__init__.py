@@ -6,7 +6,7 @@ from importlib import import_module
 from specaudit.auditor import Audit
 from specaudit.report.look import Look
 
-FORMATS = ("text", "concise", "json", "html")
+FORMATS = ("text", "concise", "json", "html", "github", "markdown", "sarif", "junit", "gitlab")
 NEEDS_GRAPHS = {"html"}
 
 

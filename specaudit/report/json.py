@@ -1,12 +1,12 @@
 """The report for programs. Its fields are a contract, so each is spelled out here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import orjson
 from msgspec.structs import asdict
 
-from specaudit.auditor import Audit, Finding, Rederive
+from specaudit.auditor import Audit, Finding, Hidden, Rederive, Stale
 from specaudit.errors import Problem
 from specaudit.report.look import Look
 
@@ -14,12 +14,22 @@ VERSION = 1
 
 
 def render(audit: Audit, look: Look) -> Iterator[str]:
-    # A finding a line, so that a million of them never sit in memory as one text.
-    yield f'{{"version":{VERSION},"verdict":"{audit.verdict}",\n"findings":['
-    for index, finding in enumerate(audit.findings):
-        yield f"{',' if index else ''}\n{dumps(finding_json(finding))}"
-    yield f'],\n"errors":{dumps([error_json(error) for error in audit.errors])},\n'
-    yield f'"summary":{dumps(asdict(audit.summary) | {"rules": audit.rules})}}}\n'
+    yield f'{{"version":{VERSION},"verdict":"{audit.verdict}","fail_on":"{audit.fail_on}",\n'
+    yield '"findings":'
+    yield from array(map(finding_json, audit.findings))
+    yield f',\n"errors":{dumps([error_json(error) for error in audit.errors])},\n'
+    yield f'"hidden":{dumps([hidden_json(hidden) for hidden in audit.hidden])},\n'
+    yield f'"stale":{dumps([stale_json(stale) for stale in audit.stale])},\n'
+    summary = asdict(audit.summary) | {"rules": audit.rules, "hidden": audit.hidden_count}
+    yield f'"summary":{dumps(summary)}}}\n'
+
+
+def array(items: Iterable[object]) -> Iterator[str]:
+    """An item a line, so that a million of them never sit in memory as one text."""
+    yield "["
+    for index, item in enumerate(items):
+        yield f"{',' if index else ''}\n{dumps(item)}"
+    yield "]"
 
 
 def dumps(value: object) -> str:
@@ -62,3 +72,18 @@ def rederive_json(branch: Rederive) -> dict[str, Any]:
 
 def error_json(error: Problem) -> dict[str, Any]:
     return {"file": error.file, "line": error.line, "message": error.message}
+
+
+def hidden_json(hidden: Hidden) -> dict[str, Any]:
+    harms = sum(finding.kind == "harm" for finding in hidden.findings)
+    return {
+        "by": hidden.by,
+        "file": hidden.file,
+        "entry": hidden.entry,
+        "harms": harms,
+        "hazards": len(hidden.findings) - harms,
+    }
+
+
+def stale_json(stale: Stale) -> dict[str, Any]:
+    return {"by": stale.by, "file": stale.file, "entry": stale.entry, "expired": stale.expired}

@@ -10,6 +10,8 @@ STYLES = {
     "pass": "bold green",
     "fail": "bold red",
     "error": "bold magenta",
+    "stale": "yellow",
+    "expired": "yellow",
 }
 
 # GitHub runs `::name::` at the start of a line and `##[name]` anywhere; Azure runs `##vso[name]`.

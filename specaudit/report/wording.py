@@ -1,14 +1,27 @@
 """Sentences that several formats share."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from specaudit.auditor import Audit, Finding, Rederive
+from specaudit.auditor import Audit, Finding, Rederive, Stale
+from specaudit.auditor.gate import BaselineChange
 from specaudit.rules import RULES
 from specaudit.rules.phrases import clip
 
 _MOST_EFFECTS = 8
 _MOST_BRANCHES = 5
+
+
+class Remark(NamedTuple):
+    """What a reader must know beside the findings, and the file that it comes from."""
+
+    label: str
+    text: str
+    file: str
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.text}"
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
@@ -24,16 +37,25 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=severity)
 
 
+def by_kind(findings: Iterable[Finding]) -> str:
+    """`2 harms and 1 hazard`, or nothing for no findings."""
+    kinds = Counter(finding.kind for finding in findings)
+    return " and ".join(counted(kinds[kind], kind) for kind in ("harm", "hazard") if kinds[kind])
+
+
 def verdict_sentence(audit: Audit) -> str:
     """What was found, in how much."""
     summary = audit.summary
     rules = counted(len(audit.rules), "rule")
     if len(audit.rules) < len(RULES):
         rules = f"{len(audit.rules)} of {len(RULES)} rules"
-    kinds = Counter(finding.kind for finding in audit.findings)
-    found = " and ".join(counted(kinds[kind], kind) for kind in ("harm", "hazard") if kinds[kind])
+    found = by_kind(audit.findings) or ("nothing new" if audit.hidden else "nothing")
     where = f" of {summary.files:,} files" if summary.files > 1 else ""
-    sentence = f"{rules} found {found or 'nothing'} in {counted(summary.events, 'event')}{where}"
+    sentence = f"{rules} found {found} in {counted(summary.events, 'event')}{where}"
+    if audit.hidden:
+        sentence += f"; {audit.hidden_count:,} hidden"
+    if not all(map(audit.fails, audit.findings)):
+        sentence += "; only harm fails the gate"
     if not audit.errors:
         return sentence
     errors = counted(len(audit.errors), "error")
@@ -61,6 +83,33 @@ def coverage_sentence(audit: Audit) -> str:
     if summary.forks_without_reach:
         parts.append(f"{counted(summary.forks_without_reach, 'fork')} without `reach`")
     return "; ".join(parts)
+
+
+def remarks(audit: Audit) -> Iterator[Remark]:
+    """What was hidden, which entries hide nothing any more, and the blind spots."""
+    for by, file, entry, findings in audit.hidden:
+        source = f"the baseline {file}" if by == "baseline" else f"[[ignore]] {entry}"
+        yield Remark("hidden", f"{by_kind(findings)}, by {source}", file)
+    for stale in audit.stale:
+        yield Remark("expired" if stale.expired else "stale", _stale_sentence(stale), stale.file)
+    for blind_spot in audit.summary.blind_spots:
+        yield Remark("blind spot", blind_spot, audit.files[0])
+
+
+def _stale_sentence(stale: Stale) -> str:
+    if stale.by == "baseline":
+        return f"{stale.entry} no longer occurs; update the baseline {stale.file} to drop it"
+    if stale.expired:
+        return f"[[ignore]] {stale.entry} ended on {stale.expired}, and hides nothing now"
+    return f"[[ignore]] {stale.entry} matches nothing; remove it from {stale.file}"
+
+
+def change_remarks(change: BaselineChange) -> Iterator[Remark]:
+    """What an update did to the baseline."""
+    for label, entries in (("added", change.added), ("removed", change.removed)):
+        yield from (Remark(label, str(entry), change.name) for entry in entries)
+    holds = counted(change.size, "kind of fault", "kinds of fault")
+    yield Remark("baseline", f"{change.name} holds {holds}", change.name)
 
 
 def rederive_sentence(branches: Sequence[Rederive], *, complete: bool = True) -> str:

@@ -1,0 +1,55 @@
+"""Annotations for GitHub Actions, as workflow commands."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from specaudit.auditor import Audit
+from specaudit.errors import Problem
+from specaudit.report.closing import closing_text
+from specaudit.report.look import Look, printable
+from specaudit.report.places import Place, Places
+from specaudit.report.ranking import ranked
+from specaudit.report.text import block_text
+from specaudit.report.wording import remarks, verdict_sentence
+
+_LEVELS = {"harm": "error", "hazard": "warning"}
+_SHOWN = 10  # annotations of one level that a step shows; the rest reach only the log
+_LEADING_ERRORS = 3  # so that a flood of bad lines leaves room for harm
+_LONGEST = 4096  # where the runner cuts a message
+_DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_PROPERTY = _DATA | str.maketrans({":": "%3A", ",": "%2C"})
+
+
+def render(audit: Audit, look: Look) -> Iterator[str]:
+    places = Places()
+    yield from _errors(audit.errors[:_LEADING_ERRORS], places)
+    written: Counter[str] = Counter()
+    for finding, _, _ in ranked(audit.findings):
+        level, title = _LEVELS[finding.kind], f"specaudit: {finding.kind}[{finding.rule}]"
+        written[level] += 1
+        message = f"{printable(finding.message)} ({printable(finding.file)}:{finding.line})"
+        if written[level] <= _SHOWN:
+            _, *proof = block_text([finding], Look())
+            message = f"{printable(finding.message)}\n{''.join(proof)}"
+        yield _command(level, title, message, places.of(finding.primary))
+    yield from _errors(audit.errors[_LEADING_ERRORS:], places)
+    if audit.hidden or audit.stale or max(written.values(), default=0) > _SHOWN:
+        lines = [verdict_sentence(audit), *map(str, remarks(audit))]
+        yield _command("notice", f"specaudit: {audit.verdict}", "\n".join(map(printable, lines)))
+    yield from closing_text(audit, look._replace(width=None))
+
+
+def _errors(errors: Iterable[Problem], places: Places) -> Iterator[str]:
+    for error in errors:
+        place = places.in_file(error.file, error.line)
+        yield _command("error", "specaudit: could not audit", printable(str(error)), place)
+
+
+def _command(level: str, title: str, message: str, place: Place | None = None) -> str:
+    """The message must be printable already, line by line."""
+    properties = {"file": printable(place.path), "line": str(place.line)} if place else {}
+    listed = ",".join(
+        f"{name}={value.translate(_PROPERTY)}"
+        for name, value in (properties | {"title": title}).items()
+    )
+    return f"::{level} {listed}::{message.rstrip()[:_LONGEST].translate(_DATA)}\n"

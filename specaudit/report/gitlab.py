@@ -1,0 +1,50 @@
+"""GitLab's Code Quality report."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from specaudit.auditor import Audit, Finding
+from specaudit.auditor.fingerprint import digest
+from specaudit.report.json import array
+from specaudit.report.look import Look, printable
+from specaudit.report.places import Place, Places
+from specaudit.report.ranking import ranked
+from specaudit.report.wording import remarks
+
+
+def render(audit: Audit, look: Look) -> Iterator[str]:
+    yield from array(_issues(audit))
+    yield "\n"
+
+
+def _issues(audit: Audit) -> Iterator[dict[str, Any]]:
+    places = Places()
+    seen: Counter[tuple[str, str]] = Counter()
+
+    def issue(check: str, about: str, text: str, severity: str, place: Place) -> dict[str, Any]:
+        # GitLab shows issues that share a fingerprint as one, and tells new from old by it.
+        seen[check, about] += 1
+        return {
+            "description": printable(text),
+            "check_name": check,
+            "fingerprint": digest(check, about, str(seen[check, about])),
+            "severity": severity,
+            "location": {"path": place.path, "lines": {"begin": place.line}},
+        }
+
+    for error in audit.errors:
+        place = places.in_file(error.file, error.line)
+        yield issue("could-not-audit", error.message, str(error), "blocker", place)
+    for finding, fault, _ in ranked(audit.findings):
+        text = f"{finding.kind}[{finding.rule}]: {finding.message}. Fix: {finding.fix}."
+        about, place = f"{finding.kind} {fault}", places.of(finding.primary)
+        yield issue(finding.rule, about, text, _severity(finding), place)
+    for remark in remarks(audit):
+        check = remark.label.replace(" ", "-")
+        about = remark.file if remark.label == "hidden" else remark.text  # counts come and go
+        yield issue(check, about, str(remark), "info", places.in_file(remark.file))
+
+
+def _severity(finding: Finding) -> str:
+    return "minor" if finding.kind == "hazard" else "critical" if finding.certain else "major"

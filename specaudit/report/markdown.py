@@ -1,0 +1,82 @@
+"""A job summary. Users' text stands only in code, where Markdown does not read it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from specaudit.auditor import Audit
+from specaudit.report.blocks import sections
+from specaudit.report.closing import closing_text
+from specaudit.report.look import Look, printable
+from specaudit.report.places import Places
+from specaudit.report.ranking import ranked
+from specaudit.report.text import block_text, errors_text
+from specaudit.report.wording import counted, verdict_sentence
+from specaudit.rules.phrases import clip
+
+# GitHub drops a summary over 1 MiB. In bytes, these add up to less, with the table.
+_PROOF_BUDGET = 500_000
+_LIST_BUDGET = 100_000  # for the errors, and again for the closing lines
+_MOST_ROWS = 50
+_LOOK = Look(width=110)  # code does not wrap by itself
+_BACKTICKS = re.compile("`+")
+
+
+def render(audit: Audit, look: Look) -> Iterator[str]:
+    sentence = verdict_sentence(audit)
+    yield f"## specaudit: {audit.verdict}\n\n{sentence[0].upper()}{sentence[1:]}.\n\n"
+    if audit.errors:
+        yield f"### Could not be audited\n\n{_fenced(errors_text(audit.errors, _LOOK))}"
+    if audit.findings:
+        yield from _table(audit)
+        yield from _proofs(audit)
+    if closing := list(closing_text(audit, _LOOK))[1:]:
+        yield f"### What this rests on\n\n{_fenced(closing)}"
+
+
+def _table(audit: Audit) -> Iterator[str]:
+    findings, places = ranked(audit.findings), Places()
+    counts = Counter(each.fault for each in findings)
+    yield "| kind | rule | about | findings | first at |\n|---|---|---|--:|---|\n"
+    for finding, fault, _ in islice((each for each in findings if each.number == 1), _MOST_ROWS):
+        path, line = places.of(finding.primary)
+        about, place = f"{fault.topic} {_cell(fault.pattern)}", _cell(f"{path}:{line}")
+        yield f"| {finding.kind} | {fault.rule} | {about} | {counts[fault]:,} | {place} |\n"
+    if len(counts) > _MOST_ROWS:
+        yield f"\nAnd {counted(len(counts) - _MOST_ROWS, 'more kind')} of fault.\n"
+    yield "\n"
+
+
+def _proofs(audit: Audit) -> Iterator[str]:
+    room, left_out = _PROOF_BUDGET, len(audit.findings)
+    for block in (block for section in sections(audit.findings) for block in section.blocks):
+        rules = ", ".join(dict.fromkeys(finding.rule for finding in block))
+        proof = f"### {block[0].kind.capitalize()}: {rules}\n\n{_fenced(block_text(block, _LOOK))}"
+        room -= len(proof.encode())
+        if room < 0:
+            break
+        left_out -= len(block)
+        yield proof
+    if left_out:
+        yield f"And {counted(left_out, 'more finding')}; `--format concise` lists them all.\n\n"
+
+
+def _fenced(lines: Iterable[str]) -> str:
+    content = "".join(lines).rstrip().encode()
+    text = content[:_LIST_BUDGET].decode(errors="ignore")
+    if len(content) > _LIST_BUDGET:
+        text += "\n… cut short here; --format concise has the rest"
+    text = _BACKTICKS.sub(lambda run: run[0][:100], text)  # or the fence would be as long
+    fence = _fence(text, 3)
+    return f"{fence}text\n{text}\n{fence}\n\n"
+
+
+def _cell(text: str) -> str:
+    text = printable(clip(text)).replace("|", "\\|")
+    fence = _fence(text, 1)
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in _BACKTICKS.findall(text))])
