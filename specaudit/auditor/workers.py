@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -64,15 +65,26 @@ def on_dask(
         raise UsageError(f"cannot reach the Dask scheduler: {error}") from None
     with client:
         task = partial(_audit_afar, request=request, folder=os.getcwd())
-        # Dask itself runs a dead worker's tasks again, and gives up on one that keeps killing.
-        for source, future in zip(sources, client.map(task, sources, pure=False), strict=True):
+
+        def collect(future: Any) -> Audit | None:
             try:
-                yield future.result()
+                return cast(Audit, future.result())
             except KilledWorker:
-                yield _fatal(source)
-            future.release()
+                return None
+            finally:
+                future.release()
+
+        # Dask runs a dead worker's tasks again. After a few deaths it gives up on the guilty one,
+        # but also on those that waited beside it, so each gets one more try alone.
+        audits = []
+        for source, future in zip(sources, client.map(task, sources, pure=False), strict=True):
+            audits.append(collect(future))
             if progress:
                 progress(source.size)
+        for source, audit in zip(sources, audits, strict=True):
+            if audit is None:
+                audit = collect(client.submit(task, source, pure=False))
+            yield _fatal(source) if audit is None else audit
 
 
 def _batches(sources: Sequence[Source], workers: int) -> list[list[Source]]:

@@ -111,6 +111,9 @@ class Lineage:
         return parent
 
     def _unknown(self, unit: str | None, branch: str | None) -> str:
+        if not self._units:
+            name = f"the unit {unit!r}" if branch is None else f"a branch {branch!r}"
+            return f"no earlier fork made {name}; if another file has the fork, give --together"
         if unit is not None and unit not in self._units:
             hint = did_you_mean(unit, self._units) if len(self._units) < _HINT_LIMIT else ""
             return f"no earlier fork made the unit {unit!r}{hint}"
@@ -130,13 +133,13 @@ def settle_fates(graph: Graph) -> None:
     """Work out which branches are lost and which are survivors. A parent precedes its children."""
     for fork in graph.forks:
         parent = fork.branch
+        doomed_at = parent.fall.position if parent.lost and parent.fall else NEVER
         for branch in fork.branches:
-            fall, won = branch.loss, branch.won
-            if parent.fall is not None and (fall is None or parent.fall.position < fall.position):
-                fall = parent.fall
-            branch.fall = fall
-            branch.lost = fall is not None
-            branch.survivor = fall is None and won is not None and parent.survivor
+            loss, won = branch.loss, branch.won
+            first = loss is not None and loss.position < doomed_at
+            branch.fallen = branch if first else parent.fallen
+            lost = branch.lost = first or parent.lost
+            branch.survivor = not lost and won is not None and parent.survivor
             branch.settled_at = NEVER if won is None else max(won.position, parent.settled_at)
 
 

@@ -55,7 +55,12 @@ class Branch(Struct, eq=False):
     lost: bool = False
     survivor: bool = True
     settled_at: int = 0  # when it and all its ancestors had won
-    fall: Step | None = None  # the earliest `loss` of it or of an ancestor
+    fallen: Branch | None = None  # of it and its ancestors, the first to lose
+
+    @property
+    def fall(self) -> Step | None:
+        """The line by which it became lost."""
+        return None if self.fallen is None else self.fallen.loss
 
     def in_doubt(self) -> bool:
         """Whether a line of this branch, made now, is speculative."""

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from specaudit.errors import BadLineError, did_you_mean
-from specaudit.journal.events import EVENT_TYPES, EffectClass, Event, Time
+from specaudit.journal.events import EVENT_TYPES, EffectClass, Event, Header, Time
 from specaudit.journal.spelling import check_spelling
 
 MAX_JSON_DEPTH = 256
@@ -30,7 +30,8 @@ def _number(digits: str) -> float:
 
 # Takes a line only in its usual spelling, at the speed of C. `decode` takes every spelling.
 decode_plain: Callable[[str], Event] = msgspec.json.Decoder(Event, float_hook=_number).decode
-_decode_json = msgspec.json.Decoder(float_hook=_number).decode
+_decode_json = msgspec.json.Decoder().decode
+_decode_numbers = msgspec.json.Decoder(float_hook=_number).decode
 _decode_digits = msgspec.json.Decoder(float_hook=str).decode
 
 
@@ -45,7 +46,9 @@ def decode(line: str) -> Event:
                 fields[name] = value.strip().lower()
             elif name == "ts":
                 fields[name] = _time(value)
-        elif value is not None and name in _NAMES[kind]:
+        elif name == "args":
+            fields[name] = _decode_numbers(line)[name]
+        elif value is not None and name in _TEXT_FIELDS[kind]:
             fields[name] = _spell(value, line, name)
     try:
         return msgspec.convert(fields, kind, strict=False)
@@ -69,12 +72,11 @@ _WORDS: dict[str, list[str]] = {
     "outcome": ["ok", "failed", "unknown"],
     "once_per": ["unit", "branch", "history"],
 }
-_NAMES = {
-    kind: {
-        field.encode_name
-        for field in msgspec.structs.fields(kind)
-        if "Annotated[str" in str(field.type)
-    }
+_NOT_TEXT = {*_WORDS, "args", "ts", "cost", "key_ttl", "keyless", "fenced", "speculative", "manual"}
+_TEXT_FIELDS = {
+    kind: set(kind.__struct_encode_fields__)
+    - _NOT_TEXT
+    - ({"version"} if kind is Header else set())
     for kind in EVENT_TYPES.values()
 }
 
@@ -96,6 +98,8 @@ def _parse(line: str) -> dict[str, Any]:
 def _explain_json(complaint: str, line: str) -> str:
     if "truncated" in complaint:
         return "bad JSON: the line is cut short (a torn write, or an object spread over lines)"
+    if line.startswith(("#", "//", "```")):
+        return "bad JSON: a journal has no comments or code fences; use a 'note' line"
     if "trailing characters" in complaint:
         return "bad JSON: text follows the first value (one event a line, with no comma after it)"
     cause = complaint.removeprefix("JSON is malformed: ")
@@ -120,7 +124,7 @@ def _event_type(fields: dict[str, Any]) -> type[Event]:
 
 def _spell(value: Any, line: str, name: str) -> Any:
     """Numbers as their digits, also in a list of names or a map of versions."""
-    if type(value) is int and f"{value}." not in line and abs(value) < 1 << 53:
+    if type(value) is int:
         return str(value)
     if type(value) is list and all(type(item) is str for item in value):
         return value

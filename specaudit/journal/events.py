@@ -8,8 +8,7 @@ from msgspec import Meta, Struct, field
 
 FORMAT_VERSION = 1
 
-# A number stands for its digits; the decoder spells it out before these types see it.
-Name = Annotated[str, Meta(extra_json_schema={"type": ["string", "number"]})]
+Name = str  # a number stands for its digits; the decoder spells it out before these types see it
 Seconds = Annotated[float, Meta(ge=0)]
 Time = float | datetime
 Outcome = Literal["ok", "failed", "unknown"]

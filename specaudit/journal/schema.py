@@ -8,8 +8,9 @@ from specaudit.journal.events import FORMAT_VERSION, Event
 
 
 def json_schema() -> dict[str, Any]:
-    """The schema that the event types give, with the two limits that types cannot state."""
-    schema = msgspec.json.schema(Event)
+    """The schema that the event types give, with what types cannot state: numbers as text, and limits."""
+    strict = msgspec.json.encode(msgspec.json.schema(Event))
+    schema = msgspec.json.decode(strict.replace(b'"type":"string"', b'"type":["string","number"]'))
     definitions = schema["$defs"]
     definitions["Header"]["properties"]["version"]["maximum"] = FORMAT_VERSION
     definitions["Effect"]["anyOf"] = [

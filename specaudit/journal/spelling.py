@@ -1,7 +1,7 @@
 """Spots a field under another name, which would otherwise be ignored and turn into a pass."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 
 from specaudit.errors import BadLineError
@@ -10,8 +10,7 @@ from specaudit.journal.events import Event
 # Beside these, a field's own name in another case, with other separators, or with `_id`, `_name`
 # or a plural `s`, is another spelling of it.
 _OTHER_NAMES = {
-    "args": "arguments params parameters",
-    "branch": "branchid",
+    "args": "arg arguments params parameters",
     "class": "effectclass",
     "compensator": "compensation compensatedby",
     "effect": "tool",
@@ -62,9 +61,16 @@ def _spellings(kind: type[Event]) -> dict[str, str]:
         for name in names
         for stem in (_letters(name), *_OTHER_NAMES.get(name, "").split())
     }
-    singulars = {"winner": "winners"} if "winners" in names else {}
     endings = ("id", "ids", "name", "names", "s", "")
-    return {stem + end: name for end in endings for stem, name in (stems | singulars).items()}
+    slips = {slip: name for name in names for slip in _slips(_letters(name))}
+    return slips | {stem + end: name for end in endings for stem, name in stems.items()}
+
+
+def _slips(word: str) -> Iterator[str]:
+    """The word with a letter dropped or two swapped, if it is too long to become another word."""
+    for index in range(len(word)) if len(word) > 5 else ():
+        yield word[:index] + word[index + 1 :]
+        yield word[:index] + word[index : index + 2][::-1] + word[index + 2 :]
 
 
 def _letters(name: str) -> str:

@@ -14,10 +14,11 @@ from specaudit.report.wording import (
     counted,
     rederive_sentence,
 )
+from specaudit.rules import Kind
 from specaudit.rules.phrases import clip, series
 
 _MOST_ERRORS = 20  # for one file
-_WIDEST_COLUMN = 64  # past which a role follows its line rather than lining up
+_WIDEST_COLUMN = 100  # past which a role follows its line rather than lining up
 
 
 def render(audit: Audit, look: Look) -> Iterator[str]:
@@ -37,11 +38,15 @@ def findings_text(findings: Sequence[Finding], look: Look) -> Iterator[str]:
 
 def block_text(block: Sequence[Finding], look: Look) -> Iterator[str]:
     """Findings that share a cause: their messages, then one proof, then what to do."""
-    for finding in {(f.rule, f.message): f for f in block}.values():
-        yield look.labelled(
-            f"{finding.kind}[{finding.rule}]", finding.message, STYLES[finding.kind]
-        )
     lead = block[0]
+    alike: dict[tuple[Kind, str, str], list[str]] = {}
+    for finding in block:
+        place = str(finding.line) if finding.file == lead.file else f"{finding.file}:{finding.line}"
+        alike.setdefault((finding.kind, finding.rule, finding.message), []).append(place)
+    for (kind, rule, message), places in alike.items():
+        if len(block) > 1:
+            message += f" ({'line' if len(places) == 1 else 'lines'} {series(places)})"
+        yield look.labelled(f"{kind}[{rule}]", message, STYLES[kind])
     unit = "" if lead.unit is None else f" (unit {clip(lead.unit)})"
     yield f"  {look.paint('-->', 'blue')} {printable(f'{lead.file}:{lead.line}{unit}')}\n"
     yield from _proof(block, look)

@@ -9,15 +9,14 @@ from specaudit.graph.applications import key_expired
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import NEVER, Application, Attempt, Branch, Graph, differ
 from specaudit.journal.events import EffectClass, elapsed
-from specaudit.rules.phrases import series, what, who
+from specaudit.rules.phrases import clip, series, what, who
 from specaudit.rules.rule import Family, Flaw
 
 family = Family("key-scope", "one intent, one key, one application")
 
-_SHARE_THE_KEY = (
-    "build the key from the merge unit and the intent, never the branch. Branches then share one "
-    "application, so a loser must not undo what a winner holds (undone-winner). If each branch "
-    'needs its own, declare once_per = "branch"'
+_SHARED_KEY_WARNING = (
+    "Branches then share one application, so a loser must not undo what a winner holds "
+    '(undone-winner). If each branch needs its own, declare once_per = "branch"'
 )
 
 
@@ -48,7 +47,7 @@ def missing_key(graph: Graph) -> Iterator[Flaw]:
                 step=attempt,
                 message=f"{who(attempt.branch)} sent {what(attempt)} with no key while speculative",
                 role="no key",
-                fix="send a key made of the merge unit and the intent; "
+                fix=f"send {_right_key(attempt)}; "
                 "if equal args are applied once, declare the effect keyless",
             )
 
@@ -79,7 +78,7 @@ def unstable_key(graph: Graph) -> Iterator[Flaw]:
                 message=f"{who(attempt.branch)} sent {what(attempt)} again under a new key",
                 role="a new key for the same intent",
                 related=[(earlier, "the earlier key")],
-                fix="derive the key from the merge unit and the intent, and keep it across retries",
+                fix=f"keep {_right_key(attempt)} across retries",
             )
 
 
@@ -118,7 +117,7 @@ def branch_scoped_key(graph: Graph) -> Iterator[Flaw]:
                 f"{who(attempt.branch, earlier.branch)} sent {what(attempt)} under different keys",
                 role="another key for the same intent",
                 related=[(earlier, "the first key")],
-                fix=_SHARE_THE_KEY,
+                fix=f"leave the branch out of the key: use {_right_key(attempt)}. {_SHARED_KEY_WARNING}",
             )
     for attempt in _keys_that_name_their_branch(graph):
         if attempt not in reported:
@@ -127,7 +126,7 @@ def branch_scoped_key(graph: Graph) -> Iterator[Flaw]:
                 message=f"{who(attempt.branch)}'s key for {what(attempt)} spells out the branch's "
                 "name, so no sibling can share it",
                 role="the key names the branch",
-                fix=_SHARE_THE_KEY,
+                fix=f"leave the branch out of the key: use {_right_key(attempt)}. {_SHARED_KEY_WARNING}",
             )
 
 
@@ -212,6 +211,13 @@ def duplicate_effect(graph: Graph) -> Iterator[Flaw]:
                 standing.append(application)
 
 
+def _right_key(attempt: Attempt) -> str:
+    scope = attempt.intent.scope
+    if attempt.label is None or not isinstance(scope, str):
+        return "one key derived from what the call means"
+    return f"one key made of the scope and the intent, such as {clip(scope)}:{clip(attempt.label)}"
+
+
 def _duplicate(earlier: Application, later: Application) -> Flaw:
     first, again = earlier.first, later.first
     declaration = again.declaration
@@ -230,10 +236,10 @@ def _duplicate(earlier: Application, later: Application) -> Flaw:
         fix = "send equal args for one intent, or list the volatile ones in ignore_args"
     elif first.key is None or again.key is None:
         cause = "no key was sent" if first.key == again.key else "one call had no key"
-        fix = "send every attempt under one key, made of the merge unit and the intent"
+        fix = f"send every attempt under {_right_key(again)}"
     elif first.key != again.key:
         cause = "it was sent under another key"
-        fix = "send every attempt under one key, made of the merge unit and the intent"
+        fix = f"send every attempt under {_right_key(again)}"
     elif key_expired(first, again):
         cause = f"the key had expired ({elapsed(first.ts, again.ts):,g} s had passed)"
         fix = "decide within the key's lifetime, or remember the receipt and do not call again"
@@ -241,16 +247,13 @@ def _duplicate(earlier: Application, later: Application) -> Flaw:
     else:
         cause = "the service ignored the key (one key, two receipts)"
         fix = "check that the key reaches the service; until it is honoured, defer the effect"
-    by = who(first.branch, again.branch)
-    by += (
-        " twice"
-        if first.branch is again.branch
-        else f" and again by {who(again.branch, first.branch)}"
-    )
+    by = f"twice by {who(first.branch)}"
+    if first.branch is not again.branch:
+        by = f"by {who(first.branch, again.branch)} and again by {who(again.branch, first.branch)}"
     return Flaw(
         step=again,
         certain=certain,
-        message=f"{what(again)} {'was' if certain else 'may have been'} done by {by}: {cause}",
+        message=f"{what(again)} {'was' if certain else 'may have been'} done {by}: {cause}",
         role="done again" if later.confirmed else "perhaps done again",
         related=[
             (first, "done here" if earlier.confirmed else "perhaps done here"),

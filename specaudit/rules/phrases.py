@@ -34,17 +34,16 @@ def what(call: Call) -> str:
 
 def fell(branch: Branch) -> str:
     """How a lost branch was lost, to follow its name."""
-    fall = branch.fall
-    if fall is not branch.loss:
-        return "lost with its ancestor"
+    if branch.fallen is not None and branch.fallen is not branch:
+        return f"was lost with its ancestor {who(branch.fallen, branch)}"
     if branch.rollback is not None:
         return "was rolled back"
-    return "was replaced by a replay" if isinstance(fall, Fork) else "lost"
+    return "was replaced by a replay" if isinstance(branch.loss, Fork) else "lost"
 
 
 def fall_of(branch: Branch) -> tuple[Step | None, str]:
     """The line by which a branch was lost, with its role."""
-    name = who(branch)
+    name = who(branch.fallen or branch, branch)
     if isinstance(branch.fall, Rollback):
         return branch.fall, f"{name} is discarded here"
     if isinstance(branch.fall, Fork):

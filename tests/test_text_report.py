@@ -1,0 +1,142 @@
+"""What a person sees."""
+
+import os
+import pty
+import re
+import subprocess
+
+import pytest
+
+from tests.support import CASES, COMMAND, SAMPLES, line, run, write_journal
+
+CAPTURE = line("register", effect="capture", class_="irreversible")
+
+
+def report(tmp_path, events, *options):
+    write_journal(tmp_path / "run.jsonl", events)
+    return run("check", "run.jsonl", *options, cwd=tmp_path).stdout
+
+
+def test_a_finding_is_a_short_proof():
+    result = run("check", "incident-stale-override.jsonl", cwd=SAMPLES)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert result.stdout.splitlines() == [
+        "harm[aborted-read]: B was kept, but it read a value that A wrote and A was rolled back",
+        "  --> incident-stale-override.jsonl:4 (unit plan-1)",
+        "   3 │ A  write     scratch/config.override = v2   A wrote it",
+        "   4 │ B  read      scratch/config.override = v2   seen here, 2.0 s later",
+        "   9 │ A  rollback                                 taken back here",
+        "  re-derive: B (3 lines, 15 s, cost 1,800), then C (2 lines, 18 s, cost 700), "
+        "which read B's scratch/plan",
+        "  fix: roll B back and fork it again before the merge, or buffer A's writes until it wins",
+        "",
+        "fail: 22 rules found 1 harm in 10 events",
+        "checked: 1 unit, 3 branches; no calls; 2 writes, 2 reads; 1 fork without `reach`",
+    ]
+
+
+def test_a_clean_run_from_standard_input_says_what_was_checked():
+    result = run("check", "-", input=(SAMPLES / "clean-run.jsonl").read_text())
+    assert result.returncode == 0
+    verdict, checked = result.stdout.splitlines()
+    assert verdict == "pass: 22 rules found nothing in 23 events"
+    assert "hold_seat 4" in checked
+
+
+def test_findings_of_one_intent_share_a_block_with_the_harm_first():
+    text = run("check", SAMPLES / "incident-duplicate-notice.jsonl").stdout
+    assert text.count("-->") == 1
+    assert re.findall(r"^(\w+)\[", text, re.MULTILINE) == ["harm", "hazard", "hazard", "hazard"]
+    assert "undone-winner" in text
+    assert 'once_per = "branch"' in text
+
+
+def test_harm_comes_before_an_earlier_hazard():
+    text = run("check", CASES / "missing-key.jsonl", CASES / "never-rolled-back.jsonl").stdout
+    assert text.index("harm[leaked-write]") < text.index("hazard[missing-key]")
+
+
+@pytest.mark.parametrize("intents", [1, 5000], ids=["one intent", "many intents"])
+def test_a_repeated_fault_is_folded(tmp_path, intents):
+    calls = [line("effect", effect="capture", intent=f"pay-{n % intents}") for n in range(10_000)]
+    text = report(tmp_path, [CAPTURE, *calls])
+    assert len(text.splitlines()) < 30
+    assert f"{10_000 - intents - 3:,} more duplicate-effect" in text
+
+
+def test_args_are_named_without_their_values_unless_asked_for(tmp_path):
+    call = line("effect", effect="capture", args={"card": "4242", "order": "o-7"})
+    assert not re.search(
+        "4242|o-7", report(tmp_path, [CAPTURE, call | {"outcome": "unknown"}, call])
+    )
+    assert 'card="4242"' in run("check", "run.jsonl", "--show-args", cwd=tmp_path).stdout
+    (tmp_path / "specaudit.toml").write_text('[effects.capture]\nidentity = ["order"]\n')
+    assert '{order="o-7", card}' in run("check", "run.jsonl", cwd=tmp_path).stdout
+
+
+def test_the_code_the_origin_and_the_blind_spots_are_shown(tmp_path):
+    call = line("effect", effect="capture", intent="pay", at="app.py:7", origin="node pay, resumed")
+    text = report(tmp_path, [line("journal", version=1, blind_spots=["raw HTTP"]), call, call])
+    assert "at app.py:7" in text
+    assert "in node pay, resumed" in text
+    assert text.endswith("blind spot: raw HTTP\n")
+
+
+@pytest.mark.parametrize("form", ["text", "concise"])
+def test_journal_text_stays_text(tmp_path, form):
+    name = "[bold]user:id:42\x1b[2J\n::error::x\u202e##[y]"
+    events = [
+        line("fork", unit=name, branches=[name]),
+        line("write", branch=name, resource=name, version=name, at=name, origin=name),
+        line("merge", unit=name, winners=[]),
+        line(name),
+    ]
+    text = report(tmp_path, events, "--format", form)
+    assert "[bold]user:id:42\\x1b[2J\\n" in text
+    assert not re.search(r"[\x1b\u202e]|^\s*::|##\[", text, re.MULTILINE)
+
+
+def test_a_terminal_gets_colour_and_a_progress_bar_for_long_work():
+    controller, terminal = pty.openpty()
+    process = subprocess.Popen(
+        [*COMMAND, "check", "-"],
+        stdin=subprocess.PIPE,
+        stdout=terminal,
+        stderr=terminal,
+        env=os.environ | {"TERM": "xterm"},
+    )
+    os.close(terminal)
+    os.set_blocking(controller, False)
+    shown = b""
+    process.stdin.write((SAMPLES / "incident-stale-override.jsonl").read_bytes())
+    for _ in range(100_000):  # the journal goes on until the bar is up
+        process.stdin.write(b" " * 4095 + b"\n")
+        shown += _available(controller)
+        if b"auditing" in shown:
+            break
+    process.stdin.close()
+    while process.poll() is None:
+        shown += _available(controller)
+    shown += _available(controller)
+    os.close(controller)
+    assert b"auditing" in shown
+    assert b"\x1b[1;31mharm[aborted-read]" in shown
+
+
+def _available(descriptor):
+    try:
+        return os.read(descriptor, 1 << 16)
+    except OSError:
+        return b""
+
+
+def test_a_crash_of_our_own_exits_2_with_no_traceback(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import specaudit.graph.builder as b\nb.settle_fates = lambda graph: 1 / 0\n"
+    )
+    result = run(
+        "check", SAMPLES / "clean-run.jsonl", env=os.environ | {"PYTHONPATH": str(tmp_path)}
+    )
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "ZeroDivisionError" in result.stderr
+    assert "Traceback" not in result.stderr
