@@ -8,7 +8,7 @@ from specaudit.journal.events import FORMAT_VERSION, Event
 
 
 def json_schema() -> dict[str, Any]:
-    """The schema that the event types give, with what types cannot state: numbers as text, and limits."""
+    """The schema that the event types give, plus what types cannot state."""
     strict = msgspec.json.encode(msgspec.json.schema(Event))
     schema = msgspec.json.decode(strict.replace(b'"type":"string"', b'"type":["string","number"]'))
     definitions = schema["$defs"]
