@@ -40,7 +40,7 @@ def describe(step: Step, *, show_args: bool = False) -> str:
     if isinstance(step, Call):
         call = what(step) + _args(step, show_args)
         return call + _sent(step) if isinstance(step, Attempt) else call
-    if isinstance(step, Write | Read):
+    if isinstance(step, (Write, Read)):
         name = clip(step.resource.name)
         return name if step.version is None else f"{name} = {clip(step.version)}"
     if isinstance(step, Undo):

@@ -31,7 +31,7 @@ class Judge:
     def finding(self, rule: Rule, flaw: Flaw) -> Finding:
         step = flaw.step
         call = step.attempt if isinstance(step, Undo) else step if isinstance(step, Call) else None
-        unit = step.unit if isinstance(step, Call | Fork | Merge) else step.branch.unit
+        unit = step.unit if isinstance(step, (Call, Fork, Merge)) else step.branch.unit
         if unit is None and call is not None:
             unit = call.unit
         cause = flaw.cause or (step if call is None else call.intent)
@@ -79,6 +79,6 @@ def rederive(tainted: Tainted, work: Work) -> Rederive:
 
 
 def _resource(step: Step) -> str | None:
-    if isinstance(step, Write | Read):
+    if isinstance(step, (Write, Read)):
         return step.resource.name
     return step.name if isinstance(step, Listing) else None

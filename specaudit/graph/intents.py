@@ -30,6 +30,7 @@ class Intents:
         # The latest call of each effect, `intent` and args, indexed only once a line needs it.
         self._latest: dict[tuple[str, str | None, bytes | None], Call] = {}
         self._indexed = 0
+        self._any_stated = False
 
     def of(
         self,
@@ -44,7 +45,7 @@ class Intents:
             per_branch = declaration.once_per == "branch"
             scope = (actor.unit.name, actor.name) if per_branch and actor.unit else None
         elif line.scope is not None:
-            scope = line.scope
+            scope, self._any_stated = line.scope, True
         elif line.branch is not None and actor.unit is not None:
             scope = actor.unit.scope
         elif line.unit is not None:
@@ -97,7 +98,7 @@ class Intents:
 
     def _borrowed_scope(self, effect: str, label: str | None, args: bytes | None) -> Scope:
         """The scope of the latest earlier call that an unplaced line may be a copy of."""
-        if label is None:
+        if label is None or not (self._graph.units or self._any_stated):
             return None
         latest, steps = self._latest, self._graph.steps
         for call in steps[self._indexed :]:

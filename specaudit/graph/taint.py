@@ -117,7 +117,7 @@ def work_done(graph: Graph, branches: Iterable[Branch]) -> dict[Branch, Work]:
     work = {branch: Work() for branch in branches}
     started: dict[Branch, Time | None] = {b: b.fork.ts if b.fork else None for b in work}
     for step in [step for step in graph.steps if step.branch in work] if work else ():
-        if isinstance(step, Fork | Merge):
+        if isinstance(step, (Fork, Merge)):
             continue
         done = work[step.branch]
         done.lines += 1

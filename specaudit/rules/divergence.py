@@ -27,8 +27,9 @@ family = Family(
     "divergence", "a rollback is sound only if nobody who stays saw or lost anything by it"
 )
 
-# One finding's share of the search for tainted branches. The plan searches without a bound.
-_TAINT_EFFORT = 200
+# The findings share one budget for the search for tainted branches. The plan has no such bound.
+_TAINT_BUDGET = 100_000
+_LEAST_EFFORT, _MOST_EFFORT = 6, 2000
 
 
 @family.rule("harm")
@@ -64,7 +65,8 @@ def aborted_read(graph: Graph) -> Iterator[Flaw]:
     if not found:
         return
     taint = Taint(graph)
-    spreads = [taint.spread([aborted.read], _TAINT_EFFORT) for aborted in found]
+    effort = min(max(_TAINT_BUDGET // len(found), _LEAST_EFFORT), _MOST_EFFORT)
+    spreads = [taint.spread([aborted.read], effort) for aborted in found]
     work = work_done(graph, (t.read.branch for tainted, _ in spreads for t in tainted))
     for aborted, (tainted, complete) in zip(found, spreads, strict=True):
         flaw = _aborted_read(aborted)
