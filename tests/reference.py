@@ -224,7 +224,7 @@ class History:
             return line.scope or self.scope_of[line.unit or line.actor.unit]
         for other in reversed(self.all("effect", "defer")):
             alike = same(other.intent, line.intent) and not differ(other.args, line.args)
-            if other.effect == line.effect and alike:
+            if other.effect == line.effect and other.cls != "pure" and alike:
                 return other.scope
         return None
 
@@ -447,7 +447,8 @@ def unstable_key(h):
 def spells_out_branch(attempt):
     name = attempt.actor.name
     word = re.compile(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])")
-    parts = [p for p in (attempt.actor.unit, attempt.scope, attempt.intent, attempt.effect) if p]
+    unit = attempt.unit or attempt.actor.unit
+    parts = [p for p in (unit, attempt.scope, attempt.intent, attempt.effect) if p]
     if name.isdigit() or any(word.search(text) for text in [*parts, attempt.args or ""]):
         return False
     return word.search(attempt.key) and any(part in attempt.key for part in parts)

@@ -45,6 +45,23 @@ CORNERS = {
         line("compensate", of="e2", key="c", receipt="r2"),
         line("compensate", of="e3", key="c", receipt="r2"),
     ],
+    "an undo that came too early does not excuse two by hand": [
+        *REFUNDABLE,
+        pay(intent="i", id="e", outcome="unknown"),
+        line("compensate", of="e"),
+        line("result", of="e", outcome="ok"),
+        line("compensate", of="e", manual=True),
+        line("compensate", of="e", manual=True, expect="double-compensation"),
+    ],
+    "a receipt leads to the earliest application, whenever that got it": [
+        *REFUNDABLE,
+        RIVALS,
+        pay(intent="i", key="k"),
+        pay(branch="A", args=1, receipt="r", expect="missing-compensation missing-key"),
+        pay(args=1, key="k", receipt="r"),
+        line("merge", unit="u", winners=["B"]),
+        pay(branch="B", args=1, key="k", receipt="r"),
+    ],
     "a person is not a keyless compensator": [
         register("pay", "compensable", compensator="refund"),
         register("refund", "idempotent", keyless=True),
@@ -77,6 +94,6 @@ CORNERS = {
 @pytest.mark.parametrize("corner", CORNERS)
 def test_the_model_and_the_auditor_give_what_a_corner_expects(corner):
     journal = CORNERS[corner]
-    expected = {(n, event["expect"]) for n, event in enumerate(journal, 1) if "expect" in event}
+    expected = {(n, rule) for n, e in enumerate(journal, 1) for rule in e.get("expect", "").split()}
     assert reference.findings(journal) == expected
     assert audited(journal) == expected
