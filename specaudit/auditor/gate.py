@@ -77,7 +77,8 @@ class Gate:
         assert old is not None
         audit = self.apply(found, source_format)
         if audit.errors:
-            raise UsageError(f"{old.name} was not updated, because the audit is incomplete")
+            cause = f"the audit is incomplete: {audit.errors[0]}"
+            raise UsageError(f"{old.name} was not updated, because {cause}")
         # An ignored finding stays out, or the baseline would outlive the entry's expiry.
         known = [f for hidden in audit.hidden if hidden.by == "baseline" for f in hidden.findings]
         retired = {fault.rule for fault in old.entries} - RULES.keys()

@@ -10,6 +10,11 @@ from specaudit.report.wording import coverage_sentence, remarks, verdict_sentenc
 def closing_text(audit: Audit, look: Look) -> Iterator[str]:
     """The verdict, and what it rests on."""
     yield look.labelled(audit.verdict, verdict_sentence(audit), STYLES[audit.verdict])
+    yield from grounds_text(audit, look)
+
+
+def grounds_text(audit: Audit, look: Look) -> Iterator[str]:
+    """What was checked, and what was hidden or could not be seen."""
     if audit.summary.events:
         yield look.labelled("checked", coverage_sentence(audit), "dim")
     for remark in remarks(audit):

@@ -7,7 +7,7 @@ from itertools import islice
 
 from specaudit.auditor import Audit
 from specaudit.report.blocks import sections
-from specaudit.report.closing import closing_text
+from specaudit.report.closing import grounds_text
 from specaudit.report.look import Look, printable
 from specaudit.report.places import Places
 from specaudit.report.ranking import ranked
@@ -31,8 +31,8 @@ def render(audit: Audit, look: Look) -> Iterator[str]:
     if audit.findings:
         yield from _table(audit)
         yield from _proofs(audit)
-    if closing := list(closing_text(audit, _LOOK))[1:]:
-        yield f"### What this rests on\n\n{_fenced(closing)}"
+    if grounds := list(grounds_text(audit, _LOOK)):
+        yield f"### What this rests on\n\n{_fenced(grounds)}"
 
 
 def _table(audit: Audit) -> Iterator[str]:
