@@ -105,7 +105,7 @@ class Gate:
                 audit.stale.append(Stale("ignore", self._file, str(entry)))
 
     def _unmet(self, found: Audit, source_format: str | None) -> list[Problem]:
-        if not found.files:
+        if not found.summary.events:
             return []  # which is an error already
         others = len(found.files) - 1
         scope = f" here or in the {others:,} other file{'s' * (others > 1)}" if others else ""

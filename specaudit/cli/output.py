@@ -26,8 +26,9 @@ def look_of(output: Path | None, color: Color = Color.AUTO) -> Look:
     """What the destination can show. `auto` follows NO_COLOR and FORCE_COLOR."""
     to_stdout = output in (None, STDOUT)
     terminal = to_stdout and sys.stdout.isatty()
-    capable = (terminal and os.getenv("TERM") != "dumb") or (to_stdout and os.getenv("FORCE_COLOR"))
-    by_default = bool(capable) and not os.getenv("NO_COLOR")
+    forced = to_stdout and os.getenv("FORCE_COLOR", "") not in ("", "0")
+    capable = forced or (terminal and os.getenv("TERM") != "dumb")
+    by_default = capable and not os.getenv("NO_COLOR")
     width = os.get_terminal_size(sys.stdout.fileno()).columns if terminal else None
     return Look(by_default if color is Color.AUTO else color is Color.ALWAYS, width or None)
 

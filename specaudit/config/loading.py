@@ -84,8 +84,6 @@ def _convert(table: Any, path: str) -> Config:
 def _ignore(table: dict[str, Any], where: str) -> Ignore:
     if isinstance(table.get("expires"), datetime):
         table["expires"] = table["expires"].date()
-    for key in table.keys() & Config.__struct_encode_fields__:
-        raise UsageError(f"{where}: {key!r} belongs above the first table of the configuration")
     return _checked(table, Ignore, where)
 
 
@@ -100,7 +98,9 @@ def _checked(table: Any, kind: type[Table], where: str) -> Table:
         if unknown := re.fullmatch("Object contains unknown field '(.*)'", cause, re.DOTALL):
             key = unknown[1]
             cause = f"unknown key {key!r}{did_you_mean(key, kind.__struct_encode_fields__)}"
-            if isinstance(table.get(key), dict) and kind is not Config:
+            if kind is not Config and key in Config.__struct_fields__:
+                cause = f"{key!r} belongs above the first table of the configuration"
+            elif kind is not Config and isinstance(table.get(key), dict):
                 cause += '; a name with a dot needs quotes, as in [effects."mail.send"]'
         elif at == "class'":
             cause += f"; use {', '.join(EffectClass)}"

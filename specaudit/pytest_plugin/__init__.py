@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from specaudit.pytest_plugin.session import Session
+from specaudit.pytest_plugin.session import FIXTURES, Session
 
 if TYPE_CHECKING:
     from specaudit.journal.writer import JournalWriter
-
-_FIXTURES = ("specaudit_journal", "specaudit_langgraph", "specaudit_path")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,8 +42,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     marked = any(marker.name == "specaudit" for marker in item.own_markers)
-    if marked and not set(_FIXTURES) & set(getattr(item, "fixturenames", ())):
-        message = f"the test is marked `specaudit`, but uses none of {', '.join(_FIXTURES)}"
+    if marked and not set(FIXTURES) & set(getattr(item, "fixturenames", ())):
+        message = f"the test is marked `specaudit`, but uses none of {', '.join(FIXTURES)}"
         pytest.fail(message, pytrace=False)
 
 

@@ -18,7 +18,7 @@ from specaudit.auditor.gate import Gate
 from specaudit.auditor.run import Request
 from specaudit.config import FailOn
 from specaudit.errors import UsageError
-from specaudit.pytest_plugin.session import ATTACHMENT
+from specaudit.pytest_plugin.session import ATTACHMENT, FIXTURES
 from specaudit.pytest_plugin.settings import Settings
 from specaudit.pytest_plugin.totals import pack
 from specaudit.report.look import Look, printable
@@ -47,7 +47,7 @@ class Recording:
         self.path = path
         self.source_format = source_format
         self.found: Audit | None = None  # by the last audit, before the gate
-        self.abandoned = False  # the test did not get to its end, or has been failed already
+        self.body_passed = False
         self._size: int | None = None
         self._updating = settings.updating
         self._request = Request(
@@ -101,10 +101,9 @@ class Recorder:
         path = self._fresh_path(request, source_format)
         with _usage_errors():
             recording = Recording(path, source_format, self._settings, _marker(request.node))
-        stash = request.node.stash
-        stash[_RECORDINGS] = [*(r for r in stash.get(_RECORDINGS, []) if r.path != path), recording]
+        request.node.stash.setdefault(_RECORDINGS, []).append(recording)
         yield path
-        if not recording.abandoned:
+        if recording.body_passed:
             _judge([recording])
 
     @pytest.hookimpl(wrapper=True)
@@ -128,8 +127,8 @@ class Recorder:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         outcome = yield
         recordings = item.stash.get(_RECORDINGS, [])
-        for recording in recordings:
-            recording.abandoned |= not outcome.passed
+        for recording in recordings if outcome.when == "call" else ():
+            recording.body_passed = outcome.passed
         if recordings and outcome.when == "teardown":
             # On the report, because that is what reaches the main process under xdist.
             packed = [pack(each.found, each.source_format) for each in recordings]
@@ -162,14 +161,14 @@ def _written_in_teardown(item: pytest.Item) -> bool:
 
     def records(name: str, seen: frozenset[str] = frozenset()) -> bool:
         needs = fixtures[name][-1].argnames if name in fixtures and name not in seen else ()
-        return name.startswith("specaudit_") or any(records(n, seen | {name}) for n in needs)
+        return name in FIXTURES or any(records(n, seen | {name}) for n in needs)
 
     def has_ending(function: Any) -> bool:
         function = inspect.unwrap(function)
         return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
     return any(
-        not name.startswith("specaudit_") and has_ending(definitions[-1].func) and records(name)
+        name not in FIXTURES and has_ending(definitions[-1].func) and records(name)
         for name, definitions in fixtures.items()
     )
 

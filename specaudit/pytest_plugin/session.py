@@ -9,8 +9,8 @@ import pytest
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
+FIXTURES = ("specaudit_journal", "specaudit_langgraph", "specaudit_path")
 ATTACHMENT = "specaudit_audits"  # of a test's last report
-_FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
 
 
 class Session:
@@ -33,6 +33,7 @@ class Session:
         wanted = self._audits or self._config.getoption("specaudit_update_baseline")
         if not wanted or hasattr(self._config, "workerinput"):
             return
+        from specaudit.pytest_plugin.extent import asks_for_every_test
         from specaudit.pytest_plugin.totals import close
 
         passed = session.exitstatus == pytest.ExitCode.OK
@@ -40,7 +41,7 @@ class Session:
         self._closing, failed = close(
             self._config,
             [audit for audits in self._audits.values() for audit in audits],
-            whole=finished and self._asks_for_every_test(),
+            whole=finished and not self._deselected and asks_for_every_test(self._config),
             passed=passed,
         )
         if failed and passed:
@@ -50,16 +51,3 @@ class Session:
         if self._closing:
             terminalreporter.section("specaudit")
             terminalreporter.write(self._closing)
-
-    def _asks_for_every_test(self) -> bool:
-        config, root = self._config, self._config.rootpath.resolve()
-        if self._deselected or any(config.getoption(name, None) for name in _FILTERS):
-            return False
-        if getattr(getattr(config, "args_source", None), "name", None) == "TESTPATHS":
-            return True
-        given = [(config.invocation_params.dir / arg).resolve() for arg in config.args]
-        if suites := [root / path for path in config.getini("testpaths")]:
-            return all(any(suite.is_relative_to(path) for path in given) for suite in suites)
-        return any(
-            root.is_relative_to(path) or path in (root / "tests", root / "test") for path in given
-        )
