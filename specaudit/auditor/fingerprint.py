@@ -52,5 +52,8 @@ def _fault(
     if effect is not None:
         return Fault(rule, "effect", effect_pattern(effect))
     if resource is not None:
+        if unit and f"/{unit}/" in f"/{resource}" and name_pattern(unit) == unit:
+            # A unit's own folder, under a name that does not look generated.
+            resource = f"/{resource}".replace(f"/{unit}/", "/*/")[1:]
         return Fault(rule, "resource", name_pattern(resource, branches))
     return Fault(rule, "unit", name_pattern(unit or ""))

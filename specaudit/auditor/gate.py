@@ -105,12 +105,12 @@ class Gate:
                 audit.stale.append(Stale("ignore", self._file, str(entry)))
 
     def _unmet(self, found: Audit, source_format: str | None) -> list[Problem]:
-        if not found.summary.events:
-            return []  # which is an error already
-        others = len(found.files) - 1
-        scope = f" here or in the {others:,} other file{'s' * (others > 1)}" if others else ""
+        if found.errors and not found.summary.events:
+            return []
+        file = found.files[0] if found.files else self._file
+        scope = f" in any of the {len(found.files):,} files" if len(found.files) > 1 else ""
         return [
-            Problem(found.files[0], None, f"{lack}{scope}{hint}; did the recorder stop recording?")
+            Problem(file, None, f"{lack}{scope}{hint}; did the recorder stop recording?")
             for lack, hint in self._lacks(found, source_format)
         ]
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from specaudit.pytest_plugin.session import FIXTURES, Session
+from specaudit.pytest_plugin.session import FIXTURES, Session, uses_a_fixture
 
 if TYPE_CHECKING:
     from specaudit.journal.writer import JournalWriter
@@ -42,7 +42,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     marked = any(marker.name == "specaudit" for marker in item.own_markers)
-    if marked and not set(FIXTURES) & set(getattr(item, "fixturenames", ())):
+    if marked and not uses_a_fixture(item):
         message = f"the test is marked `specaudit`, but uses none of {', '.join(FIXTURES)}"
         pytest.fail(message, pytrace=False)
 

@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 
 FIXTURES = ("specaudit_journal", "specaudit_langgraph", "specaudit_path")
 ATTACHMENT = "specaudit_audits"  # of a test's last report
+_OPTIONS_THAT_NEED_RECORDS = ("specaudit_journals", "specaudit_update_baseline")
+
+
+def uses_a_fixture(item: pytest.Item) -> bool:
+    return any(name in FIXTURES for name in getattr(item, "fixturenames", ()))
 
 
 class Session:
@@ -19,8 +24,13 @@ class Session:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._audits: dict[str, list[str | None]] = {}  # by test, so that a rerun counts once
+        self._expected = any(map(config.getoption, _OPTIONS_THAT_NEED_RECORDS))
         self._deselected = False
         self._closing = ""
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        # If every such test is then skipped, the requirements must still be checked.
+        self._expected = self._expected or uses_a_fixture(item)
 
     def pytest_deselected(self) -> None:
         self._deselected = True
@@ -30,8 +40,9 @@ class Session:
             self._audits[report.nodeid] = audits
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        wanted = self._audits or self._config.getoption("specaudit_update_baseline")
-        if not wanted or hasattr(self._config, "workerinput"):
+        config = self._config
+        rehearsal = any(config.getoption(name, False) for name in ("collectonly", "setuponly"))
+        if not (self._audits or self._expected) or rehearsal or hasattr(config, "workerinput"):
             return
         from specaudit.pytest_plugin.extent import asks_for_every_test
         from specaudit.pytest_plugin.totals import close
@@ -39,9 +50,9 @@ class Session:
         passed = session.exitstatus == pytest.ExitCode.OK
         finished = session.exitstatus <= pytest.ExitCode.TESTS_FAILED and not session.shouldfail
         self._closing, failed = close(
-            self._config,
+            config,
             [audit for audits in self._audits.values() for audit in audits],
-            whole=finished and not self._deselected and asks_for_every_test(self._config),
+            whole=finished and not self._deselected and asks_for_every_test(config),
             passed=passed,
         )
         if failed and passed:

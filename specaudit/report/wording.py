@@ -93,7 +93,7 @@ def remarks(audit: Audit) -> Iterator[Remark]:
     for stale in audit.stale:
         yield Remark("expired" if stale.expired else "stale", _stale_sentence(stale), stale.file)
     for blind_spot in audit.summary.blind_spots:
-        yield Remark("blind spot", blind_spot, audit.files[0])
+        yield Remark("blind spot", blind_spot, next(iter(audit.files), ""))
 
 
 def _stale_sentence(stale: Stale) -> str:

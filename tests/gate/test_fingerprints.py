@@ -79,3 +79,14 @@ def test_an_effect_loses_only_unmistakable_ids():
 def test_it_does_not_matter_which_branch_lost():
     findings = [specaudit.audit(leak(f"work/{loser}/plan", loser)).findings[0] for loser in "AB"]
     assert {fault_of(finding).pattern for finding in findings} == {"work/{branch}/plan"}
+
+
+def test_a_units_own_folder_is_an_id_whatever_it_is_called():
+    def fingerprint(unit, resource):
+        events = [event | {"unit": unit} for event in leak(resource)]
+        return specaudit.audit(events).findings[0].fingerprint
+
+    known = fingerprint("brave-turing", "runs/brave-turing/plan")
+    assert fingerprint("calm-noether", "runs/calm-noether/plan") == known
+    assert fingerprint("calm-noether", "runs/shared/plan") != known
+    assert fingerprint("plan", "runs/plan") != fingerprint("budget", "runs/budget")

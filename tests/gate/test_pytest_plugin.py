@@ -164,6 +164,9 @@ def test_it(specaudit_journal, effect):
     Path("effects").write_text("notify search")
     whole = run_pytest()
     assert (whole.returncode, "'charge' is never called" in whole.stdout) == (1, True)
+    Path("effects").write_text("")  # which skips the test
+    assert run_pytest().returncode == 1
+    assert run_pytest("--collect-only").returncode == 0
 
 
 def test_hazards_that_do_not_fail_are_shown_and_kept_journals_start_afresh():
