@@ -75,14 +75,14 @@ class Gate:
         """Accept each finding that no ignore hides. Raises `UsageError` after any error."""
         old = self._baseline
         assert old is not None
-        audit = self.apply(found, source_format)
-        if audit.errors:
-            cause = f"the audit is incomplete: {audit.errors[0]}"
+        if errors := found.errors + self._unmet(found, source_format):
+            cause = f"the audit is incomplete: {errors[0]}"
             raise UsageError(f"{old.name} was not updated, because {cause}")
         # An ignored finding stays out, or the baseline would outlive the entry's expiry.
-        known = [f for hidden in audit.hidden if hidden.by == "baseline" for f in hidden.findings]
+        audit = replace(found, hidden=[], stale=[])
+        self._apply_ignores(audit, set())
         retired = {fault.rule for fault in old.entries} - RULES.keys()
-        new = old.updated(known + audit.findings, () if self._partial else {*audit.rules, *retired})
+        new = old.updated(audit.findings, () if self._partial else {*audit.rules, *retired})
         new.save()
         self._baseline = new
         added = [entry for f, entry in sorted(new.entries.items()) if old.entries.get(f) != entry]

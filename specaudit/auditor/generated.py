@@ -47,9 +47,7 @@ _RARITY = {
 
 @lru_cache(maxsize=1 << 14)
 def is_generated(token: str) -> bool:
-    """Whether a run of letters and digits is a number, a hash or random text."""
-    if token.isdecimal():
-        return True
+    """Whether a run of letters and digits is a hash or random text."""
     if _HEX.fullmatch(token):
         return not _HEX_WORDS.fullmatch(token)
     return len(token) >= _SHORTEST and oddness(token) > 0

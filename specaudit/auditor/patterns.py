@@ -46,7 +46,7 @@ def name_pattern(name: str, branches: frozenset[str] = frozenset()) -> str:
     """A resource's or a unit's name without its ids, its temporary folder and these branches."""
     name = _TEMP_FOLDER.sub("{tmp}", name.replace("\\", "/"))
     name = _CERTAIN_ID.sub("*", _TEMP_NAME.sub(_temp_name, name))
-    name = _PHRASE.sub(_phrase, _without_branches(name, branches))
+    name = _PHRASE.sub(lambda phrase: _phrase(phrase[0]), _without_branches(name, branches))
     return _ADJACENT.sub("*", name)
 
 
@@ -66,9 +66,9 @@ def _without_branches(name: str, branches: Iterable[str]) -> str:
     return name
 
 
-def _phrase(match: re.Match[str]) -> str:
-    phrase = match[0]
-    tokens = _TOKEN.findall(phrase)
+@lru_cache(maxsize=1 << 12)
+def _phrase(phrase: str) -> str:
+    tokens = () if phrase.islower() else _TOKEN.findall(phrase)
     # A base64 id has `-` and `_` inside, which cut it into pieces too short to judge.
     pieces = "".join(token for token in tokens if not _WORD.fullmatch(token))
     mixed_case = pieces not in (pieces.lower(), pieces.upper())
@@ -80,6 +80,8 @@ def _phrase(match: re.Match[str]) -> str:
 
 def _token(match: re.Match[str]) -> str:
     token = match[0]
+    if token.isdecimal():
+        return "*"
     for stem in (token.rstrip(string.digits), token.rstrip(string.hexdigits)):
         # A word with a counter or a hash glued on, as in `user17` or `run3fa85f64`.
         glued = token[len(stem) :]
