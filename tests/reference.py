@@ -101,7 +101,7 @@ class Application:
 
     @property
     def receipts(self):
-        return [a.receipt for a in self.attempts if a.receipt and not a.failed]
+        return [a.receipt for a in self.attempts if a.receipt and not a.failed][:1]
 
     @property
     def kept(self):
@@ -236,20 +236,26 @@ class History:
         earlier = [
             a
             for a in self.attempts
-            if a.n < line.n and a.actor is line.actor and a.intent is None and a.goal[:3] == call
+            if a.n < line.n
+            and a.actor is line.actor
+            and a.intent is None
+            and a.goal[:3] == call
+            and a.once_per != "history"
         ]
         if line.once_per == "history":
             return *call, 0
         for other in earlier:
             if same(other.key, line.key):
                 return other.goal
-        return *call, len({a.goal for a in earlier if a.ok and a.shown_ok < line.n})
+        turn = max((a.goal[3] for a in earlier), default=0)
+        known = [a.news[max(n for n in a.news if n < line.n)] for a in earlier if a.goal[3] == turn]
+        return *call, turn + ("ok" in known)
 
     def joins(self, attempt):
         apps = [app for app in self.applications if app.first.effect == attempt.effect]
         if attempt.keyless:
             call = attempt.scope, attempt.args
-            equal = [app for app in apps if (app.first.scope, app.first.args) == call]
+            equal = [a for a in apps if a.first.keyless and (a.first.scope, a.first.args) == call]
             return equal[-1] if equal and not equal[-1].undone_by(attempt.n) else None
         for app in apps:
             related = same(app.first.key, attempt.key) or app.first.goal == attempt.goal
@@ -351,6 +357,7 @@ class History:
 def settle(line, news):
     line.outcome = news.outcome or "ok"
     line.receipt = news.receipt or line.receipt or None
+    line.news = {**(line.news or {}), news.n: line.outcome}
     if line.ok and line.shown_ok is None:
         line.shown_ok = news.n
 
@@ -521,7 +528,9 @@ def missing_compensation(h):
 
 def undone_winner(h):
     for app in h.applications:
-        if app.kept and all(other is app for other in h.kept_standing(app.first.goal)):
+        fence = [u for u in app.undone_by(NEVER)[:1] if u.how.get("fenced") and not u.manual]
+        refused = fence and any(a.kept and a.n > fence[0].n for a in app.attempts)
+        if (app.kept or refused) and all(other is app for other in h.kept_standing(app.first.goal)):
             last_asked = max(a.n for a in app.attempts if a.kept)
             if not any(u.n > last_asked and not u.failed for u in cancellations(app)):
                 yield from (u.n for u in app.undos if not u.failed)
@@ -564,11 +573,19 @@ def lost_write(h):
             yield write.n
 
 
+def saw_past(h, read, write):
+    held, source = h.held(write.resource, read.n), last(h.sources(read))
+    if not held or held.n < write.n:
+        return False
+    return source.n < write.n if source else same(read.version, h.original_version(write.resource))
+
+
 def lost_update(h):
     for resource in h.resources():
         for earlier, later in pairwise(w for w in h.writes(resource) if w.kept):
             reads = h.reads(resource, before=later.n)
-            saw = [r for r in reads if earlier in h.sources(r) or same(r.version, earlier.version)]
+            since = [r for r in reads if r.n > earlier.n]
+            saw = [r for r in since if earlier in h.sources(r) or same(r.version, earlier.version)]
             blind = any(
                 ours.unit == theirs.unit
                 and ours is not theirs
@@ -578,7 +595,8 @@ def lost_update(h):
                 for theirs in earlier.actor.lineage
             )
             base = last([read for read in reads if read.actor is later.actor])
-            stale = base and base.n < earlier.n and not same(base.version, earlier.version)
+            older = base and (base.n < earlier.n or saw_past(h, base, earlier))
+            stale = older and not same(base.version, earlier.version)
             foreign = later.actor.parent and later.actor not in earlier.actor.lineage
             if not same(earlier.version, later.version) and (blind or (stale and foreign)):
                 yield later.n

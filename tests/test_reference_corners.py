@@ -69,10 +69,10 @@ CORNERS = {
         line("compensate", of="e"),
         line("compensate", of="e", manual=True, expect="double-compensation"),
     ],
-    "a keyless attempt joins one made before it was declared keyless": [
+    "an attempt keeps the declaration that it was made under": [
         pay(intent="i", args=1),
         register("pay", "idempotent", keyless=True),
-        pay(intent="i", args=1),
+        pay(intent="i", args=1, expect="duplicate-effect"),
     ],
     "a restored file is not wiped by its restored folder": [
         RIVALS,
@@ -81,12 +81,34 @@ CORNERS = {
         line("rollback", branch="B", restored={"d/": None, "d/x": "2"}),
         line("merge", unit="u", winners=["A"]),
     ],
-    "a read of the same version counts even if it came first": [
+    "a read before a write is no read of it, whatever its version": [
         RIVALS,
         line("read", branch="A", resource="x", version="0"),
         line("write", branch="B", resource="x", version="0"),
-        line("write", branch="A", resource="x", version="1"),
+        line("write", branch="A", resource="x", version="1", expect="lost-update"),
         line("merge", unit="u", winners=["A", "B"]),
+    ],
+    "an edit made from a snapshot loses another unit's update": [
+        line("write", resource="x", version="0"),
+        *(RIVALS, line("fork", unit="v", branches=["C"])),
+        line("write", branch="A", resource="x", version="1"),
+        line("read", branch="C", resource="x", version="0"),
+        line("write", branch="C", resource="x", version="2", expect="lost-update"),
+        *(line("merge", unit="u", winners=["A"]), line("merge", unit="v", winners=["C"])),
+    ],
+    "an edit made from an outsider's later value loses nothing": [
+        *(RIVALS, line("fork", unit="v", branches=["C"])),
+        line("write", branch="A", resource="x", version="1"),
+        line("read", branch="C", resource="x", version="outside"),
+        line("write", branch="C", resource="x", version="2"),
+        *(line("merge", unit="u", winners=["A"]), line("merge", unit="v", winners=["C"])),
+    ],
+    "a loser's tombstone refuses the winner": [
+        *(REFUNDABLE[0], register("refund", "idempotent", fenced=True), RIVALS),
+        pay(branch="B", intent="i", key="k", id="e"),
+        line("compensate", branch="B", of="e", expect="undone-winner"),
+        pay(branch="A", intent="i", key="k", outcome="failed"),
+        line("merge", unit="u", winners=["A"]),
     ],
 }
 

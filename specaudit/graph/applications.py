@@ -6,7 +6,6 @@ from specaudit.graph.model import (
     Application,
     Attempt,
     Graph,
-    Intent,
     Scope,
     Undo,
     differ,
@@ -41,8 +40,9 @@ class _Service:
         self._by_args: dict[tuple[Scope, bytes | None], Application] = {}
         self._by_receipt: dict[str, Application] = {}
         # Receipts are nearly always unique, so only a later user of one is indexed in full.
-        self._by_reused_receipt: dict[tuple[str, str | Intent | None], Application] = {}
+        self._by_reused_receipt: dict[tuple[str, object], Application] = {}
         self._undo_by_key: dict[str, Undo] = {}
+        self._undo_by_reused_key: dict[tuple[str, str | None], Undo] = {}
 
     def attempt(self, attempt: Attempt) -> Application | None:
         """Place an attempt. Returns the application that it starts, if it starts one."""
@@ -66,13 +66,7 @@ class _Service:
         return started
 
     def undo(self, undo: Undo) -> None:
-        undo.repeats = None
-        if undo.key is not None and not undo.keyless:
-            earlier = self._undo_by_key.get(undo.key)
-            if earlier is not None and not differ(earlier.receipt, undo.receipt):
-                undo.repeats = earlier
-            elif undo.outcome == "ok":
-                self._undo_by_key.setdefault(undo.key, undo)
+        undo.repeats = None if undo.key is None else self._repeated_by(undo, undo.key)
         if (application := undo.attempt.application) is not None:
             if application.undos is None:
                 application.undos = []
@@ -101,7 +95,7 @@ class _Service:
             return earliest
         reused = self._by_reused_receipt
         matches = reused.get((receipt, attempt.intent)), reused.get((receipt, attempt.key))
-        return min(filter(None, matches), key=lambda match: match.first.position, default=None)
+        return min(filter(None, matches), key=_started_at, default=None)
 
     def _start(self, attempt: Attempt) -> Application:
         application = Application(attempt, attempt, None, False, attempt.position)
@@ -118,11 +112,30 @@ class _Service:
 
     def _note_receipt(self, application: Application, receipt: str) -> None:
         application.receipt = receipt
-        if self._by_receipt.setdefault(receipt, application) is not application:
-            first = application.first
-            self._by_reused_receipt.setdefault((receipt, first.intent), application)
-            if first.key is not None:
-                self._by_reused_receipt.setdefault((receipt, first.key), application)
+        other = self._by_receipt.setdefault(receipt, application)
+        if other is not application:
+            self._by_receipt[receipt], later = sorted((other, application), key=_started_at)
+            for name in filter(None, (later.first.intent, later.first.key)):
+                known = self._by_reused_receipt.get((receipt, name), later)
+                self._by_reused_receipt[receipt, name] = min(known, later, key=_started_at)
+
+    def _repeated_by(self, undo: Undo, key: str) -> Undo | None:
+        """An earlier ok undo with this key, and no other receipt."""
+        first, others = self._undo_by_key.get(key), self._undo_by_reused_key
+        if first is None:
+            if undo.outcome == "ok":
+                self._undo_by_key[key] = undo
+            return None
+        earlier: Undo | None = first
+        if differ(first.receipt, undo.receipt):
+            earlier = others.get((key, undo.receipt)) or others.get((key, None))
+        if undo.outcome == "ok":
+            others.setdefault((key, undo.receipt), undo)
+        return None if undo.keyless else earlier
+
+
+def _started_at(application: Application) -> int:
+    return application.first.position
 
 
 def key_expired(first: Attempt, later: Attempt) -> bool:

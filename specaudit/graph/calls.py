@@ -66,7 +66,7 @@ class Calls:
             self._graph.attempts.append(attempt)
             intent.calls.append(attempt)
             if line.intent is None and outcome == "ok":
-                self._intents.saw_ok(attempt)
+                self._intents.count_ok(attempt, 1)
         return attempt
 
     def defer(self, position: int, line: events.Defer, actor: Branch) -> Deferral:
@@ -112,12 +112,10 @@ class Calls:
             rank = (attempt.branch is actor, attempt.position)
             sent = attempt if rank > (undo.branch is actor, undo.position) else undo
         if isinstance(sent, Attempt):
-            if line.outcome != "ok":
-                sent.ok_at = NEVER
-            elif sent.ok_at == NEVER:
+            if line.outcome == "ok" and sent.ok_at == NEVER:
                 sent.ok_at = position
-                if sent.label is None:
-                    self._intents.saw_ok(sent)
+            if sent.label is None:
+                self._intents.count_ok(sent, (line.outcome == "ok") - (sent.outcome == "ok"))
         sent.outcome = line.outcome
         if line.receipt:
             sent.receipt = line.receipt

@@ -52,11 +52,23 @@ def was_cancelled(application: Application, *, even_in_vain: bool = False) -> bo
 def taken_from_keepers(graph: Graph) -> Iterator[tuple[Application, Attempt, list[Undo]]]:
     """Applications that a kept branch relies on, its attempt, and the undos that hit them."""
     for application in graph.applications:
-        if application.undos is None or application.keeper is None:
+        if application.undos is None:
+            continue
+        keeper = application.keeper or _fenced_out(application)
+        if keeper is None:
             continue
         undos = [undo for undo in application.undos if undo.outcome != "failed"]
         if undos and not was_cancelled(application) and not _has_stand_in(application):
-            yield application, application.keeper, undos
+            yield application, keeper, undos
+
+
+def _fenced_out(application: Application) -> Attempt | None:
+    """A kept branch's attempt that failed against the tombstone of an undo."""
+    undo = application.undone_by
+    if undo is None or undo.position > application.last.position or undo.manual or not undo.fenced:
+        return None
+    later = (a for a in application.attempts if a.position > undo.position)
+    return next((attempt for attempt in later if not attempt.branch.lost), None)
 
 
 def _has_stand_in(application: Application) -> bool:

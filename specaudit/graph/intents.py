@@ -16,7 +16,7 @@ class _Repeats(Struct):
 
     intent: Intent
     count: int = 0
-    seen_ok: bool = False
+    oks: int = 0  # attempts of `intent` that are known to have ended ok
     by_key: dict[str, Intent] | None = None
 
 
@@ -61,12 +61,12 @@ class Intents:
             return self._unlabelled(scope, declaration.name, args, 0)
         return self._counted(actor, scope, declaration.name, args, line.key or None)
 
-    def saw_ok(self, attempt: Attempt) -> None:
-        """Note that an attempt with no `intent` ended ok, so that an equal call is a new intent."""
+    def count_ok(self, attempt: Attempt, change: int) -> None:
+        """An attempt with no `intent` became ok (1), or is no longer (-1)."""
         call = attempt.branch, attempt.intent.scope, attempt.declaration.name, attempt.args
         repeats = self._repeats.get(call)
         if repeats is not None and repeats.intent is attempt.intent:
-            repeats.seen_ok = True
+            repeats.oks += change
 
     def _unlabelled(self, scope: Scope, effect: str, args: bytes | None, turn: int) -> Intent:
         name = scope, effect, args, turn
@@ -86,9 +86,9 @@ class Intents:
             self._repeats[actor, scope, effect, args] = repeats
         elif repeats.by_key and key in repeats.by_key:
             return repeats.by_key[key]
-        elif repeats.seen_ok:
+        elif repeats.oks:
             repeats.count += 1
-            repeats.seen_ok = False
+            repeats.oks = 0
             repeats.intent = self._unlabelled(scope, effect, args, repeats.count)
         if key is not None:
             if repeats.by_key is None:

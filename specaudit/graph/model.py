@@ -178,7 +178,7 @@ class Undo(Step):
 
     @property
     def keyless(self) -> bool:
-        return self.compensator is not None and self.compensator.keyless
+        return not self.manual and self.compensator is not None and self.compensator.keyless
 
     def undoes(self, application: Application) -> bool:
         if self.outcome != "ok" or self.repeats is not None:

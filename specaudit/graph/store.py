@@ -162,10 +162,13 @@ class Store:
             if abs(start - then) < done - start:
                 spans = [(min(start, then), max(start, then)), (done, len(log))]
         touched = {_resource_of(item): None for low, high in spans for item in log[low:high]}
+        named = rollback.restored or {}  # a resource's own entry outranks its folder's
         for resource in touched:
-            self._restore(rollback, resource, resource.held_before(forked_at))
+            if named.get(resource.name) is None:
+                self._restore(rollback, resource, resource.held_before(forked_at))
         self._sort_into_folders()
-        self._last_reset[folder] = start, len(log)
+        if all(named.get(resource.name) is None for resource in touched):
+            self._last_reset[folder] = start, len(log)
 
     def _sort_into_folders(self) -> None:
         for item in self._unsorted:

@@ -1,6 +1,7 @@
 """An undo is registered, idempotent, run, and aimed at the right thing."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from specaudit.graph.effects import attempts_by_declaration, is_cancellation, taken_from_keepers
 from specaudit.graph.model import Application, Attempt, Graph, Step, Undo, differ, same
@@ -11,6 +12,8 @@ from specaudit.rules.rule import Family, Flaw
 family = Family(
     "compensation", "an undo is registered, idempotent, run, and aimed at the right thing"
 )
+
+_MOST_RIVALS = 64  # kinds of undo of one application that a later one is compared with
 
 
 @family.rule("hazard")
@@ -121,11 +124,15 @@ def double_compensation(graph: Graph) -> Iterator[Flaw]:
     for application in graph.applications:
         if application.undos is None or len(application.undos) == 1:
             continue
-        earlier: list[Undo] = []
+        earlier: dict[object, Undo] = {}  # one of each kind, since retries are all alike
         for undo in application.undos:
             if undo.outcome == "failed":
                 continue
-            rivals = (e for e in earlier if not _counts_as_one(e, undo, application))
+            rivals = (
+                e
+                for e in islice(earlier.values(), _MOST_RIVALS)
+                if not _counts_as_one(e, undo, application)
+            )
             if (rival := next(rivals, None)) is not None:
                 certain = (
                     differ(rival.receipt, undo.receipt) and rival.outcome == undo.outcome == "ok"
@@ -140,8 +147,7 @@ def double_compensation(graph: Graph) -> Iterator[Flaw]:
                     fix="give the undo one key, derived from the effect's, and keep it across "
                     "retries and across the branches that share the effect",
                 )
-            if not earlier or (earlier[-1].key, earlier[-1].receipt) != (undo.key, undo.receipt):
-                earlier.append(undo)
+            earlier.setdefault((undo.key, undo.receipt, _came_to_nothing(undo, application)), undo)
 
 
 @family.rule("harm")
@@ -199,7 +205,8 @@ def undone_winner(graph: Graph) -> Iterator[Flaw]:
     """An undo takes away what a kept branch relies on.
 
     Branches that share a key share one application, and a loser's clean-up takes it from the
-    winner, whether the winner asked before the undo or was handed the dead application after it.
+    winner, whether the winner asked before the undo, was handed the dead application after it, or
+    was refused by the undo's fence.
     It is not reported if the winner holds another application of that intent, or if a kept branch
     cancelled it on purpose.
 
@@ -228,7 +235,11 @@ def undone_winner(graph: Graph) -> Iterator[Flaw]:
             holder = last if last.position > undo.position else keeper
             certain = application.confirmed and undo.undoes(application) and holder.branch.survivor
             undoer, victim = who(undo.branch, holder.branch), who(holder.branch, undo.branch)
-            if holder.position > undo.position:
+            if holder.outcome == "failed" and holder.position > undo.position:
+                certain = False
+                story = f"{victim}'s {what(holder)} failed, and may have been refused because {undoer} had undone it"
+                fix = "after an undo, ask again under a new generation of the key"
+            elif holder.position > undo.position:
                 story = (
                     f"{victim} {'was' if certain else 'may have been'} handed the {what(holder)} "
                     f"that {undoer} had already undone"
@@ -253,8 +264,12 @@ def undone_winner(graph: Graph) -> Iterator[Flaw]:
             )
 
 
+def _came_to_nothing(undo: Undo, application: Application) -> bool:
+    return undo.outcome == "ok" and not undo.undoes(application)
+
+
 def _counts_as_one(earlier: Undo, later: Undo, application: Application) -> bool:
-    if later.manual and earlier.outcome == "ok" and not earlier.undoes(application):
+    if later.manual and _came_to_nothing(earlier, application):
         return True  # a person finished what that undo failed to do
     if earlier.receipt is not None and later.receipt is not None:
         return earlier.receipt == later.receipt

@@ -172,7 +172,7 @@ def lost_update(graph: Graph) -> Iterator[Flaw]:
 
     Either two branches of one unit wrote the resource before either had won, and the later side
     had not read the earlier write by name; or the later writer, not the trunk, had last read the
-    resource before someone else's write. Writes of the same version do not count.
+    resource before someone else's write, or from a snapshot older than it. Writes of the same version do not count.
 
     Read again before writing, write with a compare-and-set on the version, or give each branch a
     resource of its own and combine them after the merge.
@@ -250,10 +250,21 @@ def _overwrites(resource: Resource) -> Iterator[tuple[Write, Write, list[Read], 
 
 def _is_stale(base: Read, earlier: Write, ancestry: Ancestry) -> bool:
     return (
-        base.position < earlier.position
+        (base.position < earlier.position or _saw_past(base, earlier))
         and not same(base.version, earlier.version)
         and not ancestry.descends(earlier.branch, base.branch)
     )
+
+
+def _saw_past(read: Read, write: Write) -> bool:
+    """Whether a later read, from a snapshot or a cache, saw what the write had replaced."""
+    resource = write.resource
+    held = resource.held_before(read.position)
+    if held is None or held.position < write.position:
+        return False  # the write was wiped, which is lost-write's to report
+    if read.source is None:
+        return same(read.version, resource.initial)
+    return read.source.position < write.position
 
 
 def _raced(earlier: Write, later: Write, between: list[Read], ancestry: Ancestry) -> bool:
