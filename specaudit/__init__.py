@@ -12,6 +12,22 @@ if TYPE_CHECKING:
     from specaudit.config import Config as Config
     from specaudit.errors import Problem as Problem
     from specaudit.errors import UsageError as UsageError
+    from specaudit.guard import Branch as Branch
+    from specaudit.guard import BranchLostError as BranchLostError
+    from specaudit.guard import Debt as Debt
+    from specaudit.guard import EffectSpec as EffectSpec
+    from specaudit.guard import JournalError as JournalError
+    from specaudit.guard import NotAppliedError as NotAppliedError
+    from specaudit.guard import OutcomeUnknownError as OutcomeUnknownError
+    from specaudit.guard import OwedError as OwedError
+    from specaudit.guard import Request as Request
+    from specaudit.guard import SpeculationError as SpeculationError
+    from specaudit.guard import SpeculationGuard as SpeculationGuard
+    from specaudit.guard import SpeculationInvariantError as SpeculationInvariantError
+    from specaudit.guard import SpeculativeDivergenceError as SpeculativeDivergenceError
+    from specaudit.guard import Tainted as Tainted
+    from specaudit.guard import Ticket as Ticket
+    from specaudit.guard import Unit as Unit
     from specaudit.journal.events import EffectClass as EffectClass
     from specaudit.journal.writer import JournalWriter as JournalWriter
 else:
@@ -23,6 +39,22 @@ else:
         "Config": "config",
         "Problem": "errors",
         "UsageError": "errors",
+        "Branch": "guard",
+        "BranchLostError": "guard",
+        "Debt": "guard",
+        "EffectSpec": "guard",
+        "JournalError": "guard",
+        "NotAppliedError": "guard",
+        "OutcomeUnknownError": "guard",
+        "OwedError": "guard",
+        "Request": "guard",
+        "SpeculationError": "guard",
+        "SpeculationGuard": "guard",
+        "SpeculationInvariantError": "guard",
+        "SpeculativeDivergenceError": "guard",
+        "Tainted": "guard",
+        "Ticket": "guard",
+        "Unit": "guard",
         "EffectClass": "journal.events",
         "JournalWriter": "journal.writer",
         "record": "recorder",

@@ -57,6 +57,8 @@ class JournalWriter:
     it outlives a power cut and not just the process.
     """
 
+    _pid: int  # of the process that opened the file
+
     def __init__(self, path: str | os.PathLike[str], *, sync: bool = False) -> None:
         self.path = Path(path)
         if self.path.suffix.lower() in (".gz", ".zst"):
@@ -223,8 +225,8 @@ class JournalWriter:
         """Anything else worth a place on the timeline."""
         self._add("note", common, text=text)
 
-    def append(self, lines: bytes) -> None:
-        """Add lines that are already JSON, each with its newline, unchecked: all, or none."""
+    def append(self, lines: bytes) -> int:
+        """Add all or none of these lines of JSON, unchecked. Returns the offset of their end."""
         if self._pid != os.getpid() and not self._file.closed:
             self._open()  # a forked child shares its parent's file lock, and so excludes nobody
         with self._lock:
@@ -235,6 +237,7 @@ class JournalWriter:
                 self._append(lines)
             finally:
                 self._lock_file(False)
+            return self._end
 
     def flush_to_disk(self) -> None:
         """Wait until all that was written would outlive a power cut."""

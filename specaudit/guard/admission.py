@@ -1,0 +1,232 @@
+"""Whether a branch's call is refused, queued or sent."""
+
+from functools import partial
+from typing import Any
+
+from specaudit.graph.declarations import Declaration
+from specaudit.graph.model import Branch
+from specaudit.guard.books import Books
+from specaudit.guard.courier import Courier, MissError, Order, require_same_args, result_of
+from specaudit.guard.effects import FORGOTTEN, Request
+from specaudit.guard.errors import (
+    JournalError,
+    OutcomeUnknownError,
+    OwedError,
+    SpeculationInvariantError,
+)
+from specaudit.guard.ledger import Answer, Slot
+from specaudit.guard.lineage import ancestry, is_lost, outermost, require_alive, signature
+from specaudit.guard.scope import Scope, payload_name, scope_of_trunk_call
+from specaudit.guard.settlement import Settlement, debt_for, explain
+from specaudit.guard.state import Actor
+from specaudit.guard.steps import Invoke, Steps
+from specaudit.guard.values import cost_of, digest_args, freeze, key_of, name_of
+from specaudit.journal import events
+from specaudit.journal.events import EffectClass
+from specaudit.journal.writer import caller
+from specaudit.rules.phrases import who
+
+
+class Ticket:
+    """A call that the guard has admitted: made already, or queued until its branch has won."""
+
+    def __init__(self, order: Order | None, answer: Answer | None, result: Any = FORGOTTEN) -> None:
+        self._order = order
+        self._answer = answer
+        self._result = result
+
+    @property
+    def queued(self) -> bool:
+        """Whether it has yet to be sent."""
+        return self._order is not None and self._find_answer(self._order) is None
+
+    @property
+    def result(self) -> Any:
+        """What the effect's `send` returned."""
+        if (order := self._order) is None or self._result is not FORGOTTEN:
+            return self._result
+        call, name = f"{order.slot.effect} ({order.slot.intent})", who(order.branch)
+        if (answer := self._find_answer(order)) is None:
+            if is_lost(order.branch):
+                raise SpeculationInvariantError(f"{call} has no result: {name} lost with it queued")
+            raise SpeculationInvariantError(
+                f"{call} has no result yet: it is queued until {name} has won. A branch cannot "
+                "wait for it; read the result after the merge, or give the effect a compensator "
+                "so that it can go out at once"
+            )
+        self._result = result_of(order.scope, answer)
+        if self._result is FORGOTTEN:
+            raise SpeculationInvariantError(
+                f"{call} had been done before, so it was not sent again, and its result is no "
+                "longer kept"
+            )
+        return self._result
+
+    def _find_answer(self, order: Order) -> Answer | None:
+        if self._answer is None and not is_lost(order.branch) and not order.branch.in_doubt():
+            dispatch = order.scope.ledger.standing(order.slot)
+            if dispatch and not dispatch.undos and dispatch.opening.args == order.args:
+                self._answer = dispatch.answers.get(order.slot.intent)
+        return self._answer
+
+
+class Admission:
+    def __init__(self, books: Books, courier: Courier, settlement: Settlement) -> None:
+        self._books = books
+        self._courier = courier
+        self._settlement = settlement
+
+    def key_for(self, actor: Actor, effect: str, intent: str | int) -> str:
+        scope, _, _, slot = self._place(actor, effect, name_of(intent, "an intent"))
+        return scope.ledger.key(slot)
+
+    def admit(
+        self,
+        actor: Actor,
+        effect: str,
+        intent: str | int,
+        args: Any,
+        cost: float | None,
+        *,
+        defer: bool = False,
+    ) -> Steps[Ticket]:
+        books = self._books
+        effect, label = name_of(effect, "an effect's name"), name_of(intent, "an intent")
+        cost = cost_of(cost)
+        if books.registry.declaration(effect).pure:
+            return (yield from self._call_pure(actor, effect, label, args, cost))
+        frozen, digest = freeze(args, f"the args of {effect}"), digest_args(args, books.salt)
+
+        def enter() -> tuple[Order, bool]:
+            scope, branch, declaration, slot = self._place(actor, effect, label)
+            canonical = declaration.canonical(digest)
+            order = Order(
+                scope, branch, declaration, slot, digest, canonical, frozen, caller(), cost
+            )
+            return order, self._enter(order, defer)
+
+        order, queued = books.atomically(enter)
+        return Ticket(order, None if queued else (yield from self._send(order)))
+
+    def _place(
+        self, actor: Actor, effect: str, intent: str
+    ) -> tuple[Scope, Branch, Declaration, Slot]:
+        self._books.require_recovered()
+        declaration = self._books.registry.declaration(effect)
+        if actor is None:
+            scope = self._books.find(scope_of_trunk_call(effect, intent))
+            actor = scope, scope.trunk
+        scope, branch = actor
+        return scope, branch, declaration, scope.ledger.slot(branch, declaration, intent)
+
+    def _enter(self, order: Order, defer: bool) -> bool:
+        """Refuse the call, or queue it and return true, or make ready to send it."""
+        scope, branch = order.scope, order.branch
+        require_alive(branch)
+        speculative = branch.in_doubt()
+        if speculative:
+            _require_in_reach(order, defer)
+        queue = scope.ledger.queued.get(order.slot, {})
+        # Rivals may queue one intent in different words: only the winner's are sent.
+        for holder in ancestry(branch) if speculative else queue:
+            if holder in queue and not is_lost(holder):
+                require_same_args(queue[holder], branch, order.args)
+        if speculative and (defer or not _may_go_at_once(order)):
+            self._queue(order)
+            return True
+        if not speculative and queue and all(map(is_lost, queue)):
+            self._queue(order)  # or the journal would read as if a loser's queue were flushed
+        self._books.keep_open(scope)
+        scope.calls_under_way += 1
+        return False
+
+    def _queue(self, order: Order) -> None:
+        assert order.frozen is not None
+        self._books.keep(order.scope, payload_name(order.digest), order.frozen)
+        self._books.record(order.scope, events.Defer(**order.fields()))
+
+    def _send(self, order: Order) -> Steps[Answer]:
+        scope, answer = order.scope, None
+        try:
+            answer = yield from self._courier.deliver(order, insist=False)
+        except MissError as miss:
+            error = self._books.atomically(_error_for, order, miss)
+        else:
+            return answer
+        finally:
+            with self._books.lock:
+                scope.calls_under_way -= 1
+                if answer is None:
+                    scope.may_owe, scope.reported = True, False
+            if not (scope.undecided or self._books.stopped):
+                self._books.atomically(self._settlement.review, scope)
+        scope.reported = isinstance(error, OwedError) and not order.branch.in_doubt()
+        raise error
+
+    def _call_pure(
+        self, actor: Actor, effect: str, intent: str, args: Any, cost: float | None
+    ) -> Steps[Ticket]:
+        """No rule looks at a pure call, so it is neither shared, kept nor retried."""
+        books = self._books
+
+        def announce() -> str:
+            name = books.fresh_id("e")
+            line = events.Effect(effect=effect, intent=intent, id=name, outcome="unknown")
+            self.mention(actor, line, cost)
+            return name
+
+        name = books.atomically(announce)
+        request = Request(effect, intent, key_of(books.log.identity, name), args)
+        result = yield Invoke(books.registry.spec(effect).send, request)
+        books.atomically(partial(books.log.append, events.Result(of=name, outcome="ok")))
+        return Ticket(None, None, result)
+
+    def mention(self, actor: Actor, line: events.Effect | events.Note, cost: float | None) -> None:
+        """Write a line that changes nothing, but is part of what a branch's work has cost."""
+        line.at, line.cost = caller(), cost
+        if actor is not None:
+            scope, branch = actor
+            require_alive(branch)
+            if branch.in_doubt():
+                line.unit, line.branch = signature(branch).values()
+                self._books.record(scope, line)
+                return
+        self._books.log.append(line)
+
+
+def _require_in_reach(order: Order, defer: bool) -> None:
+    name, effect = who(order.branch), order.slot.effect
+    if order.declaration.effect_class is EffectClass.IRREVERSIBLE:
+        if defer:
+            return
+        raise SpeculationInvariantError(
+            f"{name} cannot send {effect} while it may still lose, because it is irreversible; "
+            f"defer it with branch.defer({effect!r}, ...), and it is sent once {name} has won"
+        )
+    for branch in ancestry(order.branch):
+        contest = order.scope.contest_of(branch)
+        if contest.reach is not None and effect not in contest.reach:
+            raise SpeculationInvariantError(
+                f"{name} cannot call {effect}, which is not in the reach of {contest.name}"
+            )
+
+
+def _may_go_at_once(order: Order) -> bool:
+    declaration = order.declaration
+    if declaration.safely_undone:
+        return True
+    # Only the outermost fork can speak for all: an inner one may lose as a whole.
+    wanted = order.scope.contest_of(outermost(order.branch)).wanted_by_all
+    return declaration.idempotent and not wanted.isdisjoint([declaration.name, order.slot[1:]])
+
+
+def _error_for(order: Order, miss: MissError) -> Exception:
+    """The service's own error where nothing happened, else one that says what is in doubt."""
+    dispatch = order.scope.ledger.standing(order.slot, order.args)
+    if dispatch is None or (miss.refused and dispatch.answers and not dispatch.unwanted):
+        return miss.error or JournalError(str(miss))
+    in_the_way = bool(dispatch.undos) or dispatch.first.args != order.args
+    debt = explain(debt_for(order.scope, dispatch, unwanted=in_the_way), miss)
+    error = (OwedError if in_the_way else OutcomeUnknownError)([debt])
+    error.__cause__ = miss.error
+    return error

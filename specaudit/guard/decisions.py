@@ -1,0 +1,303 @@
+"""The life of a unit: forking it, rolling its branches back, and merging it."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple, TypeVar, cast
+
+from specaudit.graph.model import Attempt, Branch, Call, Fork
+from specaudit.guard.books import Books
+from specaudit.guard.courier import require_same_args
+from specaudit.guard.divergence import Cause, diverging, with_work
+from specaudit.guard.errors import (
+    JournalError,
+    SpeculationInvariantError,
+    SpeculativeDivergenceError,
+)
+from specaudit.guard.lineage import is_lost, outermost, require_alive, unit_name
+from specaudit.guard.scope import NESTING, TRUNK, Contest, Scope
+from specaudit.guard.settlement import Settlement
+from specaudit.guard.state import Actor, SharedState
+from specaudit.guard.steps import Steps
+from specaudit.guard.values import name_of
+from specaudit.journal import events
+from specaudit.journal.writer import caller
+from specaudit.rules.phrases import clip, series, who
+
+MAX_ROUNDS = 10  # of re-deriving, against other scopes that keep merging first
+
+Item = TypeVar("Item")
+Names = Iterable[str | int] | int
+Wanted = Iterable[str | tuple[str, str | int]]
+
+
+class Seat(NamedTuple):
+    """A unit, and the scope that it lies in."""
+
+    scope: Scope
+    contest: Contest
+
+
+class Decisions:
+    def __init__(self, books: Books, state: SharedState, settlement: Settlement) -> None:
+        self._books = books
+        self._state = state
+        self._settlement = settlement
+
+    def fork(
+        self,
+        parent: Actor,
+        unit: str | int,
+        branches: Names,
+        reach: Iterable[str] | None,
+        wanted_by_all: Wanted,
+    ) -> Seat:
+        self._books.require_recovered()
+        name, names = _unit_or_branch(unit, "a unit's name"), _branch_names(branches)
+        reachable = None if reach is None else frozenset(self._reach(_listed(reach)))
+        wanted = frozenset(self._wanted(each) for each in _listed(wanted_by_all))
+        if parent is not None:
+            require_alive(parent[1])
+        if parent is not None and parent[1].in_doubt():
+            scope, forker = parent
+            name = NESTING.join([str(unit_name(forker)), forker.name, name])
+            earlier = scope.contests.get(name)
+            winners = earlier.winners if earlier and earlier.parent is forker else None
+            _require_unmerged(name, [winner.name for winner in winners or ()])
+        else:
+            _require_unmerged(name, self._books.winners(name))
+            scope = self._books.find(name)
+            earlier, forker = scope.top, scope.trunk
+        if earlier is not None and earlier.open:
+            raise SpeculationInvariantError(
+                f"the unit {name} is already open; unit.add(name) gives it another branch"
+            )
+        self._record_fork(scope, name, forker, names, reachable)
+        contest = scope.contests[name]
+        contest.reach, contest.wanted_by_all = reachable, wanted
+        return Seat(scope, contest)
+
+    def add(self, seat: Seat, name: str | int) -> Branch:
+        """Another branch. One that has the name already is rolled back."""
+        scope, contest = seat
+        name = _unit_or_branch(name, "a branch's name")
+        _require_open(contest)
+        if name in contest.branches:
+            self._state.roll_back(scope, contest.branches[name])
+        return self._record_fork(scope, contest.name, contest.parent, [name], contest.reach)[0]
+
+    def roll_back(self, seat: Seat, branch: Branch) -> Steps[None]:
+        scope, contest = seat
+
+        def discard() -> None:
+            if is_lost(branch):
+                return
+            if branch.won is not None:
+                raise SpeculationInvariantError(
+                    f"{who(branch)} has won {contest.name}, so it cannot be rolled back"
+                )
+            self._state.roll_back(scope, branch)
+            if not (contest.branches or contest.merging):
+                self.conclude(seat, [])
+
+        self._books.atomically(discard)
+        yield from self._settlement.pay([scope])
+
+    def abort(self, seat: Seat) -> Steps[None]:
+        def discard_all() -> None:
+            _require_unmerged(seat.contest.name, [b.name for b in seat.contest.winners or ()])
+            if seat.contest.open:
+                self.conclude(seat, [])
+
+        self._books.atomically(discard_all)
+        yield from self._settlement.pay([seat.scope])
+
+    def merge(
+        self, seat: Seat, winners: list[Branch], rederive: Callable[[Branch], Steps[None]] | None
+    ) -> Steps[None]:
+        """Keep the winners once none is tainted, then pay what that decision owes."""
+        books, contest = self._books, seat.contest
+        if books.atomically(self._begin_merge, contest, winners):
+            try:
+                yield from self._converge(seat, {each.name: each for each in winners}, rederive)
+            finally:
+                contest.merging = False
+        yield from self._settlement.pay([seat.scope])
+
+    def conclude(self, seat: Seat, winners: list[Branch]) -> None:
+        """The line comes first: from then on, a crash cannot change who won."""
+        names = [winner.name for winner in winners]
+        line = events.Merge(unit=seat.contest.name, winners=names, at=caller())
+        self._books.record(seat.scope, line)
+        self.clear_up(seat)
+
+    def clear_up(self, seat: Seat) -> None:
+        """Bring the shared state into line with a merge."""
+        scope, contest = seat
+        for branch in reversed([*contest.branches.values()]):
+            if branch.won is None:
+                self._state.roll_back(scope, branch)
+        self._state.keep(scope, contest.winners or [], contest.parent)
+
+    def _begin_merge(self, contest: Contest, winners: list[Branch]) -> bool:
+        """Whether there is a decision to make. The same one again only retries what is owed."""
+        if contest.winners and set(contest.winners) == set(winners):
+            require_alive(contest.parent)
+            return False
+        _require_open(contest)
+        if contest.merging:
+            raise SpeculationInvariantError(f"{contest.name} is already being merged")
+        contest.merging = True
+        return True
+
+    def _converge(
+        self,
+        seat: Seat,
+        winners: dict[str, Branch],
+        rederive: Callable[[Branch], Steps[None]] | None,
+    ) -> Steps[None]:
+        books, rounds = self._books, 0
+        redone: set[str] = set()
+
+        def merge_or_clear() -> list[str]:
+            causes = self._obstacles(seat, winners)
+            if not causes:
+                self.conclude(seat, [*winners.values()])
+            elif advice := _no_use_trying(causes, redone, rounds, rederive is not None):
+                tainted = with_work(*seat, causes)
+                raise SpeculativeDivergenceError(seat.contest.name, tainted, advice)
+            else:
+                for name, branch in reversed([*seat.contest.branches.items()]):
+                    if name in causes or name not in winners:
+                        self._state.roll_back(seat.scope, branch)
+            return [*causes]
+
+        while tainted := books.atomically(merge_or_clear):
+            assert rederive is not None
+            rounds += 1
+            redone.update(tainted)
+            for name in tainted:
+                branch = winners[name] = books.atomically(self.add, seat, name)
+                try:
+                    yield from rederive(branch)
+                except BaseException:
+                    with suppress(JournalError):
+                        books.atomically(self._discard_unfinished, seat.scope, branch)
+                    raise
+
+    def _discard_unfinished(self, scope: Scope, branch: Branch) -> None:
+        if not is_lost(branch):
+            self._state.roll_back(scope, branch)
+
+    def _obstacles(self, seat: Seat, winners: dict[str, Branch]) -> dict[str, Cause]:
+        scope, contest = seat
+        overtaken = {}
+        for name, winner in winners.items():
+            require_alive(winner)
+            for nested in scope.open_under(winner):
+                raise SpeculationInvariantError(
+                    f"{name} cannot win while its own unit {nested.name} is undecided"
+                )
+            if contest is scope.top and (clashes := [*self._state.overtaken(winner)]):
+                reason = f"{series(clashes)} was also written from outside {clip(scope.name)}"
+                overtaken[name] = Cause(reason)
+        causes = diverging(contest, [*winners], overtaken)
+        if contest is scope.top and not causes:
+            _require_one_request_each(scope, set(winners.values()))
+        return causes
+
+    def _record_fork(
+        self,
+        scope: Scope,
+        unit: str,
+        parent: Branch,
+        names: list[str],
+        reach: frozenset[str] | None,
+    ) -> list[Branch]:
+        line = events.Fork(
+            unit=unit,
+            branches=names,
+            parent=parent.name if parent.unit else None,
+            parent_unit=unit_name(parent),
+            reach=self._books.registry.safe_to_reach() if reach is None else sorted(reach),
+            at=caller(),
+        )
+        fork = self._books.record(scope, line)
+        assert isinstance(fork, Fork)
+        return fork.branches
+
+    def _reach(self, names: Iterable[str]) -> Iterable[str]:
+        for name in names:
+            if not self._books.registry.declaration(name).safe_to_reach:
+                raise SpeculationInvariantError(
+                    f"speculative branches must not reach {name}, which cannot be undone; leave "
+                    f"it out of reach, and let them queue it with branch.defer({name!r}, ...)"
+                )
+            yield name
+
+    def _wanted(self, wish: str | tuple[str, str | int]) -> str | tuple[str, str]:
+        name = wish if isinstance(wish, str) else wish[0]
+        declaration = self._books.registry.declaration(name)
+        if not declaration.idempotent or declaration.once_per == "branch":
+            raise SpeculationInvariantError(
+                f"{name} cannot be wanted_by_all: that takes an idempotent effect that is once "
+                "per unit"
+            )
+        return name if isinstance(wish, str) else (name, name_of(wish[1], "an intent"))
+
+
+def _no_use_trying(causes: dict[str, Cause], redone: set[str], rounds: int, able: bool) -> str:
+    if not able:
+        return "pass rederive=function to rollback_and_merge, or choose other winners"
+    if any(cause.clash and name in redone for name, cause in causes.items()):
+        return "re-deriving did not help: read a resource before writing it, or keep one winner"
+    return f"re-deriving did not end in {MAX_ROUNDS} rounds" if rounds == MAX_ROUNDS else ""
+
+
+def _require_open(contest: Contest) -> None:
+    require_alive(contest.parent)
+    _require_unmerged(contest.name, [winner.name for winner in contest.winners or ()])
+    if contest.winners is not None:
+        raise SpeculationInvariantError(
+            f"{contest.name} has ended with no winner; fork it again to have another try"
+        )
+
+
+def _require_unmerged(unit: str, winners: list[str]) -> None:
+    if winners:
+        raise SpeculationInvariantError(
+            f"the unit {unit} is already merged ({series(winners)} won), and a decision is made "
+            "once. Give new work a name of its own; after a restart, guard.winners(name) says "
+            "what is done"
+        )
+
+
+def _require_one_request_each(scope: Scope, winners: set[Branch]) -> None:
+    """Two winners must not have queued one intent in different words."""
+    for queue in scope.ledger.queued.values():
+        first: Call | None = None
+        for call in next(iter(queue.values())).intent.calls:
+            refused = isinstance(call, Attempt) and call.outcome == "failed"
+            if not (refused or is_lost(call.branch)) and outermost(call.branch) in winners:
+                first = first or call
+                require_same_args(first, call.branch, call.args)
+
+
+def _unit_or_branch(value: object, role: str) -> str:
+    name = name_of(value, role)
+    if NESTING in f" {name} " or name == TRUNK:
+        raise ValueError(f"{role} cannot be {TRUNK!r} or hold {NESTING!r}, which the guard uses")
+    return name
+
+
+def _branch_names(branches: Names) -> list[str]:
+    if isinstance(branches, str):
+        raise TypeError("branches must be a list of names, or how many there are")
+    given = range(1, branches + 1) if isinstance(branches, int) else branches
+    names = [_unit_or_branch(name, "a branch's name") for name in given]
+    if not names or len(set(names)) < len(names):
+        raise ValueError("a fork needs at least one branch, and a different name for each")
+    return names
+
+
+def _listed(items: Iterable[Item]) -> Iterable[Item]:
+    return cast(list[Item], [items]) if isinstance(items, str) else items

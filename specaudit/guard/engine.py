@@ -1,0 +1,128 @@
+"""The guard's parts, put together, and what concerns them all: opening, recovering, closing."""
+
+import os
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import Any
+
+from specaudit.graph.state import leaked_writes
+from specaudit.guard.admission import Admission
+from specaudit.guard.books import Books
+from specaudit.guard.courier import Courier, logger
+from specaudit.guard.decisions import Decisions, Seat
+from specaudit.guard.errors import Debt, JournalError, SpeculationInvariantError
+from specaudit.guard.scope import Scope
+from specaudit.guard.settlement import Settlement
+from specaudit.guard.state import SharedState
+from specaudit.guard.steps import Steps
+from specaudit.guard.stores import DirectoryStore, MappingStore, Store
+
+State = str | os.PathLike[str] | MutableMapping[str, Any] | None
+
+
+class Engine:
+    def __init__(
+        self, journal: Path, state: State, attempts: int, backoff: float, *, sync: bool
+    ) -> None:
+        books = self.books = Books(journal, sync=sync)
+        try:
+            store = self._open_store(state, sync)
+            self.state = SharedState(books, store)
+            self._catch_up(store)
+        except BaseException:
+            books.close()
+            raise
+        courier = Courier(books, attempts, backoff)
+        self.settlement = Settlement(books, self.state, courier)
+        self.admission = Admission(books, courier, self.settlement)
+        self.decisions = Decisions(books, self.state, self.settlement)
+
+    def recover(self) -> Steps[list[str]]:
+        books = self.books
+        abandoned = books.atomically(self._take_over)
+        yield from self.settlement.pay(books.atomically(self._decided))
+        return abandoned
+
+    def owed(self) -> list[Debt]:
+        self.books.require_recovered()
+        return [debt for scope in self._decided() for debt in self.settlement.debts(scope)]
+
+    def resolve(self, debt: Debt, happened: bool, result: Any) -> None:
+        self.books.require_recovered()
+        scopes = [scope for scope in self.books.scopes.values() if scope.title == debt.scope]
+        if not any(self.settlement.resolve(scope, debt, happened, result) for scope in scopes):
+            raise SpeculationInvariantError(
+                f"this is not owed now, or its unit is still undecided: {debt}"
+            )
+
+    def close(self) -> Steps[None]:
+        books = self.books
+        try:
+            if not (books.stopped or books.inherited):
+                yield from self.settlement.pay(books.atomically(self._abandon_open_units))
+        finally:
+            books.close()
+
+    def _decided(self) -> list[Scope]:
+        return [scope for scope in self.books.scopes.values() if not scope.undecided]
+
+    def _abandon_open_units(self) -> list[Scope]:
+        scopes = list(self.books.scopes.values())
+        for scope in scopes:
+            if scope.top and scope.undecided:
+                logger.warning("the guard is closing, so the open unit %s is aborted", scope.name)
+                self.decisions.conclude(Seat(scope, scope.top), [])
+                scope.reported = False
+        return [scope for scope in scopes if not scope.reported]
+
+    def _take_over(self) -> list[str]:
+        """Put the shared state right. Whoever was running an undecided unit is gone: it loses."""
+        books, scopes = self.books, self.books.inherited
+        originals = books.vault.originals() if scopes else {}
+        for scope in scopes:
+            self.state.resume(scope, originals)
+        abandoned = [scope.name for scope in scopes if scope.undecided]
+        for scope in scopes:
+            if scope.top and scope.undecided:
+                self.decisions.conclude(Seat(scope, scope.top), [])
+            elif scope.top:
+                self.decisions.clear_up(Seat(scope, scope.top))
+        for scope in scopes:
+            for write in [*leaked_writes(scope.builder.close())]:
+                self.state.confirm_restored(scope, write, known=write.resource.name in originals)
+        books.inherited = []
+        return abandoned
+
+    def _open_store(self, state: State, sync: bool) -> Store | None:
+        journal, vault = self.books.log.path, self.books.vault
+        store: Store | None
+        if isinstance(state, str | os.PathLike):
+            store = DirectoryStore(Path(state), journal, vault, sync=sync)
+            # Either will do, so that a journal can move with its directory or without it.
+            places = [str(store.root), os.path.relpath(store.root, journal.parent)]
+        elif state is None:
+            store, places = None, ["no state"] * 2
+        elif hasattr(state, "__setitem__") and hasattr(state, "__contains__"):
+            store, places = MappingStore(state), ["a mapping"] * 2
+        else:
+            raise TypeError(f"state must be a directory or a mutable mapping, not {type(state)}")
+        facts = dict(zip(("state", "state from journal"), map(os.fsencode, places), strict=True))
+        if vault.originals() and all(vault.fact(name) != facts[name] for name in facts):
+            raise JournalError(
+                f"{journal} has writes to take back in {os.fsdecode(vault.fact('state'))}; "
+                f"open it with that state, not {places[0]}"
+            )
+        for name, place in facts.items():
+            vault.set_fact(name, place)
+        return store
+
+    def _catch_up(self, store: Store | None) -> None:
+        """Index the trunk's writes that the journal has and the vault has not."""
+        books = self.books
+        originals = books.vault.originals()
+        for position, line in books.unindexed:
+            self.state.index(line.resource, str(line.version), position)
+            if store and line.resource in originals and position == books.log.last_line():
+                books.vault.keep_original(line.resource, store.get(line.resource))
+        books.unindexed.clear()
+        books.vault.commit()

@@ -1,0 +1,106 @@
+"""What the guard raises, and what its errors carry. No message shows the value of an arg."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+class SpeculationError(Exception):
+    """The base of every error that the guard raises."""
+
+
+class SpeculationInvariantError(SpeculationError):
+    """The request would break an invariant, so nothing was sent, written or merged."""
+
+
+class BranchLostError(SpeculationInvariantError):
+    """A branch that has lost tried to act."""
+
+
+class JournalError(SpeculationError):
+    """The guard cannot keep its journal, so it does nothing."""
+
+
+class NotAppliedError(Exception):
+    """Raise this from an effect's `send` where the service certainly did nothing."""
+
+
+@dataclass(frozen=True)
+class Tainted:
+    """A would-be winner whose work rests on something that is not being kept."""
+
+    branch: str
+    reason: str
+    lines: int = 0
+    seconds: float | None = None
+    cost: float | None = None
+
+    def __str__(self) -> str:
+        work = f"{self.lines:,} line{'s' * (self.lines != 1)}"
+        work += "" if self.seconds is None else f", {self.seconds:,.1f} s"
+        work += "" if self.cost is None else f", cost {self.cost:,.10g}"
+        return f"{self.branch} ({work}): {self.reason}"
+
+
+class SpeculativeDivergenceError(SpeculationError):
+    """The winners must be derived again. Nothing was merged."""
+
+    def __init__(self, unit: str, tainted: list[Tainted], advice: str) -> None:
+        super().__init__(unit, tainted, advice)
+        self.unit = unit
+        self.tainted = tainted
+
+    def __str__(self) -> str:
+        heading = f"{self.unit} was not merged, because these must be re-derived:"
+        return _listing(heading, self.tainted, self.args[2])
+
+
+@dataclass(frozen=True)
+class Debt:
+    """Something that the guard could not finish.
+
+    `settle`: nobody knows whether the call happened. `undo`: a loser's call stands. `send`: a
+    winner's queued call has not gone out. `restore`: a resource holds a loser's write.
+    """
+
+    action: Literal["settle", "undo", "send", "restore"]
+    scope: str
+    effect: str | None = None
+    intent: str | None = None
+    key: str | None = None
+    resource: str | None = None
+    reason: str = field(default="", compare=False)
+    error: BaseException | None = field(default=None, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        subject = self.resource or f"{self.effect} ({self.intent}), key {self.key},"
+        return f"{self.action} {subject} in {self.scope}: {self.reason}"
+
+
+class OwedError(SpeculationError):
+    """The decision stands, but some of what follows from it could not be done."""
+
+    def __init__(self, debts: list[Debt]) -> None:
+        super().__init__(debts)
+        self.debts = debts
+
+    def __str__(self) -> str:
+        advice = "guard.recover() tries again; guard.resolve(debt, happened=...) records a fact"
+        return _listing("this is still owed:", self.debts, advice)
+
+
+class OutcomeUnknownError(OwedError):
+    """A call may or may not have happened. It keeps its key, and is settled later."""
+
+    def __str__(self) -> str:
+        debt = self.debts[0]
+        return f"{debt.effect} ({debt.intent}), key {debt.key}, may have happened: {debt.reason}"
+
+
+_LISTED = 20
+
+
+def _listing(heading: str, items: list[Tainted] | list[Debt], advice: str) -> str:
+    lines = [f"  {item}" for item in items[:_LISTED]]
+    if len(items) > _LISTED:
+        lines.append(f"  and {len(items) - _LISTED:,} more")
+    return "\n".join([heading, *lines, advice])

@@ -1,0 +1,154 @@
+"""`SpeculationGuard`."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from specaudit.guard.admission import Ticket
+from specaudit.guard.effects import EffectSpec
+from specaudit.guard.engine import Engine, State
+from specaudit.guard.errors import Debt, SpeculationInvariantError
+from specaudit.guard.handles import Agent, Branch, Work, yield_to
+from specaudit.guard.steps import Steps, run, run_async
+from specaudit.guard.values import name_of
+
+
+class SpeculationGuard(Agent):
+    """Refuses at run time what the auditor would report afterwards, and journals as it goes.
+
+    Its own `call`, `read`, `write` and `fork` act for the trunk. `state` is the directory or
+    mapping that branches share. A call that is safe to repeat gets `attempts` tries, the first
+    `backoff` seconds apart and each later one twice as long. Without `sync`, the journal outlives
+    the process but not a power cut.
+    """
+
+    def __init__(
+        self,
+        journal: str | os.PathLike[str],
+        state: State = None,
+        *,
+        attempts: int = 3,
+        backoff: float = 0.1,
+        sync: bool = True,
+    ) -> None:
+        if attempts < 1 or not backoff >= 0:
+            raise ValueError("attempts must be at least 1, and backoff at least 0")
+        self.path = Path(journal)
+        super().__init__(Engine(self.path.resolve(), state, attempts, backoff, sync=sync), None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        run(yield_to(error, self._engine.close()))
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        await run_async(yield_to(error, self._engine.close()))
+
+    def register_effect(self, spec: EffectSpec) -> None:
+        """Declare an effect. A compensable one needs an idempotent compensator."""
+        if not isinstance(spec, EffectSpec):
+            raise TypeError("register_effect takes an EffectSpec(name, effect_class, send)")
+        books = self._engine.books
+        books.atomically(books.registry.register, spec)
+
+    def key_for(self, branch: Branch | None, effect: str, intent: str | int) -> str:
+        """The key that this intent is sent under: the same for every branch of the scope."""
+        engine = self._engine
+        actor = self._agent(branch)._actor
+        return engine.books.atomically(engine.admission.key_for, actor, effect, intent)
+
+    def admit_effect(
+        self,
+        branch: Branch | None,
+        effect: str,
+        intent: str | int,
+        args: Any = None,
+        *,
+        cost: float | None = None,
+    ) -> Ticket:
+        """Send, queue or refuse a call of a branch, or of the trunk. The same as `branch.call`."""
+        return self._agent(branch).call(effect, intent, args, cost=cost)
+
+    def rollback_branch(self, branch: Branch) -> None:
+        """Discard a branch and restore its writes. Its effects are undone after the merge."""
+        run(self._own(branch)._roll_back())
+
+    async def rollback_branch_async(self, branch: Branch) -> None:
+        await run_async(self._own(branch)._roll_back())
+
+    def commit(self, *winners: Branch) -> list[Branch]:
+        """Keep these branches as they are: undo the others' work, and flush the winners' queue."""
+        return self.rollback_and_merge(*winners)
+
+    async def commit_async(self, *winners: Branch) -> list[Branch]:
+        return await self.rollback_and_merge_async(*winners)
+
+    def rollback_and_merge(self, *winners: Branch, rederive: Work | None = None) -> list[Branch]:
+        """As `commit`, but a winner that saw a loser's write is first run again by `rederive`.
+
+        Returns the winners as merged: a re-derived one is a new `Branch`, with a new `result`.
+        """
+        return run(self._merge(winners, rederive))
+
+    async def rollback_and_merge_async(
+        self, *winners: Branch, rederive: Work | None = None
+    ) -> list[Branch]:
+        return await run_async(self._merge(winners, rederive))
+
+    def recover(self) -> list[str]:
+        """Finish what is owed, or raise `OwedError` for what is left once all else is done.
+
+        A unit that an earlier run left undecided is aborted. Returns the names of those.
+        """
+        return run(self._engine.recover())
+
+    async def recover_async(self) -> list[str]:
+        return await run_async(self._engine.recover())
+
+    def winners(self, unit: str | int) -> list[str]:
+        """Who won an outermost unit, in this run or an earlier one. Empty if nobody has."""
+        books = self._engine.books
+        return books.atomically(books.winners, name_of(unit, "a unit's name"))
+
+    def owed(self) -> list[Debt]:
+        """What decided units and the trunk still owe."""
+        return self._engine.books.atomically(self._engine.owed)
+
+    def resolve(self, debt: Debt, *, happened: bool, result: Any = None) -> None:
+        """Record that what a debt names has happened, even by hand, or certainly has not.
+
+        `result` stands in for what the effect's `send` would have returned.
+        """
+        self._engine.books.atomically(self._engine.resolve, debt, happened, result)
+
+    def close(self) -> None:
+        """Abort any unit that is still open, and release the journal."""
+        run(self._engine.close())
+
+    async def close_async(self) -> None:
+        await run_async(self._engine.close())
+
+    def _agent(self, branch: Branch | None) -> Agent:
+        return self if branch is None else self._own(branch)
+
+    def _own(self, branch: Branch) -> Branch:
+        if not isinstance(branch, Branch):
+            given = type(branch).__name__
+            raise TypeError(f"expected a Branch, such as unit['A'] or *branches, not {given}")
+        if branch._engine is not self._engine:
+            raise SpeculationInvariantError(f"{branch!r} belongs to another guard")
+        return branch
+
+    def _merge(self, winners: tuple[Branch, ...], rederive: Work | None) -> Steps[list[Branch]]:
+        units = {self._own(winner).unit for winner in winners}
+        if len(units) != 1:
+            raise SpeculationInvariantError(
+                "name one or more winners, all of one unit; unit.abort() keeps none"
+            )
+        if rederive is not None and not callable(rederive):
+            raise TypeError("rederive must be a function of one argument, the branch")
+        return units.pop()._merge(list(dict.fromkeys(winners)), rederive)

@@ -1,0 +1,50 @@
+"""Questions about a branch as it is now, which need no closing of the graph."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from specaudit.graph.model import Branch
+from specaudit.guard.errors import BranchLostError
+from specaudit.rules.phrases import who
+
+
+def ancestry(branch: Branch) -> Iterator[Branch]:
+    """The branch and those above it, innermost first, short of the trunk."""
+    while branch.parent is not None:
+        yield branch
+        branch = branch.parent
+
+
+def is_lost(branch: Branch | None) -> bool:
+    while branch is not None and branch.loss is None:
+        branch = branch.parent
+    return branch is not None
+
+
+def anchor(branch: Branch) -> Branch:
+    """The branch whose fate it shares: a nested winner's work is its parent's."""
+    while branch.won is not None and branch.parent is not None:
+        branch = branch.parent
+    return branch
+
+
+def outermost(branch: Branch) -> Branch:
+    *_, top = ancestry(branch)
+    return top
+
+
+def unit_name(branch: Branch) -> str | None:
+    return branch.unit.name if branch.unit else None
+
+
+def signature(branch: Branch) -> dict[str, Any]:
+    """The fields that say who made a line."""
+    return {"unit": unit_name(branch), "branch": branch.name if branch.unit else None}
+
+
+def require_alive(branch: Branch) -> None:
+    if is_lost(branch):
+        fate = "has lost" if branch.loss else "was lost with the branch that forked it"
+        raise BranchLostError(
+            f"{who(branch)} of {unit_name(branch)} {fate}, and can do nothing more"
+        )

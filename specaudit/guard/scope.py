@@ -1,0 +1,159 @@
+"""One outermost unit with all that is nested in it, or one call of the trunk: a graph's worth."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import msgspec
+
+from specaudit.graph import GraphBuilder
+from specaudit.graph.model import Attempt, Branch, Call, Deferral, Fork, Result, Step, Undo
+from specaudit.guard.ledger import Ledger
+from specaudit.guard.lineage import ancestry, anchor, is_lost, unit_name
+from specaudit.guard.registry import NO_POLICY, Registry
+from specaudit.journal import events
+
+TRUNK = "(trunk)"  # the `scope` of the trunk's calls
+NESTING = " > "  # between the parts of a nested unit's name
+_BEARS_ON_STATE = (events.Fork, events.Merge, events.Rollback, events.Read, events.Write)
+
+
+def scope_of_unit(unit: str) -> str:
+    return unit.partition(NESTING)[0]
+
+
+def scope_of_trunk_call(effect: str, intent: str) -> str:
+    return NESTING.join([TRUNK, msgspec.json.encode([effect, intent]).decode()])
+
+
+def payload_name(args: object) -> bytes:
+    """What the vault files a call's args under: their digest, as the journal has it."""
+    return msgspec.json.encode(args)
+
+
+@dataclass(eq=False)
+class Contest:
+    """A unit, from a fork to the merge that decides it."""
+
+    name: str
+    parent: Branch
+    branches: dict[str, Branch] = field(default_factory=dict)  # not rolled back
+    lines: list[tuple[int, events.Event]] = field(default_factory=list)  # that bear on state
+    winners: list[Branch] | None = None
+    reach: frozenset[str] | None = None
+    wanted_by_all: frozenset[str | tuple[str, str]] = frozenset()
+    merging: bool = False
+
+    @property
+    def open(self) -> bool:
+        return self.winners is None and not is_lost(self.parent)
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """The right to make the one call, for an intent, that may be in flight."""
+
+    thread: int
+    released: Future[None] | None = None  # made by the first to wait
+
+
+class Scope:
+    def __init__(self, name: str, registry: Registry) -> None:
+        self.name = name
+        self.title = scope_of_unit(name)
+        self.builder = GraphBuilder(NO_POLICY)
+        self.trunk = self.builder.graph.trunk
+        self.ledger = Ledger(self.title)
+        self.contests: dict[str, Contest] = {}  # the latest of each name
+        self.claims: dict[object, Claim] = {}
+        self.payloads: dict[bytes, bytes] = {}
+        self.args_of: dict[Call, object] = {}  # as the journal has them
+        self.stop = 0  # past the position of its last line
+        self.calls_under_way = 0
+        self.may_owe = False  # false where the plan is known to be empty, without asking it
+        self.reported = False  # the caller has been told what it owes
+        self._registry = registry
+        self._declared: dict[str, events.Register] = {}
+        self._open_under: dict[Branch, dict[str, Contest]] = {}
+
+    @property
+    def top(self) -> Contest | None:
+        return self.contests.get(self.name)
+
+    @property
+    def unit(self) -> str | None:
+        return None if self.top is None else self.name
+
+    @property
+    def undecided(self) -> bool:
+        return self.top is not None and self.top.winners is None
+
+    @property
+    def winners(self) -> list[str]:
+        return [branch.name for branch in (self.top and self.top.winners) or ()]
+
+    def contest_of(self, branch: Branch) -> Contest:
+        return self.contests[str(unit_name(branch))]
+
+    def open_under(self, branch: Branch) -> list[Contest]:
+        """The undecided units that a branch, or a nested winner of its, has forked."""
+        return list(self._open_under.get(branch, {}).values())
+
+    def is_latest(self, branch: Branch) -> bool:
+        """Whether a line with its name would still mean it."""
+        return self.builder.actor(unit_name(branch), branch.name) is branch
+
+    def add(self, position: int, event: events.Event) -> Step:
+        """Take in a line of the journal, as it is written or when it is read back."""
+        if isinstance(event, events.Effect | events.Defer):
+            self._declare(event.effect, position)
+        step = self.builder.add(position, event)
+        assert step is not None
+        self.stop = position + 1
+        if isinstance(event, _BEARS_ON_STATE):
+            self._add_to_contests(position, event, step)
+        elif isinstance(event, events.Effect | events.Defer) and isinstance(step, Call):
+            self._add_call(step, event.args)
+        elif isinstance(step, Undo):
+            self.ledger.update(step)
+        elif isinstance(step, Result) and (isinstance(step.of, Undo) or step.of in self.args_of):
+            self.ledger.update(step.of)
+        return step
+
+    def _declare(self, effect: str, position: int) -> None:
+        for line in self._registry.declared_before(effect, position):
+            if self._declared.get(line.effect) is not line:
+                self._declared[line.effect] = line
+                self.builder.add(position - 1, line)
+
+    def _add_call(self, call: Call, args: object) -> None:
+        if call.declaration.pure:
+            return
+        self.args_of[call] = args
+        if isinstance(call, Attempt):
+            self.ledger.add_attempt(call)
+        elif isinstance(call, Deferral):
+            self.ledger.add_deferral(call)
+
+    def _add_to_contests(self, position: int, event: events.Event, step: Step) -> None:
+        if isinstance(step, Fork):
+            self._join(step).lines.append((position, event))
+        elif isinstance(event, events.Merge):
+            contest = self.contests[event.unit]
+            contest.winners = [contest.branches[name] for name in event.winners]
+            self._open_under[anchor(contest.parent)].pop(contest.name)
+            contest.lines.clear()
+        elif isinstance(event, events.Rollback):
+            self.contest_of(step.branch).branches.pop(event.branch, None)
+        for branch in ancestry(step.branch):
+            if (contest := self.contest_of(branch)).winners is None:
+                contest.lines.append((position, event))
+
+    def _join(self, fork: Fork) -> Contest:
+        name = fork.unit.name
+        contest = self.contests.get(name)
+        if contest is None or not contest.open:
+            contest = self.contests[name] = Contest(name, fork.branch)
+            self._open_under.setdefault(anchor(fork.branch), {})[name] = contest
+        contest.branches.update((branch.name, branch) for branch in fork.branches)
+        self.may_owe, self.reported = True, False
+        return contest

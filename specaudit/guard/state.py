@@ -1,0 +1,325 @@
+"""Shared state: reads, writes, and taking a loser's writes back. All of it runs under the lock.
+
+A write goes to the vault, then to the store, then to the journal, so whatever a crash leaves in
+the store can be recognised and put right.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from specaudit.graph.model import Branch, Write
+from specaudit.guard.books import Books
+from specaudit.guard.errors import JournalError, SpeculationInvariantError
+from specaudit.guard.layers import Layer, Resource, Touch, position_of
+from specaudit.guard.lineage import ancestry, anchor, outermost, require_alive, signature
+from specaudit.guard.scope import Scope
+from specaudit.guard.stores import Store, Stored
+from specaudit.journal import events
+from specaudit.journal.writer import caller
+
+DELETE: Any = object()
+Actor = tuple[Scope, Branch] | None  # None is the trunk
+Footprint = dict[Resource, Touch]
+
+
+@dataclass
+class Leak:
+    """A resource that could not be put back."""
+
+    writer: Branch | None
+    error: Exception | None  # None: the guard no longer has what belongs there
+
+
+class SharedState:
+    def __init__(self, books: Books, store: Store | None) -> None:
+        self._books = books
+        self._vault = books.vault
+        self._store = store
+        self._resources: dict[str, Resource] = {}  # that an unfinished scope uses
+        self._used: dict[Scope, dict[str, Resource]] = defaultdict(dict)
+        self._footprints: dict[Branch, Footprint] = defaultdict(dict)
+        self.leaks: dict[Scope, dict[str, Leak]] = {}
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise SpeculationInvariantError(
+                "this guard has no shared state; make it with state=a directory or a mapping"
+            )
+        return self._store
+
+    def read(self, actor: Actor, name: object) -> tuple[str, Stored]:
+        actor = self._in_doubt(actor)
+        resource = self._use(actor, self.store.resource(name))
+        if actor is None:
+            resource.read_by_trunk, layer = True, resource.base
+            line = events.Read(resource=resource.name, version=layer.version, at=caller())
+            self._books.log.append(line)
+            return resource.name, layer.value
+        layer = resource.seen_by(actor[0])
+        own = self._own_layer(actor[1], resource)
+        # A sibling's write that changes nothing for the reader is nothing that it depends on.
+        self._log_read(*actor, resource, own if self.store.same(own.value, layer.value) else layer)
+        return resource.name, layer.value
+
+    def list(self, actor: Actor, folder: object) -> list[str]:
+        """A listing depends on the writes that made a name come or go, and is logged as those."""
+        actor = self._in_doubt(actor)
+        prefix = self.store.prefix(folder)
+        names = set(self.store.names(prefix))
+        for name, resource in self._resources.items():
+            if not (resource.in_vault and name.startswith(prefix)):
+                continue
+            if (name in names) != (resource.shown.value is not None):
+                self._observe(resource)
+            layer = resource.seen_by(actor and actor[0])
+            (names.discard if layer.value is None else names.add)(name)
+            if actor and (layer.value is None) != (
+                self._own_layer(actor[1], resource).value is None
+            ):
+                self._log_read(*actor, resource, layer)
+        return sorted(names)
+
+    def write(self, actor: Actor, name: object, content: Any) -> None:
+        actor = self._in_doubt(actor)
+        resource = self._use(actor, self.store.resource(name))
+        replacing = resource.seen_by(actor and actor[0]).value
+        value = None if content is DELETE else self.store.pack(content, replacing)
+        if actor is None:
+            stored = self.store.put(resource.name, value)
+            self._overwrite(resource, stored, informed=resource.read_by_trunk, at=caller())
+        else:
+            self._draft(*actor, resource, value)
+
+    def overtaken(self, branch: Branch) -> Iterator[str]:
+        """The resources over which an outermost branch clashes with what is outside its scope."""
+        for resource, touch in self._footprints.get(branch, {}).items():
+            if touch.layers:
+                self._observe(resource)
+            if touch.is_overtaken(resource):
+                yield resource.name
+
+    def roll_back(self, scope: Scope, branch: Branch) -> None:
+        """Take back the writes of a branch and of all under it, and no other."""
+        written: dict[Resource, None] = {}
+        pending = [branch]
+        while pending:
+            each = pending.pop()
+            pending += [b for contest in scope.open_under(each) for b in contest.branches.values()]
+            for resource, touch in self._footprints.pop(each, {}).items():
+                for layer in touch.layers:
+                    layer.vanished, written[resource] = True, None
+        # Deletions go first: a file cannot come back while a folder has its name.
+        ordered = sorted(written, key=lambda resource: resource.top().value is not None)
+        restored = [each for each in ordered if self._show_top(scope, each, branch)]
+        self._log_rollback(scope, branch, restored)
+
+    def keep(self, scope: Scope, winners: Iterable[Branch], parent: Branch) -> None:
+        """Pass the winners' writes to their parent or, if that is the trunk, make them final."""
+        merged = {} if parent is scope.trunk else self._footprints[anchor(parent)]
+        for winner in winners:
+            for resource, touch in self._footprints.pop(winner, {}).items():
+                merged.setdefault(resource, Touch()).absorb(touch)
+        if parent is scope.trunk:
+            for resource, touch in merged.items():
+                if touch.last is not None:
+                    self._make_final(resource, touch.last, informed=touch.read_in is not None)
+            for resource in [*self._used.get(scope, {}).values()]:
+                if not resource.strays or self._show_top(scope, resource, None):
+                    self._release(scope, resource)
+
+    def mend(self, scope: Scope, *, by_hand: str | None = None) -> None:
+        """Try again to put back what a rollback could not, or take a person's word for one."""
+        for name, leak in [*self.leaks.get(scope, {}).items()]:
+            resource = self._resources.get(name) or self._load(name, None)
+            if name == by_hand:
+                if name in self._resources:
+                    self._overwrite(resource, self.store.get(name), origin="put right by hand")
+            elif leak.error is None or not self._show_top(scope, resource, leak.writer):
+                continue
+            del self.leaks[scope][name]
+            if leak.writer is not None and scope.is_latest(leak.writer):
+                self._log_rollback(scope, leak.writer, [resource])
+            if not scope.undecided and scope in resource.stacks:
+                self._release(scope, resource)
+        if not self.leaks.get(scope):
+            self.leaks.pop(scope, None)
+
+    def resume(self, scope: Scope, originals: dict[str, Stored]) -> None:
+        """Pick up a scope's writes where an earlier guard left them."""
+        drafts = {(name, version): value for name, version, value in self._vault.drafts(scope.name)}
+        for (name, _), value in drafts.items():
+            if name not in self._resources:
+                resource = self._resources[name] = self._load(name, originals[name])
+                resource.in_vault = True
+                resource.strays.append(originals[name])
+            self._enlist(scope, self._resources[name]).strays.append(value)
+        for write in scope.builder.close().steps:
+            if not isinstance(write, Write):
+                continue
+            name, version = write.resource.name, str(write.version)
+            if (name, version) not in drafts:
+                if write.branch.survivor:
+                    self.index(name, version, write.position)
+            elif not any(branch.rollback for branch in ancestry(write.branch)):
+                layer = Layer(version, drafts[name, version], write.position)
+                self._resources[name].stacks[scope].append(layer)
+                self._touch(outermost(write.branch), self._resources[name]).add(layer)
+
+    def confirm_restored(self, scope: Scope, write: Write, *, known: bool) -> None:
+        """Account for a write that the journal, after recovery, still shows as leaked."""
+        name = write.resource.name
+        leaks = self.leaks.get(scope, {})
+        if name in leaks:
+            leaks[name].writer = write.branch
+        elif not known:
+            self.leaks.setdefault(scope, {})[name] = Leak(write.branch, None)
+        elif scope.is_latest(write.branch):
+            self._log_rollback(scope, write.branch, [self._load(name, None)])
+
+    def index(self, name: str, version: str, position: int) -> None:
+        if self._vault.version(name)[1] < position:
+            self._vault.set_version(name, version, position)
+
+    def _in_doubt(self, actor: Actor) -> Actor:
+        """A branch that has won for good reads and writes as the trunk."""
+        self._books.require_recovered()
+        if actor is None:
+            return None
+        require_alive(actor[1])
+        return actor if actor[1].in_doubt() else None
+
+    def _use(self, actor: Actor, name: str) -> Resource:
+        if resource := self._resources.get(name):
+            self._observe(resource)
+        else:
+            resource = self._load(name, self.store.get(name))
+        return resource if actor is None else self._enlist(actor[0], resource)
+
+    def _load(self, name: str, value: Stored) -> Resource:
+        version, position = self._vault.version(name)
+        base = Layer(version, value, position)
+        return Resource(name, base, base)
+
+    def _enlist(self, scope: Scope, resource: Resource) -> Resource:
+        self._resources[resource.name] = self._used[scope][resource.name] = resource
+        resource.stacks.setdefault(scope, [])
+        return resource
+
+    def _release(self, scope: Scope, resource: Resource) -> None:
+        if resource.name in self.leaks.get(scope, ()):
+            return
+        del resource.stacks[scope], self._used[scope][resource.name]
+        if not self._used[scope]:
+            del self._used[scope]
+        if resource.in_vault:
+            self._vault.drop_drafts(scope.name, resource.name)
+        if not resource.stacks:
+            del self._resources[resource.name]
+            if resource.in_vault:
+                self._vault.drop_original(resource.name)
+
+    def _touch(self, branch: Branch, resource: Resource) -> Touch:
+        footprint = self._footprints[branch]
+        return footprint.get(resource) or footprint.setdefault(resource, Touch())
+
+    def _own_layer(self, branch: Branch, resource: Resource) -> Layer:
+        """What the branch would see if it had no siblings."""
+        touches = (self._footprints.get(each, {}).get(resource) for each in ancestry(branch))
+        own = [touch.last for touch in touches if touch and touch.last]
+        return max([resource.base, *own], key=position_of)
+
+    def _log_read(self, scope: Scope, branch: Branch, resource: Resource, layer: Layer) -> None:
+        touch = self._touch(anchor(branch), resource)
+        if touch.read_in is None or not touch.layers:
+            touch.read_in = resource.epoch
+        touch.untraceable |= layer.shared and layer.turn != resource.turn
+        name, version = resource.name, layer.version
+        line = events.Read(resource=name, version=version, at=caller(), **signature(branch))
+        self._books.record(scope, line)
+
+    def _log_rollback(self, scope: Scope, branch: Branch, restored: Iterable[Resource]) -> None:
+        versions: dict[str, str | None] = {each.name: each.top().version for each in restored}
+        self._books.record(scope, events.Rollback(restored=versions, **signature(branch)))
+
+    def _draft(self, scope: Scope, branch: Branch, resource: Resource, value: Stored) -> None:
+        name, below = resource.name, resource.seen_by(scope)
+        touch = self._touch(anchor(branch), resource)
+        # Equal values that nobody derived from an earlier one are one version, and do not clash.
+        repeats = (
+            below is resource.shown
+            and below not in (resource.base, touch.last)
+            and below.turn == resource.turn
+            and touch.read_in is None
+            and self.store.same(below.value, value)
+        )
+        version = below.version if repeats else self._books.fresh_id("v")
+        if not resource.in_vault:
+            resource.in_vault = True
+            self._vault.keep_original(name, resource.base.value)
+        self._vault.keep_draft(scope.name, name, version, value)
+        self._vault.commit()
+        resource.strays.append(value)  # if the store raises, it may still have taken it
+        stored = self.store.put(name, value)
+        resource.strays.clear()
+        if not self.store.same(stored, value):
+            self._vault.keep_draft(scope.name, name, version, stored)
+        line = events.Write(resource=name, version=version, at=caller(), **signature(branch))
+        position = self._books.record(scope, line).position
+        resource.pass_turn(scope)
+        below.shared |= repeats
+        resource.shown = Layer(version, stored, position, resource.turn, repeats)
+        resource.stacks[scope].append(resource.shown)
+        touch.add(resource.shown)
+
+    def _overwrite(
+        self, resource: Resource, value: Stored, *, informed: bool = False, **stamp: Any
+    ) -> None:
+        """Record a write that is final at once, and is already in the store."""
+        version = self._books.fresh_id("v")
+        self._vault.commit()
+        line = events.Write(resource=resource.name, version=version, **stamp)
+        resource.shown = Layer(version, value, self._books.log.append(line))
+        resource.strays.clear()
+        resource.pass_turn(None)
+        resource.read_by_trunk = False
+        self._make_final(resource, resource.shown, informed=informed)
+
+    def _make_final(self, resource: Resource, layer: Layer, *, informed: bool) -> None:
+        resource.make_final(layer, informed=informed)
+        if resource.base is layer:
+            self._vault.set_version(resource.name, layer.version, layer.position)
+            if resource.in_vault:
+                self._vault.keep_original(resource.name, layer.value)
+
+    def _observe(self, resource: Resource) -> None:
+        """Look at the store. A value that the guard did not put there is somebody's to keep."""
+        value, same = self.store.get(resource.name), self.store.same
+        if same(value, resource.shown.value):
+            return
+        if any(same(value, stray) for stray in resource.strays):
+            resource.shown = Layer("", value, 0, vanished=True)
+        else:
+            self._overwrite(resource, value, origin="found in the store")
+
+    def _show_top(self, scope: Scope, resource: Resource, writer: Branch | None) -> bool:
+        """Put what belongs there into the store. If that fails it is owed."""
+        try:
+            if resource.strays:
+                self.store.tidy(resource.name)
+            self._observe(resource)
+            if (top := resource.top()) is not resource.shown:
+                resource.strays += [resource.shown.value, top.value]
+                self.store.put(resource.name, top.value)
+                resource.shown = top
+        except JournalError:
+            raise
+        except Exception as error:
+            resource.strays += [] if resource.strays else [resource.top().value]
+            leak = self.leaks.setdefault(scope, {}).setdefault(resource.name, Leak(writer, error))
+            leak.error = error
+            return False
+        resource.strays.clear()
+        return True
