@@ -7,17 +7,25 @@ from specaudit.journal.events import EVENT_TYPES
 from specaudit.journal.files import read_lines
 
 SQLITE_MAGIC = b"SQLite format 3\0"
+TOOL_LIST = "mcp"
 _HEAD_LENGTH = 4096
 _SIGNS = {
     "langgraph": r'^\W*"fact"\s*:',
-    "otlp": r'"resource_?[sS]pans"\s*:',
-    "temporal": r'"event_?[iI]d"\s*:[\s\S]*"event_?[tT]ype"\s*:|ExecutionStartedEventAttributes"',
+    "otlp": r'"(resource|scope)Spans"\s*:',
+    "temporal": r'EVENT_TYPE_WORKFLOW_EXECUTION_STARTED|"[wW]orkflowExecutionStarted',
     "journal": rf'(?i)"type"\s*:\s*"({"|".join(EVENT_TYPES)})"',
+    TOOL_LIST: r'"tools"\s*:\s*\[|"input_?[sS]chema"\s*:',
 }
 
 
 def recognise(file: str) -> str | None:
     """`"journal"`, one of the adapters' formats, or None. A pipe is left unread."""
+    kind = kind_of(file)
+    return None if kind == TOOL_LIST else kind
+
+
+def kind_of(file: str) -> str | None:
+    """The same, or `TOOL_LIST` for an MCP server's list of tools."""
     if not os.path.isfile(file):
         return None
     if is_sqlite(file):

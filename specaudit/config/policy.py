@@ -1,11 +1,16 @@
 """What no record says by itself: each effect's class, and which fan-outs are speculative."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct, field
 
 from specaudit.journal.events import EffectClass, OncePer, Seconds
+
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+FIRST_COMPLETED = "first-completed"
+ALL_COMPLETED = "completed"
 
 
 class EffectPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
@@ -22,7 +27,9 @@ class EffectPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True
 
     # How an adapter turns a framework's calls into journal lines.
     identity: list[str] | None = None
-    failed_on: list[str] = []
+    params: list[str] | None = None
+    node: bool = False
+    failed_on: list[str | int] = []
     same_as: str | None = None
     interrupts: Literal["before", "after"] | None = None
     key: str | None = None
@@ -31,12 +38,34 @@ class EffectPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True
     reads: str | None = None
     version: str | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("key", "receipt", "writes", "reads", "version"):
+            _check_template(name, getattr(self, name))
+        for name in ("key", "receipt"):
+            if (template := getattr(self, name)) is not None and "{" not in template:
+                example = "{args.key}" if name == "key" else "{result.id}"
+                raise ValueError(f'{name} would be the same for every call; write "{example}"')
+        if self.version is not None and self.writes is None and self.reads is None:
+            raise ValueError("version needs writes or reads")
+        if self.same_as is not None and self.effect_class is not None:
+            raise ValueError(f"same_as takes the class of {self.same_as!r}; leave class out")
+
 
 class SpeculationPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
     """A `[speculation.NAME]` table."""
 
     winner: str
     branch: str | None = None
+    among: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        _check_template("winner", self.winner)
+        _check_template("branch", self.branch)
+        if "{" not in self.winner and self.winner not in (FIRST_COMPLETED, ALL_COMPLETED):
+            raise ValueError(
+                f'winner is {self.winner!r}; use "{FIRST_COMPLETED}", "{ALL_COMPLETED}" '
+                'or a template such as "{state.winner}"'
+            )
 
 
 class Policy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
@@ -45,9 +74,32 @@ class Policy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
     effects: dict[str, EffectPolicy] = {}
     speculation: dict[str, SpeculationPolicy] = {}
 
+    def __post_init__(self) -> None:
+        for name, entry in self.effects.items():
+            target = None if entry.same_as is None else self.effect(entry.same_as)
+            if entry.same_as is not None and (target is None or target.same_as is not None):
+                raise ValueError(
+                    f"[effects.{name}]: same_as names {entry.same_as!r}, which needs an "
+                    "[effects] table of its own, with no same_as"
+                )
+
     def effect(self, name: str) -> EffectPolicy | None:
         """The entry of that exact name, else the longest glob that matches, else None."""
         if name in self.effects:
             return self.effects[name]
         globs = [glob for glob in self.effects if fnmatchcase(name, glob)]
         return self.effects[max(globs, key=len)] if globs else None
+
+    def fan_out(self, member: str) -> str | None:
+        """The name of the `[speculation]` table that makes this node or type a candidate."""
+        if member in self.speculation:
+            return member
+        for name, entry in self.speculation.items():
+            if any(fnmatchcase(member, glob) for glob in entry.among or [name]):
+                return name
+        return None
+
+
+def _check_template(name: str, template: str | None) -> None:
+    if template is not None and {"{", "}"} & set(PLACEHOLDER.sub("", template)):
+        raise ValueError(f"{name} has a brace with no partner, or with nothing inside")

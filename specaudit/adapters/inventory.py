@@ -1,0 +1,101 @@
+"""What a record, a journal or an MCP server's list of tools shows that a policy could speak of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, cast
+
+from specaudit.adapters import load
+from specaudit.adapters.jsonfiles import documents
+from specaudit.adapters.trail import Call, Survey, Trail
+from specaudit.config import Policy
+from specaudit.errors import Problem
+from specaudit.journal.events import Defer, Effect, Fork, Register
+from specaudit.journal.files import display_name
+from specaudit.journal.reader import Journal
+
+
+class _LaysTrails(Protocol):
+    def trail(self, files: Sequence[str], policy: Policy) -> Trail: ...
+
+
+@dataclass
+class Sighting:
+    """What was seen of one tool."""
+
+    calls: int = 0
+    args: dict[str, None] = field(default_factory=dict)
+    at: str | None = None
+    errors: dict[str, None] = field(default_factory=dict)
+    was_interrupted: bool = False
+    hints: dict[str, Any] = field(default_factory=dict)  # an MCP server's annotations
+    declared: str | None = None  # its class, if a journal registers it
+    is_adapted: bool = True  # false for a journal's effect, whose lines say what a policy would
+
+
+@dataclass
+class Inventory:
+    """Tools and fan-outs, gathered from any number of files."""
+
+    tools: dict[str, Sighting] = field(default_factory=dict)
+    surveys: dict[str, list[Survey]] = field(default_factory=dict)  # by format
+    units: dict[str, None] = field(default_factory=dict)  # that journals fork
+    problems: list[Problem] = field(default_factory=list)
+
+    def add_record(self, source_format: str, files: Sequence[str]) -> None:
+        """Take in one history of another tool."""
+        trail = cast(_LaysTrails, load(source_format)).trail(files, Policy())
+        self.problems += trail.problems
+        self.surveys.setdefault(source_format, []).append(trail.survey)
+        for call in trail.acts:
+            if isinstance(call, Call):
+                seen = self._called(call.tool.name, call.args, call.place.at)
+                if call.ending is not None and not call.ending.unsent:
+                    seen.was_interrupted |= call.ending.how == "interrupted"
+                    named = [error for error in call.ending.errors[:1] if " " not in error]
+                    named += [error for error in call.ending.errors if error.isdecimal()]
+                    seen.errors |= dict.fromkeys(name.rpartition(".")[2] for name in named)
+
+    def add_journal(self, file: str) -> None:
+        """Take in a journal."""
+        journal = Journal.from_file(file)
+        for _, event in journal:
+            if isinstance(event, Effect | Defer):
+                self._called(event.effect, event.args, event.at).is_adapted = False
+            elif isinstance(event, Register):
+                self._tool(event.effect).declared = event.effect_class
+            elif isinstance(event, Fork):
+                self.units[event.unit] = None
+                for name in event.reach or ():
+                    self._tool(name).is_adapted = False
+        self.problems += journal.problems
+
+    def add_tool_list(self, file: str) -> None:
+        """Take in an MCP `tools/list` reply, or several pages of one."""
+        for value, _, line in documents(file, self.problems.append):
+            match value:
+                case {"result": {"tools": [*tools]}} | {"tools": [*tools]} | [*tools]:
+                    if not all(map(self._listed, tools)):
+                        message = "this is no MCP tools/list reply: a tool has no name"
+                        self.problems.append(Problem(display_name(file), line, message))
+
+    def _listed(self, tool: Any) -> bool:
+        if not isinstance(tool, dict) or not isinstance(tool.get("name"), str):
+            return False
+        seen = self._tool(tool["name"])
+        match tool.get("inputSchema") or tool.get("input_schema"):
+            case {"properties": dict(properties)}:
+                seen.args |= dict.fromkeys(properties)
+        if isinstance(tool.get("annotations"), dict):
+            seen.hints |= tool["annotations"]
+        return True
+
+    def _called(self, name: str, args: Any, at: str | None) -> Sighting:
+        seen = self._tool(name)
+        seen.calls += 1
+        seen.at = seen.at or at
+        if isinstance(args, dict):
+            seen.args |= dict.fromkeys(args)
+        return seen
+
+    def _tool(self, name: str) -> Sighting:
+        return self.tools.setdefault(name, Sighting())

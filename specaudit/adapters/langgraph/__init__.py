@@ -1,0 +1,38 @@
+"""LangGraph: the recorder's record, or an SQLite checkpointer's database."""
+
+from collections.abc import Iterator, Sequence
+
+from specaudit.adapters.langgraph import checkpointer, record
+from specaudit.adapters.langgraph.threads import Threads
+from specaudit.adapters.mapping import journal
+from specaudit.adapters.recognition import is_sqlite
+from specaudit.adapters.trail import Access, Call, Trail
+from specaudit.config import Policy
+from specaudit.errors import Problem
+from specaudit.journal.files import display_name
+from specaudit.journal.history import Entry
+
+SUFFIXES = (".jsonl", ".db", ".sqlite", ".sqlite3")
+ONE_HISTORY = False
+
+
+def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
+    """The journal of these records."""
+    return journal(trail(files, policy))
+
+
+def trail(files: Sequence[str], policy: Policy) -> Trail:
+    """What the graphs did. Several files are taken in the order in which they begin."""
+    laid = Trail("langgraph", display_name(files[0]), policy)
+    sources = [checkpointer if is_sqlite(file) else record for file in files]
+    read_files = [
+        (display_name(file), list(source.facts(file, laid)))
+        for file, source in zip(files, sources, strict=True)
+    ]
+    threads = Threads(laid)
+    for name, facts in sorted(read_files, key=lambda one: (one[1] and one[1][0][1].ts) or 0):
+        threads.follow(name, facts)
+    threads.finish()
+    if not laid.problems and all(type(act) not in (Call, Access) for act in laid.acts):
+        laid.report(Problem(laid.file, None, sources[0].NOTHING_TO_AUDIT))
+    return laid

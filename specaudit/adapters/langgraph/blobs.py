@@ -1,0 +1,73 @@
+"""Decodes a checkpointer's blobs as data. The classes that they name are never imported."""
+
+from typing import Any
+
+import msgspec
+from msgspec.msgpack import Ext
+
+Message = dict[str, Any]
+
+_LAST_OBJECT_CODE = 5  # up to here, an extension is [module, class, data]
+_SNAPSHOT_CODE = 7
+_DEEPEST = 24
+
+
+class BlobError(Exception):
+    """A blob cannot be read."""
+
+
+def decode(kind: str, blob: bytes) -> Any:
+    """A blob's value. Objects inside it stay packed, since most are never looked at."""
+    if kind in ("null", "empty", "bytes", "bytearray"):
+        return None
+    if kind != "msgpack":
+        raise BlobError(f"a value is saved as {kind!r}, and only plain msgpack can be read")
+    try:
+        return msgspec.msgpack.decode(blob)
+    except (msgspec.DecodeError, RecursionError, TypeError) as error:
+        raise BlobError(f"a saved value is damaged ({error})") from None
+
+
+def thaw(value: Any, depth: int = _DEEPEST) -> Any:
+    """The value with the objects in it unpacked to their data, down to `depth` levels."""
+    if isinstance(value, Ext):
+        value = _unpack(value)
+    if not depth:
+        return value
+    if isinstance(value, dict):
+        return {name: thaw(item, depth - 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [thaw(item, depth - 1) for item in value]
+    return value
+
+
+def messages_in(values: list[Any], last: int | None = None) -> list[Message]:
+    """The chat messages that these values are, or list. `last` limits each list to its end."""
+    found: list[Message] = []
+    for value in values:
+        value = thaw(value, 0)
+        items = value[-(last or len(value)) :] if isinstance(value, list) else [value]
+        found += filter(None, (_message(thaw(item, 0)) for item in items))
+    return found
+
+
+def _message(value: Any) -> Message | None:
+    if not isinstance(value, dict) or "content" not in value:
+        return None
+    kind = value.get("type") or value.get("role")
+    if kind == "tool" and "tool_call_id" not in value:
+        return None
+    calls = [c for c in value.get("tool_calls") or () if {"id", "name", "args"} <= set(c)]
+    return {**value, "type": kind, "tool_calls": calls} if kind else None
+
+
+def _unpack(packed: Ext) -> Any:
+    content = decode("msgpack", bytes(packed.data))
+    if packed.code == _SNAPSHOT_CODE:
+        return content
+    match content:
+        case [_, "SecretStr" | "SecretBytes", secret]:
+            return {"secret": secret}
+        case [str(), str(), data, *_] if packed.code <= _LAST_OBJECT_CODE:
+            return data
+    return None

@@ -1,0 +1,58 @@
+"""Reads the facts that the recorder wrote."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from specaudit.adapters.jsonfiles import documents
+from specaudit.adapters.trail import Trail
+from specaudit.errors import Problem
+from specaudit.journal.files import display_name
+from specaudit.recorder.facts import RECORD_VERSION, Closed, Fact, Gap, Opened
+
+NOTHING_TO_AUDIT = (
+    "the record holds no call of a tool and no use of a Store, so there is nothing to audit; "
+    "for a node that acts by itself, write node = true under [effects.NODE]"
+)
+
+
+def facts(path: str, trail: Trail) -> Iterator[tuple[int, Fact]]:
+    """Each fact with its line. What the recorder says that it missed is reported."""
+    name = display_name(path)
+    trail.admit("what nodes do outside LangChain tools and the Store, unless marked node = true")
+    unclosed: dict[str, int] = {}
+    has_begun = False
+    for value, _, line in documents(path, trail.report):
+        try:
+            if not has_begun and not (isinstance(value, dict) and value.get("fact") == "opened"):
+                raise ValueError("this is not the start of a record from `specaudit record`")
+            fact = _fact(value)
+        except msgspec.ValidationError as error:
+            cause = str(error).replace("`", "'").replace("$.", "")
+            trail.report(Problem(name, line, f"the fact is damaged: {cause}"))
+            continue
+        except ValueError as error:
+            trail.report(Problem(name, line, str(error)))
+            return
+        has_begun = True
+        if isinstance(fact, Opened):
+            unclosed[fact.id] = line
+        elif isinstance(fact, Closed):
+            unclosed.pop(fact.of, None)
+        elif isinstance(fact, Gap):
+            trail.report(Problem(name, line, f"the recorder missed {fact.what}"))
+        else:
+            yield line, fact
+    if unclosed:
+        trail.admit("the end of a recording: its process was killed, or is still running")
+
+
+def _fact(value: object) -> Fact:
+    match value:
+        case {"fact": "opened", "version": int(version)} if version > RECORD_VERSION:
+            raise ValueError(
+                f"the record is of format {version}, and this specaudit reads format "
+                f"{RECORD_VERSION}; upgrade specaudit"
+            )
+    fact: Fact = msgspec.convert(value, Fact)
+    return fact

@@ -1,0 +1,83 @@
+"""The speculative fan-outs of a history, and the states that name their winners."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from specaudit.adapters.langgraph.model import Edge, Frame, Invocation, Point, Task
+from specaudit.adapters.speculation import FanOut
+from specaudit.adapters.trail import Decision, Place, Trail
+from specaudit.recorder.facts import Try
+
+
+class _Choice(NamedTuple):
+    point: Point
+    place: Place
+    winners: list[str]
+
+
+class Rounds:
+    """A winner is settled only at the end, since time travel can take a choice back."""
+
+    def __init__(self, trail: Trail) -> None:
+        self._trail = trail
+        self._all: list[FanOut] = []
+        self._choices: defaultdict[FanOut, list[_Choice]] = defaultdict(list)
+        self._ends: dict[FanOut, Place] = {}
+
+    def admit(self, task: Task, fact: Try, place: Place, spawner: Frame | None) -> None:
+        """Make a new task a candidate, if the policy says that it is one."""
+        edge, table = task.edge, self._trail.policy.fan_out(fact.node)
+        if fact.index is not None:
+            if fact.node in edge.sent:
+                self._trail.survey.saw_fan_out(fact.node, fact.input)
+            edge.sent.add(fact.node)
+        if table is None:
+            return
+        key = (table, spawner and spawner.task)
+        known = {"input": fact.input, "node": fact.node, "index": fact.index}
+        fan_out = edge.fan_outs.get(key)
+        if fan_out is None:
+            fan_out = FanOut(self._trail, table, task.candidate or edge.timeline, place)
+            self._all.append(edge.fan_outs.setdefault(key, fan_out))
+        is_one_of_a_kind = fact.index is None or fact.node != table
+        default = fact.node if is_one_of_a_kind else str(fact.index)
+        if default in fan_out.candidates:
+            default = f"{fact.node} {fact.index}"
+        start = fan_out.enter(place, fan_out.name_for(place, known, default))
+        self._trail.acts.append(start)
+        task.candidate, task.fan_out = start.branch, fan_out
+
+    def reached(self, point: Point, state: dict[str, Any] | None, place: Place) -> None:
+        """Look for winners in what a checkpoint changed."""
+        if point.edge is not None and point.source != "loop":
+            self._drop(point.edge, point, place)
+        if point.source == "input":
+            self._stop_waiting(point.awaiting, point, place)
+            point.awaiting = ()
+        for fan_out in point.awaiting if state else ():
+            if (winners := fan_out.winners_in({"state": state})) is not None:
+                self._choices[fan_out].append(_Choice(point, place, winners))
+
+    def ended(self, run: Invocation, place: Place) -> None:
+        """A whole graph ran to its end, so its fan-outs must have been decided."""
+        self._ends.update(dict.fromkeys(run.point.awaiting, place))
+
+    def decisions(self, kept: set[Point]) -> list[Decision]:
+        """The decision of each fan-out that has one."""
+        decisions = []
+        for fan_out in self._all:
+            choices = self._choices[fan_out]
+            for choice in [c for c in choices if c.point in kept] or choices:
+                fan_out.offer(choice.place, choice.winners)
+            decisions.append(fan_out.conclude(self._ends.get(fan_out)))
+        return list(filter(None, decisions))
+
+    def _drop(self, edge: Edge, point: Point, place: Place) -> None:
+        """The step was cut short by new input or an update, so none of its candidates won."""
+        for fan_out in edge.fan_outs.values():
+            self._choices[fan_out].append(_Choice(point, place, []))
+
+    def _stop_waiting(self, fan_outs: tuple[FanOut, ...], point: Point, place: Place) -> None:
+        for fan_out in fan_outs:
+            if fan_out not in self._ends:
+                self._choices[fan_out].append(_Choice(point, place, []))

@@ -1,0 +1,258 @@
+"""Follows a record's facts, and lays the trail of calls that they amount to."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from specaudit.adapters.langgraph.causes import cause
+from specaudit.adapters.langgraph.model import Frame, Invocation, Task
+from specaudit.adapters.langgraph.rounds import Rounds
+from specaudit.adapters.langgraph.store import StoreLog
+from specaudit.adapters.langgraph.timelines import Timelines
+from specaudit.adapters.memory import Memory, Turn
+from specaudit.adapters.tools import NO_RESULT, Ending, by_position
+from specaudit.adapters.trail import Place, Trail
+from specaudit.recorder.facts import (
+    Checkpoint,
+    End,
+    Fact,
+    Run,
+    Spawn,
+    StoreAccess,
+    ToolCall,
+    Try,
+    Update,
+)
+
+
+class _DanglingError(LookupError):
+    """A fact speaks of a run or a frame that no earlier fact made."""
+
+
+class Threads:
+    """Every thread of one history."""
+
+    def __init__(self, trail: Trail) -> None:
+        self._trail = trail
+        self._timelines = Timelines(trail)
+        self._rounds = Rounds(trail)
+        self._store = StoreLog()
+        self._runs: dict[str, Invocation] = {}
+        self._frames: dict[str, Frame] = {}
+        self._calls: list[Frame] = []
+        self._outside = Frame(None, Memory(), None, None)  # the app, outside any graph
+        self._turns: defaultdict[object, Turn] = defaultdict(lambda: Turn(exact=True))
+        self._wrappers: set[tuple[str, str | None]] = set()
+        self._here = Place("", 0, None, "")
+
+    def follow(self, file: str, facts: Sequence[tuple[int, Fact]]) -> None:
+        """Take in one file's facts."""
+        self._find_wrappers([fact for _, fact in facts if isinstance(fact, ToolCall)])
+        handlers: dict[type, Callable[[Any], None]] = {
+            Run: self._run,
+            Checkpoint: self._checkpoint,
+            Update: self._update,
+            Spawn: self._spawn,
+            Try: self._try,
+            ToolCall: self._tool_call,
+            End: self._end,
+            StoreAccess: self._store_access,
+        }
+        for line, fact in facts:
+            self._here = Place(file, line, fact.ts, "", order=self._here.order + 1)
+            try:
+                handlers[type(fact)](fact)
+            except _DanglingError:
+                self._trail.complain(
+                    self._here,
+                    "this belongs to a run whose start is not in the record: lines were lost, "
+                    "or recording began inside a running graph",
+                )
+
+    def finish(self) -> None:
+        """Now that each thread's newest checkpoint is known, settle who won and what repeats."""
+        kept = self._timelines.finish()
+        self._trail.acts += self._rounds.decisions(kept)
+        latest: dict[object, Frame] = {}
+        for frame in self._calls:
+            if (call := frame.call) is None or not call.tool.matters:
+                continue
+            intent = (call.actor and call.actor.unit.scope, call.deed, call.nth)
+            if intent in latest:
+                call.remark = cause(latest[intent], frame)
+            elif frame.task and frame.task.edge.timeline.lost:
+                call.remark = "on a timeline that time travel or a restart left behind"
+            latest[intent] = frame
+
+    def _run(self, fact: Run) -> None:
+        caller = self._frame(fact.frame) if fact.frame else None
+        self._runs[fact.id] = self._timelines.begin(fact, caller)
+
+    def _checkpoint(self, fact: Checkpoint) -> None:
+        point = self._timelines.advance(self._invocation(fact.run), fact.id, fact.source)
+        origin = f"{point.thread.unit.name}, checkpoint {fact.id}"
+        self._rounds.reached(point, fact.state, self._here._replace(origin=origin))
+
+    def _update(self, fact: Update) -> None:
+        point = self._timelines.update(fact)
+        origin = f"{point.thread.unit.name}, update_state, checkpoint {fact.id}"
+        self._rounds.reached(point, fact.state, self._here._replace(origin=origin))
+
+    def _spawn(self, fact: Spawn) -> None:
+        spawner = self._frame(fact.frame)
+        if spawner.task is None:
+            raise _DanglingError
+        edge = spawner.task.edge
+        if not fact.reused:
+            edge.spawned[fact.task] = spawner, spawner.memory.copy()
+        elif (task := edge.tasks.get(fact.task)) and task.latest and task.latest.succeeded:
+            spawner.memory.absorb(task.latest.memory)
+
+    def _try(self, fact: Try) -> None:
+        run = self._invocation(fact.run)
+        edge = self._timelines.edge(run)
+        spawner, memory = edge.spawned.get(fact.task, (None, run.point.memory))
+        parent = spawner or run.caller
+        task = edge.tasks.get(fact.task)
+        if task is None:
+            candidate = parent.task.candidate if parent and parent.task else None
+            task = Task(fact.task, fact.node, edge, candidate, is_spawned=spawner is not None)
+            edge.tasks[fact.task] = task
+            self._rounds.admit(task, fact, self._place(task, fact.at), spawner)
+        elif task.latest is not None:
+            task.latest.memory.discard()
+            if fact.at is not None:
+                self._trail.survey.rerun_nodes[fact.node] = fact.at
+        frame = Frame(parent, memory.copy(), run, task, is_try=True)
+        self._frames[fact.id] = task.latest = frame
+        if self._trail.tool(fact.node).entry.node:
+            args = {} if fact.input is None else by_position([fact.input])
+            own_id = fact.task if fact.index is not None else None
+            self._call(frame, frame, fact.node, args, fact.at, (None, own_id))
+
+    def _tool_call(self, fact: ToolCall) -> None:
+        parent = self._frame(fact.frame) if fact.frame else self._outside
+        frame = self._frames[fact.id] = Frame(parent, parent.memory.copy(), parent.run, parent.task)
+        asked = (fact.message, fact.call_id) if fact.call_id else parent.asked
+        if parent.call and not parent.is_try:
+            self._trail.survey.callers.add(parent.call.tool.name)
+        if (fact.tool, fact.at) in self._wrappers:
+            frame.asked = asked
+            return
+        self._call(frame, parent, fact.tool, fact.args, fact.at, asked)
+        if fact.adrift and not self._trail.tool(fact.tool).is_pure:
+            self._trail.complain(
+                self._here,
+                f"{fact.tool!r} ran on a worker thread that belongs to no task, so its repeats "
+                "cannot be judged; hand the worker contextvars.copy_context().run with each job",
+            )
+
+    def _call(
+        self,
+        frame: Frame,
+        caller: Frame,
+        name: str,
+        args: dict[str, Any],
+        at: str | None,
+        asked: tuple[str | None, str | None],
+    ) -> None:
+        message, call_id = asked
+        task = frame.task
+        ids = {"call_id": call_id}
+        if task is not None:
+            thread, checkpoint = task.edge.start.thread.id, task.edge.start.id
+            ids |= {"thread_id": thread, "checkpoint_id": checkpoint}
+            ids |= {"task_id": task.id, "node": task.node}
+        call = frame.call = self._trail.call(self._place(task, at), frame.actor, name, args, ids)
+        caller.memory.number(call, self._turn(frame, message) if call_id else None, call_id)
+        if frame is not caller:
+            frame.memory = caller.memory.inside(call)
+        self._trail.acts.append(call)
+        self._calls.append(frame)
+
+    def _turn(self, frame: Frame, message: str | None) -> Turn | None:
+        task, run = frame.task, frame.run
+        if task is None or run is None:
+            return None
+        if message is not None:
+            graph = run.caller and run.caller.task
+            return self._turns[task.edge.start.thread, graph, message]
+        return task.edge.turns.setdefault(task.candidate, Turn())
+
+    def _end(self, fact: End) -> None:
+        if fact.of in self._runs:
+            self._end_run(self._runs[fact.of], fact)
+            return
+        frame = self._frame(fact.of)
+        result = NO_RESULT if frame.is_try else fact.result
+        frame.ending = Ending(fact.how, result, fact.errors, fact.unsent)
+        holder = frame.parent if not frame.is_try and frame.parent else frame
+        if frame.call is not None:
+            place = self._place(frame.task, frame.call.place.at)
+            self._trail.end(frame.call, place, frame.ending)
+            holder.memory.settle(frame.call)
+        if frame.succeeded:
+            self._hand_back(frame)
+            return
+        frame.memory.discard()
+        if not frame.is_try:
+            holder.culprit = frame
+        elif frame.task and fact.how == "raised":
+            frame.task.edge.failed = frame.task.node
+
+    def _hand_back(self, frame: Frame) -> None:
+        """A result reaches its caller. A node's instead waits for the next checkpoint."""
+        task = frame.task
+        if frame.is_try and task and task.fan_out and task.candidate:
+            task.fan_out.completed(self._place(task, None), task.candidate)
+        if frame.parent and (not frame.is_try or (task and task.is_spawned)):
+            frame.parent.memory.absorb(frame.memory)
+            frame.parent.awaiting += frame.awaiting
+
+    def _end_run(self, run: Invocation, fact: End) -> None:
+        caller, point = run.caller, run.point
+        if caller is None or caller.run is None:
+            point.thread.unfinished -= 1
+            if fact.how == "returned":
+                self._rounds.ended(run, self._here._replace(origin=point.thread.unit.name))
+        if caller is None or fact.how != "returned":
+            return
+        caller.awaiting += point.awaiting
+        for frame in run.edge.finished() if run.edge else ():  # it left by Command.PARENT
+            caller.memory.absorb(frame.memory)
+        while point.parent is not None and point.source != "input":
+            caller.memory.absorb(point.memory)
+            point = point.parent
+
+    def _store_access(self, fact: StoreAccess) -> None:
+        frame = self._frame(fact.frame) if fact.frame else self._outside
+        self._trail.acts += self._store.accesses(
+            fact, self._place(frame.task, fact.at), frame.actor
+        )
+
+    def _find_wrappers(self, calls: list[ToolCall]) -> None:
+        """A tool that hands on to one of the same effect, as for approval, is no second call."""
+        by_id = {call.id: call for call in calls}
+        for inner in calls:
+            outer = by_id.get(inner.frame or "")
+            if outer is None or (outer.tool, outer.at) == (inner.tool, inner.at):
+                continue
+            if self._trail.tool(outer.tool).effect == self._trail.tool(inner.tool).effect:
+                self._wrappers.add((outer.tool, outer.at))
+
+    def _place(self, task: Task | None, at: str | None) -> Place:
+        if task is None:
+            return self._here._replace(origin="outside any graph", at=at)
+        start = task.edge.start
+        origin = f"{start.thread.unit.name}, checkpoint {start.id}, node {task.node}"
+        return self._here._replace(origin=origin, at=at)
+
+    def _frame(self, id: str) -> Frame:
+        if id not in self._frames:
+            raise _DanglingError
+        return self._frames[id]
+
+    def _invocation(self, id: str) -> Invocation:
+        if id not in self._runs:
+            raise _DanglingError
+        return self._runs[id]

@@ -1,0 +1,177 @@
+"""Grows each thread's tree of checkpoints, and tells at the end which timelines were abandoned."""
+
+from collections import Counter
+
+from specaudit.adapters.langgraph.model import (
+    FORK,
+    NEW_INPUT,
+    REPLAY,
+    UNSAVED,
+    Edge,
+    Frame,
+    Invocation,
+    Point,
+    Thread,
+)
+from specaudit.adapters.memory import Memory
+from specaudit.adapters.trail import Branch, Trail
+from specaudit.recorder.facts import Run, Update
+
+
+class Timelines:
+    """The checkpoints of every thread in a history."""
+
+    def __init__(self, trail: Trail) -> None:
+        self._trail = trail
+        self._threads: list[Thread] = []
+        self._by_id: dict[str | None, Thread] = {}
+        self._points: dict[tuple[str | None, str], Point] = {}
+        self._thread_ids: dict[Invocation, str | None] = {}
+        self._edges: list[Edge] = []
+
+    def begin(self, fact: Run, caller: Frame | None) -> Invocation:
+        """A run starts from the checkpoint that it loaded."""
+        point = self._points.get((fact.thread, fact.start or ""))
+        if point is None:
+            point = self._first_point(fact, caller)
+        rewind = None
+        if not _is_nested(caller):
+            point.thread.unfinished += 1
+            if point.has_child or point.thread.head not in (None, point):
+                rewind = REPLAY if fact.addressed else UNSAVED
+        run = Invocation(point, caller, rewind)
+        self._thread_ids[run] = fact.thread
+        if caller and caller.task:
+            caller.task.edge.nested.append(run)
+        return run
+
+    def edge(self, run: Invocation) -> Edge:
+        """The step that a run is on. A resume joins the step that was left unfinished."""
+        if run.edge is None:
+            point = run.point
+            if point.open_edge is None:
+                point.open_edge = Edge(
+                    point, Branch.kept(point.thread.unit), run.rewind or point.rewind
+                )
+                self._edges.append(point.open_edge)
+            run.edge = point.open_edge
+            run.edges.append(run.edge)
+            if not _is_nested(run.caller):
+                point.thread.head = point
+        return run.edge
+
+    def advance(self, run: Invocation, checkpoint: str, source: str) -> Point:
+        """A run reaches a checkpoint."""
+        if run.rewind == REPLAY:
+            run.rewind = {"input": NEW_INPUT, "update": FORK}.get(source, REPLAY)
+        point = _child(run.point, checkpoint, source, run.edge, run.rewind)
+        if source == "input" and run.caller is not None:
+            point.memory, point.awaiting = run.caller.memory.copy(), ()
+            if run.caller.run is not None:
+                point.thread = run.caller.run.point.thread
+        if not _is_nested(run.caller):
+            point.thread.head = point
+        self._points[self._thread_ids[run], checkpoint] = run.point = point
+        run.edge = None
+        return point
+
+    def update(self, fact: Update) -> Point:
+        """`update_state` makes a checkpoint."""
+        thread = self._by_id.get(fact.thread) or self._new_thread(fact.thread)
+        parent = self._points.get((fact.thread, fact.parent or ""))
+        if parent is None and fact.parent is None and not fact.nested:
+            parent = thread.head
+        parent = parent or Point(fact.parent, thread, Memory())
+        rewind = FORK if parent.has_child else None
+        point = self._points[fact.thread, fact.id] = _child(parent, fact.id, "update", None, rewind)
+        if not fact.nested:
+            thread.head = point
+        return point
+
+    def finish(self) -> set[Point]:
+        """Name the abandoned timelines. Returns the checkpoints that the newest ones stem from."""
+        points, edges = self._past_of_heads()
+        names: dict[Point, str] = {}  # of the timeline that leads to a lost checkpoint
+        reached = {point.edge: point for point in self._points.values()}
+        counts: Counter[Thread] = Counter()
+        for edge in self._edges:
+            if edge in edges:
+                continue
+            if not edge.timeline.lost:
+                start, thread = edge.start, edge.start.thread
+                while start.edge is None and start.parent and start not in points:
+                    start = start.parent
+                if start not in names:
+                    counts[thread] += 1
+                edge.timeline.name = names.pop(start, f"abandoned timeline {counts[thread]}")
+            if edge in reached:
+                names[reached[edge]] = edge.timeline.name
+            for inner in (inner for run in edge.nested for inner in run.edges):
+                if inner not in edges:
+                    inner.timeline.name = edge.timeline.name
+        return points
+
+    def _past_of_heads(self) -> tuple[set[Point], set[Edge]]:
+        """Work is kept if it led to the newest checkpoint, also through a subgraph's."""
+        points: set[Point] = set()
+        edges: set[Edge] = set()
+        heads = [thread.head for thread in self._threads if thread.head]
+        waiting: list[Point | Edge | None] = [*heads, *(head.open_edge for head in heads)]
+        while waiting:
+            item = waiting.pop()
+            if isinstance(item, Point) and item not in points:
+                points.add(item)
+                waiting += (item.parent, item.edge)
+            elif isinstance(item, Edge) and item not in edges:
+                edges.add(item)
+                waiting.append(item.start)
+                for run in item.nested:
+                    waiting += (run.point, *run.edges)
+        return points, edges
+
+    def _first_point(self, fact: Run, caller: Frame | None) -> Point:
+        """Where a run starts that loaded no checkpoint, or one from before the record."""
+        thread = self._by_id.get(fact.thread) if fact.saver else None
+        if caller and caller.run:
+            thread = caller.run.point.thread
+        elif thread is None or (fact.start is None and not _lost_its_checkpoints(thread, fact)):
+            thread = self._new_thread(fact.thread)
+        point = Point(fact.start, thread, caller.memory.copy() if caller else Memory())
+        if fact.start is not None:
+            self._points[fact.thread, fact.start] = point
+            self._trail.admit("what a thread did before it was recorded, which a resume may repeat")
+        return point
+
+    def _new_thread(self, name: str | None) -> Thread:
+        unit = self._trail.unit("a run with no thread" if name is None else f"thread {name}")
+        self._threads.append(Thread(name, unit))
+        self._by_id[name] = self._threads[-1]
+        return self._threads[-1]
+
+
+def _is_nested(caller: Frame | None) -> bool:
+    return caller is not None and caller.run is not None
+
+
+def _lost_its_checkpoints(thread: Thread, fact: Run) -> bool:
+    """An empty thread under a known id is a new thread, unless a crash kept it from being saved."""
+    return thread.unfinished > 0 and "Memory" not in (fact.saver or "")
+
+
+def _child(parent: Point, id: str, source: str, edge: Edge | None, rewind: str | None) -> Point:
+    """The next checkpoint. It remembers the tasks that it is made of, and only in a `loop`."""
+    edge = edge or parent.open_edge
+    point = Point(id, parent.thread, parent.memory.copy(), parent, edge, source)
+    point.rewind, point.awaiting = rewind or parent.rewind, parent.awaiting
+    if edge is not None and source == "loop":
+        newer = list(edge.fan_outs.values())
+        for frame in edge.finished():
+            point.memory.absorb(frame.memory)
+            newer += frame.awaiting
+        if newer:
+            tables = {fan_out.table for fan_out in newer}
+            point.awaiting = (*(f for f in parent.awaiting if f.table not in tables), *newer)
+    if parent.open_edge is edge:
+        parent.open_edge = None
+    parent.has_child = True
+    return point

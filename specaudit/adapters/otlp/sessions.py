@@ -1,0 +1,307 @@
+"""Follows spans in time, and lays the trail of the tool calls among them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from specaudit.adapters.memory import Memory, Turn
+from specaudit.adapters.otlp import conventions
+from specaudit.adapters.otlp.spans import Span
+from specaudit.adapters.otlp.steps import Steps
+from specaudit.adapters.speculation import FanOut
+from specaudit.adapters.tools import NO_RESULT, Ending
+from specaudit.adapters.trail import Branch, Call, Place, Trail
+from specaudit.recorder.values import plain
+
+_WRAPPER_DEPTH = 8  # spans between a call's outer and inner tool span
+
+
+@dataclass(eq=False)
+class _Session:
+    """A conversation, or a trace that belongs to none."""
+
+    id: str
+    branch: Branch
+    root: Steps = field(default_factory=lambda: Steps(Memory()))
+    graphs: dict[str, Steps] = field(default_factory=dict)
+    tries: dict[str, "_Scope"] = field(default_factory=dict)  # each task's latest
+    asked: dict[str, tuple[Turn, Any]] = field(default_factory=dict)  # by call id
+    turns: defaultdict[Branch, Turn] = field(default_factory=lambda: defaultdict(Turn))
+    fan_outs: dict[object, FanOut] = field(default_factory=dict)
+    awaiting: dict[str, FanOut] = field(default_factory=dict)  # the latest of each table
+    seen: dict[object, "_Scope"] = field(default_factory=dict)  # each intent's latest call
+
+
+@dataclass(eq=False)
+class _Scope:
+    """A span, as the place where calls are made."""
+
+    span: Span
+    session: _Session
+    parent: "_Scope | None"
+    memory: Memory
+    actor: Branch
+    node: conventions.Node | None = None
+    task: "_Scope | None" = None  # the innermost try of a LangGraph task around it
+    graph: Steps | None = None  # where a task's results go
+    fan_out: FanOut | None = None  # if it is a candidate
+    call: Call | None = None
+    secrets: list[str] = field(default_factory=list)
+    saved: list["_Scope"] = field(default_factory=list)  # its `@task`s that never ran again
+    running: dict[str, int] = field(default_factory=dict)  # its open children, by name
+
+
+class Sessions:
+    """Every conversation of one history."""
+
+    def __init__(self, trail: Trail) -> None:
+        self._trail = trail
+        self._sessions: dict[str, _Session] = {}
+        self._session_ids: dict[str, str] = {}  # by trace
+        self._scopes: dict[Span, _Scope] = {}
+        self._wrappers: set[Span] = set()
+        self._tries: Counter[str] = Counter()  # of each LangGraph task
+        self._ends: dict[FanOut, Place] = {}
+        self._order = 0
+
+    def follow(self, spans: list[Span]) -> None:
+        """Take in all the spans. One that an exporter sent twice counts once."""
+        spans = self._link(spans)
+        self._tries = Counter(node.task for node in map(conventions.node, spans) if node)
+        self._wrappers = set(filter(None, map(_wrapper_of, spans)))
+        for self._order, (_, _, is_end, span) in enumerate(sorted(_moments(spans))):
+            (self._end if is_end else self._start)(span)
+        for span in spans:
+            if span not in self._scopes:
+                self._trail.complain(self._place(span, ""), "these spans are each other's parents")
+        for session in self._sessions.values():
+            for fan_out in session.fan_outs.values():
+                if decision := fan_out.conclude(self._ends.get(fan_out)):
+                    self._trail.acts.append(decision)
+
+    def _link(self, spans: list[Span]) -> list[Span]:
+        by_id = {(span.trace, span.id): span for span in spans}
+        for span in by_id.values():
+            if parent := by_id.get((span.trace, span.parent_id or "")):
+                span.parent = parent
+                parent.children.append(span)
+            elif span.parent_id is not None:
+                self._trail.admit("the parents of some spans, which are not in these files")
+            if named := conventions.session_id(span):
+                self._session_ids.setdefault(span.trace, named)
+        return list(by_id.values())
+
+    def _start(self, span: Span) -> None:
+        parent = self._scopes[span.parent] if span.parent else None
+        session = parent.session if parent else self._session(span)
+        memory = (parent.memory if parent else session.root.memory).copy()
+        scope = _Scope(span, session, parent, memory, parent.actor if parent else session.branch)
+        self._scopes[span] = scope
+        scope.node, scope.task = conventions.node(span), parent and parent.task
+        earlier = self._enter_task(scope, scope.node) if scope.node else None
+        name = conventions.tool_name(span)
+        if earlier is not None:
+            scope.actor, scope.fan_out = earlier.actor, earlier.fan_out
+        elif scope.node or not scope.task:
+            self._enter_fan_out(scope, name or span.name)
+        if name is not None and span not in self._wrappers:
+            self._call(scope, name)
+
+    def _enter_task(self, scope: _Scope, node: conventions.Node) -> _Scope | None:
+        """Returns the task's previous try, if it has one."""
+        session, outer = scope.session, scope.task
+        scope.task = scope
+        earlier, session.tries[node.task] = session.tries.get(node.task), scope
+        if node.is_spawned and outer is not None:
+            if self._tries[node.task] == 1:
+                outer.saved.append(scope)
+        else:
+            scope.graph = session.root
+            if node.graph:
+                scope.graph = session.graphs.setdefault(node.graph, Steps(scope.memory))
+            scope.memory = scope.graph.before(node, scope.span).copy()
+        if earlier is not None:
+            earlier.memory.discard()
+            scope.saved = earlier.saved
+            for spawned in scope.saved:
+                scope.memory.absorb(spawned.memory)
+        return earlier
+
+    def _enter_fan_out(self, scope: _Scope, name: str) -> None:
+        span, node, parent = scope.span, scope.node, scope.parent
+        if parent is None:
+            return
+        parent.running[span.name] = parent.running.get(span.name, 0) + 1
+        is_sent = node.position not in (None, 0) if node else parent.running[span.name] > 1
+        if is_sent and name != "tools" and span.children:
+            self._trail.survey.saw_fan_out(name, conventions.given(span))
+        table = self._trail.policy.fan_out(name)
+        if table is None or (parent.fan_out and parent.fan_out.table == table):
+            return
+        session, place = scope.session, self._place(span, scope.session.branch.unit.name)
+        key = (table, parent, node and node.step)
+        if key not in session.fan_outs:
+            session.fan_outs[key] = FanOut(self._trail, table, scope.actor, place)
+        fan_out = scope.fan_out = session.awaiting[table] = session.fan_outs[key]
+        index = node.position if node and node.position is not None else len(fan_out.candidates)
+        default = name if name != table and name not in fan_out.candidates else str(index)
+        known = {"input": plain(conventions.given(span)), "node": name, "index": index}
+        start = fan_out.enter(place, fan_out.name_for(place, known, default))
+        self._trail.acts.append(start)
+        scope.actor = start.branch
+
+    def _call(self, scope: _Scope, name: str) -> None:
+        session, layers = scope.session, list(self._layers(scope.span))
+        call_id = next(filter(None, map(conventions.call_id, layers)), None)
+        turn, asked_args = session.asked.get(call_id or "", (session.turns[scope.actor], None))
+        known = (conventions.given(layer) for layer in layers)
+        given = next((value for value in known if value is not None), asked_args)
+        if not isinstance(given, dict) and isinstance(asked_args, dict):
+            given = asked_args  # the model's request has the name that a lone argument lacks
+        args = conventions.arguments(given, scope.secrets)
+        ids = {"call_id": call_id, "session_id": session.id, "thread_id": session.id}
+        ids["trace_id"] = scope.span.trace
+        stand_in = call_id and f"call {call_id}"
+        place = self._place(scope.span, session.branch.unit.name, scope.task)
+        call = scope.call = self._trail.call(place, scope.actor, name, args, ids, stand_in)
+        if call.identity == stand_in and call.tool.matters:
+            self._trail.admit(f"repeats of {name} under a new call id: its spans hold no arguments")
+        self._caller(scope).number(call, turn, call_id)
+        scope.memory = self._caller(scope).inside(call)
+        if call.tool.matters:
+            earlier = session.seen.get((call.deed, call.nth))
+            call.remark = _cause(earlier, scope) if earlier else None
+            session.seen[call.deed, call.nth] = scope
+        if scope.parent is None and self._session_ids and scope.span.trace not in self._session_ids:
+            self._trail.admit(f"repeats of {name} in spans that have no parent and no session")
+        if scope.parent and scope.parent.call:
+            self._trail.survey.callers.add(scope.parent.call.tool.name)
+        self._trail.acts.append(call)
+
+    def _end(self, span: Span) -> None:
+        scope = self._scopes[span]
+        session, parent = scope.session, scope.parent
+        place = self._place(span, session.branch.unit.name, scope.task)._replace(ts=span.end / 1e9)
+        turn = Turn(exact=True)
+        session.asked |= {call_id: (turn, args) for call_id, args in conventions.requests(span)}
+        if parent and span.name in parent.running:
+            parent.running[span.name] -= 1
+        succeeded = span.errors is None
+        if scope.call is not None:
+            self._trail.end(scope.call, place, self._ending(scope))
+            self._caller(scope).settle(scope.call)
+            succeeded = scope.call.outcome == "ok"
+        if not succeeded:
+            scope.memory.discard()
+            return
+        if scope.graph is not None:
+            scope.graph.memory.absorb(scope.memory)
+        if scope.graph is not session.root:
+            self._caller(scope).absorb(scope.memory)
+        if scope.fan_out is not None:
+            scope.fan_out.completed(place, scope.actor)
+        if session.awaiting and scope.call is None:
+            self._look_for_winners(scope, place)
+
+    def _look_for_winners(self, scope: _Scope, place: Place) -> None:
+        """A later node's output names the winner, or the output of the span around the rivals."""
+        for fan_out in scope.session.awaiting.values():
+            is_holder = (fan_out.table, scope, None) in scope.session.fan_outs
+            if scope.node or is_holder:
+                output = plain(conventions.returned(scope.span))
+                fan_out.offer(place, fan_out.winners_in({"state": output, "result": output}))
+            if is_holder:
+                self._ends[fan_out] = place
+
+    def _ending(self, scope: _Scope) -> Ending:
+        endings = [conventions.ending(layer, scope.secrets) for layer in self._layers(scope.span)]
+        ending = endings[0]
+        if ending.how != "returned" or ending.result is not NO_RESULT:
+            return ending
+        # LangGraph's interrupt leaves the status OK: it shows as a task with no output.
+        task = scope.task.span if scope.task else None
+        if task and task.errors is None and not {"output.value"} & {*task.attributes}:
+            return Ending("interrupted") if "input.value" in scope.span.attributes else ending
+        return endings[-1] if endings[-1].how == "returned" else ending
+
+    def _caller(self, scope: _Scope) -> Memory:
+        return scope.parent.memory if scope.parent else scope.session.root.memory
+
+    def _layers(self, span: Span | None) -> Iterator[Span]:
+        """A call's own span, and those of the same call around it, as MCP makes."""
+        while span is not None:
+            yield span
+            span = _wrapper_of(span)
+
+    def _session(self, span: Span) -> _Session:
+        named = self._session_ids.get(span.trace)
+        name = f"session {named}" if named else f"trace {span.trace}"
+        if name not in self._sessions:
+            self._sessions[name] = _Session(
+                named or span.trace, Branch.kept(self._trail.unit(name))
+            )
+        return self._sessions[name]
+
+    def _place(self, span: Span, unit: str, task: _Scope | None = None) -> Place:
+        where = [unit, f"trace {span.trace}", f"span {span.id}"]
+        if task is not None:
+            where.append(f"node {task.span.name}")
+        origin, at = ", ".join(dict.fromkeys(where)), conventions.source_line(span)
+        return Place(span.file, span.line, span.start / 1e9, origin, at, self._order)
+
+
+def _moments(spans: list[Span]) -> Iterator[tuple[int, int, bool, Span]]:
+    """Each start and end. Clocks differ between services, so a child is held inside its parent."""
+    roots = sorted((span for span in spans if span.parent is None), key=_latest_first)
+    waiting = [(span, False) for span in roots]
+    count = 0
+    while waiting:
+        span, is_end = waiting.pop()
+        count += 1
+        if is_end:
+            span.end = max([span.end, *(child.end for child in span.children)])
+        else:
+            span.start = max(span.start, span.parent.start if span.parent else 0)
+            span.end = max(span.start, span.end)
+            waiting.append((span, True))
+            waiting += ((child, False) for child in sorted(span.children, key=_latest_first))
+        yield span.end if is_end else span.start, count, is_end, span
+
+
+def _latest_first(span: Span) -> int:
+    return -span.start
+
+
+def _wrapper_of(span: Span) -> Span | None:
+    """The nearest tool span around this one, if both are spans of one call."""
+    name, outer = conventions.tool_name(span), span.parent
+    for _ in range(_WRAPPER_DEPTH if name else 0):
+        if outer is None:
+            break
+        if outer_name := conventions.tool_name(outer):
+            # A client may put its server's name in front of the tool's.
+            same = outer_name == name or outer_name.endswith((f"_{name}", f".{name}", f"/{name}"))
+            is_mcp = "mcp.method.name" in span.attributes
+            return outer if outer_name == name or (same and is_mcp) else None
+        outer = outer.parent
+    return None
+
+
+def _cause(earlier: _Scope, later: _Scope) -> str:
+    first, again = earlier.task, later.task
+    if first and again and first is not again and first.node and again.node:
+        if first.node.task == again.node.task:
+            verb = "a retry" if first.span.trace == again.span.trace else "a resume"
+            failed = first.span.errors is not None
+            why = "a failed sibling" if failed and earlier.span.errors is None else "an error"
+            if not failed:
+                why = "time travel" if later.session.root.was_rewound else "an interrupt"
+            return f"{verb} ran {again.span.name} again, after {why}"
+        if first.span.trace != again.span.trace and later.session.root.was_rewound:
+            return "run again by time travel"
+    if earlier.span.errors is not None:
+        return "a retry, after the call failed"
+    if earlier.actor is not later.actor or earlier.span.end > later.span.start:
+        return "parallel work made the same call"
+    return "run again by work that did not know of the earlier call"

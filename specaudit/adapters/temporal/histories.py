@@ -1,0 +1,174 @@
+"""An exported history as a run: its events, and the run that it follows."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from specaudit.adapters.jsonfiles import Document, documents
+from specaudit.errors import Problem
+from specaudit.journal.events import seconds
+from specaudit.journal.files import OnProblem, display_name
+
+_SUFFIX = "EventAttributes"
+_EVENT_ID = re.compile(r'"eventId"\s*:\s*"?(\d{1,18})')
+CLOSINGS = ("Completed", "Failed", "TimedOut", "Canceled", "Terminated", "ContinuedAsNew")
+
+
+class Named(Struct):
+    """An activity's or a workflow's type."""
+
+    name: str = ""
+
+
+class Execution(Struct, rename="camel"):
+    """A workflow and one of its runs."""
+
+    workflow_id: str = ""
+    run_id: str = ""
+
+
+class Attributes(Struct, rename="camel"):
+    """The attributes that we read, of whichever kind of event."""
+
+    workflow_id: str = ""
+    workflow_type: Named = field(default_factory=Named)
+    workflow_execution: Execution = field(default_factory=Execution)
+    parent_workflow_execution: Execution | None = None
+    original_execution_run_id: str = ""
+    first_execution_run_id: str = ""
+    continued_execution_run_id: str = ""
+    new_execution_run_id: str = ""
+    base_run_id: str = ""
+    new_run_id: str = ""
+    initiator: str = ""
+    identity: str = ""
+    activity_id: str = ""
+    activity_type: Named = field(default_factory=Named)
+    scheduled_event_id: int = 0
+    initiated_event_id: int = 0
+    attempt: int = 1
+    marker_name: str = ""
+    details: Any = None
+    input: Any = None
+    result: Any = None
+    failure: dict[str, Any] | None = None
+    last_failure: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A history event. Its `kind` is spelled as in `activityTaskScheduled`."""
+
+    id: int
+    kind: str
+    ts: float
+    line: int
+    attributes: Attributes
+
+
+@dataclass(eq=False)
+class Run:
+    """One run of a workflow."""
+
+    file: str
+    events: list[Event]
+    id: str
+    workflow_id: str
+    reset: Event | None  # if a reset made it: the events before this one are copies
+
+    @property
+    def started(self) -> Attributes:
+        """The attributes of its first event."""
+        return self.events[0].attributes
+
+    @property
+    def began(self) -> float:
+        """When its own events begin."""
+        return (self.reset or self.events[0]).ts
+
+    @property
+    def closing(self) -> str | None:
+        """How it ended, as one of `CLOSINGS`, if it has."""
+        ending = self.events[-1].kind.removeprefix("workflowExecution")
+        return ending if ending in CLOSINGS else None
+
+
+class _DamagedError(ValueError):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def runs_in(path: str, report: OnProblem) -> Iterator[Run]:
+    """The runs in a file: usually one."""
+    name = display_name(path)
+    problems: list[Problem] = []
+    found = False
+    for document in documents(path, problems.append):
+        found = True
+        try:
+            yield _run(name, list(_events(document)))
+        except _DamagedError as error:
+            problems.append(Problem(name, error.line, str(error)))
+            break
+    if not (found or problems):
+        problems.append(Problem(name, None, "the file is empty; export the history again"))
+    for problem in problems:
+        report(problem)
+
+
+def _events(document: Document) -> Iterator[Event]:
+    match document.value:
+        case {"events": [_, *_] as listed} | {"history": {"events": [_, *_] as listed}}:
+            pass
+        case [{"eventId": _}, *_] as listed:
+            pass
+        case _:
+            raise _DamagedError(
+                document.line,
+                "this is no workflow history; export one with `temporal workflow show -o json`",
+            )
+    lines = _lines(document)
+    for number, raw in enumerate(listed, 1):
+        line = lines.get(number, document.line)
+        try:
+            key = next(key for key in raw if key.endswith(_SUFFIX))
+            attributes = msgspec.convert(raw[key], Attributes, strict=False)
+            ts = seconds(datetime.fromisoformat(raw["eventTime"]))
+            event = Event(int(raw["eventId"]), key.removesuffix(_SUFFIX), ts, line, attributes)
+        except (StopIteration, LookupError, TypeError, AttributeError):
+            raise _DamagedError(line, "an event lacks its id, its time or its attributes") from None
+        except ValueError as error:
+            raise _DamagedError(line, f"event {number} is damaged: {error}") from None
+        if event.id != number:
+            message = f"event {number} is missing or out of order; export the whole history"
+            raise _DamagedError(line, message)
+        yield event
+
+
+def _lines(document: Document) -> dict[int, int]:
+    """The line of each event's id. Ids count up from 1, which tells them from other mentions."""
+    lines: dict[int, int] = {}
+    line, counted = document.line, 0
+    for found in _EVENT_ID.finditer(document.text):
+        if int(found[1]) == len(lines) + 1:
+            line, counted = line + document.text.count("\n", counted, found.start()), found.start()
+            lines[len(lines) + 1] = line
+    return lines
+
+
+def _run(file: str, events: list[Event]) -> Run:
+    started = events[0].attributes
+    if events[0].kind != "workflowExecutionStarted" or not started.original_execution_run_id:
+        raise _DamagedError(events[0].line, "the first event does not start a workflow run")
+    resets = [e for e in events if e.kind == "workflowTaskFailed" and e.attributes.new_run_id]
+    reset = resets[-1] if resets else None
+    run_id = reset.attributes.new_run_id if reset else started.original_execution_run_id
+    # Older servers leave the workflow id out; the first run's id names the same chain of runs.
+    workflow_id = started.workflow_id or started.first_execution_run_id or run_id
+    return Run(file, events, run_id, workflow_id, reset)

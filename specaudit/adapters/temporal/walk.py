@@ -1,0 +1,221 @@
+"""Walks one run's events, and lays the trail of its activities' attempts."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+from specaudit.adapters.memory import Memory, Turn
+from specaudit.adapters.speculation import FanOut
+from specaudit.adapters.temporal import payloads
+from specaudit.adapters.temporal.activities import MAX_ATTEMPTS, Activity, Attempt, local_activity
+from specaudit.adapters.temporal.histories import CLOSINGS, Event, Run
+from specaudit.adapters.temporal.races import Races
+from specaudit.adapters.trail import Branch, Call, Place, Trail, Unit
+
+_ACTIVITY_CLOSINGS = {f"activityTask{closing}" for closing in CLOSINGS}
+_CHILD_CLOSINGS = {f"childWorkflowExecution{closing}" for closing in CLOSINGS}
+_CHILD_CLOSINGS.add("startChildWorkflowExecutionFailed")
+
+
+class Setting(NamedTuple):
+    """Where a run stands in its root workflow."""
+
+    actor: Branch
+    root: Unit
+    seen: dict[object, Call]  # the latest call of each intent under the root
+    cause: str | None = None  # why the parent may be repeating itself
+
+
+class Family(Protocol):
+    """Whoever can find a run's children."""
+
+    def child(self, started: Event, parent: Run, setting: Setting, memory: Memory) -> Memory | None:
+        """Walk the child workflow that this event started. Returns what it learned."""
+
+
+@dataclass
+class _Work:
+    """An activity or a child workflow that has not closed."""
+
+    name: str
+    actor: Branch
+    fan_out: FanOut | None
+    memory: Memory | None = None  # a child's
+    activity: Activity | None = None
+    call: Call | None = None  # stands for each of an activity's attempts
+
+
+class Walk:
+    """One run. The prefix that a reset copied is remembered, and not counted again."""
+
+    def __init__(
+        self, trail: Trail, family: Family, run: Run, setting: Setting, start: Memory, kept: float
+    ) -> None:
+        self.start = start
+        self.memory = start.copy()
+        self.cause: str | None = None
+        self._trail = trail
+        self._family = family
+        self._run = run
+        self._setting = setting
+        self._kept = kept  # the id of the first event that a reset threw away
+        self._own = run.reset.id if run.reset else 0
+        self._turn = Turn()
+        self._races = Races(trail)
+        self._rivals: defaultdict[str, list[_Work]] = defaultdict(list)  # each table's last round
+        self._open: dict[int, _Work] = {}
+        self._running: Counter[str] = Counter()
+        self._local_attempts: dict[str, int] = {}
+        self._has_started = False  # a child has started since the last workflow task
+        self._follows_start = False  # this workflow task was woken by such a start
+
+    def follow(self, cause: str | None) -> None:
+        """Lay the run's acts. `cause` says why it may repeat an earlier run's."""
+        self.cause = cause or self._setting.cause
+        for event in self._run.events:
+            self._event(event)
+        for work in self._open.values():
+            if work.activity is not None:
+                self._attempted(work, work.activity.attempts(None), None)
+        last, closing = self._run.events[-1], self._run.closing
+        if closing is None:
+            self._trail.admit("the attempts so far of activities in runs that are still open")
+        returned = {"Completed": last.attributes.result, "ContinuedAsNew": last.attributes.input}
+        result = {"result": payloads.value(returned[closing])} if closing in returned else None
+        self._races.conclude(self._place(last) if closing else None, result)
+
+    def _event(self, event: Event) -> None:
+        given = event.attributes
+        work = self._open.get(given.scheduled_event_id or given.initiated_event_id)
+        if event.kind == "activityTaskScheduled":
+            self._open[event.id] = self._schedule(event, Activity.scheduled_by(event))
+        elif event.kind == "markerRecorded":
+            if local := local_activity(event, self._local_attempts):
+                self._close(self._schedule(event, local[0]), event, local[1])
+        elif event.kind == "startChildWorkflowExecutionInitiated":
+            ids = {"id": given.workflow_id, "workflow_id": given.workflow_id}
+            work = self._open[event.id] = self._begin(event, given.workflow_type.name, ids)
+            work.memory = self.memory.copy()
+        elif event.kind == "workflowTaskStarted":
+            self._follows_start, self._has_started = self._has_started, False
+        elif work is not None:
+            self._progress(work, event)
+
+    def _progress(self, work: _Work, event: Event) -> None:
+        given = event.attributes
+        if work.activity is not None and event.kind == "activityTaskStarted":
+            work.activity.started = event
+        elif work.activity is not None and event.kind in _ACTIVITY_CLOSINGS:
+            del self._open[given.scheduled_event_id]
+            self._close(work, event, work.activity.attempts(event))
+        elif work.memory is not None and event.kind == "childWorkflowExecutionStarted":
+            self._has_started = True
+            setting = self._setting._replace(actor=work.actor, cause=self.cause)
+            work.memory = self._family.child(event, self._run, setting, work.memory)
+        elif work.activity is None and event.kind in _CHILD_CLOSINGS:
+            del self._open[given.initiated_event_id]
+            completed = event.kind.endswith("Completed")
+            if completed and work.memory is not None:
+                self.memory.absorb(work.memory)
+            self._leave(work, event, completed)
+
+    def _begin(self, event: Event, name: str, ids: dict[str, Any]) -> _Work:
+        """Start an activity or a child, as a candidate if the policy says that it is one."""
+        work, place = _Work(name, self._actor(event), None), self._place(event)
+        table = self._trail.policy.fan_out(name)
+        if table is not None or self._running[name]:
+            given = payloads.value(event.attributes.input)
+            self._trail.survey.saw_fan_out(name, given)
+        self._running[name] += 1
+        if table is None:
+            self._races.move_on(place)
+        elif event.id > self._own:
+            known = {**ids, "input": given, "type": name}
+            work.fan_out, work.actor = self._races.enter(
+                table, work.actor, place, known, follows_on=self._follows_start
+            )
+            self._join(self._rivals[table], work)
+        return work
+
+    def _join(self, rivals: list[_Work], work: _Work) -> None:
+        """A new round is a new request: it does not repeat what the last one's losers did."""
+        while rivals and rivals[-1].fan_out is not work.fan_out:
+            rival = rivals.pop()
+            if rival.call is not None:
+                self.memory.assume(rival.call)
+            elif rival.memory is not None:
+                self.memory.absorb(rival.memory)
+        rivals.append(work)
+
+    def _schedule(self, event: Event, activity: Activity) -> _Work:
+        work = self._begin(event, activity.name, {"id": activity.id, "activity_id": activity.id})
+        ids = {
+            "workflow_id": self._run.workflow_id,
+            "run_id": self._run.id,
+            "activity_id": activity.id,
+        }
+        is_local = event.kind == "markerRecorded"
+        stand_in = f"local, in {self._run.workflow_id}" if is_local else None
+        place = self._place(event)
+        call = self._trail.call(place, work.actor, activity.name, activity.args, ids, stand_in)
+        # Rivals that make the same call mean one call. Any other two were both asked for.
+        self.memory.number(call, None if work.fan_out else self._turn, str(event.id))
+        work.activity, work.call = activity, call
+        return work
+
+    def _close(self, work: _Work, closed: Event, attempts: list[Attempt]) -> None:
+        if closed.id > self._own:
+            self._attempted(work, attempts, closed)
+        ending = attempts[-1].ending
+        if work.call is not None:
+            work.call.ending = ending
+            self.memory.settle(work.call)
+        self._leave(work, closed, ending is not None and ending.how == "returned")
+
+    def _leave(self, work: _Work, closed: Event, completed: bool) -> None:
+        self._running[work.name] -= 1
+        if work.fan_out is not None:
+            self._races.leave(work.fan_out, work.actor, self._place(closed), completed=completed)
+
+    def _attempted(self, work: _Work, attempts: list[Attempt], closed: Event | None) -> None:
+        if (model := work.call) is None:
+            return
+        last = attempts[-1].number
+        if last > MAX_ATTEMPTS:
+            self._trail.admit(f"all but the last {MAX_ATTEMPTS:,} attempts of {work.name}")
+        for number, event, ending in attempts:
+            place = self._place(event, f", attempt {number} of {last}" if last > 1 else "")
+            call = replace(model, place=place, ids={**model.ids, "attempt": number}, ending=ending)
+            call.remark = self._remark(call, number)
+            self._trail.acts.append(call)
+        if closed is not None and call.ending is not None:
+            self._trail.end(call, self._place(closed), call.ending)
+
+    def _remark(self, call: Call, attempt: int) -> str | None:
+        seen = self._setting.seen
+        earlier, seen[call.deed, call.nth] = seen.get((call.deed, call.nth)), call
+        if not call.tool.matters or earlier is None:
+            return None
+        if attempt > 1:
+            again = f", in a run begun by {self.cause}" if self.cause else ""
+            return f"a retry of the activity{again}"
+        if earlier.ids["run_id"] != call.ids["run_id"] and self.cause is not None:
+            return f"run again by {self.cause}"
+        if earlier.actor is not call.actor and call.actor and call.actor.unit.parent:
+            return "a rival candidate made the same call"
+        if earlier.ids["run_id"] != call.ids["run_id"]:
+            other = earlier.ids["workflow_id"]
+            return f"workflow {other} made the same call, at the same time or before it failed"
+        return "a retry: the workflow scheduled it again"
+
+    def _actor(self, event: Event) -> Branch:
+        if event.id < self._kept:
+            return self._setting.actor
+        return Branch(self._setting.root, f"abandoned run {self._run.id[-12:]}")
+
+    def _place(self, event: Event, detail: str = "") -> Place:
+        run = self._run
+        origin = f"workflow {run.workflow_id}, run {run.id}, event {event.id}{detail}"
+        # What a reset left unfinished is attempted after it, not when it was first scheduled.
+        ts = max(event.ts, run.began)
+        return Place(run.file, event.line, ts, origin, order=round(ts * 1e6))
