@@ -1,0 +1,47 @@
+"""`specaudit convert`."""
+
+import os
+
+import msgspec
+import typer
+
+from specaudit.auditor.sources import find_sources
+from specaudit.cli import options
+from specaudit.cli.app import COULD_NOT_AUDIT
+from specaudit.cli.output import complain, refuse_to_overwrite, write_output
+from specaudit.config import load_config
+from specaudit.errors import Problem
+from specaudit.graph.builder import GraphBuilder
+
+_MOST_ERRORS = 20
+_encode = msgspec.json.Encoder().encode
+
+
+def convert(
+    paths: options.Paths,
+    source_format: options.From = None,
+    output: options.Output = None,
+    config_file: options.ConfigFile = None,
+) -> None:
+    """Write another tool's record as one journal, which audits the same with no configuration.
+
+    \b
+    Example:
+      specaudit convert --from temporal histories/ -o run.jsonl
+    """
+    config = load_config(config_file)
+    problems: list[Problem] = []
+    lines: list[str] = []
+    for source in find_sources(paths, problems.append, source_format, one_history=True):
+        refuse_to_overwrite(output, source.files)
+        history = source.open(config)
+        lines += (_encode(event).decode() + "\n" for _, event in history)
+        empty = GraphBuilder(config).graph  # with no lines, the format may be the wrong one
+        problems += history.problems if lines else source.problems(history, empty)
+    if problems:
+        for problem in problems[:_MOST_ERRORS]:
+            complain(str(problem))
+        complain("nothing was written: a journal of part of a record could pass an audit")
+        raise typer.Exit(COULD_NOT_AUDIT)
+    os.umask(0o077)  # it holds the values of args, as the record does
+    write_output(lines, output)

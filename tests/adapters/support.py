@@ -1,0 +1,56 @@
+"""Auditing a record under a policy, and a service that counts what it receives."""
+
+from collections import Counter
+from pathlib import Path
+
+import specaudit
+
+DATA = Path(__file__).parent / "data"
+
+
+def audit(path, source_format, policy="", **options):
+    Path("policy.toml").write_text(policy, encoding="utf-8")
+    return specaudit.audit(path, config="policy.toml", source_format=source_format, **options)
+
+
+def rules(result):
+    """How often each rule fired, in an audit that had no errors."""
+    assert result.errors == []
+    return dict(Counter(finding.rule for finding in result.findings))
+
+
+def duplicates(result):
+    assert result.errors == []
+    return [finding for finding in result.findings if finding.rule == "duplicate-effect"]
+
+
+def errors(result):
+    assert result.verdict == "error"
+    return "\n".join(map(str, result.errors))
+
+
+class Service:
+    """The outside world. `faults` lists, by tool, what its next calls raise."""
+
+    def __init__(self):
+        self.received = []
+        self.faults = {}
+
+    def receive(self, name, *what):
+        fault = self.faults[name].pop(0) if self.faults.get(name) else None
+        if not isinstance(fault, RateLimitedError):
+            self.received.append((name, *what))
+        if fault is not None:
+            raise fault
+        return f"{name}-{len(self.received)}"
+
+    @property
+    def surplus(self):
+        """Calls beyond the first of each kind."""
+        return len(self.received) - len(set(self.received))
+
+
+class RateLimitedError(Exception):
+    """A refusal: nothing was applied."""
+
+    status_code = 429

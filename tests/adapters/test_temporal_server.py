@@ -1,0 +1,223 @@
+"""Real workflows on a real dev server, judged against what the service received."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from tests.adapters import workflows
+from tests.adapters.support import RateLimitedError, Service, audit, duplicates, errors, rules
+from tests.support import program
+
+POLICY = """
+[effects.reserve]
+class = "compensable"
+identity = ["order", "by"]
+key = "{args.order}/{args.by}"
+compensator = "release"
+once_per = "branch"
+[effects.release]
+class = "idempotent"
+keyless = true
+[effects.charge]
+class = "idempotent"
+key = "{args.key}"
+failed_on = ["RateLimitedError"]
+[effects.mail]
+class = "irreversible"
+[effects.ship]
+class = "irreversible"
+params = ["order", "crate"]
+identity = ["order"]
+[effects.quote]
+class = "irreversible"
+[speculation.Candidate]
+branch = "{input.by}"
+winner = "first-completed"
+[speculation.quote]
+branch = "{input.by}"
+winner = "first-completed"
+"""
+
+
+@pytest.fixture(scope="module")
+def address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [program("temporal"), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
+    server = subprocess.Popen(
+        [*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    try:
+        health = ["temporal", "operator", "namespace", "describe", "-n", "default"]
+        deadline = time.monotonic() + 60
+        while cli(f"127.0.0.1:{port}", health).returncode:
+            assert server.poll() is None
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        yield f"127.0.0.1:{port}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+def cli(address, command, **options):
+    environment = os.environ | {"TEMPORAL_ADDRESS": address}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
+
+
+def play(address, service, name, *args, reset_before=None, **options):
+    """Run a workflow, perhaps reset it, and export every run that it led to."""
+    order = f"order-{uuid.uuid4().hex[:8]}"
+
+    async def main():
+        client = await Client.connect(address)
+        async with Worker(
+            client,
+            task_queue=order,
+            workflows=workflows.WORKFLOWS,
+            activities=workflows.activities(service),
+            workflow_runner=UnsandboxedWorkflowRunner(),
+        ):
+            handle = await client.start_workflow(
+                name, args=[order, *args], id=order, task_queue=order, **options
+            )
+            runs = [(order, handle.first_execution_run_id)]
+            with contextlib.suppress(WorkflowFailureError):
+                await handle.result()
+            if reset_before:
+                runs.append((order, await reset(client, handle, reset_before)))
+                await client.get_workflow_handle(order).result()
+            await export(client, runs)
+
+    asyncio.run(main())
+    return order
+
+
+async def reset(client, handle, activity):
+    events = (await handle.fetch_history()).events
+    scheduled = (event.activity_task_scheduled_event_attributes for event in events)
+    decided = next(s for s in scheduled if s.activity_type.name == activity)
+    request = ResetWorkflowExecutionRequest(
+        namespace="default",
+        workflow_execution=WorkflowExecution(workflow_id=handle.id, run_id=handle.result_run_id),
+        workflow_task_finish_event_id=decided.workflow_task_completed_event_id,
+        request_id=uuid.uuid4().hex,
+    )
+    return (await client.workflow_service.reset_workflow_execution(request)).run_id
+
+
+async def export(client, runs):
+    Path("histories").mkdir(exist_ok=True)
+    for workflow_id, run_id in runs:
+        history = await client.get_workflow_handle(workflow_id, run_id=run_id).fetch_history()
+        Path(f"histories/{workflow_id}.{run_id}.json").write_text(history.to_json())
+        for event in history.events:
+            attributes = getattr(event, event.WhichOneof("attributes"))
+            if event.HasField("child_workflow_execution_started_event_attributes"):
+                child = attributes.workflow_execution
+                runs.append((child.workflow_id, child.run_id))
+            elif getattr(attributes, "new_execution_run_id", None):
+                runs.append((workflow_id, attributes.new_execution_run_id))
+
+
+def check(policy=POLICY):
+    return audit("histories", "temporal", policy)
+
+
+def received(service, name):
+    return sum(call[0] == name for call in service.received)
+
+
+def test_a_faulty_race_with_retries_and_a_reset(address):
+    service = Service()
+    service.faults = {"charge": [TimeoutError(), None, TimeoutError()], "release": [TimeoutError()]}
+    play(address, service, "Race", False, reset_before="charge")
+    result = check()
+    assert received(service, "charge") == 4
+    assert rules(result) == {"duplicate-effect": 3, "missing-compensation": 1}
+    assert any("reset" in finding.primary.origin for finding in duplicates(result))
+    assert [f.branch for f in result.findings if f.rule == "missing-compensation"] == ["C"]
+
+
+def test_the_fixed_race_passes_and_a_key_made_of_the_run_id_does_not(address):
+    service = Service()
+    service.faults = {"charge": [TimeoutError()], "release": [TimeoutError()]}
+    play(address, service, "Race", True, reset_before="charge")
+    assert received(service, "charge") == 3
+    assert rules(check()) == {}
+    by_run = check(POLICY.replace("{args.key}", "{run_id}-{activity_id}"))
+    assert rules(by_run) == {"branch-scoped-key": 1, "duplicate-effect": 1}
+
+
+def test_the_export_command_in_an_error_fetches_what_is_missing(address):
+    order = play(address, Service(), "Race", True)
+    next(Path("histories").glob(f"{order}-B.*")).unlink()
+    command = errors(check()).partition("export it: ")[2]
+    Path("histories/fetched.json").write_text(cli(address, command.split(), check=True).stdout)
+    assert rules(check()) == {}
+
+
+def test_raced_activities_form_a_unit_for_each_round(address):
+    play(address, Service(), "Quotes")
+    result = check()
+    assert rules(result) == {"irreversible-effect": 4, "orphaned-effect": 2}
+    orphans = [finding for finding in result.findings if finding.rule == "orphaned-effect"]
+    assert [finding.branch for finding in orphans] == ["B", "B"]
+    assert orphans[0].unit != orphans[1].unit
+
+
+@pytest.mark.parametrize(
+    ("undo_faults", "expected"), [([], {}), ([TimeoutError()], {"missing-compensation": 1})]
+)
+def test_a_saga(address, undo_faults, expected):
+    service = Service()
+    service.faults = {"charge": [RateLimitedError()], "release": list(undo_faults)}
+    play(address, service, "Saga")
+    assert received(service, "release") == 1
+    assert rules(check()) == expected
+
+
+def test_equal_calls_that_were_meant_pass_across_children_and_continue_as_new(address):
+    service = Service()
+    order = play(address, service, "Reminders", 2)
+    assert received(service, "mail") == 12
+    assert rules(check()) == {}
+    for file in sorted(Path("histories").glob(f"{order}.*"), key=lambda f: f.stat().st_mtime_ns)[
+        1:
+    ]:
+        file.unlink()
+    assert "the next run's history is missing" in errors(check())
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "cause"),
+    [("Mailer", [1], "a retry of the workflow"), ("Restarter", [], "before it failed")],
+)
+def test_a_workflow_that_runs_again_repeats_its_effect(address, name, args, cause):
+    service = Service()
+    play(address, service, name, *args, retry_policy=workflows.QUICK)
+    assert received(service, "mail") == 2
+    [finding] = check().findings
+    assert cause in finding.primary.origin
+
+
+def test_positional_args_and_local_activities_under_a_reset(address):
+    service = Service()
+    service.faults = {"mail": [TimeoutError()]}
+    play(address, service, "Shipping", reset_before="ship")
+    assert service.surplus == 3
+    assert sorted(finding.effect for finding in duplicates(check())) == ["mail", "mail", "ship"]
+    by_args = POLICY.replace("[effects.mail]", '[effects.mail]\nidentity = ["order"]')
+    assert "local activity's input" in errors(check(by_args))

@@ -1,0 +1,161 @@
+"""Temporal workflows, faulty and fixed, and the activities that they call."""
+
+import asyncio
+from datetime import timedelta
+
+from temporalio import activity, workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError
+
+QUICK = RetryPolicy(initial_interval=timedelta(milliseconds=10))
+ONCE = RetryPolicy(maximum_attempts=1)
+
+
+def activities(service):
+    def calling(name):
+        @activity.defn(name=name)
+        async def call(order: dict) -> str:
+            return service.receive(name, order["order"], order.get("key") or order.get("by"))
+
+        return call
+
+    @activity.defn
+    async def quote(order: dict) -> str:
+        receipt = service.receive("quote", order["order"], order["by"])
+        await asyncio.sleep(0 if order["by"] == "A" else 0.3)
+        return receipt
+
+    @activity.defn
+    async def ship(order: str, crate: int) -> str:
+        return service.receive("ship", order, crate)
+
+    return [quote, ship, *map(calling, ("reserve", "release", "charge", "mail"))]
+
+
+def start(name, *args, retry=QUICK):
+    limit = timedelta(seconds=20)
+    return workflow.start_activity(
+        name, args=args, start_to_close_timeout=limit, retry_policy=retry
+    )
+
+
+@workflow.defn
+class Candidate:
+    def __init__(self):
+        self.chosen = False
+
+    @workflow.run
+    async def run(self, plan: dict) -> str:
+        hold = {"order": plan["order"], "by": plan["by"]}
+        await start("reserve", hold)
+        parent = workflow.get_external_workflow_handle(workflow.info().parent.workflow_id)
+        await parent.signal("ready")
+        try:
+            await workflow.wait_condition(lambda: self.chosen)
+        except asyncio.CancelledError:
+            if plan["fixed"] or plan["by"] == "B":
+                await start("release", hold)
+            raise
+        return plan["by"]
+
+    @workflow.signal
+    def choose(self):
+        self.chosen = True
+
+
+@workflow.defn
+class Race:
+    """Three children each hold a seat. Unless it is fixed, C keeps its hold and no key is sent."""
+
+    def __init__(self):
+        self.holding = 0
+
+    @workflow.run
+    async def run(self, order: str, fixed: bool) -> None:
+        children = [
+            await workflow.start_child_workflow(
+                Candidate.run, {"order": order, "by": by, "fixed": fixed}, id=f"{order}-{by}"
+            )
+            for by in "ABC"
+        ]
+        await workflow.wait_condition(lambda: self.holding == 3)
+        await children[0].signal("choose")
+        await children[0]
+        for loser in children[1:]:
+            loser.cancel()
+        await asyncio.gather(*children, return_exceptions=True)
+        await start("charge", {"order": order, "key": f"{order}/charge" if fixed else None})
+
+    @workflow.signal
+    def ready(self):
+        self.holding += 1
+
+
+@workflow.defn
+class Quotes:
+    """Two rounds of a race between activities."""
+
+    @workflow.run
+    async def run(self, order: str) -> None:
+        for _ in range(2):
+            rivals = [start("quote", {"order": order, "by": by}) for by in "AB"]
+            await workflow.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
+
+
+@workflow.defn
+class Saga:
+    @workflow.run
+    async def run(self, order: str) -> None:
+        await start("reserve", {"order": order, "by": "A"})
+        try:
+            await start("charge", {"order": order, "key": order}, retry=ONCE)
+        except ActivityError:
+            await start("release", {"order": order, "by": "A"}, retry=ONCE)
+
+
+@workflow.defn
+class Reminders:
+    """Equal calls that are all meant: side by side, in a child, locally and in the next run."""
+
+    @workflow.run
+    async def run(self, order: str, more: int) -> None:
+        await asyncio.gather(start("mail", {"order": order}), start("mail", {"order": order}))
+        await workflow.execute_child_workflow(Mailer.run, args=[order, 0])
+        await start("mail", {"order": order})
+        if more:
+            workflow.continue_as_new(args=[order, more - 1])
+
+
+@workflow.defn
+class Mailer:
+    """Mails, then fails until its attempt is past `failures`."""
+
+    @workflow.run
+    async def run(self, order: str, failures: int) -> None:
+        await start("mail", {"order": order})
+        if workflow.info().attempt <= failures:
+            raise ApplicationError("after the mail")
+
+
+@workflow.defn
+class Restarter:
+    @workflow.run
+    async def run(self, order: str) -> None:
+        try:
+            await workflow.execute_child_workflow(Mailer.run, args=[order, 1])
+        except ChildWorkflowError:
+            await workflow.execute_child_workflow(Mailer.run, args=[order, 0])
+
+
+@workflow.defn
+class Shipping:
+    @workflow.run
+    async def run(self, order: str) -> None:
+        await start("ship", order, 1)
+        limit = timedelta(seconds=20)
+        await workflow.execute_local_activity(
+            "mail", {"order": order}, start_to_close_timeout=limit, retry_policy=QUICK
+        )
+
+
+WORKFLOWS = [Candidate, Race, Quotes, Saga, Reminders, Mailer, Restarter, Shipping]
