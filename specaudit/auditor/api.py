@@ -48,7 +48,7 @@ def audit(
         policy=config,
         rules=rules_to_run(config, select, ignore),
         show_args=show_args,
-        any_winner=any_winner,
+        any_winner=any_winner or config.any_winner,
         keep_graphs=True,
     )
     gate = Gate(

@@ -123,6 +123,8 @@ def open_baseline(
 
 def _parse(content: bytes, name: str) -> list[Entry]:
     try:
+        if not content.strip():
+            raise ValueError("it is empty; --update-baseline writes it")
         document = json.loads(content)
         match document:
             case {"version": int(version), "faults": _} if version > VERSION:

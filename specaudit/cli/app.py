@@ -24,6 +24,9 @@ def main() -> NoReturn:
         build_app(*(sys.argv[1:2] if sys.argv[1:2] and sys.argv[1] in COMMANDS else COMMANDS))(
             prog_name="specaudit"
         )
+    except SystemExit as exit:
+        if not isinstance(exit.__context__, typer.Abort):  # typer's word for a stray EOFError
+            raise
     except UsageError as error:
         complain(str(error))
     except Exception as error:  # typer would exit 1, which a gate reads as "findings"

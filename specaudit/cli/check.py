@@ -122,7 +122,7 @@ def check(
         policy=config,
         rules=rules_to_run(config, select, ignore),
         show_args=show_args,
-        any_winner=any_winner,
+        any_winner=any_winner or config.any_winner,
         keep_graphs=any(each.format in report.NEEDS_GRAPHS for each in reports),
     )
     if no_baseline and update_baseline:

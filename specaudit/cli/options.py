@@ -10,7 +10,7 @@ from specaudit.cli.output import Color
 Paths = Annotated[
     list[str],
     typer.Argument(
-        metavar="PATH...",
+        metavar="PATH",
         help="Files (also .gz and .zst), folders, URLs, or - for standard input.",
         show_default=False,
     ),

@@ -47,6 +47,7 @@ class Config(Policy, frozen=True, kw_only=True):
 
     select: list[str] | None = None
     ignore: list[str | Ignore] = field(default_factory=list)
+    any_winner: bool = False
     baseline: str | None = None
     fail_on: FailOn = "hazard"
     require_effects: list[str] = field(default_factory=list)

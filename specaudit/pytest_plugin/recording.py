@@ -54,7 +54,7 @@ class Recording:
             policy=settings.config,
             rules=rules_to_run(settings.config, marker.select, marker.ignore),
             show_args=marker.show_args,
-            any_winner=marker.any_winner,
+            any_winner=marker.any_winner or settings.config.any_winner,
         )
         self._gate = Gate(
             settings.config,

@@ -102,7 +102,7 @@ def test_a_missing_or_unnamed_baseline_is_an_error():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "Expecting value"),
+        ("", "it is empty"),
         ('{"version": 2, "faults": {}}', "upgrade specaudit"),
         ('{"version": 1, "faults": [\n<<<<<<< HEAD\n', "merge conflicts"),
         ('{"version": 1, "findings": []}', "findings"),

@@ -139,6 +139,19 @@ def test_colour(env, options, coloured, journal):
     assert ("\x1b[" in run("check", journal, *options, env=os.environ | env).stdout) == coloured
 
 
+@pytest.mark.parametrize("error", ["KeyError", "EOFError"])
+def test_a_crash_of_our_own_exits_2(error, journal):
+    crashing = f"""
+import specaudit.cli, specaudit.auditor.gate
+def crash(*_): raise {error}
+specaudit.auditor.gate.Gate.apply = crash
+specaudit.cli.main()
+"""
+    command = [sys.executable, "-c", crashing, "check", journal]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout, "Traceback" in result.stderr) == (2, "", False)
+
+
 def test_version():
     assert run("--version").stdout == f"specaudit {specaudit.__version__}\n"
 
