@@ -129,6 +129,8 @@ class Recorder:
         recordings = item.stash.get(_RECORDINGS, [])
         for recording in recordings if outcome.when == "call" else ():
             recording.body_passed = outcome.passed
+            if outcome.skipped and not hasattr(outcome, "wasxfail"):
+                recording.found = None  # unittest's skip is no exception, so it was audited
         if recordings and outcome.when == "teardown":
             # On the report, because that is what reaches the main process under xdist.
             packed = [pack(each.found, each.source_format) for each in recordings]

@@ -117,6 +117,23 @@ def test_no_fixture():
     assert re.search(r"(?s)KeyError.*specaudit call.*duplicate-effect\]: refund", result.stdout)
 
 
+def test_unittest_cases_are_audited_unless_they_skip():
+    write_tests("""
+import unittest
+@pytest.mark.usefixtures("journal")
+class TestIt(unittest.TestCase):
+    def test_duplicate(self): send(self.journal)
+    def test_skips(self): self.skipTest("not today")
+
+@pytest.fixture
+def journal(request, specaudit_journal):
+    request.cls.journal = specaudit_journal
+""")
+    result = run_pytest()
+    assert result.outcomes == {"test_duplicate": "FAILED"}
+    assert re.search(r"audited: \d+ rules found 1 harm", result.stdout)
+
+
 def test_a_run_that_does_not_use_it_loads_nothing_but_the_hooks():
     write_tests("""
 import sys
