@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from specaudit.auditor.findings import Finding
 from specaudit.auditor.judge import Judge
 from specaudit.auditor.outcome import Audit, Audited
 from specaudit.auditor.sources import Source
 from specaudit.auditor.summary import summarise
 from specaudit.config import Policy
-from specaudit.graph import build_graph
+from specaudit.graph import Graph, build_graph
 from specaudit.journal.files import OnProgress, display_name
 from specaudit.journal.history import History
 from specaudit.rules import RULES
@@ -35,14 +36,31 @@ def audit_history(history: History, request: Request, source: Source | None = No
     files = [history.name] if source is None else list(map(display_name, source.files))
     graph = build_graph(history, request.policy)
     judge = Judge(history.name, history.locate, show_args=request.show_args)
+    findings = judge.findings(graph, [RULES[name] for name in request.rules])
+    if request.any_winner:
+        findings = _with_near_misses(findings, graph, judge, request.rules)
     return Audit(
-        findings=judge.findings(graph, [RULES[name] for name in request.rules]),
+        findings=findings,
         errors=history.problems if source is None else source.problems(history, graph),
         summary=summarise(graph, len(files)),
         rules=request.rules,
         files=files,
         audited=[Audited(history, graph)] if request.keep_graphs else [],
     )
+
+
+def _with_near_misses(
+    findings: list[Finding], graph: Graph, judge: Judge, rules: list[str]
+) -> list[Finding]:
+    from specaudit.plan.luck import near_misses
+
+    found = {(finding.rule, finding.primary.position) for finding in findings}
+    missed = {
+        (rule.name, flaw.step.position): judge.finding(rule, flaw)
+        for rule, flaw in near_misses(graph, rules)
+        if (rule.name, flaw.step.position) not in found
+    }
+    return sorted([*findings, *missed.values()], key=lambda finding: finding.primary.position)
 
 
 @contextmanager

@@ -1,20 +1,16 @@
 """What a history still owes, as its decisions stand."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec import Struct
 
-from specaudit.graph.effects import flushed_for_losers, taken_from_keepers, unsent, was_cancelled
-from specaudit.graph.model import Application, Deferral, Graph, Resource, Write
-from specaudit.graph.state import RightfulState, aborted_reads, leaked_writes, lost_writes
-from specaudit.graph.taint import Taint, Tainted
-
-
-class Restore(NamedTuple):
-    resource: Resource
-    write: Write | None  # the kept write that belongs there; None for what was there before any
-    version: str | None
+from specaudit.graph.effects import taken_from_keepers, unsent
+from specaudit.graph.model import Application, Attempt, Branch, Deferral, Graph, Intent
+from specaudit.graph.state import aborted_reads
+from specaudit.graph.taint import Tainted
+from specaudit.plan.fallout import Fallout, Rederivation
+from specaudit.plan.state import Restore, restores
+from specaudit.plan.surplus import Reason, Surplus
 
 
 class Plan(Struct):
@@ -26,22 +22,60 @@ class Plan(Struct):
     restore: list[Restore]
     rederive: list[Tainted]
 
+    resend: list[Attempt] = []  # kept branches' calls that were dropped under another deed's key
+    maybe_undone: set[Application] = set()  # in `settle` for an undo, not for an attempt
+    reasons: dict[Application, Reason] = {}  # for `compensate` and `cannot_undo`
+    # Each branch that `rederive` rolls back, with the outermost of them that it lies under.
+    discarded: dict[Branch, Branch] = {}
+    taken_back: dict[Branch, list[Restore]] = {}  # by the rollback of each outermost one
+
 
 def owed(graph: Graph) -> Plan:
     """The repairs that a closed graph calls for. An undecided branch counts as kept."""
-    unwanted = sorted(set(_unwanted(graph)), key=lambda a: a.first.position, reverse=True)
-    bad_reads = [aborted.read for aborted in aborted_reads(graph)]
-    return Plan(
-        settle=[a for a in graph.applications if not a.confirmed and not _fenced_off(a)],
-        compensate=[a for a in unwanted if a.first.declaration.safely_undone],
-        cannot_undo=[a for a in unwanted if not a.first.declaration.safely_undone],
-        redo=list(
-            {a.first.intent: a for a, _, _ in taken_from_keepers(graph) if a.undone_by}.values()
-        ),
-        flush=list({d.intent: d for d in reversed([*unsent(graph)])}.values())[::-1],
-        restore=list(_restores(graph)),
-        rederive=Taint(graph).spread(bad_reads)[0] if bad_reads else [],
+    surplus = Surplus(graph)
+    reasons = unwanted(graph, surplus)
+    newest_first = sorted(reasons, key=lambda a: a.first.position, reverse=True)
+    taken = [a for a, _, _ in taken_from_keepers(graph) if surplus.holder(a) is not None]
+    # An undo that is not known to have worked leaves as much in doubt as such an attempt.
+    maybe_undone = {application for application in taken if application.undone_by is None}
+    # So does a key that two deeds used, until it is known which of them got there first.
+    in_doubt = maybe_undone.union(
+        a.application
+        for a in surplus.dropped
+        if a.application and a.application.first.outcome != "ok"
     )
+    redo = {a.first.intent: a for a in taken if a.undone_by is not None}
+    bad_reads = [aborted.read for aborted in aborted_reads(graph)]
+    rederive, discarded = Fallout(graph).of(bad_reads) if bad_reads else Rederivation([], {})
+    restore, taken_back = restores(graph, discarded)
+    resend = {a.intent: a for a in surplus.dropped if not (a.branch.lost or a.intent in redo)}
+    flush = {d.intent: d for d in reversed([*unsent(graph), *_sent_only_by_losers(graph)])}
+    return Plan(
+        settle=[
+            a for a in graph.applications if a in in_doubt or not (a.confirmed or _fenced_off(a))
+        ],
+        compensate=[a for a in newest_first if a.first.declaration.safely_undone],
+        cannot_undo=[a for a in newest_first if not a.first.declaration.safely_undone],
+        redo=list(redo.values()),
+        flush=sorted(flush.values(), key=lambda deferral: deferral.position),
+        restore=restore,
+        rederive=rederive,
+        resend=[a for intent, a in resend.items() if not (intent in flush or _is_met(intent))],
+        maybe_undone=maybe_undone,
+        reasons=reasons,
+        discarded=discarded,
+        taken_back=taken_back,
+    )
+
+
+def unwanted(graph: Graph, surplus: Surplus) -> dict[Application, Reason]:
+    """Standing applications that no kept branch wants, or that are one too many."""
+    suspects = dict.fromkeys(
+        application.first.intent
+        for application in graph.applications
+        if application.undone_by is None and surplus.is_suspect(application)
+    )
+    return {a: why for intent in suspects for a, why in surplus.among(intent.applications or ())}
 
 
 def _fenced_off(application: Application) -> bool:
@@ -49,38 +83,16 @@ def _fenced_off(application: Application) -> bool:
     return any(undo.fenced and undo.undoes(application) for undo in application.undos or ())
 
 
-def _unwanted(graph: Graph) -> Iterator[Application]:
-    """Standing applications that no kept branch wants, or that are one too many."""
-    misflushed = {application for application, _ in flushed_for_losers(graph)}
-    for intent in graph.intents:
-        wanted = None
-        for application in intent.applications or ():
-            if application.undone_by is not None:
-                continue
-            if (
-                application.keeper is None
-                or application in misflushed
-                or (application.undos and was_cancelled(application, even_in_vain=True))
-            ):
-                yield application
-            elif wanted is None:
-                wanted = application
-            elif _worth(application) > _worth(wanted):
-                yield wanted
-                wanted = application
-            else:
-                yield application
+def _is_met(intent: Intent) -> bool:
+    """Whether a kept branch got an application of its own, whatever it then did with it."""
+    return any(application.keeper is not None for application in intent.applications or ())
 
 
-def _worth(application: Application) -> tuple[bool, bool]:
-    """Of duplicates, the one to keep is a survivor's, and is known to have happened."""
-    keeper = application.keeper
-    return keeper is not None and keeper.branch.survivor, application.confirmed
-
-
-def _restores(graph: Graph) -> Iterator[Restore]:
-    rightful = RightfulState()
-    wrong = [write.resource for write in leaked_writes(graph)]
-    wrong += [w.resource for w, _ in lost_writes(graph) if w is rightful.write(w.resource)]
-    for resource in dict.fromkeys(wrong):
-        yield Restore(resource, rightful.write(resource), rightful.version(resource))
+def _sent_only_by_losers(graph: Graph) -> Iterator[Deferral]:
+    """What survivors deferred, where all that was sent is a loser's, and is or will be undone."""
+    queued = {d.intent: d for d in graph.deferrals if d.branch.survivor and d.intent.applications}
+    for intent, deferral in queued.items():
+        if not _is_met(intent) and all(
+            a.undone_by or a.first.declaration.safely_undone for a in intent.applications or ()
+        ):
+            yield deferral

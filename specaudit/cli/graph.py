@@ -1,0 +1,79 @@
+"""`specaudit graph`."""
+
+from typing import Annotated
+
+import typer
+
+from specaudit.auditor.inquiry import Inquiry
+from specaudit.auditor.nearest import unknown
+from specaudit.cli import options
+from specaudit.cli.inquiry import BAD_INPUT, complain_of, inquiry_into, require_format
+from specaudit.cli.output import STDOUT, complain, write_output
+from specaudit.graph.network import Network, network_of
+from specaudit.report.diagram import FORMATS, MERMAID_CHARACTERS, MERMAID_EDGES
+
+_BY_SUFFIX = {".dot": "dot", ".gv": "dot", ".graphml": "graphml"}
+
+
+def graph(
+    paths: options.Paths,
+    unit: Annotated[
+        str | None,
+        typer.Option("--unit", metavar="UNIT", help="Only this unit, and what lies under it."),
+    ] = None,
+    source_format: options.From = None,
+    together: options.Together = False,
+    graph_format: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help=f"{', '.join(FORMATS)}. [default: by the ending of -o, else mermaid]",
+            autocompletion=lambda: list(FORMATS),
+        ),
+    ] = None,
+    output: options.Output = None,
+    config_file: options.ConfigFile = None,
+) -> None:
+    """Export the speculation graph: units, branches, their fates, and who read from whom.
+
+    \b
+    Examples:
+      specaudit graph run.jsonl --unit plan-1
+      specaudit graph run.jsonl --format dot | dot -Tsvg -o run.svg
+    """
+    if graph_format is None:
+        graph_format = _BY_SUFFIX.get((output or STDOUT).suffix.lower(), "mermaid")
+    require_format(graph_format, FORMATS)
+    with inquiry_into(paths, source_format, together, config_file, output) as inquiry:
+        network = _network(inquiry, unit)
+    pieces = list(FORMATS[graph_format](network))
+    if len(network.nodes) > len(inquiry.sources) or not inquiry.errors:
+        write_output(pieces, output)
+    if output in (None, STDOUT):
+        complain_of(inquiry.errors)
+    too_large = len(network.edges) > MERMAID_EDGES or sum(map(len, pieces)) > MERMAID_CHARACTERS
+    if graph_format == "mermaid" and too_large:
+        complain("this is more than Mermaid draws by default; try --unit, or --format dot", "note")
+    raise typer.Exit(BAD_INPUT if inquiry.errors else 0)
+
+
+def _network(inquiry: Inquiry, unit: str | None) -> Network:
+    whole = Network({}, [])
+    known: dict[str, None] = {}
+    several = len(inquiry.sources) > 1
+    for history, speculation in inquiry.graphs():
+        if unit is not None and unit not in speculation.units:
+            known.update(dict.fromkeys(speculation.units))
+            continue
+        prefix = f"{history.name}:" if several else ""
+        nodes, edges = network_of(
+            speculation, prefix, None if unit is None else speculation.units[unit]
+        )
+        if several and f"{prefix}trunk" in nodes:
+            nodes[f"{prefix}trunk"]["name"] = f"trunk of {history.name}"
+        whole.nodes.update(nodes)
+        whole.edges.extend(edges)
+    if unit is not None and not whole.nodes:
+        raise unknown("unit", unit, known)
+    return whole

@@ -1,0 +1,84 @@
+"""`specaudit plan`."""
+
+from typing import Annotated
+
+import typer
+
+from specaudit.auditor.planning import compare_candidates, plan_as_logged, plan_for_choice
+from specaudit.cli import options
+from specaudit.cli.inquiry import BAD_INPUT, inquiry_into, require_format
+from specaudit.cli.output import Color, look_of, write_output
+from specaudit.errors import UsageError
+from specaudit.plan.what_if import Choice
+from specaudit.report.plan import comparison_json, comparison_text, plan_json, plan_text
+
+
+def plan(
+    paths: options.Paths,
+    units: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--unit",
+            metavar="UNIT",
+            help="Ask what if this unit were decided anew. Alone, it compares every candidate.",
+        ),
+    ] = None,
+    winners: Annotated[
+        list[str] | None,
+        typer.Option("--winner", metavar="BRANCH", help="Suppose that it wins. May be repeated."),
+    ] = None,
+    no_winner: Annotated[
+        bool, typer.Option("--no-winner", help="Suppose that no branch of the unit wins.")
+    ] = False,
+    source_format: options.From = None,
+    together: options.Together = False,
+    report_format: Annotated[
+        str, typer.Option("--format", metavar="FORMAT", help="text, json.")
+    ] = "text",
+    output: options.Output = None,
+    config_file: options.ConfigFile = None,
+    show_args: options.ShowArgs = False,
+    color: options.ColorOption = Color.AUTO,
+) -> None:
+    """List what is still owed. Exits 0 if nothing, 1 if anything, 2 on bad input.
+
+    \b
+    Examples:
+      specaudit plan run.jsonl
+      specaudit plan run.jsonl --unit plan-1
+      specaudit plan run.jsonl --unit plan-1 --winner B --format json
+    """
+    require_format(report_format, ("text", "json"))
+    as_json, look = report_format == "json", look_of(output, color)
+    choice = _choice(units or [], winners or [], no_winner)
+    with inquiry_into(paths, source_format, together, config_file, output) as inquiry:
+        errors, owes = inquiry.errors, False
+        if choice and not (winners or no_winner):
+            table = compare_candidates(inquiry, *choice)
+            report = (
+                comparison_json(table, errors) if as_json else comparison_text(table, errors, look)
+            )
+        else:
+            if choice:
+                owed = plan_for_choice(inquiry, choice, show_args=show_args)
+            else:
+                owed = plan_as_logged(inquiry, show_args=show_args)
+            owes = any(owed.repairs.values())
+            report = plan_json(owed, errors) if as_json else plan_text(owed, errors, look)
+    write_output(report, output)
+    raise typer.Exit(BAD_INPUT if errors else int(owes))
+
+
+def _choice(units: list[str], winners: list[str], no_winner: bool) -> Choice:
+    if winners and no_winner:
+        raise UsageError("give --winner or --no-winner, not both")
+    if not units and (winners or no_winner):
+        raise UsageError("say which unit to decide anew, with --unit")
+    if len(units) == 1 or no_winner:
+        return dict.fromkeys(units, tuple(dict.fromkeys(winners)))
+    if len(units) != len(winners):
+        raise UsageError("with several units, give each --unit one --winner, in the same order")
+    choice: dict[str, list[str]] = {}
+    for unit, winner in dict.fromkeys(zip(units, winners, strict=True)):
+        choice.setdefault(unit, []).append(winner)
+    return choice

@@ -1,0 +1,165 @@
+"""The keys to make a repair under, and the journal lines that record it."""
+
+from collections import Counter
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from specaudit.graph.model import Application, Attempt, Branch, Call, Graph, Undo
+from specaudit.plan.state import Restore
+
+Line = dict[str, Any]
+
+
+class Logbook:
+    """Gives no line where the journal has no name for what the line would have to name."""
+
+    def __init__(self, graph: Graph, *, show_args: bool) -> None:
+        self._graph = graph
+        self._show_args = show_args
+
+    def undo_key(self, application: Application) -> str | None:
+        """An unfinished undo's key, so that it cannot take effect twice; else an unused one."""
+        first = application.first
+        if first.declaration.undo is None or first.declaration.undo.keyless:
+            return None
+        for undo in reversed(application.undos or ()):
+            if undo.outcome != "ok" and self._can_be_retried(undo):
+                return undo.key
+        return self._unused(f"undo:{first.key or first.declaration.name}:{first.position}")
+
+    def may_be_undone(self, application: Application) -> Undo | None:
+        """An earlier undo that may have worked after all, and that a new one would add to."""
+        key = self.undo_key(application)
+        for undo in application.undos or ():
+            harmless = undo.outcome == "failed" or undo.keyless or undo.repeats is not None
+            if not harmless and (key is None or undo.key != key):
+                return undo
+        return None
+
+    def new_key(self, call: Call) -> str | None:
+        """A key that the service has not seen, if it takes keys."""
+        if not call.declaration.keyed:
+            return None
+        scope = call.intent.scope
+        parts = [*(scope if isinstance(scope, tuple) else [scope]), call.label]
+        stem = ":".join(filter(None, parts)) or call.declaration.name
+        return self._unused(f"{stem}:repair-{call.position}")
+
+    def result(self, sent: Attempt | Undo) -> list[Line]:
+        actor = self._actor_for(sent, among=self._every_id)
+        if actor is None:
+            return []
+        return [_line("result", actor, of=sent.id, outcome="ok")]
+
+    def compensation(self, application: Application, *, manual: bool) -> list[Line]:
+        # Aimed at a kept attempt, if there is one, or the audit would take it for a loser's doing.
+        kept = application.keeper is not None
+        for attempt in reversed(application.attempts):
+            usable = attempt.outcome != "failed" and not (kept and attempt.branch.lost)
+            if usable and (actor := self._actor_for(attempt, self._attempt_ids)) is not None:
+                fields = {"manual": True} if manual else {"key": self.undo_key(application)}
+                return [_line("compensate", actor, of=attempt.id, **fields)]
+        return []
+
+    def effect(self, call: Call, key: str | None) -> list[Line]:
+        args = msgspec.json.decode(call.args) if call.args and self._show_args else None
+        if args is None and (call.label is None or call.declaration.keyless):
+            return []
+        actor = _names(call.branch)
+        if call.declaration.once_per != "branch" and (actor is None or call.label is None):
+            # From the same branch, equal args would count as a second deed.
+            actor = {"unit": call.unit.name} if call.unit else {}
+        if actor is None:
+            return []
+        scope = call.intent.scope
+        implied = call.unit.scope if call.unit and actor else None
+        stated = scope if isinstance(scope, str) and scope != implied else None
+        fields = {"intent": call.label, "args": args, "key": key, "scope": stated}
+        return [_line("effect", actor, effect=call.declaration.name, **fields)]
+
+    def write(self, restore: Restore) -> list[Line]:
+        # In the trunk's name, an undecided branch's value would outlive the branch.
+        writer = restore.write.branch if restore.write else self._graph.trunk
+        actor = {} if writer.survivor else _names(writer) or {}
+        return [_line("write", actor, resource=restore.resource.name, version=restore.version)]
+
+    def restart(self, branch: Branch, taken_back: list[Restore]) -> list[Line]:
+        """The rollback of a branch, and the fork of its successor."""
+        actor = _names(branch)
+        if not actor or branch.fork is None:
+            return []
+        unit = branch.fork.unit
+        speculative = None if branch.fork.speculative else False
+        restored = {restore.resource.name: restore.version for restore in taken_back}
+        return [
+            _line("rollback", actor, restored=restored),
+            _line("fork", {"unit": unit.name}, branches=[branch.name], speculative=speculative),
+        ]
+
+    def merge(self, winners: list[Branch]) -> list[Line]:
+        """For the successors of these winners, unless it would decide other branches too."""
+        unit, names = winners[0].unit, [branch.name for branch in winners if _names(branch)]
+        if unit is None or not names or any(not b.lost for b in unit.contenders or ()):
+            return []
+        return [_line("merge", {"unit": unit.name}, winners=names)]
+
+    def _actor_for(self, sent: Attempt | Undo, among: "_Ids") -> Line | None:
+        """In whose name an `of` with this line's id means this line."""
+        if sent.id is None:
+            return None
+        if among.get((sent.branch, sent.id)) is sent and (names := _names(sent.branch)) is not None:
+            return names
+        by_trunk = among.get((self._graph.trunk, sent.id)) or among[None, sent.id]
+        return {} if by_trunk is sent else None
+
+    def _can_be_retried(self, undo: Undo) -> bool:
+        return undo.key is not None and self._undo_targets[undo.key] == 1 and not undo.manual
+
+    def _unused(self, key: str) -> str:
+        while key in self._keys:
+            key += "+"
+        return key
+
+    @cached_property
+    def _keys(self) -> set[str | None]:
+        return {a.key for a in self._graph.attempts} | {undo.key for undo in self._graph.undos}
+
+    @cached_property
+    def _undo_targets(self) -> Counter[str | None]:
+        """For how many applications each undo key was used."""
+        return Counter(
+            key for key, _ in {(u.key, u.attempt.application) for u in self._graph.undos}
+        )
+
+    @cached_property
+    def _attempt_ids(self) -> "_Ids":
+        return _latest_by_id([*self._graph.attempts, *self._graph.pure_calls])
+
+    @cached_property
+    def _every_id(self) -> "_Ids":
+        return _latest_by_id([*self._graph.attempts, *self._graph.pure_calls, *self._graph.undos])
+
+
+_Ids = dict[tuple[Branch | None, str | None], Attempt | Undo]  # under None, anybody's
+
+
+def _latest_by_id(lines: list[Attempt | Undo]) -> _Ids:
+    lines.sort(key=lambda sent: sent.position)
+    latest: _Ids = {(None, sent.id): sent for sent in lines}
+    latest.update(((sent.branch, sent.id), sent) for sent in lines)
+    return latest
+
+
+def _names(branch: Branch) -> Line | None:
+    """The fields that mean this branch, unless a replay has taken its name."""
+    if branch.unit is None:
+        return {}
+    if branch.unit.branches[branch.name] is not branch:
+        return None
+    return {"unit": branch.unit.name, "branch": branch.name}
+
+
+def _line(kind: str, actor: Line, **fields: object) -> Line:
+    return {"type": kind, **actor, **{k: v for k, v in fields.items() if v is not None}}

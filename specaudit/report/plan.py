@@ -1,0 +1,179 @@
+"""A plan as a checklist or as JSON, and a unit's candidates as a table."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from specaudit.auditor.planning import Candidate, Comparison, Owed, Supposition
+from specaudit.auditor.repairs import Repair
+from specaudit.errors import Problem
+from specaudit.report.json import VERSION, array, dumps, error_json
+from specaudit.report.look import STYLES, Look, printable
+from specaudit.report.table import table
+from specaudit.report.text import errors_text
+from specaudit.report.wording import counted
+from specaudit.rules.phrases import clip, series
+
+_HEADINGS = {
+    "open": ("Open decisions", "the rest may change with them"),
+    "settle": ("Settle", "ask the service, log its answer, and plan again"),
+    "compensate": ("Compensate", "in this order"),
+    "redo": ("Redo", "undone, though a kept branch relies on it"),
+    "resend": ("Resend", "dropped under another call's key"),
+    "flush": ("Flush", "queued by a survivor"),
+    "restore": ("Restore", "shared state that is wrong now"),
+    "rederive": (
+        "Re-derive",
+        "roll all back first; log each new run before its merge; then plan again, "
+        "for the effects that they no longer ask for",
+    ),
+    "cannot_undo": ("Cannot be undone", "these need a person"),
+    "review": ("Review", "harm that no step mends, and that stays in the journal"),
+}
+
+
+def plan_text(owed: Owed, errors: Sequence[Problem], look: Look) -> Iterator[str]:
+    for supposition in owed.suppositions:
+        yield look.labelled("what if", _supposed(supposition), "bold cyan") + "\n"
+    for name, repairs in owed.repairs.items():
+        if repairs:
+            yield look.labelled(
+                *_HEADINGS[name], STYLES["harm"] if name == "cannot_undo" else "bold"
+            )
+            for repair in repairs:
+                yield from _checklist_item(repair, look)
+            yield "\n"
+    yield from errors_text(errors, look)
+    counts = [f"{len(r):,} {name.replace('_', ' ')}" for name, r in owed.repairs.items() if r]
+    if errors:
+        incomplete = (
+            f"{counted(len(errors), 'error')}, so this plan is incomplete: do not act on it"
+        )
+        yield look.labelled("error", incomplete, STYLES["error"])
+    elif counts:
+        yield look.labelled("owed", ", ".join(counts), STYLES["fail"])
+    else:
+        yield look.labelled("owed", "nothing, and no decision is open", STYLES["pass"])
+    for blind_spot in owed.blind_spots:
+        yield look.labelled("blind spot", blind_spot, "dim")
+
+
+def _supposed(supposition: Supposition) -> str:
+    file, line, choice = supposition
+    decided = " and ".join(
+        f"{series(winners) or 'no branch'} had won {clip(unit)}" for unit, winners in choice.items()
+    )
+    if line is None:
+        return f"{decided}, at the end of {file}; log that merge before anything below"
+    return f"{decided}, just before {file}:{line}; that line and all after it are left out"
+
+
+def _checklist_item(repair: Repair, look: Look) -> Iterator[str]:
+    task = repair.task
+    if (lines := repair.facts.get("lines")) is not None:
+        task += f" ({_work(lines, repair.facts['seconds'], repair.facts['cost'])})"
+    yield f"  [ ] {look.paint(printable(task), 'bold')}\n"
+    yield look.labelled(f"{repair.file}:{repair.line}", repair.detail, "blue", indent=6)
+    yield look.labelled("why", repair.why, "blue", indent=6)
+    if repair.caution is not None:
+        yield look.labelled("caution", repair.caution, STYLES["hazard"], indent=6)
+    for line in repair.log:
+        yield f"      {look.paint(f'log: {_one_line_json(line)}', 'dim')}\n"
+
+
+def _one_line_json(value: object) -> str:
+    """Safe in a terminal, and still JSON, so that it can be pasted."""
+    text = dumps(value)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
+
+
+def _work(lines: int, seconds: float | None, cost: float | None) -> str:
+    parts = [counted(lines, "line")]
+    if seconds is not None:
+        parts.append(f"{round(seconds, 1):,.10g} s")
+    if cost is not None:
+        parts.append(f"cost {cost:,.10g}")
+    return ", ".join(parts)
+
+
+def plan_json(owed: Owed, errors: Sequence[Problem]) -> Iterator[str]:
+    what_if = [{"file": f, "line": n, "winners": choice} for f, n, choice in owed.suppositions]
+    yield f'{{"version":{VERSION}'
+    for name, repairs in owed.repairs.items():
+        yield from json_list(name, map(_repair_json, repairs))
+    if what_if:
+        yield from json_list("what_if", what_if)
+    yield from json_list("errors", map(error_json, errors))
+    yield "}\n"
+
+
+def json_list(name: str, entries: Iterable[object]) -> Iterator[str]:
+    """A further field of an object, an entry a line."""
+    yield f',\n"{name}":'
+    yield from array(entries)
+
+
+def _repair_json(repair: Repair) -> dict[str, Any]:
+    words = {name: getattr(repair, name) for name in ("detail", "task", "why", "caution", "log")}
+    return {"file": repair.file, "line": repair.line} | repair.facts | words
+
+
+def comparison_text(
+    comparisons: Sequence[Comparison], errors: Sequence[Problem], look: Look
+) -> Iterator[str]:
+    header = ["winner", "in the journal", "to undo", "cannot undo", "re-derive", "at a cost of"]
+    for history, unit, candidates in comparisons:
+        yield look.labelled(history, f"what each winner of {clip(unit)} would leave owed") + "\n"
+        usual = candidates[-1]
+        rows = [_row(candidate, usual) for candidate in candidates]
+        yield from table(header, rows, look, right={2, 3, 4})
+        yield "\n" + look.labelled("as of", _as_of(usual), "dim")
+        if any(candidate.price is None for candidate in candidates):
+            yield look.labelled("?", "pruned early in a long run; ask with --winner", "dim")
+        yield look.labelled("next", "add --winner NAME, or --no-winner, for its checklist", "dim")
+    yield from errors_text(errors, look)
+
+
+def _row(candidate: Candidate, usual: Candidate) -> list[str]:
+    name = "(none)" if candidate.branch is None else clip(candidate.branch)
+    fate = candidate.fate or ""
+    if (candidate.file, candidate.line) != (usual.file, usual.line):
+        fate += f" (as of {_as_of(candidate)})"
+    if candidate.price is None:
+        return [name, fate, "?", "?", "?", ""]
+    *counts, work = candidate.price
+    cost = _work(work.lines, work.seconds, work.cost) if candidate.price.rederive else ""
+    return [name, fate, *(f"{count:,}" for count in counts), cost]
+
+
+def _as_of(candidate: Candidate) -> str:
+    if candidate.line is None:
+        return "the end of the journal"
+    return f"just before {candidate.file}:{candidate.line}"
+
+
+def comparison_json(comparisons: Sequence[Comparison], errors: Sequence[Problem]) -> Iterator[str]:
+    yield f'{{"version":{VERSION}'
+    rows = (_candidate_json(c.unit, row) for c in comparisons for row in c.candidates)
+    yield from json_list("candidates", rows)
+    yield from json_list("errors", map(error_json, errors))
+    yield "}\n"
+
+
+def _candidate_json(unit: str, candidate: Candidate) -> dict[str, Any]:
+    price = candidate.price
+    return {
+        "unit": unit,
+        "branch": candidate.branch,
+        "fate": candidate.fate,
+        "file": candidate.file,
+        "line": candidate.line,
+        "compensate": price and price.compensate,
+        "cannot_undo": price and price.cannot_undo,
+        "rederive": price and price.rederive,
+        "lines": price and price.work.lines,
+        "seconds": price and price.work.seconds,
+        "cost": price and price.work.cost,
+    }
