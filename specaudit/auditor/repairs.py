@@ -25,6 +25,7 @@ from specaudit.graph.taint import Tainted, Work, work_done
 from specaudit.plan import Restore, owed
 from specaudit.plan.leftovers import Leftover, leftovers, open_decisions
 from specaudit.plan.logbook import Line, Logbook
+from specaudit.plan.surplus import was_dropped
 from specaudit.rules.phrases import clip, fell, series, undo_fault, what, who
 
 # In the order to work through them.
@@ -157,22 +158,27 @@ class Planner:
         )
 
     def _redo(self, application: Application) -> Repair:
-        first, keeper, undo = application.first, application.keeper, application.undone_by
-        assert keeper is not None
+        first, keeper, undo = (
+            application.first,
+            self._plan.holders[application],
+            application.undone_by,
+        )
         assert undo is not None
         why = f"{who(keeper.branch)} relies on it, but it was undone at {self._ref(undo, first)}"
         return self._send(keeper, self._book.new_key(keeper), "send {} again", why, application)
 
     def _resend(self, attempt: Attempt) -> Repair:
         assert attempt.application is not None
-        first = attempt.application.first
-        why = (
-            f"{who(attempt.branch)} was kept, but the service dropped its call: "
-            f"{what(first)} had taken the key at {self._ref(first, attempt)}"
-        )
+        first, undo = attempt.application.first, attempt.application.undone_by
+        why = f"{who(attempt.branch)} was kept, but its call had no effect: "
+        overlapped = was_dropped(attempt) and first.ok_at > attempt.position
+        if undo is None or was_dropped(attempt):
+            why += f"{what(first)} had taken the key at {self._ref(first, attempt)}"
+        else:
+            why += f"a loser's undo had fenced the key off at {self._ref(undo, attempt)}"
         repair = self._send(attempt, self._book.new_key(attempt), "send {} again", why)
-        repair.facts["verify_first"] = first.ok_at > attempt.position
-        if repair.facts["verify_first"] and repair.caution is None:
+        repair.facts["verify_first"] = overlapped
+        if overlapped and repair.caution is None:
             repair.caution = "the two overlapped: if the service applied this one, send the other"
         return repair
 

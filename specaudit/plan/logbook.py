@@ -24,8 +24,9 @@ class Logbook:
         first = application.first
         if first.declaration.undo is None or first.declaration.undo.keyless:
             return None
+        spent = {undo.key for undo in application.undos or () if undo.outcome == "ok"}
         for undo in reversed(application.undos or ()):
-            if undo.outcome != "ok" and self._can_be_retried(undo):
+            if undo.key not in spent and self._can_be_retried(undo):
                 return undo.key
         return self._unused(f"undo:{first.key or first.declaration.name}:{first.position}")
 
@@ -74,7 +75,7 @@ class Logbook:
         if actor is None:
             return []
         scope = call.intent.scope
-        implied = call.unit.scope if call.unit and actor else None
+        implied = self._graph.units[actor["unit"]].scope if actor else None
         stated = scope if isinstance(scope, str) and scope != implied else None
         fields = {"intent": call.label, "args": args, "key": key, "scope": stated}
         return [_line("effect", actor, effect=call.declaration.name, **fields)]

@@ -22,7 +22,8 @@ class Plan(Struct):
     restore: list[Restore]
     rederive: list[Tainted]
 
-    resend: list[Attempt] = []  # kept branches' calls that were dropped under another deed's key
+    resend: list[Attempt] = []  # kept branches' calls that a used or fenced key kept out
+    holders: dict[Application, Attempt] = {}  # the kept attempt behind each entry of `redo`
     maybe_undone: set[Application] = set()  # in `settle` for an undo, not for an attempt
     reasons: dict[Application, Reason] = {}  # for `compensate` and `cannot_undo`
     # Each branch that `rederive` rolls back, with the outermost of them that it lies under.
@@ -35,7 +36,7 @@ def owed(graph: Graph) -> Plan:
     surplus = Surplus(graph)
     reasons = unwanted(graph, surplus)
     newest_first = sorted(reasons, key=lambda a: a.first.position, reverse=True)
-    taken = [a for a, _, _ in taken_from_keepers(graph) if surplus.holder(a) is not None]
+    taken = {a: holder for a, _, _ in taken_from_keepers(graph) if (holder := surplus.holder(a))}
     # An undo that is not known to have worked leaves as much in doubt as such an attempt.
     maybe_undone = {application for application in taken if application.undone_by is None}
     # So does a key that two deeds used, until it is known which of them got there first.
@@ -48,7 +49,8 @@ def owed(graph: Graph) -> Plan:
     bad_reads = [aborted.read for aborted in aborted_reads(graph)]
     rederive, discarded = Fallout(graph).of(bad_reads) if bad_reads else Rederivation([], {})
     restore, taken_back = restores(graph, discarded)
-    resend = {a.intent: a for a in surplus.dropped if not (a.branch.lost or a.intent in redo)}
+    denied = [*surplus.dropped, *_fenced_out(graph)]
+    resend = {a.intent: a for a in denied if not (a.branch.lost or a.intent in redo)}
     flush = {d.intent: d for d in reversed([*unsent(graph), *_sent_only_by_losers(graph)])}
     return Plan(
         settle=[
@@ -61,6 +63,7 @@ def owed(graph: Graph) -> Plan:
         restore=restore,
         rederive=rederive,
         resend=[a for intent, a in resend.items() if not (intent in flush or _is_met(intent))],
+        holders=taken,
         maybe_undone=maybe_undone,
         reasons=reasons,
         discarded=discarded,
@@ -81,6 +84,21 @@ def unwanted(graph: Graph, surplus: Surplus) -> dict[Application, Reason]:
 def _fenced_off(application: Application) -> bool:
     """Whether it is gone for good, so that its outcome no longer matters."""
     return any(undo.fenced and undo.undoes(application) for undo in application.undos or ())
+
+
+def _fenced_out(graph: Graph) -> Iterator[Attempt]:
+    """Survivors' calls that the service refused, since a loser's undo had left a tombstone."""
+    for undo in graph.undos:
+        application = undo.attempt.application
+        if (
+            application
+            and application.undone_by is undo
+            and undo.fenced
+            and not undo.manual
+            and application.keeper is None
+        ):
+            refused = (a for a in application.attempts if a.position > undo.position)
+            yield from (attempt for attempt in refused if attempt.branch.survivor)
 
 
 def _is_met(intent: Intent) -> bool:

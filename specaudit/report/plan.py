@@ -19,7 +19,7 @@ _HEADINGS = {
     "settle": ("Settle", "ask the service, log its answer, and plan again"),
     "compensate": ("Compensate", "in this order"),
     "redo": ("Redo", "undone, though a kept branch relies on it"),
-    "resend": ("Resend", "dropped under another call's key"),
+    "resend": ("Resend", "kept out by a key that was already used"),
     "flush": ("Flush", "queued by a survivor"),
     "restore": ("Restore", "shared state that is wrong now"),
     "rederive": (

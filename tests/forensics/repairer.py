@@ -11,6 +11,7 @@ class Repairer:
     def __init__(self, run):
         self._world = run.world
         self._journal = run.journal
+        self.overtaken = set()
 
     def repair(self):
         """Works until the plan has nothing left but `review`, which it returns."""
@@ -53,7 +54,16 @@ class Repairer:
             assert self._world.services.apply(request)
             self._journal.append(line | {"id": request.id})
 
-    _redo = _resend = _flush
+    _redo = _flush
+
+    def _resend(self, entry):
+        request = self._request(entry)
+        if entry["verify_first"] and request.entry and request.entry.call == request.call:
+            # It overtook the call that the journal has first. The entry says to look for that.
+            self.overtaken.add(entry["effect"])
+            self._journal.extend(entry["log"])
+        else:
+            self._flush(entry)
 
     def _restore(self, entry):
         self._put_back(entry["resource"], entry["version"])
