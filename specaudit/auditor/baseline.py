@@ -29,6 +29,7 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaul
     effect: str | None = None
     resource: str | None = None
     unit: str | None = None
+    certain: bool = True  # false for harm that only may have happened
     note: str | None = None  # the user's own; an update keeps it
 
     def __post_init__(self) -> None:
@@ -40,12 +41,16 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaul
         topic = next(topic for topic in get_args(Topic) if getattr(self, topic) is not None)
         return Fault(self.rule, topic, getattr(self, topic))
 
-    def covers(self, kind: Kind) -> bool:
-        """A known hazard that turns into harm is news."""
-        return self.kind == "harm" or kind == "hazard"
+    def covers(self, finding: Finding) -> bool:
+        """A known fault that gets worse is news."""
+        return _gravity(self) >= _gravity(finding)
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.fault}"
+        return f"{'' if self.certain else 'possible '}{self.kind} {self.fault}"
+
+
+def _gravity(fault: Entry | Finding) -> int:
+    return 0 if fault.kind == "hazard" else 2 if fault.certain else 1
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -75,10 +80,13 @@ class Baseline:
         entries = {f: entry for f, entry in self.entries.items() if f.rule not in settled}
         for finding in findings:
             fault = self.fault_of(finding)
-            if fault not in entries or not entries[fault].covers(finding.kind):
+            if fault not in entries or not entries[fault].covers(finding):
                 note = self.entries[fault].note if fault in self.entries else None
                 about = {str(fault.topic): fault.pattern}
-                entries[fault] = Entry(fault.rule, finding.kind, note=note, **about)
+                certain = finding.certain or finding.kind == "hazard"
+                entries[fault] = Entry(
+                    fault.rule, finding.kind, **about, certain=certain, note=note
+                )
         return replace(self, entries=entries)
 
     def save(self) -> None:
@@ -116,8 +124,7 @@ def open_baseline(
             raise UsageError(f"cannot read the baseline {name}: {error.strerror}{advice}") from None
         content = b""
     entries = [] if create and not content.strip() else _parse(content, name)
-    # Harm last, so that it wins where a merge left a fault in twice.
-    entries.sort(key=lambda entry: entry.kind == "harm")
+    entries.sort(key=_gravity)  # so that the worst wins, where a merge left a fault in twice
     return Baseline(file, name, {entry.fault: entry for entry in entries})
 
 

@@ -136,7 +136,7 @@ def _apply_baseline(audit: Audit, baseline: Baseline, settled: set[str]) -> None
         fault = baseline.fault_of(finding)
         entry = baseline.entries.get(fault)
         unseen.pop(fault, None)
-        (known if entry and entry.covers(finding.kind) else new).append(finding)
+        (known if entry and entry.covers(finding) else new).append(finding)
     audit.findings = new
     if known:
         audit.hidden.append(Hidden("baseline", baseline.name, None, known))

@@ -52,12 +52,7 @@ def refuse_to_overwrite(output: Path | None, inputs: Iterable[str]) -> None:
     if output is None or output == STDOUT:
         return
     for file in inputs:
-        both_exist = os.path.isfile(output) and os.path.isfile(file)
-        if (
-            output.samefile(file)
-            if both_exist
-            else os.path.abspath(file) == os.path.abspath(output)
-        ):
+        if _same_file(output, file):
             raise UsageError(f"{output} is one of the inputs; write the output somewhere else")
 
 
@@ -65,6 +60,12 @@ def complain(message: str, label: str = "error") -> None:
     """One line on standard error."""
     with suppress(OSError):
         print(f"{label}: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _same_file(output: Path, file: str) -> bool:
+    if os.path.exists(output) and os.path.exists(file):
+        return output.is_file() and output.samefile(file)
+    return os.path.abspath(output) == os.path.abspath(file)
 
 
 def _is_shared(output: Path) -> bool:

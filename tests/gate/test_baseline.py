@@ -50,6 +50,14 @@ def test_a_known_hazard_that_becomes_harm_fails():
     assert [entry["kind"] for entry in entries()] == ["harm"]
 
 
+def test_a_possible_harm_that_becomes_certain_fails():
+    update(duplicate(outcome="unknown"))
+    assert audit(duplicate(outcome="unknown")).ok
+    assert not audit(duplicate()).ok
+    update(duplicate())
+    assert audit(duplicate(outcome="unknown")).ok
+
+
 def test_an_entry_is_stale_only_where_the_audit_could_have_found_it():
     update(duplicate())
     assert [stale.entry for stale in audit(clean()).stale] == [
