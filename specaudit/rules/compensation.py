@@ -248,7 +248,7 @@ def undone_winner(graph: Graph) -> Iterator[Flaw]:
             else:
                 story = (
                     f"{undoer} {'undid' if certain else 'may have undone'} the {what(holder)} "
-                    f"that {victim} holds, and {victim} was kept"
+                    f"that {victim} still relies on"
                 )
                 fix = "compensate after the merge, and only what no winner holds"
             yield Flaw(

@@ -152,9 +152,9 @@ def lost_write(graph: Graph) -> Iterator[Flaw]:
         yield Flaw(
             step=write,
             certain=certain,
-            message=f"{who(write.branch, loser)} was kept, but the rollback of "
-            f"{who(loser, write.branch)} {'wiped' if certain else 'may have wiped'} its write to "
-            f"{clip(write.resource.name)}",
+            message=f"the rollback of {who(loser, write.branch)} "
+            f"{'wiped' if certain else 'may have wiped'} {who(write.branch, loser)}'s write to "
+            f"{clip(write.resource.name)}, which was meant to be kept",
             role="the kept write",
             related=[
                 (None if wiped else change.write, "the loser's earlier write"),
@@ -208,9 +208,16 @@ def _aborted_read(aborted: AbortedRead) -> Flaw:
         seen = f"{clip(source.resource.name)}{more} in a listing, which {writer} wrote,"
     else:
         seen = f"a value that {writer} wrote"
-    subject = reader if read.branch.unit is None else f"{reader} was kept, but it"
+    subject, repair = f"{reader} was kept, but it", f"roll {reader} back and fork it again"
+    if read.branch.unit is None:
+        subject, repair = reader, "redo what followed this read"
+    elif read.branch.won is None or read.branch.won.position > read.position:
+        repair += " before the merge"
     wait = elapsed(source.ts, read.ts)
-    fall = source.branch.rollback
+    rollback = source.branch.rollback
+    prevention = f"or buffer {writer}'s writes until it wins"
+    if rollback is not None and source.position < rollback.position < read.position:
+        prevention = "and have a rollback reach every copy and cache of what was written"
     return Flaw(
         step=read,
         certain=certain,
@@ -219,12 +226,9 @@ def _aborted_read(aborted: AbortedRead) -> Flaw:
         role="seen here" if wait is None else f"seen here, {wait:,.1f} s later",
         related=[
             (source, f"{writer} wrote it"),
-            (fall, "taken back here") if fall else fall_of(source.branch),
+            (rollback, "taken back here") if rollback else fall_of(source.branch),
         ],
-        fix=f"redo what followed this read, and keep {writer}'s writes private until it wins"
-        if read.branch.unit is None
-        else f"roll {reader} back and fork it again before the merge, "
-        f"or buffer {writer}'s writes until it wins",
+        fix=f"{repair}, {prevention}",
         cause=source.branch,
     )
 

@@ -241,7 +241,7 @@ def dropped_effect(graph: Graph) -> Iterator[Flaw]:
         yield Flaw(
             step=deferral,
             certain=not applications,
-            message=f"{who(deferral.branch)} was kept and had queued {what(deferral)}, but {fate}",
+            message=f"{who(deferral.branch)} queued {what(deferral)} and did not lose, but {fate}",
             role="queued here",
             related=[
                 (deferral.branch.won, f"{who(deferral.branch)} wins here"),

@@ -1,0 +1,41 @@
+"""Mutation testing of graph/ and rules/: `python -m tests.mutation FOLDER`. Needs mutmut.
+
+mutmut passes over decorated functions, which every rule is, so it runs on a copy in which each
+rule is registered by a plain call. Afterwards, `mutmut results` in FOLDER lists the survivors.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support import ROOT
+
+# The tests that audit in their own process, where a mutant can be switched on.
+TESTS = ["cases", "wording", "rederive", "graph", "reference_corners", "reference"]
+SETTINGS = f"""
+[tool.mutmut]
+source_paths = ["specaudit"]
+only_mutate = ["specaudit/graph/*", "specaudit/rules/*"]
+do_not_mutate = ["specaudit/graph/network.py"]
+also_copy = ["sample_journals"]
+pytest_add_cli_args = ["-p", "no:cacheprovider", "-k", "not the_model_gives"]
+pytest_add_cli_args_test_selection = {[f"tests/test_{name}.py" for name in TESTS]}
+"""
+
+
+def main(folder):
+    for name in ("specaudit", "tests", "sample_journals"):
+        shutil.copytree(ROOT / name, folder / name, dirs_exist_ok=True)
+    (folder / "pyproject.toml").write_text(SETTINGS)
+    decorated = re.compile(r"^@(family\.rule\(.*\))\n(def (\w+))", re.MULTILINE)
+    for module in (folder / "specaudit" / "rules").glob("*.py"):
+        source = module.read_text()
+        calls = [f"{call}({name})\n" for call, _, name in decorated.findall(source)]
+        module.write_text(decorated.sub(r"\2", source) + "".join(calls))
+    subprocess.run(["mutmut", "run", *sys.argv[2:]], cwd=folder, check=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
