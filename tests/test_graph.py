@@ -1,5 +1,6 @@
 """The graph's indexes and shortcuts, on journals too long for the random ones to reach them."""
 
+import json
 import random
 
 import pytest
@@ -19,7 +20,8 @@ from tests.support import found
 @pytest.mark.parametrize("shape", shapes.SHAPES, ids=lambda shape: shape.__name__)
 def test_an_awkward_shape_gives_what_the_model_gives(shape):
     lines = list(shape(60))
-    plain = [line | {"type": line["type"].lower()} for line in lines]
+    plain = [json.loads(json.dumps(line), parse_int=str) for line in lines]
+    plain = [line | {"type": line["type"].lower()} for line in plain]
     assert set(found(lines)) == reference.findings(plain)
 
 
@@ -85,8 +87,10 @@ def test_a_graph_can_be_closed_again_and_a_rejected_line_changes_nothing():
 def test_every_line_keeps_its_own_margin_however_long_the_journal():
     lines = [{"type": "note", "ts": n, "at": f"app.py:{n}", "cost": n} for n in range(9000)]
     lines[7]["ts"] = "0001-01-01T00:00:00+05:00"
+    lines[200]["ts"], lines[201]["ts"] = "0001-01-01T00:00:00Z", "9999-12-31T23:59:59.999999Z"
     steps = specaudit.audit(lines).audited[0].graph.steps
-    assert steps[7].ts is None
+    assert steps[7].ts == -62135614800
+    assert (steps[200].ts.year, steps[201].ts.year) == (1, 9999)
     for number in [*range(8, 9000, 61), 8999, 0, 127, 128]:
         assert steps[number].margin == (number, f"app.py:{number}", None, number)
 
@@ -95,8 +99,8 @@ def test_the_summary_counts_what_there_was_to_go_on():
     lines = journal(
         """register find pure; register hold compensable compensator=free
         fork u A,B; fork v x reach=[]; fork w y speculative=false
-        A effect find args=1 id=p; compensate p; A defer find i; A effect hold i id=e; A defer hold j
-        compensate e; write f; read f; read d/"""
+        A effect find args=1 id=p; compensate p; A defer find i; A effect hold i id=e
+        A defer hold j; compensate e; write f; read f; read d/"""
     )
     header = {"type": "journal", "version": 1, "source": "app", "blind_spots": ["raw HTTP"]}
     assert specaudit.audit([header, *lines, header]).summary == specaudit.auditor.Summary(

@@ -59,7 +59,8 @@ JOURNALS = [
     "fork u A,B; A write x; B write x; merge u A,B",
     "fork u A,B; A write x 1; B write x 2",
     "fork u A; A read x; write x 1; A write x 2; merge u A",
-    f"{QUEUE} fork v x parent=A; merge v x; x write f; x defer mail i; B effect hook i outcome=failed",
+    f"{QUEUE} fork v x parent=A; merge v x; x write f; x defer mail i;"
+    "B effect hook i outcome=failed",
     f"fork u {'n' * 130}end,a,b,c,d,e",
 ]
 

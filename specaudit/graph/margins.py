@@ -7,9 +7,9 @@ from bisect import bisect_right
 from operator import attrgetter
 from typing import NamedTuple
 
-from msgspec import Raw, ValidationError, msgpack
+from msgspec import Raw, msgpack
 
-from specaudit.journal.events import Event, Time
+from specaudit.journal.events import Event, Time, seconds
 
 PAGE_LINES = 128
 
@@ -38,8 +38,13 @@ class Margins:
 
     def pack(self) -> None:
         positions = list(self.recent)
+        margins = list(map(_margin_of, self.recent.values()))
+        try:
+            page = _pack((positions, margins))
+        except OverflowError:  # a time whose zone puts it before the year 1, or after 9999
+            page = _pack((positions, [(ts and seconds(ts), *rest) for ts, *rest in margins]))
         self._starts.append(positions[0])
-        self._pages.append(_pack((positions, list(map(_margin_of, self.recent.values())))))
+        self._pages.append(page)
         self.recent.clear()
 
     def __getitem__(self, position: int) -> Margin:
@@ -50,7 +55,4 @@ class Margins:
                 self._unpacked.clear()
             page = self._pages[bisect_right(self._starts, position) - 1]
             self._unpacked.update(zip(*_unpack_page(page), strict=True))
-        try:
-            return _unpack_line(self._unpacked[position])
-        except ValidationError:  # a time whose zone puts it before the year 1 or after 9999
-            return Margin()
+        return _unpack_line(self._unpacked[position])
