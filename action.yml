@@ -47,10 +47,10 @@ runs:
         venv=$(mktemp -d "$RUNNER_TEMP/specaudit.XXXXXX")
         # -I, so that no module of the audited project stands in for one of Python's.
         "$PYTHON" -I -m venv "$venv"
-        python="$venv/bin/python"
-        [ -x "$python" ] || python="$venv/Scripts/python"
-        "$python" -I -m pip install --quiet --disable-pip-version-check --no-compile "$GITHUB_ACTION_PATH"
-        echo "python=$python" >> "$GITHUB_OUTPUT"
+        installed="$venv/bin/python"
+        [ -x "$installed" ] || installed="$venv/Scripts/python"
+        "$installed" -I -m pip install -q --disable-pip-version-check --no-compile "$GITHUB_ACTION_PATH"
+        echo "python=$installed" >> "$GITHUB_OUTPUT"
 
     - id: audit
       name: Audit

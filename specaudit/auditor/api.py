@@ -59,7 +59,7 @@ def audit(
         require_fork=require_fork,
         partial=partial,
     )
-    return gate.apply(find(source, request, source_format, together=together), source_format)
+    return gate.apply(find(source, request, source_format, together=together))
 
 
 def find(

@@ -4,7 +4,7 @@ import hashlib
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from specaudit.auditor.patterns import effect_pattern, name_pattern
+from specaudit.auditor.patterns import effect_pattern, name_pattern, unit_pattern
 
 if TYPE_CHECKING:
     from specaudit.auditor.findings import Finding
@@ -56,4 +56,4 @@ def _fault(
             # A unit's own folder, under a name that does not look generated.
             resource = f"/{resource}".replace(f"/{unit}/", "/*/")[1:]
         return Fault(rule, "resource", name_pattern(resource, branches))
-    return Fault(rule, "unit", name_pattern(unit or ""))
+    return Fault(rule, "unit", unit_pattern(unit or ""))

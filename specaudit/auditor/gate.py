@@ -5,11 +5,11 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple, get_args
 
+from specaudit import adapters
 from specaudit.auditor.baseline import Baseline, Entry
 from specaudit.auditor.findings import Finding
 from specaudit.auditor.ignores import IgnoreMatcher
 from specaudit.auditor.outcome import Audit, Hidden, Stale
-from specaudit.auditor.sources import JOURNAL
 from specaudit.config import CONFIG_NAME, Config, FailOn
 from specaudit.errors import Problem, UsageError, did_you_mean
 from specaudit.journal.files import display_name
@@ -60,9 +60,9 @@ class Gate:
         ]
         self._usual_rules = {r.name for r in choose_rules(config.select, config.ignored_rules)}
 
-    def apply(self, found: Audit, source_format: str | None = None) -> Audit:
+    def apply(self, found: Audit) -> Audit:
         """The audit as it is reported."""
-        errors = found.errors + self._unmet(found, source_format)
+        errors = found.errors + self._unmet(found)
         audit = replace(found, errors=errors, hidden=[], stale=[], fail_on=self._fail_on)
         # What was not looked for, or could not be read, may still be there.
         settled = set() if self._partial or errors else set(audit.rules)
@@ -71,11 +71,11 @@ class Gate:
             _apply_baseline(audit, self._baseline, settled)
         return audit
 
-    def update_baseline(self, found: Audit, source_format: str | None = None) -> BaselineChange:
+    def update_baseline(self, found: Audit) -> BaselineChange:
         """Accept each finding that no ignore hides. Raises `UsageError` after any error."""
         old = self._baseline
         assert old is not None
-        if errors := found.errors + self._unmet(found, source_format):
+        if errors := found.errors + self._unmet(found):
             cause = f"the audit is incomplete: {errors[0]}"
             raise UsageError(f"{old.name} was not updated, because {cause}")
         # An ignored finding stays out, or the baseline would outlive the entry's expiry.
@@ -104,26 +104,24 @@ class Gate:
             elif looked_for and looked_for <= settled and not any(map(ignore.matches, findings)):
                 audit.stale.append(Stale("ignore", self._file, str(entry)))
 
-    def _unmet(self, found: Audit, source_format: str | None) -> list[Problem]:
+    def _unmet(self, found: Audit) -> list[Problem]:
         if found.errors and not found.summary.events:
             return []
         file = found.files[0] if found.files else self._file
         scope = f" in any of the {len(found.files):,} files" if len(found.files) > 1 else ""
         return [
             Problem(file, None, f"{lack}{scope}{hint}; did the recorder stop recording?")
-            for lack, hint in self._lacks(found, source_format)
+            for lack, hint in self._lacks(found)
         ]
 
-    def _lacks(self, found: Audit, source_format: str | None) -> Iterator[tuple[str, str]]:
+    def _lacks(self, found: Audit) -> Iterator[tuple[str, str]]:
         summary = found.summary
         for name in self._effects:
             if not any(call == name or fnmatchcase(call, name) for call in summary.calls):
-                yield (
-                    f"the required effect {name!r} is never called",
-                    did_you_mean(name, summary.calls),
-                )
+                hint = did_you_mean(name, summary.calls)
+                yield f"the required effect {name!r} is never called", hint
         # An adapter wraps every run in a unit of one branch, which shows no forking.
-        adapted = (source_format or JOURNAL).lower() != JOURNAL
+        adapted = any(source in adapters.FORMATS for source in summary.sources)
         if self._fork and summary.branches <= (summary.units if adapted else 0):
             yield "a fork is required, but there is none", ""
 

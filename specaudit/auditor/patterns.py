@@ -26,6 +26,8 @@ _CERTAIN_ID = re.compile(
     )(?![^\W_])""",
     re.VERBOSE | re.IGNORECASE,
 )
+# The adapters call a unit `thread ID/NODE`, and number those that follow the first.
+_ADAPTED_UNIT = re.compile(r"(thread|workflow|session|trace) .+?(/[^/]+?)?(?: #\d+)?")
 _NUMBER_IN_PATH = re.compile(r"(?<=/)\d+(?![^/?])")
 _PHRASE = re.compile(r"[\w-]+")
 _TOKEN = re.compile(r"[^\W_]+")
@@ -39,6 +41,12 @@ _ADJACENT = re.compile(r"\*(?:[-_.:]*\*)+=*")
 def effect_pattern(name: str) -> str:
     """An effect's name is code, so only an unmistakable id goes, as in `POST /orders/17/pay`."""
     return _NUMBER_IN_PATH.sub("*", _CERTAIN_ID.sub("*", name))
+
+
+def unit_pattern(name: str) -> str:
+    """Of an adapter's unit only the node is left, whatever its run's id looks like."""
+    adapted = _ADAPTED_UNIT.fullmatch(name)
+    return f"{adapted[1]} *{effect_pattern(adapted[2] or '')}" if adapted else name_pattern(name)
 
 
 @lru_cache(maxsize=1 << 12)

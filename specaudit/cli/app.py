@@ -3,7 +3,6 @@
 import gc
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, NoReturn
 
 import typer
@@ -45,8 +44,6 @@ def build_app(*commands: str) -> typer.Typer:
     )
     app.callback()(_specaudit)
     for name in commands:
-        if find_spec(f"specaudit.cli.{name}") is None:
-            continue
         module = import_module(f"specaudit.cli.{name}")
         settings = getattr(module, "CONTEXT_SETTINGS", None)
         app.command(name, context_settings=settings)(getattr(module, name))

@@ -146,15 +146,15 @@ def check(
         found = audit_sources(
             sources, request, problems, jobs=jobs, scheduler=scheduler, progress=progress
         )
-    saved = not update_baseline or _update_baseline(gate, found, source_format)
-    audit = gate.apply(found, source_format)
+    saved = not update_baseline or _update_baseline(gate, found)
+    audit = gate.apply(found)
     written = _write_reports(audit, reports, color)
     raise typer.Exit(EXIT_STATUS[audit.verdict if saved and written else "error"])
 
 
-def _update_baseline(gate: Gate, found: Audit, source_format: str | None) -> bool:
+def _update_baseline(gate: Gate, found: Audit) -> bool:
     try:
-        change = gate.update_baseline(found, source_format)
+        change = gate.update_baseline(found)
     except UsageError as error:
         complain(str(error))
         return False

@@ -45,9 +45,9 @@ class Recording:
         self, path: Path, source_format: str | None, settings: Settings, marker: Marker
     ) -> None:
         self.path = path
-        self.source_format = source_format
         self.found: Audit | None = None  # by the last audit, before the gate
         self.body_passed = False
+        self._source_format = source_format
         self._size: int | None = None
         self._updating = settings.updating
         self._request = Request(
@@ -71,8 +71,8 @@ class Recording:
         if size == self._size:
             return ""
         self._size = size
-        self.found = find(self.path, self._request, self.source_format)
-        audit = self._gate.apply(self.found, self.source_format)
+        self.found = find(self.path, self._request, self._source_format)
+        audit = self._gate.apply(self.found)
         if audit.ok or (self._updating and not audit.errors):
             return ""
         return "".join(report.render("text", audit, Look(width=100)))
@@ -133,7 +133,7 @@ class Recorder:
                 recording.found = None  # unittest's skip is no exception, so it was audited
         if recordings and outcome.when == "teardown":
             # On the report, because that is what reaches the main process under xdist.
-            packed = [pack(each.found, each.source_format) for each in recordings]
+            packed = [pack(each.found) for each in recordings]
             setattr(outcome, ATTACHMENT, packed)
             del item.stash[_RECORDINGS]
         return outcome

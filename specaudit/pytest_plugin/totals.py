@@ -19,18 +19,17 @@ _LOOK = Look(width=100)
 
 
 class _Packed(msgspec.Struct):
-    source_format: str | None
     findings: list[Finding]
     errors: list[Problem]
     summary: Summary
     files: list[str]
 
 
-def pack(found: Audit | None, source_format: str | None) -> str | None:
+def pack(found: Audit | None) -> str | None:
     """An audit as text that any pytest report can carry. None stands for a test cut short."""
     if found is None:
         return None
-    packed = _Packed(source_format, found.findings, found.errors, found.summary, found.files)
+    packed = _Packed(found.findings, found.errors, found.summary, found.files)
     return msgspec.json.encode(packed).decode()
 
 
@@ -58,21 +57,19 @@ class _Totals:
         self.found = Audit(rules=rules_to_run(config, None, None))
         for part in parts:
             self.found.add(Audit(part.findings, part.errors, part.summary, files=part.files))
-        formats = {part.source_format for part in parts}
-        self._format = formats.pop() if len(formats) == 1 else None
         self._unchecked = not whole and bool(config.require_effects or config.require_fork)
         self._gate = Gate(
             config, baseline=settings.baseline, fail_on=settings.fail_on, partial=not whole
         )
 
     def gated(self) -> Audit:
-        return self._gate.apply(self.found, self._format)
+        return self._gate.apply(self.found)
 
     def update_baseline(self, *, passed: bool) -> Iterator[str]:
         if not (passed and self.found.files):
             cause = "no test was recorded" if passed else "the tests did not all pass"
             raise UsageError(f"the baseline was not updated, because {cause}")
-        for remark in change_remarks(self._gate.update_baseline(self.found, self._format)):
+        for remark in change_remarks(self._gate.update_baseline(self.found)):
             yield _LOOK.labelled(remark.label, remark.text)
 
     def text(self, audit: Audit) -> Iterator[str]:

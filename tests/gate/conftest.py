@@ -16,7 +16,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.delenv("CI_PROJECT_DIR", raising=False)
-    # Other plugins would only slow the pytest runs that these tests start.
+    # These tests start many processes, which need neither other plugins nor a fresh compile.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p specaudit.pytest_plugin")
     monkeypatch.setenv("PYTEST_DEBUG_TEMPROOT", str(tmp_path))

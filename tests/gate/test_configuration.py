@@ -7,7 +7,7 @@ import pytest
 
 import specaudit
 from tests.gate.journals import check_json, clean, duplicate, hazard, leak
-from tests.support import run, write_journal
+from tests.support import line, run, write_journal
 
 TODAY = datetime.now(UTC).date()
 
@@ -144,6 +144,14 @@ def test_requirements_add_up_and_hold_over_all_the_files():
     status, report = check_json("b.jsonl", "--require-effect", "notify")
     assert (status, "'search' is never called" in report["errors"][0]["message"]) == (2, True)
     assert check_json("b.jsonl", "--partial")[0] == 0
+
+
+def test_the_unit_that_an_adapter_wraps_each_run_in_is_no_fork():
+    header = line("journal", version=1, source="langgraph")
+    run_of_one = [line("fork", unit="t", branches=["t"]), line("merge", unit="t", winners=["t"])]
+    assert specaudit.audit(run_of_one, require_fork=True).ok
+    assert specaudit.audit([header, *run_of_one], require_fork=True).verdict == "error"
+    assert specaudit.audit([header, *run_of_one, *clean()], require_fork=True).ok
 
 
 def test_a_declaration_meets_no_requirement():

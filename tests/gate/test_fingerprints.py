@@ -6,7 +6,7 @@ import pytest
 
 import specaudit
 from specaudit.auditor.fingerprint import fault_of
-from specaudit.auditor.patterns import effect_pattern, name_pattern
+from specaudit.auditor.patterns import effect_pattern, name_pattern, unit_pattern
 from tests.gate.journals import leak
 
 LOWER, DIGITS = string.ascii_lowercase, string.digits
@@ -74,6 +74,12 @@ def test_an_effect_loses_only_unmistakable_ids():
     for name in ("send_v1", "send_v2", "s3.put", "xmlrpc", "cafe"):
         assert effect_pattern(name) == name
     assert effect_pattern(f"POST /orders/17/pay/{uuid.uuid4()}") == "POST /orders/*/pay/*"
+
+
+def test_an_adapters_unit_is_known_by_its_node():
+    for name in ("thread 17/draft", "thread calm-noether/draft #2", "thread a/b/draft"):
+        assert unit_pattern(name) == "thread */draft"
+    assert unit_pattern("thread 17/review") == "thread */review"
 
 
 def test_it_does_not_matter_which_branch_lost():
