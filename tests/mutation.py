@@ -13,15 +13,23 @@ from pathlib import Path
 from tests.support import ROOT
 
 # The tests that audit in their own process, where a mutant can be switched on.
-TESTS = ["cases", "wording", "rederive", "graph", "reference_corners", "reference"]
+TESTS = [
+    *("cases.py", "wording.py", "rederive.py", "graph.py", "api.py", "choosing_rules.py"),
+    *(
+        "reference_corners.py",
+        "reference.py::test_the_auditor_agrees_with_the_model_on_random_journals",
+    ),
+    "manuals.py::test_the_failing_journal_fails_and_the_fixed_one_passes",
+    "reader.py::test_a_bad_line_is_named_and_skipped",
+]
 SETTINGS = f"""
 [tool.mutmut]
 source_paths = ["specaudit"]
 only_mutate = ["specaudit/graph/*", "specaudit/rules/*"]
 do_not_mutate = ["specaudit/graph/network.py"]
 also_copy = ["sample_journals"]
-pytest_add_cli_args = ["-p", "no:cacheprovider", "-k", "not the_model_gives"]
-pytest_add_cli_args_test_selection = {[f"tests/test_{name}.py" for name in TESTS]}
+pytest_add_cli_args = ["-p", "no:cacheprovider", "-k", "not imports_no_framework"]
+pytest_add_cli_args_test_selection = {[f"tests/test_{name}" for name in TESTS]}
 """
 
 

@@ -104,8 +104,18 @@ def test_the_summary_counts_what_there_was_to_go_on():
     )
     header = {"type": "journal", "version": 1, "source": "app", "blind_spots": ["raw HTTP"]}
     assert specaudit.audit([header, *lines, header]).summary == specaudit.auditor.Summary(
-        files=1, histories=1, events=16, units=3, branches=4, forks=3,
-        forks_without_reach=1, calls={"find": 1, "hold": 1}, deferrals=1,
-        compensations=1, writes=1, reads=2,
-        sources=["app"], blind_spots=["raw HTTP"],
+        files=1,
+        histories=1,
+        events=16,
+        units=3,
+        branches=4,
+        forks=3,
+        forks_without_reach=1,
+        calls={"find": 1, "hold": 1},
+        deferrals=1,
+        compensations=1,
+        writes=1,
+        reads=2,
+        sources=["app"],
+        blind_spots=["raw HTTP"],
     )
