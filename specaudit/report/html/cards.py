@@ -1,0 +1,177 @@
+"""A picture's lanes, cards and arrows, in words that need no knowledge of the journal format."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from specaudit.auditor.describe import ACTIONS, describe
+from specaudit.auditor.judge import Locate
+from specaudit.graph.model import (
+    Attempt,
+    Branch,
+    Call,
+    Deferral,
+    Fork,
+    Listing,
+    Merge,
+    Note,
+    Read,
+    Result,
+    Rollback,
+    Step,
+    Undo,
+    Write,
+)
+from specaudit.graph.network import fate_of
+from specaudit.journal.events import seconds
+from specaudit.report.look import printable
+from specaudit.report.trace import clock
+from specaudit.rules.phrases import series, what
+
+_VERBS: dict[type[Step], str] = {
+    Fork: "forks",
+    Merge: "merge keeps",
+    Rollback: "rolled back",
+    Attempt: "sends",
+    Deferral: "queues",
+    Undo: "undoes",
+    Result: "learns",
+    Write: "writes",
+    Read: "reads",
+    Listing: "lists",
+    Note: "note",
+}
+
+
+def shown(text: str, most: int = 400) -> str:
+    """Users' text, with nothing invisible in it, and of a bounded length."""
+    return printable(text if len(text) <= most else f"{text[: most - 1]}…")
+
+
+def lane(branch: Branch, rows: Mapping[Step, int], columns: Mapping[Branch, int]) -> dict[str, Any]:
+    """`start` and `end` are rows, where its fork and its last decision are drawn."""
+    end = branch.rollback or branch.fall if branch.lost else branch.won
+    return {
+        "name": shown(branch.name, 80),
+        "unit": branch.unit and shown(branch.unit.name, 80),
+        "fate": fate_of(branch) if branch.fork else "trunk",
+        "parent": columns.get(branch.parent) if branch.parent else None,
+        "start": rows.get(branch.fork) if branch.fork else None,
+        "end": rows.get(end) if end else None,
+        "wins": rows.get(branch.won) if branch.won else None,
+    }
+
+
+def card(step: Step, locate: Locate, *, with_file: bool) -> dict[str, Any]:
+    file, line = locate(step.position)
+    ts = step.ts
+    return {
+        "position": step.position,
+        "line": line,
+        "file": shown(file.rpartition("/")[2], 60) if with_file else None,
+        "time": clock(None if ts is None else seconds(ts)).rpartition("T")[2],
+        "type": ACTIONS[type(step)],
+        "verb": _VERBS[type(step)],
+        "what": shown(_what(step), 160),
+        "key": shown(step.key, 120) if isinstance(step, Attempt | Undo) and step.key else None,
+        "remains": _remains(step),
+        "facts": [shown(fact, 120) for fact in _facts(step)],
+        "full": shown(describe(step)),
+    }
+
+
+def _what(step: Step) -> str:
+    if isinstance(step, Call):
+        return what(step)
+    if isinstance(step, Rollback):
+        return ""
+    if isinstance(step, Fork | Merge):
+        branches = step.branches if isinstance(step, Fork) else step.winners
+        return series([branch.name for branch in branches]) or "none"
+    return what(step.attempt) if isinstance(step, Undo) else describe(step)
+
+
+def _remains(step: Step) -> str | None:
+    """What a loser left behind, which no later line of the picture can show."""
+    if isinstance(step, Write) and step.branch.lost and step.resource.held is step:
+        return "never taken back"
+    if isinstance(step, Attempt) and step.application and step.application.first is step:
+        abandoned = step.application.keeper is None and step.application.undone_by is None
+        return "never undone" if abandoned else None
+    return None
+
+
+def _facts(step: Step) -> Iterator[str]:
+    if isinstance(step, Fork | Merge):
+        yield step.unit.name
+    if isinstance(step, Rollback) and step.restored is not None:
+        yield describe(step)
+    if isinstance(step, Undo):
+        if step.manual:
+            yield "by hand"
+        elif step.compensator is not None:
+            safety = "" if step.idempotent else ", which is not a safe undo"
+            yield f"with {step.compensator.name}{safety}"
+    if isinstance(step, Attempt | Undo):
+        if step.receipt is not None:
+            yield f"receipt {step.receipt}"
+        if step.outcome != "ok":
+            yield "failed" if step.outcome == "failed" else "outcome unknown"
+
+
+def arrows(rows: Mapping[Step, int], proof: Sequence[Step]) -> Iterator[dict[str, Any]]:
+    """From each line to the later one that came of it. `proof` starts with the line at fault."""
+    links = dict(_links(rows)) | dict(_proven_links(proof))
+    for (cause, effect), (kind, label) in links.items():
+        if cause in rows and effect in rows and cause.position < effect.position:
+            at_fault = cause in proof and effect in proof and proof[0] in (cause, effect)
+            yield {
+                "from": rows[cause],
+                "to": rows[effect],
+                "kind": kind,
+                "label": label,
+                "fault": at_fault,
+            }
+
+
+_Link = tuple[tuple[Step, Step], tuple[str, str]]
+
+
+def _links(steps: Mapping[Step, int]) -> Iterator[_Link]:
+    for step in steps:
+        if isinstance(step, Read) and step.source and step.source.branch is not step.branch:
+            yield (step.source, step), ("read", "read by")
+        elif isinstance(step, Undo):
+            yield (
+                (step.attempt, step),
+                ("undo", "undone by" if step.outcome == "ok" else "undo tried"),
+            )
+        elif isinstance(step, Attempt) and step.application and step.application.first is not step:
+            yield (step.application.first, step), ("same", "same key" if step.key else "same call")
+
+
+def _proven_links(proof: Sequence[Step]) -> Iterator[_Link]:
+    """What the finding itself says of the line at fault and each of the others."""
+    for other in proof[1:]:
+        first, second = sorted((proof[0], other), key=lambda step: step.position)
+        if (link := _relation(first, second)) is not None:
+            yield (first, second), link
+
+
+def _relation(first: Step, second: Step) -> tuple[str, str] | None:
+    match first, second:
+        case Write(), Read() | Listing():
+            return "read", "read by"
+        case Write(vanished=True) as write, Rollback() if not write.branch.lost:
+            return "undo", "wiped by"
+        case Write(), Write():
+            return "same", "overwritten by"
+        case Attempt() as one, Attempt() as other:
+            joined = one.application is other.application and one.application is not None
+            return "same", "same key" if joined else "sent again by"
+        case Deferral(), Attempt():
+            return "same", "sent by"
+        case Attempt(), Undo() as undo:
+            return "undo", "undone by" if undo.outcome == "ok" else "undo tried"
+        case Undo(), Undo():
+            return "undo", "undone again by"
+    return None

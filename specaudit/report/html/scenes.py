@@ -1,0 +1,235 @@
+"""Which branches and lines a picture shows. Each picture has a bounded size, whatever the run's."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any
+
+from specaudit.auditor import Finding
+from specaudit.graph.model import (
+    Attempt,
+    Branch,
+    Call,
+    Fork,
+    Graph,
+    Listing,
+    Merge,
+    Read,
+    Result,
+    Step,
+    Undo,
+    Unit,
+    Write,
+    position_of,
+)
+from specaudit.journal.history import History
+from specaudit.report.html.cards import arrows, card, lane
+
+_MOST_LANES = 5  # unless the proof itself needs more
+_MOST_ROWS = 40  # beyond the proof, the forks and the decisions
+_MOST_BESIDE_A_PROOF = 7  # so that the proof fits on a screen
+_MOST_TAINTED = 3
+
+
+class Stage:
+    """The pictures of one history. Ask for them all before drawing any: they share one pass."""
+
+    def __init__(self, history: History, graph: Graph) -> None:
+        self.locate = history.locate
+        self.graph = graph
+        self._name = history.name
+        self._cast: set[Branch] = set()
+
+    def around(self, finding: Finding) -> "Scene":
+        steps = self.graph.steps
+        proof = [
+            steps[bisect_left(steps, x.position, key=position_of)]
+            for x in (finding.primary, *finding.related)
+        ]
+        tainted = {
+            self.graph.units[each.unit].branches[each.branch]: each.resource
+            for each in finding.rederive[1 : 1 + _MOST_TAINTED]
+            if each.unit is not None and each.branch is not None
+        }
+        return self._scene(proof, tainted, proven=True)
+
+    def units(self) -> Iterator[tuple[str, str, "Scene"]]:
+        """The name, place and picture of each unit; of the trunk, where there is none."""
+        seen: set[Unit] = set()
+        for fork in self.graph.forks:
+            if fork.unit not in seen:
+                seen.add(fork.unit)
+                file, line = self.locate(fork.position)
+                yield fork.unit.name, f"{file}:{line}", self._scene([fork], {}, proven=False)
+        if self.graph.steps and not seen:
+            yield "the trunk", self._name, self._scene(self.graph.steps[:1], {}, proven=False)
+
+    @cached_property
+    def steps_of(self) -> dict[Branch | Unit, list[Step]]:
+        """By branch; and by unit, the flushes and undos that its parent made for it."""
+        found: dict[Branch | Unit, list[Step]] = defaultdict(list)
+        cast = self._cast
+        for step in [step for step in self.graph.steps if step.branch in cast]:
+            if not isinstance(step, Result):  # a call's card has its last outcome
+                found[step.branch].append(step)
+                call = step.attempt if isinstance(step, Undo) else step
+                if isinstance(call, Call) and call.unit and call.unit is not step.branch.unit:
+                    found[call.unit].append(step)
+        return found
+
+    def _scene(
+        self, proof: list[Step], tainted: dict[Branch, str | None], *, proven: bool
+    ) -> "Scene":
+        scene = Scene(self, proof, tainted, proven=proven)
+        self._cast.update(scene.lanes)
+        return scene
+
+
+class Scene:
+    """The lines of a proof, among the branches that they concern."""
+
+    def __init__(
+        self, stage: Stage, proof: list[Step], tainted: dict[Branch, str | None], *, proven: bool
+    ) -> None:
+        self._stage = stage
+        self._proof = proof
+        self._tainted = tainted
+        self._proven = proven
+        # The forks whose branches are drawn.
+        actors = dict.fromkeys([*(step.branch for step in proof), *tainted])
+        self._forks = dict.fromkeys(
+            filter(None, chain(map(_fork_behind, proof), (b.fork for b in tainted)))
+        )
+        lanes = actors | dict.fromkeys(fork.branch for fork in self._forks)
+        for branch in self._rivals():
+            if len(lanes) < _MOST_LANES + 1 - len(self._forks):
+                lanes[branch] = None
+        self.lanes = sorted(lanes, key=_lane_order)
+
+    def draw(self) -> dict[str, Any]:
+        leading = self._leading()
+        background = self._background(leading)[: _MOST_BESIDE_A_PROOF if self._proven else None]
+        steps = sorted([*leading, *background[:_MOST_ROWS]], key=position_of)
+        rows = {step: number for number, step in enumerate(steps)}
+        columns = {branch: number for number, branch in enumerate(self.lanes)}
+        several_files = len({self._stage.locate(step.position)[0] for step in steps}) > 1
+        return {
+            "lanes": [lane(branch, rows, columns) for branch in self.lanes],
+            "rows": [
+                card(step, self._stage.locate, with_file=several_files)
+                | {
+                    "lane": columns[step.branch],
+                    "minor": self._proven and step not in leading,
+                    "tainted": self._is_tainted(step),
+                }
+                for step in steps
+            ],
+            "arrows": list(arrows(rows, self._proof if self._proven else [])),
+            "hiddenLines": self._hidden_lines(steps),
+            "hiddenBranches": self._hidden_branches(),
+        }
+
+    def _rivals(self) -> Iterator[Branch]:
+        """The winners first, since they explain why the others lost."""
+        for fork in self._forks:
+            merge = fork.unit.last_merge
+            winners = merge.winners[:_MOST_LANES] if merge else []
+            yield from (branch for branch in winners if branch.parent is fork.branch)
+        for fork in self._forks:
+            others = islice(fork.unit.branches.values(), _MOST_LANES)
+            yield from (
+                b for b in chain(fork.branches[:_MOST_LANES], others) if b.parent is fork.branch
+            )
+
+    def _leading(self) -> set[Step]:
+        """The proof, the forks and decisions, and what led to the proof's lines or came of them."""
+        steps: list[Step | None] = [*self._proof]
+        for branch in self.lanes:
+            steps += branch.fork, branch.won, branch.loss, branch.rollback, branch.fall
+        for step in self._proof:
+            if isinstance(step, Attempt) and step.application is not None:
+                steps += (step.application.undos or [])[:2]
+            elif isinstance(step, Undo):
+                steps.append(step.attempt)
+        for branch in self._tainted:
+            own = self._near(self._stage.steps_of.get(branch, []), 10 * _MOST_ROWS)
+            read = next(filter(self._is_tainted, own), None)
+            steps += read, read.source if isinstance(read, Read) else None
+        lanes = set(self.lanes)
+        return {step for step in steps if step is not None and step.branch in lanes}
+
+    def _is_tainted(self, step: Step) -> bool:
+        resource = self._tainted.get(step.branch)
+        if resource is None or step.position < self._proof[0].position:
+            return False
+        if isinstance(step, Listing):
+            return resource.startswith(step.name)
+        return (
+            isinstance(step, Read)
+            and step.resource.name == resource
+            and step.source is not None
+            and step.source.position > self._proof[0].position
+        )
+
+    def _background(self, leading: set[Step]) -> list[Step]:
+        """The other lines of these branches: those on the proof's subject, then the nearest."""
+        steps_of, lanes = self._stage.steps_of, set(self.lanes)
+        hosts = {fork.branch for fork in self._forks} - {
+            step.branch for step in self._proof if not isinstance(step, Fork | Merge)
+        }
+        if self._forks:
+            hosts.add(self._stage.graph.trunk)  # most of its lines are other units' business
+        reach = _MOST_BESIDE_A_PROOF if self._proven else _MOST_ROWS
+        owners: list[Branch | Unit] = [*(lanes - hosts), *{fork.unit for fork in self._forks}]
+        near = {step for owner in owners for step in self._near(steps_of.get(owner, []), reach)}
+        subjects = set(map(_subject, self._proof)) - {None}
+
+        def remoteness(step: Step) -> tuple[bool, int, int]:
+            distance = min(abs(step.position - other.position) for other in self._proof)
+            return _subject(step) not in subjects, distance, step.position
+
+        return sorted((s for s in near - leading if s.branch in lanes), key=remoteness)
+
+    def _near(self, steps: list[Step], reach: int) -> list[Step]:
+        middle = bisect_left(steps, self._proof[0].position, key=position_of)
+        return steps[max(0, middle - reach) : middle + reach]
+
+    def _hidden_lines(self, drawn: Iterable[Step]) -> int:
+        counted = {b for b in self.lanes if b.fork in self._forks or not self._forks}
+        everything = sum(len(self._stage.steps_of.get(branch, ())) for branch in counted)
+        return everything - sum(s.branch in counted and not isinstance(s, Result) for s in drawn)
+
+    def _hidden_branches(self) -> int:
+        drawn = sum(branch.fork in self._forks for branch in self.lanes)
+        return sum(len(fork.branches) for fork in self._forks) - drawn
+
+
+def _fork_behind(step: Step) -> Fork | None:
+    """The fork of the branch that a line is by, or about."""
+    if isinstance(step, Fork):
+        return step
+    if isinstance(step, Undo):
+        step = step.attempt
+    unit = step.unit if isinstance(step, Call | Merge) else None
+    if unit is None or unit is step.branch.unit or not unit.branches:
+        return step.branch.fork
+    winners = step.winners if isinstance(step, Merge) else []
+    return (winners[0] if winners else next(reversed(unit.branches.values()))).fork
+
+
+def _subject(step: Step) -> object:
+    if isinstance(step, Undo):
+        step = step.attempt
+    if isinstance(step, Call):
+        return step.intent
+    return step.resource if isinstance(step, Write | Read) else None
+
+
+def _lane_order(branch: Branch) -> tuple[int, int]:
+    """Parents to the left of their children, and siblings as their fork lists them."""
+    if branch.fork is None:
+        return 0, 0
+    first = branch.fork.branches[:_MOST_ROWS]
+    return branch.fork.position, first.index(branch) if branch in first else len(first)
