@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from specaudit import __version__
 from specaudit.auditor import Audit, ProofLine
 from specaudit.journal.files import is_url
 from specaudit.report.json import dumps
@@ -34,7 +34,7 @@ def render(audit: Audit, look: Look) -> Iterator[str]:
     rules = list(dict.fromkeys([*audit.rules, *(each.finding.rule for each in shown)]))
     driver = {
         "name": "specaudit",
-        "semanticVersion": __version__,
+        "semanticVersion": metadata.version("specaudit"),
         "rules": [_rule(RULES[name]) for name in rules],
     }
     invocation = {
