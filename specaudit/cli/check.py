@@ -75,7 +75,7 @@ def check(
     require_effects: Annotated[
         list[str] | None,
         typer.Option(
-            "--require-effect", metavar="NAME", help="Exit 2 unless it is called. May be repeated."
+            "--require-effect", metavar="NAME,...", help="Exit 2 unless these are called."
         ),
     ] = None,
     require_fork: Annotated[
@@ -132,7 +132,7 @@ def check(
         config,
         baseline=baseline,
         fail_on=fail_on.value if fail_on else None,
-        require_effects=require_effects or (),
+        require_effects=[name for each in require_effects or () for name in each.split(",")],
         require_fork=require_fork,
         partial=partial,
     )

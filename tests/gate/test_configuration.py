@@ -140,7 +140,7 @@ def test_requirements_add_up_and_hold_over_all_the_files():
     configure('require_effects = ["search"]\nfail_on = "harm"')
     write_journal(Path("a.jsonl"), hazard("search"))
     write_journal(Path("b.jsonl"), hazard("notify"))
-    assert check_json(".", "--require-effect", "notify", "--require-fork")[0] == 0
+    assert check_json(".", "--require-effect", "notify,search", "--require-fork")[0] == 0
     status, report = check_json("b.jsonl", "--require-effect", "notify")
     assert (status, "'search' is never called" in report["errors"][0]["message"]) == (2, True)
     assert check_json("b.jsonl", "--partial")[0] == 0
