@@ -44,13 +44,7 @@ def audit(
     """
     if not isinstance(config, Config):
         config = load_config(config)
-    request = Request(
-        policy=config,
-        rules=rules_to_run(config, select, ignore),
-        show_args=show_args,
-        any_winner=any_winner or config.any_winner,
-        keep_graphs=True,
-    )
+    request = request_for(config, select, ignore, show_args=show_args, any_winner=any_winner)
     gate = Gate(
         config,
         baseline=open_baseline(config, baseline),
@@ -59,7 +53,8 @@ def audit(
         require_fork=require_fork,
         partial=partial,
     )
-    return gate.apply(find(source, request, source_format, together=together))
+    found = find(source, request._replace(keep_graphs=True), source_format, together=together)
+    return gate.apply(found)
 
 
 def find(
@@ -83,6 +78,23 @@ def find(
         return audit_history(
             Journal.from_events(cast(Iterable[Event], chain(head, items))), request
         )
+
+
+def request_for(
+    config: Config,
+    select: Iterable[str] | None,
+    ignore: Iterable[str] | None,
+    *,
+    show_args: bool,
+    any_winner: bool,
+) -> Request:
+    """What the configuration asks for, with the caller's options."""
+    return Request(
+        policy=config,
+        rules=rules_to_run(config, select, ignore),
+        show_args=show_args,
+        any_winner=any_winner or config.any_winner,
+    )
 
 
 def rules_to_run(

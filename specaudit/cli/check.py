@@ -9,11 +9,10 @@ import typer
 
 from specaudit import report
 from specaudit.auditor import Audit
-from specaudit.auditor.api import rules_to_run
+from specaudit.auditor.api import request_for
 from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.fleet import audit_sources
 from specaudit.auditor.gate import Gate
-from specaudit.auditor.run import Request
 from specaudit.auditor.sources import find_sources
 from specaudit.cli import options
 from specaudit.cli.destinations import Destination, destinations
@@ -118,13 +117,9 @@ def check(
     """
     reports = destinations(formats or (), output)
     config = load_config(config_file)
-    request = Request(
-        policy=config,
-        rules=rules_to_run(config, select, ignore),
-        show_args=show_args,
-        any_winner=any_winner or config.any_winner,
-        keep_graphs=any(each.format in report.NEEDS_GRAPHS for each in reports),
-    )
+    request = request_for(config, select, ignore, show_args=show_args, any_winner=any_winner)
+    if any(each.format in report.NEEDS_GRAPHS for each in reports):
+        request = request._replace(keep_graphs=True)
     if no_baseline and update_baseline:
         raise UsageError("--no-baseline and --update-baseline cannot be used together")
     baseline = None if no_baseline else open_baseline(config, baseline_file, create=update_baseline)

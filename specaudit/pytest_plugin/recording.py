@@ -12,10 +12,9 @@ import pytest
 
 from specaudit import report
 from specaudit.auditor import Audit
-from specaudit.auditor.api import find, rules_to_run
+from specaudit.auditor.api import find, request_for
 from specaudit.auditor.fingerprint import digest
 from specaudit.auditor.gate import Gate
-from specaudit.auditor.run import Request
 from specaudit.config import FailOn
 from specaudit.errors import UsageError
 from specaudit.pytest_plugin.session import ATTACHMENT, FIXTURES
@@ -50,11 +49,12 @@ class Recording:
         self._source_format = source_format
         self._size: int | None = None
         self._updating = settings.updating
-        self._request = Request(
-            policy=settings.config,
-            rules=rules_to_run(settings.config, marker.select, marker.ignore),
+        self._request = request_for(
+            settings.config,
+            marker.select,
+            marker.ignore,
             show_args=marker.show_args,
-            any_winner=marker.any_winner or settings.config.any_winner,
+            any_winner=marker.any_winner,
         )
         self._gate = Gate(
             settings.config,
