@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from specaudit.auditor.fingerprint import fingerprint
+from specaudit.auditor.fingerprint import fault_of
 from specaudit.rules import Kind
 
 
@@ -76,7 +76,7 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
     @property
     def fingerprint(self) -> str:
         """The kind of fault: the same in a fresh recording, and for each repeat of the fault."""
-        return fingerprint(self.rule, self.effect, self.resource, self.unit)
+        return fault_of(self).fingerprint
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.kind}[{self.rule}]: {self.message}"

@@ -29,31 +29,20 @@ class Fault(NamedTuple):
 
 def fault_of(finding: "Finding", project: str | None = None) -> Fault:
     """The kind of fault that a finding shows. A path under `project` is taken from there."""
-    resource, branches = finding.resource, frozenset[str]()
-    if resource is not None:
-        resource = resource.removeprefix(project or "")
-        actors = {line.actor for line in (finding.primary, *finding.related)} - {"trunk"}
-        branches = frozenset([actor for actor in actors if actor in resource])
-    return _fault(finding.rule, finding.effect, resource, finding.unit, branches)
-
-
-def fingerprint(rule: str, effect: str | None, resource: str | None, unit: str | None) -> str:
-    return _fault(rule, effect, resource, unit, frozenset()).fingerprint
+    rule, resource, unit = finding.rule, finding.resource, finding.unit
+    if finding.effect is not None:
+        return Fault(rule, "effect", effect_pattern(finding.effect))
+    if resource is None:
+        return Fault(rule, "unit", unit_pattern(unit or ""))
+    resource = resource.removeprefix(project or "")
+    actors = {line.actor for line in (finding.primary, *finding.related)} - {"trunk"}
+    branches = frozenset([actor for actor in actors if actor in resource])
+    if unit and f"/{unit}/" in f"/{resource}" and name_pattern(unit) == unit:
+        # A unit's own folder, under a name that does not look generated.
+        resource = f"/{resource}".replace(f"/{unit}/", "/*/")[1:]
+    return Fault(rule, "resource", name_pattern(resource, branches))
 
 
 @lru_cache(maxsize=1 << 12)
 def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:16]
-
-
-def _fault(
-    rule: str, effect: str | None, resource: str | None, unit: str | None, branches: frozenset[str]
-) -> Fault:
-    if effect is not None:
-        return Fault(rule, "effect", effect_pattern(effect))
-    if resource is not None:
-        if unit and f"/{unit}/" in f"/{resource}" and name_pattern(unit) == unit:
-            # A unit's own folder, under a name that does not look generated.
-            resource = f"/{resource}".replace(f"/{unit}/", "/*/")[1:]
-        return Fault(rule, "resource", name_pattern(resource, branches))
-    return Fault(rule, "unit", unit_pattern(unit or ""))
