@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from specaudit.adapters.judging import Judging
 from specaudit.adapters.templates import Unreadable, UnresolvedError, fill, paths
 from specaudit.adapters.tools import Tool
 from specaudit.adapters.trail import (
@@ -29,7 +30,9 @@ from specaudit.journal.events import (
     Event,
     Fork,
     Header,
+    Line,
     Merge,
+    Note,
     Read,
     Register,
     Result,
@@ -63,6 +66,7 @@ class _Mapper:
         self._unsettled: set[Call] = set()
         self._intents_by_key: dict[tuple[str | None, str, str, str], str] = {}
         self._undoable: defaultdict[str, Undoable] = defaultdict(Undoable)
+        self._judging = Judging()
         self._unmatched: Counter[str] = Counter()
 
     def map(self) -> list[Entry]:
@@ -84,14 +88,21 @@ class _Mapper:
             case Return(place, call):
                 self._return(place, call)
             case Access(place, actor, is_write, resource, version):
-                kind = Write if is_write else Read
-                self._emit(place, actor, kind, resource=resource, version=version)
+                self._touch(place, actor, Write if is_write else Read, resource, version)
             case Start(place, branch):
                 self._fork(place, branch)
             case Decision(place, unit):
-                for name in unit.winners or ():
-                    self._fork(place, Branch(unit, name))
-                self._merge(place, unit)
+                self._decide(place, unit)
+
+    def _decide(self, place: Place, unit: Unit) -> None:
+        for position in self._judging.decided(unit):
+            file, line, read = self._entries[position]
+            fields = {name: getattr(read, name) for name in Line.__struct_fields__}
+            note = Note(text="read a candidate's draft in order to choose", **fields)
+            self._entries[position] = Entry(file, line, note)
+        for name in unit.winners or ():
+            self._fork(place, Branch(unit, name))
+        self._merge(place, unit)
 
     def _call(self, call: Call) -> None:
         tool, place = call.tool, _told(call)
@@ -159,7 +170,21 @@ class _Mapper:
         self, place: Place, call: Call, kind: type[Event], field: str, version: str | None
     ) -> None:
         if (resource := self._name(call, field)) is not None:
-            self._emit(place, call.actor, kind, resource=resource, version=version)
+            self._touch(place, call.actor, kind, resource, version)
+
+    def _touch(
+        self,
+        place: Place,
+        actor: Branch | None,
+        kind: type[Event],
+        resource: str,
+        version: str | None,
+    ) -> None:
+        self._emit(place, actor, kind, resource=resource, version=version)
+        if kind is Write:
+            self._judging.wrote(actor, resource)
+        else:
+            self._judging.read(actor, resource, len(self._entries) - 1)
 
     def _receipt(self, call: Call) -> str | None:
         return self._name(call, "receipt") if _returned(call) else None

@@ -44,6 +44,14 @@ class FanOut:
         self.candidates[name] = Branch(self.unit, name)
         return Start(place, self.candidates[name])
 
+    def admit(self, place: Place, node: str, index: int | None, given: Any) -> Start:
+        """A new candidate in a graph. By default it has its node's name, or else its number."""
+        default = node if index is None or node != self.table else str(index)
+        if default in self.candidates:
+            default = f"{node} {index}"
+        known = {"input": given, "node": node, "index": index}
+        return self.enter(place, self.name_for(place, known, default))
+
     def completed(self, place: Place, candidate: Branch) -> None:
         """A candidate finished without an error."""
         if self.entry.winner == ALL_COMPLETED:

@@ -80,7 +80,7 @@ def _has_settings(project: Path) -> bool:
 
 def _take_stock(paths: list[str], source_format: str | None) -> Inventory:
     inventory = Inventory()
-    suffixes = _SUFFIXES
+    suffixes: tuple[str, ...] = _SUFFIXES
     if source_format not in (None, JOURNAL, TOOL_LIST):
         suffixes = adapters.load(source_format or "").SUFFIXES
     records = defaultdict(list)

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from types import TracebackType
 
 import msgspec
@@ -84,6 +85,8 @@ class Log:
         self._prefix = os.urandom(4).hex()
         self._count = itertools.count(1)
         self._lock = threading.RLock()
+        self._waiting: deque[bytes] = deque()
+        self._is_writing = False
 
     def new_id(self) -> str:
         """An id that no other process that appends to the record will use."""
@@ -110,8 +113,18 @@ class Log:
         fact.ts = round(time.time(), 6)
         line = _encode(fact) + b"\n"
         with self._lock:
-            for file in {file.real_path: file for file in self.files}.values():
-                file.append(line)
+            # A signal handler or a finalizer can bring us back here in the middle of a write.
+            self._waiting.append(line)
+            if self._is_writing:
+                return
+            try:
+                self._is_writing = True
+                while self._waiting:
+                    line = self._waiting.popleft()
+                    for file in {file.real_path: file for file in self.files}.values():
+                        file.append(line)
+            finally:
+                self._is_writing = False
 
     def guard(self, what: str) -> "_Guard":
         """A block whose errors are ours: they become a gap, and never reach the app."""

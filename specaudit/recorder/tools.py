@@ -32,12 +32,12 @@ _INERT = re.compile(
 def tap(patches: Patches, log: Log) -> None:
     """Tap every tool, whoever calls it."""
 
-    def run(original: Any, tool: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
         with _recorded(log, tool, tool_input, kwargs.get("tool_call_id")) as outputs:
             outputs.append(original(tool, tool_input, *args, **kwargs))
         return outputs[0]
 
-    async def arun(original: Any, tool: BaseTool, tool_input: Any, *args: Any, **kw: Any) -> Any:
+    async def arun(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kw: Any) -> Any:
         with _recorded(log, tool, tool_input, kw.get("tool_call_id")) as outputs:
             outputs.append(await original(tool, tool_input, *args, **kw))
         return outputs[0]
@@ -129,7 +129,7 @@ def _end(
         case [{"type": "text", "text": str(only)}]:  # as MCP tools answer
             output = only
     end.result = plain(output, secrets)
-    if is_secret(tool.name):
+    if is_secret(tool.name) and isinstance(end.result, str):
         end.result = digest(end.result)
     return end
 

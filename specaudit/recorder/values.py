@@ -114,7 +114,9 @@ class _Flattener:
     def _other(self, value: Any) -> Any:
         if isinstance(value, Enum):
             return self.flatten(value.value)
-        if isinstance(value, str | date | time | timedelta | Decimal | UUID | PurePath):
+        if isinstance(value, date | time):
+            return value.isoformat()  # as it comes back from a store that keeps JSON
+        if isinstance(value, str | timedelta | Decimal | UUID | PurePath):
             return self._text(str(value))
         if isinstance(value, int | float):
             return self.flatten(float(value) if isinstance(value, float) else int(value))

@@ -143,16 +143,16 @@ class _Reader:
         """The tasks that ran from a checkpoint. `state` gathers what they wrote."""
         try:
             tasks = self._tasks(start, is_finished=until is not None)
-            subgraphs = defaultdict(list)
+            subgraphs: defaultdict[str, list[list[_Saved]]] = defaultdict(list)
             for namespace, inner in start.subgraphs.items():
                 task_id = namespace.rpartition(":")[2].partition("|")[0]
-                subgraphs[task_id if ":" in namespace else None].append(inner)
+                subgraphs[task_id if ":" in namespace else ""].append(inner)
             for task_id in dict.fromkeys([*tasks, *subgraphs]):
-                writes, frame = tasks.get(task_id or "", _Writes(start.row)), next(self._ids)
-                yield writes.row, self._try(start, run, frame, task_id or "", writes)
+                writes, frame = tasks.get(task_id, _Writes(start.row)), next(self._ids)
+                yield writes.row, self._try(start, run, frame, task_id, writes)
                 for inner in subgraphs.get(task_id, ()):
                     yield from self._subgraph(inner, until, frame)
-                has_subgraph = task_id in subgraphs or None in subgraphs
+                has_subgraph = task_id in subgraphs or "" in subgraphs
                 yield from self._calls(start, writes, frame, has_subgraph)
                 stopped = until is None and (not writes.values or _has_stopped(writes))
                 yield writes.row, End(of=frame, how="interrupted" if stopped else "returned")
@@ -194,7 +194,7 @@ class _Reader:
         if kind.endswith("pull"):
             fact.node = which
         elif kind.endswith("push") and (index := which.partition(",")[0]).isdecimal():
-            match thaw(self._channels(start).get("__pregel_tasks", [])[int(index) :][:1], depth=1):
+            match thaw(self._channels(start).get("__pregel_tasks", [])[int(index) : int(index) + 1], depth=1):
                 case [[str(node), given, *_]]:
                     fact.node = node
                     if not messages_in([value for _, value in writes.values]):

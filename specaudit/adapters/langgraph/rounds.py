@@ -34,16 +34,12 @@ class Rounds:
         if table is None:
             return
         key = (table, spawner and spawner.task)
-        known = {"input": fact.input, "node": fact.node, "index": fact.index}
         fan_out = edge.fan_outs.get(key)
         if fan_out is None:
             fan_out = FanOut(self._trail, table, task.candidate or edge.timeline, place)
-            self._all.append(edge.fan_outs.setdefault(key, fan_out))
-        is_one_of_a_kind = fact.index is None or fact.node != table
-        default = fact.node if is_one_of_a_kind else str(fact.index)
-        if default in fan_out.candidates:
-            default = f"{fact.node} {fact.index}"
-        start = fan_out.enter(place, fan_out.name_for(place, known, default))
+            edge.fan_outs[key] = fan_out
+            self._all.append(fan_out)
+        start = fan_out.admit(place, fact.node, fact.index, fact.input)
         self._trail.acts.append(start)
         task.candidate, task.fan_out = start.branch, fan_out
 
@@ -57,6 +53,14 @@ class Rounds:
         for fan_out in point.awaiting if state else ():
             if (winners := fan_out.winners_in({"state": state})) is not None:
                 self._choices[fan_out].append(_Choice(point, place, winners))
+
+    def undecided(self, point: Point) -> tuple[FanOut, ...]:
+        """The fan-outs that a finished subgraph leaves to its parent to decide."""
+        return tuple(
+            fan_out
+            for fan_out in point.awaiting
+            if fan_out.verdict is None and not any(c.winners for c in self._choices[fan_out])
+        )
 
     def ended(self, run: Invocation, place: Place) -> None:
         """A whole graph ran to its end, so its fan-outs must have been decided."""

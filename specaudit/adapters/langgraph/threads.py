@@ -42,6 +42,7 @@ class Threads:
         self._calls: list[Frame] = []
         self._outside = Frame(None, Memory(), None, None)  # the app, outside any graph
         self._turns: defaultdict[object, Turn] = defaultdict(lambda: Turn(exact=True))
+        self._nodes: set[str] = set()
         self._wrappers: set[tuple[str, str | None]] = set()
         self._here = Place("", 0, None, "")
 
@@ -73,6 +74,9 @@ class Threads:
         """Now that each thread's newest checkpoint is known, settle who won and what repeats."""
         kept = self._timelines.finish()
         self._trail.acts += self._rounds.decisions(kept)
+        called = {frame.call.tool.name for frame in self._calls if frame.call}
+        for node in sorted(self._nodes.intersection(self._trail.policy.effects) - called):
+            self._trail.admit(f"the node {node}, whose [effects] table lacks node = true")
         latest: dict[object, Frame] = {}
         for frame in self._calls:
             if (call := frame.call) is None or not call.tool.matters:
@@ -118,6 +122,7 @@ class Threads:
             candidate = parent.task.candidate if parent and parent.task else None
             task = Task(fact.task, fact.node, edge, candidate, is_spawned=spawner is not None)
             edge.tasks[fact.task] = task
+            self._nodes.add(fact.node)
             self._rounds.admit(task, fact, self._place(task, fact.at), spawner)
         elif task.latest is not None:
             task.latest.memory.discard()
@@ -217,7 +222,7 @@ class Threads:
                 self._rounds.ended(run, self._here._replace(origin=point.thread.unit.name))
         if caller is None or fact.how != "returned":
             return
-        caller.awaiting += point.awaiting
+        caller.awaiting += self._rounds.undecided(point)
         for frame in run.edge.finished() if run.edge else ():  # it left by Command.PARENT
             caller.memory.absorb(frame.memory)
         while point.parent is not None and point.source != "input":

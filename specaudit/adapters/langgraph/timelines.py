@@ -169,8 +169,9 @@ def _child(parent: Point, id: str, source: str, edge: Edge | None, rewind: str |
             point.memory.absorb(frame.memory)
             newer += frame.awaiting
         if newer:
-            tables = {fan_out.table for fan_out in newer}
-            point.awaiting = (*(f for f in parent.awaiting if f.table not in tables), *newer)
+            # From here on, that part of the state speaks of the newer round.
+            taken = {fan_out.entry.winner for fan_out in newer}
+            point.awaiting = (*(f for f in parent.awaiting if f.entry.winner not in taken), *newer)
     if parent.open_edge is edge:
         parent.open_edge = None
     parent.has_child = True

@@ -1,55 +1,18 @@
 """Follows spans in time, and lays the trail of the tool calls among them."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 from specaudit.adapters.memory import Memory, Turn
 from specaudit.adapters.otlp import conventions
+from specaudit.adapters.otlp.rivals import Rivals
+from specaudit.adapters.otlp.scopes import Scope, Session
 from specaudit.adapters.otlp.spans import Span
 from specaudit.adapters.otlp.steps import Steps
-from specaudit.adapters.speculation import FanOut
 from specaudit.adapters.tools import NO_RESULT, Ending
-from specaudit.adapters.trail import Branch, Call, Place, Trail
-from specaudit.recorder.values import plain
+from specaudit.adapters.trail import Branch, Place, Trail
 
 _WRAPPER_DEPTH = 8  # spans between a call's outer and inner tool span
-
-
-@dataclass(eq=False)
-class _Session:
-    """A conversation, or a trace that belongs to none."""
-
-    id: str
-    branch: Branch
-    root: Steps = field(default_factory=lambda: Steps(Memory()))
-    graphs: dict[str, Steps] = field(default_factory=dict)
-    tries: dict[str, "_Scope"] = field(default_factory=dict)  # each task's latest
-    asked: dict[str, tuple[Turn, Any]] = field(default_factory=dict)  # by call id
-    turns: defaultdict[Branch, Turn] = field(default_factory=lambda: defaultdict(Turn))
-    fan_outs: dict[object, FanOut] = field(default_factory=dict)
-    awaiting: dict[str, FanOut] = field(default_factory=dict)  # the latest of each table
-    seen: dict[object, "_Scope"] = field(default_factory=dict)  # each intent's latest call
-
-
-@dataclass(eq=False)
-class _Scope:
-    """A span, as the place where calls are made."""
-
-    span: Span
-    session: _Session
-    parent: "_Scope | None"
-    memory: Memory
-    actor: Branch
-    node: conventions.Node | None = None
-    task: "_Scope | None" = None  # the innermost try of a LangGraph task around it
-    graph: Steps | None = None  # where a task's results go
-    fan_out: FanOut | None = None  # if it is a candidate
-    call: Call | None = None
-    secrets: list[str] = field(default_factory=list)
-    saved: list["_Scope"] = field(default_factory=list)  # its `@task`s that never ran again
-    running: dict[str, int] = field(default_factory=dict)  # its open children, by name
 
 
 class Sessions:
@@ -57,12 +20,12 @@ class Sessions:
 
     def __init__(self, trail: Trail) -> None:
         self._trail = trail
-        self._sessions: dict[str, _Session] = {}
+        self._sessions: dict[str, Session] = {}
         self._session_ids: dict[str, str] = {}  # by trace
-        self._scopes: dict[Span, _Scope] = {}
+        self._scopes: dict[Span, Scope] = {}
         self._wrappers: set[Span] = set()
         self._tries: Counter[str] = Counter()  # of each LangGraph task
-        self._ends: dict[FanOut, Place] = {}
+        self._rivals = Rivals(trail)
         self._order = 0
 
     def follow(self, spans: list[Span]) -> None:
@@ -75,10 +38,7 @@ class Sessions:
         for span in spans:
             if span not in self._scopes:
                 self._trail.complain(self._place(span, ""), "these spans are each other's parents")
-        for session in self._sessions.values():
-            for fan_out in session.fan_outs.values():
-                if decision := fan_out.conclude(self._ends.get(fan_out)):
-                    self._trail.acts.append(decision)
+        self._rivals.conclude()
 
     def _link(self, spans: list[Span]) -> list[Span]:
         by_id = {(span.trace, span.id): span for span in spans}
@@ -96,7 +56,7 @@ class Sessions:
         parent = self._scopes[span.parent] if span.parent else None
         session = parent.session if parent else self._session(span)
         memory = (parent.memory if parent else session.root.memory).copy()
-        scope = _Scope(span, session, parent, memory, parent.actor if parent else session.branch)
+        scope = Scope(span, session, parent, memory, parent.actor if parent else session.branch)
         self._scopes[span] = scope
         scope.node, scope.task = conventions.node(span), parent and parent.task
         earlier = self._enter_task(scope, scope.node) if scope.node else None
@@ -104,11 +64,13 @@ class Sessions:
         if earlier is not None:
             scope.actor, scope.fan_out = earlier.actor, earlier.fan_out
         elif scope.node or not scope.task:
-            self._enter_fan_out(scope, name or span.name)
+            self._rivals.start(
+                scope, name or span.name, self._place(span, session.branch.unit.name)
+            )
         if name is not None and span not in self._wrappers:
             self._call(scope, name)
 
-    def _enter_task(self, scope: _Scope, node: conventions.Node) -> _Scope | None:
+    def _enter_task(self, scope: Scope, node: conventions.Node) -> Scope | None:
         """Returns the task's previous try, if it has one."""
         session, outer = scope.session, scope.task
         scope.task = scope
@@ -128,30 +90,7 @@ class Sessions:
                 scope.memory.absorb(spawned.memory)
         return earlier
 
-    def _enter_fan_out(self, scope: _Scope, name: str) -> None:
-        span, node, parent = scope.span, scope.node, scope.parent
-        if parent is None:
-            return
-        parent.running[span.name] = parent.running.get(span.name, 0) + 1
-        is_sent = node.position not in (None, 0) if node else parent.running[span.name] > 1
-        if is_sent and name != "tools" and span.children:
-            self._trail.survey.saw_fan_out(name, conventions.given(span))
-        table = self._trail.policy.fan_out(name)
-        if table is None or (parent.fan_out and parent.fan_out.table == table):
-            return
-        session, place = scope.session, self._place(span, scope.session.branch.unit.name)
-        key = (table, parent, node and node.step)
-        if key not in session.fan_outs:
-            session.fan_outs[key] = FanOut(self._trail, table, scope.actor, place)
-        fan_out = scope.fan_out = session.awaiting[table] = session.fan_outs[key]
-        index = node.position if node and node.position is not None else len(fan_out.candidates)
-        default = name if name != table and name not in fan_out.candidates else str(index)
-        known = {"input": plain(conventions.given(span)), "node": name, "index": index}
-        start = fan_out.enter(place, fan_out.name_for(place, known, default))
-        self._trail.acts.append(start)
-        scope.actor = start.branch
-
-    def _call(self, scope: _Scope, name: str) -> None:
+    def _call(self, scope: Scope, name: str) -> None:
         session, layers = scope.session, list(self._layers(scope.span))
         call_id = next(filter(None, map(conventions.call_id, layers)), None)
         turn, asked_args = session.asked.get(call_id or "", (session.turns[scope.actor], None))
@@ -181,17 +120,16 @@ class Sessions:
 
     def _end(self, span: Span) -> None:
         scope = self._scopes[span]
-        session, parent = scope.session, scope.parent
+        session = scope.session
         place = self._place(span, session.branch.unit.name, scope.task)._replace(ts=span.end / 1e9)
         turn = Turn(exact=True)
         session.asked |= {call_id: (turn, args) for call_id, args in conventions.requests(span)}
-        if parent and span.name in parent.running:
-            parent.running[span.name] -= 1
         succeeded = span.errors is None
         if scope.call is not None:
             self._trail.end(scope.call, place, self._ending(scope))
             self._caller(scope).settle(scope.call)
             succeeded = scope.call.outcome == "ok"
+        self._rivals.end(scope, place, succeeded=succeeded)
         if not succeeded:
             scope.memory.discard()
             return
@@ -199,33 +137,19 @@ class Sessions:
             scope.graph.memory.absorb(scope.memory)
         if scope.graph is not session.root:
             self._caller(scope).absorb(scope.memory)
-        if scope.fan_out is not None:
-            scope.fan_out.completed(place, scope.actor)
-        if session.awaiting and scope.call is None:
-            self._look_for_winners(scope, place)
 
-    def _look_for_winners(self, scope: _Scope, place: Place) -> None:
-        """A later node's output names the winner, or the output of the span around the rivals."""
-        for fan_out in scope.session.awaiting.values():
-            is_holder = (fan_out.table, scope, None) in scope.session.fan_outs
-            if scope.node or is_holder:
-                output = plain(conventions.returned(scope.span))
-                fan_out.offer(place, fan_out.winners_in({"state": output, "result": output}))
-            if is_holder:
-                self._ends[fan_out] = place
-
-    def _ending(self, scope: _Scope) -> Ending:
+    def _ending(self, scope: Scope) -> Ending:
         endings = [conventions.ending(layer, scope.secrets) for layer in self._layers(scope.span)]
         ending = endings[0]
         if ending.how != "returned" or ending.result is not NO_RESULT:
             return ending
         # LangGraph's interrupt leaves the status OK: it shows as a task with no output.
         task = scope.task.span if scope.task else None
-        if task and task.errors is None and not {"output.value"} & {*task.attributes}:
+        if task and task.errors is None and "output.value" not in task.attributes:
             return Ending("interrupted") if "input.value" in scope.span.attributes else ending
         return endings[-1] if endings[-1].how == "returned" else ending
 
-    def _caller(self, scope: _Scope) -> Memory:
+    def _caller(self, scope: Scope) -> Memory:
         return scope.parent.memory if scope.parent else scope.session.root.memory
 
     def _layers(self, span: Span | None) -> Iterator[Span]:
@@ -234,16 +158,14 @@ class Sessions:
             yield span
             span = _wrapper_of(span)
 
-    def _session(self, span: Span) -> _Session:
+    def _session(self, span: Span) -> Session:
         named = self._session_ids.get(span.trace)
         name = f"session {named}" if named else f"trace {span.trace}"
         if name not in self._sessions:
-            self._sessions[name] = _Session(
-                named or span.trace, Branch.kept(self._trail.unit(name))
-            )
+            self._sessions[name] = Session(named or span.trace, Branch.kept(self._trail.unit(name)))
         return self._sessions[name]
 
-    def _place(self, span: Span, unit: str, task: _Scope | None = None) -> Place:
+    def _place(self, span: Span, unit: str, task: Scope | None = None) -> Place:
         where = [unit, f"trace {span.trace}", f"span {span.id}"]
         if task is not None:
             where.append(f"node {task.span.name}")
@@ -288,7 +210,7 @@ def _wrapper_of(span: Span) -> Span | None:
     return None
 
 
-def _cause(earlier: _Scope, later: _Scope) -> str:
+def _cause(earlier: Scope, later: Scope) -> str:
     first, again = earlier.task, later.task
     if first and again and first is not again and first.node and again.node:
         if first.node.task == again.node.task:

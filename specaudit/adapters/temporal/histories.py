@@ -17,6 +17,9 @@ from specaudit.journal.files import OnProblem, display_name
 _SUFFIX = "EventAttributes"
 _EVENT_ID = re.compile(r'"eventId"\s*:\s*"?(\d{1,18})')
 CLOSINGS = ("Completed", "Failed", "TimedOut", "Canceled", "Terminated", "ContinuedAsNew")
+ACTIVITY_CLOSINGS = {f"activityTask{closing}" for closing in CLOSINGS}
+CHILD_CLOSINGS = {f"childWorkflowExecution{closing}" for closing in CLOSINGS}
+CHILD_CLOSINGS.add("startChildWorkflowExecutionFailed")
 
 
 class Named(Struct):

@@ -8,13 +8,9 @@ from specaudit.adapters.memory import Memory, Turn
 from specaudit.adapters.speculation import FanOut
 from specaudit.adapters.temporal import payloads
 from specaudit.adapters.temporal.activities import MAX_ATTEMPTS, Activity, Attempt, local_activity
-from specaudit.adapters.temporal.histories import CLOSINGS, Event, Run
+from specaudit.adapters.temporal.histories import ACTIVITY_CLOSINGS, CHILD_CLOSINGS, Event, Run
 from specaudit.adapters.temporal.races import Races
 from specaudit.adapters.trail import Branch, Call, Place, Trail, Unit
-
-_ACTIVITY_CLOSINGS = {f"activityTask{closing}" for closing in CLOSINGS}
-_CHILD_CLOSINGS = {f"childWorkflowExecution{closing}" for closing in CLOSINGS}
-_CHILD_CLOSINGS.add("startChildWorkflowExecutionFailed")
 
 
 class Setting(NamedTuple):
@@ -96,6 +92,11 @@ class Walk:
             ids = {"id": given.workflow_id, "workflow_id": given.workflow_id}
             work = self._open[event.id] = self._begin(event, given.workflow_type.name, ids)
             work.memory = self.memory.copy()
+        elif event.kind == "nexusOperationScheduled":
+            self._trail.admit("Nexus operations")
+        elif event is self._run.reset:
+            if any(self._trail.policy.fan_out(work.name) for work in self._open.values()):
+                self._trail.admit("the new winner of a race that a reset cut in two")
         elif event.kind == "workflowTaskStarted":
             self._follows_start, self._has_started = self._has_started, False
         elif work is not None:
@@ -105,14 +106,14 @@ class Walk:
         given = event.attributes
         if work.activity is not None and event.kind == "activityTaskStarted":
             work.activity.started = event
-        elif work.activity is not None and event.kind in _ACTIVITY_CLOSINGS:
+        elif work.activity is not None and event.kind in ACTIVITY_CLOSINGS:
             del self._open[given.scheduled_event_id]
             self._close(work, event, work.activity.attempts(event))
         elif work.memory is not None and event.kind == "childWorkflowExecutionStarted":
             self._has_started = True
             setting = self._setting._replace(actor=work.actor, cause=self.cause)
             work.memory = self._family.child(event, self._run, setting, work.memory)
-        elif work.activity is None and event.kind in _CHILD_CLOSINGS:
+        elif work.activity is None and event.kind in CHILD_CLOSINGS:
             del self._open[given.initiated_event_id]
             completed = event.kind.endswith("Completed")
             if completed and work.memory is not None:

@@ -5,7 +5,7 @@ import shlex
 from collections import defaultdict
 
 from specaudit.adapters.memory import Memory
-from specaudit.adapters.temporal.histories import Event, Run
+from specaudit.adapters.temporal.histories import CHILD_CLOSINGS, Event, Run
 from specaudit.adapters.temporal.walk import Setting, Walk
 from specaudit.adapters.trail import Branch, Place, Trail
 from specaudit.errors import Problem
@@ -132,6 +132,10 @@ class Workflows:
         for event, whose, run_id in links:
             if run_id and run_id not in self._runs:
                 self._lacks(run, event, whose, run.workflow_id, run_id)
+        for event in run.events:
+            child = self._runs.get(event.attributes.workflow_execution.run_id)
+            if child and child.closing is None and event.kind in CHILD_CLOSINGS:
+                self._lacks(run, event, "a child's", child.workflow_id, child.id)
         was_reset = run.closing == "Terminated" and "resetter" in last.attributes.identity
         if was_reset and run is runs[-1]:
             self._lacks(run, last, "a reset ended this run, and the new run's", run.workflow_id)
