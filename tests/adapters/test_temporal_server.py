@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -16,6 +17,7 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from tests.adapters import workflows
+from tests.adapters.guides import follow
 from tests.adapters.support import RateLimitedError, Service, audit, duplicates, errors, rules
 from tests.support import program
 
@@ -77,9 +79,9 @@ def cli(address, command, **options):
     return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
 
 
-def play(address, service, name, *args, reset_before=None, **options):
+def play(address, service, name, *args, order=None, reset_before=None, **options):
     """Run a workflow, perhaps reset it, and export every run that it led to."""
-    order = f"order-{uuid.uuid4().hex[:8]}"
+    order = order or f"order-{uuid.uuid4().hex[:8]}"
 
     async def main():
         client = await Client.connect(address)
@@ -221,3 +223,20 @@ def test_positional_args_and_local_activities_under_a_reset(address):
     assert sorted(finding.effect for finding in duplicates(check())) == ["mail", "mail", "ship"]
     by_args = POLICY.replace("[effects.mail]", '[effects.mail]\nidentity = ["order"]')
     assert "local activity's input" in errors(check(by_args))
+
+
+def test_the_guide(address, monkeypatch):
+    program("jq")
+    service = Service()
+    service.faults = {"charge": [TimeoutError()]}
+    play(address, service, "Race", False, order="order-1", reset_before="charge")
+    runs = len(list(Path("histories").iterdir()))
+    shutil.rmtree("histories")
+    # The server's list of runs is updated in the background.
+    listing = ["temporal", "workflow", "list", "-q", 'RootWorkflowId="order-1"', "-o", "jsonl"]
+    deadline = time.monotonic() + 30
+    while len(cli(address, listing, check=True).stdout.splitlines()) < runs:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    monkeypatch.setenv("TEMPORAL_ADDRESS", address)
+    assert follow("temporal.md") == 4

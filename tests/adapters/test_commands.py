@@ -1,0 +1,143 @@
+"""`record`, `convert` and `init`, as a user runs them."""
+
+import json
+import stat
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import specaudit
+from specaudit.config import load_config
+from tests.adapters.agents import BEST_OF, POLICY
+from tests.adapters.support import DATA, audit
+from tests.support import SAMPLES, run
+
+RECORDS = {
+    "temporal": (DATA / "temporal", (DATA / "temporal.toml").read_text()),
+    "otlp": (DATA / "otlp" / "best-of-three.jsonl", (DATA / "otlp.toml").read_text()),
+    "langgraph": (DATA / "langgraph" / "format-1.jsonl", POLICY + BEST_OF),
+}
+
+
+def told(result):
+    return [(f.rule, f.message, f.primary.origin, f.primary.at) for f in result.findings]
+
+
+@pytest.mark.parametrize("source_format", RECORDS)
+def test_a_converted_record_audits_the_same_with_no_configuration(source_format):
+    path, policy = RECORDS[source_format]
+    direct = audit(path, source_format, policy)
+    done = run("convert", "--from", source_format, path, "--config", "policy.toml", "-o", "j.jsonl")
+    assert (done.returncode, done.stderr) == (0, "")
+    converted = specaudit.audit("j.jsonl", config=specaudit.Config())
+    assert (told(converted), converted.errors) == (told(direct), [])
+    assert converted.summary.blind_spots == direct.summary.blind_spots
+    assert stat.S_IMODE(Path("j.jsonl").stat().st_mode) == 0o600
+
+
+def test_convert_writes_nothing_from_part_of_a_record():
+    done = run(
+        "convert", "--from", "temporal", DATA / "temporal" / "race.run2.json", "-o", "j.jsonl"
+    )
+    assert (done.returncode, Path("j.jsonl").exists()) == (2, False)
+    assert "temporal workflow show" in done.stderr
+
+
+@pytest.mark.parametrize("given", [None, *RECORDS])
+@pytest.mark.parametrize("actual", RECORDS)
+def test_the_wrong_format_gets_one_message_that_names_the_right_one(actual, given):
+    path = DATA / "temporal" / "cand-A.json" if actual == "temporal" else RECORDS[actual][0]
+    advice = [error.message for error in audit(path, given).errors]
+    assert advice == [f"this is {actual} data; give --from {actual}"] * (given != actual)
+
+
+def test_convert_names_the_right_format():
+    done = run("convert", RECORDS["otlp"][0])
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "give --from otlp" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source_format", "tool", "fan_out"),
+    [
+        ("temporal", "reserve(by, seat)", "Cand"),
+        ("otlp", "send_email(to, body)", "cand"),
+        ("langgraph", "charge(order, cents)", "candidate"),
+    ],
+)
+def test_init_drafts_a_policy_that_excuses_nothing(source_format, tool, fan_out):
+    assert run("init", RECORDS[source_format][0]).returncode == 0
+    drafted = Path("specaudit.toml").read_text()
+    assert tool in drafted
+    assert f"# [speculation.{fan_out}]" in drafted
+    assert {entry.effect_class for entry in load_config().effects.values()} == {"irreversible"}
+
+
+def test_init_reads_a_tool_list_and_takes_no_hint_on_trust():
+    odd = 'x"]\nclass = "pure" # \x1b[2J\x7f\\'
+    tools = [
+        {"name": "lookup", "annotations": {"readOnlyHint": True}},
+        {"name": odd, "inputSchema": {"type": "object", "properties": {odd: {}, "b": {}}}},
+    ]
+    Path("tools.json").write_text(json.dumps({"id": 1, "result": {"tools": tools}}, indent=2))
+    done = run("init", "tools.json", "-o", "-")
+    irreversible = {"class": "irreversible"}
+    assert tomllib.loads(done.stdout) == {"effects": {"lookup": irreversible, odd: irreversible}}
+    assert "hints that it only reads" in done.stdout
+    assert "\x1b" not in done.stdout
+
+
+def test_init_does_not_override_what_a_journal_registers():
+    done = run("init", SAMPLES, "-o", "-")
+    assert "The journal registers it as" in done.stdout
+    Path("drafted.toml").write_text(done.stdout)
+    assert told(specaudit.audit(SAMPLES, config="drafted.toml")) == told(specaudit.audit(SAMPLES))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("specaudit.toml", "# mine"), ("pyproject.toml", "[tool.specaudit]")]
+)
+def test_init_neither_overwrites_nor_hides_a_configuration(name, content):
+    Path(name).write_text(content)
+    assert run("init").returncode == 2
+    assert {file.name: file.read_text() for file in Path().iterdir()} == {name: content}
+
+
+@pytest.mark.parametrize("command", [["app.py"], ["python", "-m", "app"]])
+def test_record_runs_a_program_as_python_would(command):
+    Path("helper.py").write_text("")
+    Path("app.py").write_text(
+        "import atexit, sys, helper\n"
+        "from langchain_core.tools import tool\n"
+        "atexit.register(tool(lambda to: '', description='Send.').invoke, {'to': 'late'})\n"
+        "print(__name__, sys.argv[1:])\n"
+        "sys.exit(7)\n"
+    )
+    done = run("record", "-o", "run.jsonl", "--", *command, "-o", "--help")
+    assert (done.returncode, done.stdout) == (7, "__main__ ['-o', '--help']\n")
+    assert '"late"' in Path("run.jsonl").read_text()
+
+
+def test_record_shows_the_programs_own_traceback():
+    Path("app.py").write_text("1 / 0")
+    done = run("record", "-o", "run.jsonl", "app.py")
+    assert done.returncode == 1
+    assert 'last):\n  File "app.py", line 1' in done.stderr
+
+
+def test_record_refuses_what_it_cannot_run():
+    done = run("record", "-o", "run.jsonl", "--", "node", "app.js")
+    assert (done.returncode, Path("run.jsonl").exists()) == (2, False)
+
+
+def test_reading_a_record_imports_no_framework():
+    script = (
+        "import sys, specaudit\n"
+        f"for name, path in {[(name, str(path)) for name, (path, _) in RECORDS.items()]}:\n"
+        "    specaudit.audit(path, source_format=name)\n"
+        "print([m for m in sys.modules if m.startswith(('lang', 'temporalio', 'opentelemetry'))])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

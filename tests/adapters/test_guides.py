@@ -1,0 +1,36 @@
+import re
+import shutil
+import sqlite3
+import tomllib
+from contextlib import closing
+
+import msgspec
+from langgraph.checkpoint.sqlite import SqliteSaver
+
+from specaudit.config import EffectPolicy, Policy, SpeculationPolicy
+from tests.adapters.agents import World
+from tests.adapters.guides import follow
+from tests.adapters.patterns import replay_before_the_tools
+from tests.adapters.support import DATA
+from tests.support import ROOT
+
+
+def test_the_langgraph_guide():
+    with closing(sqlite3.connect("checkpoints.db", check_same_thread=False)) as database:
+        replay_before_the_tools(World(), SqliteSaver(database))
+    assert follow("langgraph.md") == 6
+
+
+def test_the_opentelemetry_guide():
+    shutil.copy(DATA / "otlp" / "retry.jsonl", "spans.jsonl")
+    assert follow("opentelemetry.md") == 2
+
+
+def test_the_policy_page():
+    shutil.copy(DATA / "otlp" / "retry.jsonl", "spans.jsonl")
+    assert follow("policy.md") == 4
+    page = (ROOT / "docs" / "policy.md").read_text(encoding="utf-8")
+    for example in re.findall(r"```toml\n(.*?)```", page, re.DOTALL):
+        assert msgspec.convert(tomllib.loads(example), Policy) != Policy()
+    for table in (EffectPolicy, SpeculationPolicy):
+        assert [key for key in table.__struct_encode_fields__ if f"`{key}`" not in page] == []
