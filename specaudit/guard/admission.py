@@ -16,8 +16,8 @@ from specaudit.guard.errors import (
 )
 from specaudit.guard.ledger import Answer, Slot
 from specaudit.guard.lineage import ancestry, is_lost, outermost, require_alive, signature
-from specaudit.guard.scope import Scope, payload_name, scope_of_trunk_call
-from specaudit.guard.settlement import Settlement, debt_for, explain
+from specaudit.guard.scope import Scope, scope_of_trunk_call
+from specaudit.guard.settlement import Settlement, debt_for, debt_to_send, explain
 from specaudit.guard.state import Actor
 from specaudit.guard.steps import Invoke, Steps
 from specaudit.guard.values import cost_of, digest_args, freeze, key_of, name_of
@@ -126,24 +126,16 @@ class Admission:
         speculative = branch.in_doubt()
         if speculative:
             _require_in_reach(order, defer)
-        queue = scope.ledger.queued.get(order.slot, {})
         # Rivals may queue one intent in different words: only the winner's are sent.
-        for holder in ancestry(branch) if speculative else queue:
-            if holder in queue and not is_lost(holder):
-                require_same_args(queue[holder], branch, order.args)
+        kin = ancestry(branch) if speculative else None
+        for deferral in scope.ledger.kept_deferrals(order.slot, kin):
+            require_same_args(deferral, branch, order.args)
         if speculative and (defer or not _may_go_at_once(order)):
-            self._queue(order)
+            self._courier.queue(order)
             return True
-        if not speculative and queue and all(map(is_lost, queue)):
-            self._queue(order)  # or the journal would read as if a loser's queue were flushed
         self._books.keep_open(scope)
         scope.calls_under_way += 1
         return False
-
-    def _queue(self, order: Order) -> None:
-        assert order.frozen is not None
-        self._books.keep(order.scope, payload_name(order.digest), order.frozen)
-        self._books.record(order.scope, events.Defer(**order.fields()))
 
     def _send(self, order: Order) -> Steps[Answer]:
         scope, answer = order.scope, None
@@ -223,10 +215,16 @@ def _may_go_at_once(order: Order) -> bool:
 def _error_for(order: Order, miss: MissError) -> Exception:
     """The service's own error where nothing happened, else one that says what is in doubt."""
     dispatch = order.scope.ledger.standing(order.slot, order.args)
+    if dispatch is None and not order.branch.in_doubt():
+        for deferral in order.scope.ledger.kept_deferrals(order.slot):
+            return _caused(OwedError([explain(debt_to_send(order.scope, deferral), miss)]), miss)
     if dispatch is None or (miss.refused and dispatch.answers and not dispatch.unwanted):
         return miss.error or JournalError(str(miss))
     in_the_way = bool(dispatch.undos) or dispatch.first.args != order.args
     debt = explain(debt_for(order.scope, dispatch, unwanted=in_the_way), miss)
-    error = (OwedError if in_the_way else OutcomeUnknownError)([debt])
+    return _caused((OwedError if in_the_way else OutcomeUnknownError)([debt]), miss)
+
+
+def _caused(error: Exception, miss: MissError) -> Exception:
     error.__cause__ = miss.error
     return error

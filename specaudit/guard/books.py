@@ -152,7 +152,10 @@ class Books:
                 self._replay(self.scopes[owner], position, event)
             elif isinstance(event, events.Register):
                 self.registry.remember(position, event)
-            elif isinstance(event, events.Write) and vault.version(event.resource)[1] < position:
+            elif (
+                isinstance(event, events.Write)
+                and vault.version(event.resource).position < position
+            ):
                 self.unindexed.append((position, event))
         for scope in self.scopes.values():
             scope.payloads = vault.payloads(scope.name)

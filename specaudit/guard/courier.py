@@ -26,6 +26,7 @@ from specaudit.rules.key_scope import collision
 from specaudit.rules.phrases import what, who
 
 logger = logging.getLogger("specaudit.guard")
+_ONE_SHOT = "an irreversible call is never repeated: ask the service"
 _TTL_SHARE = 0.9  # of a key's life in which it is trusted: a request takes time to arrive
 
 
@@ -106,6 +107,10 @@ class Courier:
     def wait_for(self, scope: Scope, dispatch: Dispatch) -> Steps[None]:
         """Let a call that is in flight end."""
         yield from self._claimed(scope, _subject_of(dispatch), lambda: None)
+
+    def queue(self, order: Order) -> None:
+        self._keep_args(order)
+        self._books.record(order.scope, events.Defer(**order.fields()))
 
     def announce(self, order: Order, **fields: Any) -> Attempt:
         """Write the line of an attempt."""
@@ -224,11 +229,16 @@ class Courier:
                 return answer
             _require_repeatable(first.declaration, first, now)
         spec = self._books.registry.spec(slot.effect)
-        if order.frozen is not None:
-            self._books.keep(scope, payload_name(order.digest), order.frozen)
+        if dispatch is None and _only_losers_queued(order):
+            self.queue(order)  # or the journal would read as if a loser's queue were flushed
+        self._keep_args(order)
         args = _args(scope, order.digest)
         attempt = self.announce(order, outcome="unknown", ts=now)
         return _Flight(spec, Request(slot.effect, slot.intent, str(attempt.key), args), attempt)
+
+    def _keep_args(self, order: Order) -> None:
+        if order.frozen is not None:
+            self._books.keep(order.scope, payload_name(order.digest), order.frozen)
 
     def _begin_again(self, scope: Scope, dispatch: Dispatch) -> _Flight | None:
         if dispatch.answers or not dispatch.stands:
@@ -287,7 +297,11 @@ def require_same_args(earlier: Call, branch: Branch, args: bytes | None) -> None
         )
 
 
-_ONE_SHOT = "an irreversible call is never repeated: ask the service"
+def _only_losers_queued(order: Order) -> bool:
+    ledger = order.scope.ledger
+    if order.frozen is None or order.branch.in_doubt() or ledger.kept_deferrals(order.slot):
+        return False
+    return any(each.args == order.args for each in ledger.queued.get(order.slot, {}).values())
 
 
 def _require_repeatable(declaration: Declaration, first: Attempt | Undo, now: float) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple, TypeVar, cast
 
-from specaudit.graph.model import Attempt, Branch, Call, Fork
+from specaudit.graph.model import Branch, Call, Fork
 from specaudit.guard.books import Books
 from specaudit.guard.courier import require_same_args
 from specaudit.guard.divergence import Cause, diverging, with_work
@@ -272,14 +272,19 @@ def _require_unmerged(unit: str, winners: list[str]) -> None:
 
 
 def _require_one_request_each(scope: Scope, winners: set[Branch]) -> None:
-    """Two winners must not have queued one intent in different words."""
-    for queue in scope.ledger.queued.values():
-        first: Call | None = None
-        for call in next(iter(queue.values())).intent.calls:
-            refused = isinstance(call, Attempt) and call.outcome == "failed"
-            if not (refused or is_lost(call.branch)) and outermost(call.branch) in winners:
-                first = first or call
-                require_same_args(first, call.branch, call.args)
+    """What the winners have queued must agree, with each other and with all that will stand."""
+
+    def will_win(branch: Branch) -> bool:
+        return not is_lost(branch) and outermost(branch) in winners
+
+    for slot, queue in scope.ledger.queued.items():
+        calls: list[Call] = [deferral for holder, deferral in queue.items() if will_win(holder)]
+        if sent := scope.ledger.standing(slot):
+            held = any(will_win(attempt.branch) for attempt in sent.attempts.values())
+            if held or not sent.first.declaration.safely_undone:
+                calls.insert(0, sent.first)
+        for call in calls[1:]:
+            require_same_args(calls[0], call.branch, call.args)
 
 
 def _unit_or_branch(value: object, role: str) -> str:

@@ -16,6 +16,7 @@ from specaudit.guard.settlement import Settlement
 from specaudit.guard.state import SharedState
 from specaudit.guard.steps import Steps
 from specaudit.guard.stores import DirectoryStore, MappingStore, Store
+from specaudit.guard.vault import Version
 
 State = str | os.PathLike[str] | MutableMapping[str, Any] | None
 
@@ -121,7 +122,7 @@ class Engine:
         books = self.books
         originals = books.vault.originals()
         for position, line in books.unindexed:
-            self.state.index(line.resource, str(line.version), position)
+            self.state.index(line.resource, Version(str(line.version), position))
             if store and line.resource in originals and position == books.log.last_line():
                 books.vault.keep_original(line.resource, store.get(line.resource))
         books.unindexed.clear()

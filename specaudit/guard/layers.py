@@ -17,6 +17,15 @@ class Layer:
     shared: bool = False  # a sibling wrote the same value, so their versions are the same
     vanished: bool = False
 
+    @property
+    def alias(self) -> str:
+        """A version that names no write.
+
+        A read's source is the latest write of its version. Where a loser shares the version, and
+        other scopes write in between, the auditor would blame the reader for that loser's copy.
+        """
+        return f"{self.version} (kept)" if self.shared else self.version
+
 
 @dataclass(eq=False)
 class Resource:

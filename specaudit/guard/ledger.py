@@ -4,6 +4,7 @@ The graph works out applications only when it is closed, which takes time in its
 cannot wait for that, and need not: the guard chose every key, so it knows what joins what.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -96,6 +97,11 @@ class Ledger:
         if retry and not sent[-1].attempts:  # it was refused, so other args may have a new key
             retry = args in (None, sent[-1].opening.args)
         return key_of(*slot, len(sent) - retry)
+
+    def kept_deferrals(self, slot: Slot, among: Iterable[Branch] | None = None) -> list[Deferral]:
+        queue = self.queued.get(slot, {})
+        holders = queue if among is None or not queue else among
+        return [queue[holder] for holder in holders if holder in queue and not is_lost(holder)]
 
     def add_deferral(self, deferral: Deferral) -> None:
         self.queued.setdefault(self.slot_of(deferral), {})[deferral.branch] = deferral

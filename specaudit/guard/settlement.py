@@ -1,5 +1,6 @@
 """What a decided scope owes, by the auditor's plan, and the paying of it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from specaudit.graph.model import Deferral, Intent
 from specaudit.guard.books import Books
 from specaudit.guard.courier import Courier, MissError, Order, is_fenced
 from specaudit.guard.errors import Debt, OwedError, SpeculationInvariantError
-from specaudit.guard.ledger import Dispatch, Slot
+from specaudit.guard.ledger import Dispatch
 from specaudit.guard.scope import Scope
 from specaudit.guard.state import SharedState
 from specaudit.guard.steps import Steps
@@ -112,19 +113,20 @@ class Settlement:
         plan = owed(graph)
         queue = {ledger.slot_of(deferral): deferral for deferral in _unsent(graph)}
         # What a loser sent and a winner queued need not be undone, only to be sent again.
-        awaited = {ledger.standing(slot, d.args): d for slot, d in queue.items()}
+        awaited: dict[Dispatch | None, set[bytes | None]] = defaultdict(set)
+        for slot, deferral in queue.items():
+            awaited[ledger.standing(slot, deferral.args)].add(deferral.args)
         chores: dict[Dispatch | Deferral, Chore] = {}
         for application in [*plan.compensate, *plan.cannot_undo]:
             dispatch = ledger.dispatch_of(application.first)
-            heir = awaited.get(dispatch)
-            if heir is None or heir.args != dispatch.first.args or dispatch.undos:
+            if awaited.get(dispatch) != {dispatch.first.args} or dispatch.undos:
                 chores[dispatch] = Chore(debt_for(scope, dispatch, unwanted=True), dispatch, True)
         for application in plan.settle:
             dispatch = ledger.dispatch_of(application.first)
             if dispatch not in chores and dispatch not in awaited:
                 chores[dispatch] = Chore(debt_for(scope, dispatch), dispatch)
-        for slot, deferral in queue.items():
-            chores[deferral] = Chore(_debt_to_send(scope, slot, deferral), deferral)
+        for deferral in queue.values():
+            chores[deferral] = Chore(debt_to_send(scope, deferral), deferral)
         scope.may_owe = bool(chores)
         return list(chores.values())
 
@@ -170,7 +172,8 @@ def explain(debt: Debt, miss: Exception | None) -> Debt:
     )
 
 
-def _debt_to_send(scope: Scope, slot: Slot, deferral: Deferral) -> Debt:
+def debt_to_send(scope: Scope, deferral: Deferral) -> Debt:
+    slot = scope.ledger.slot_of(deferral)
     dispatch = scope.ledger.standing(slot)
     if dispatch and not dispatch.answers and dispatch.first.args == deferral.args:
         return debt_for(scope, dispatch)

@@ -4,7 +4,7 @@ A write goes to the vault, then to the store, then to the journal, so whatever a
 the store can be recognised and put right.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from specaudit.guard.layers import Layer, Resource, Touch, position_of
 from specaudit.guard.lineage import ancestry, anchor, outermost, require_alive, signature
 from specaudit.guard.scope import Scope
 from specaudit.guard.stores import Store, Stored
+from specaudit.guard.vault import Version
 from specaudit.journal import events
 from specaudit.journal.writer import caller
 
@@ -55,13 +56,11 @@ class SharedState:
         resource = self._use(actor, self.store.resource(name))
         if actor is None:
             resource.read_by_trunk, layer = True, resource.base
-            line = events.Read(resource=resource.name, version=layer.version, at=caller())
+            line = events.Read(resource=resource.name, version=layer.alias, at=caller())
             self._books.log.append(line)
             return resource.name, layer.value
         layer = resource.seen_by(actor[0])
-        own = self._own_layer(actor[1], resource)
-        # A sibling's write that changes nothing for the reader is nothing that it depends on.
-        self._log_read(*actor, resource, own if self.store.same(own.value, layer.value) else layer)
+        self._log_read(*actor, resource, layer)
         return resource.name, layer.value
 
     def list(self, actor: Actor, folder: object) -> list[str]:
@@ -156,15 +155,15 @@ class SharedState:
                 resource.in_vault = True
                 resource.strays.append(originals[name])
             self._enlist(scope, self._resources[name]).strays.append(value)
-        for write in scope.builder.close().steps:
-            if not isinstance(write, Write):
-                continue
-            name, version = write.resource.name, str(write.version)
+        writes = [step for step in scope.builder.close().steps if isinstance(step, Write)]
+        uses = Counter(write.version for write in writes)
+        for write in writes:
+            name, version, shared = write.resource.name, str(write.version), uses[write.version] > 1
             if (name, version) not in drafts:
                 if write.branch.survivor:
-                    self.index(name, version, write.position)
+                    self.index(name, Version(version, write.position, shared))
             elif not any(branch.rollback for branch in ancestry(write.branch)):
-                layer = Layer(version, drafts[name, version], write.position)
+                layer = Layer(version, drafts[name, version], write.position, shared=shared)
                 self._resources[name].stacks[scope].append(layer)
                 self._touch(outermost(write.branch), self._resources[name]).add(layer)
 
@@ -179,9 +178,9 @@ class SharedState:
         elif scope.is_latest(write.branch):
             self._log_rollback(scope, write.branch, [self._load(name, None)])
 
-    def index(self, name: str, version: str, position: int) -> None:
-        if self._vault.version(name)[1] < position:
-            self._vault.set_version(name, version, position)
+    def index(self, name: str, version: Version) -> None:
+        if self._vault.version(name).position < version.position:
+            self._vault.set_version(name, version)
 
     def _in_doubt(self, actor: Actor) -> Actor:
         """A branch that has won for good reads and writes as the trunk."""
@@ -199,8 +198,8 @@ class SharedState:
         return resource if actor is None else self._enlist(actor[0], resource)
 
     def _load(self, name: str, value: Stored) -> Resource:
-        version, position = self._vault.version(name)
-        base = Layer(version, value, position)
+        version, position, shared = self._vault.version(name)
+        base = Layer(version, value, position, shared=shared)
         return Resource(name, base, base)
 
     def _enlist(self, scope: Scope, resource: Resource) -> Resource:
@@ -235,9 +234,16 @@ class SharedState:
         touch = self._touch(anchor(branch), resource)
         if touch.read_in is None or not touch.layers:
             touch.read_in = resource.epoch
-        touch.untraceable |= layer.shared and layer.turn != resource.turn
-        name, version = resource.name, layer.version
-        line = events.Read(resource=name, version=version, at=caller(), **signature(branch))
+        own, version = self._own_layer(branch, resource), layer.version
+        # A sibling's write that changes nothing for the reader is nothing that it depends on.
+        if self.store.same(own.value, layer.value):
+            undisturbed = own is not resource.base and own.turn == resource.turn
+            version = own.version if undisturbed else own.alias
+        elif layer.shared and layer.turn != resource.turn:
+            touch.untraceable = True
+        line = events.Read(
+            resource=resource.name, version=version, at=caller(), **signature(branch)
+        )
         self._books.record(scope, line)
 
     def _log_rollback(self, scope: Scope, branch: Branch, restored: Iterable[Resource]) -> None:
@@ -290,7 +296,9 @@ class SharedState:
     def _make_final(self, resource: Resource, layer: Layer, *, informed: bool) -> None:
         resource.make_final(layer, informed=informed)
         if resource.base is layer:
-            self._vault.set_version(resource.name, layer.version, layer.position)
+            self._vault.set_version(
+                resource.name, Version(layer.version, layer.position, layer.shared)
+            )
             if resource.in_vault:
                 self._vault.keep_original(resource.name, layer.value)
 

@@ -22,7 +22,7 @@ _TABLES = {
     "declarations": "(position INTEGER PRIMARY KEY, line)",
     "scopes": "(name PRIMARY KEY, start, stop, winners) WITHOUT ROWID",
     "unfinished": "(scope PRIMARY KEY) WITHOUT ROWID",
-    "versions": "(resource PRIMARY KEY, version, position) WITHOUT ROWID",
+    "versions": "(resource PRIMARY KEY, version, position, shared) WITHOUT ROWID",
     "folders": "(name PRIMARY KEY) WITHOUT ROWID",
     "payloads": "(scope, name, value, PRIMARY KEY (scope, name)) WITHOUT ROWID",
     "originals": "(resource PRIMARY KEY, value)",
@@ -37,6 +37,14 @@ class Span(NamedTuple):
     start: int
     stop: int
     winners: list[str]
+
+
+class Version(NamedTuple):
+    """The last write to a resource that is there for good."""
+
+    name: str
+    position: int
+    shared: bool = False
 
 
 class Vault:
@@ -105,14 +113,12 @@ class Vault:
     def keep_payload(self, scope: str, name: bytes, value: bytes) -> None:
         self._run("REPLACE INTO payloads VALUES (?, ?, ?)", scope, name, value)
 
-    def version(self, resource: str) -> tuple[str, int]:
-        """The version and position of the last write to a resource that is there for good."""
-        query = "SELECT version, position FROM versions WHERE resource = ?"
-        version, position = (self._run(query, resource) or [("initial", 0)])[0]
-        return version, position
+    def version(self, resource: str) -> Version:
+        query = "SELECT version, position, shared FROM versions WHERE resource = ?"
+        return Version(*(self._run(query, resource) or [("initial", 0)])[0])
 
-    def set_version(self, resource: str, version: str, position: int) -> None:
-        self._run("REPLACE INTO versions VALUES (?, ?, ?)", resource, version, position)
+    def set_version(self, resource: str, version: Version) -> None:
+        self._run("REPLACE INTO versions VALUES (?, ?, ?, ?)", resource, *version)
 
     def originals(self) -> dict[str, bytes | None]:
         """What belongs in each resource that an undecided branch has written to."""

@@ -1,0 +1,138 @@
+"""What the guard adds to each effect, and whether that grows. Run: python -m benchmarks.guard
+
+Times are CPU microseconds of this process. The services do nothing, so all of it is overhead: the
+call, its journal lines, and its share of the fork, the merge and the undos.
+"""
+
+import gc
+import tempfile
+import time
+import tracemalloc
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+from benchmarks.measure import table
+from specaudit import EffectSpec, SpeculationGuard
+
+
+def per_effect(calls=10, units=300, *, sync=False, clock=time.process_time):
+    """Microseconds for each call of a best-of-three whose branches make `calls` calls each."""
+    with _guard(sync) as guard:
+        return median(_timed(clock, _best_of, guard, n, 3, calls) for n in range(units))
+
+
+def after_earlier_units(counts=(0, 1_000, 10_000), units=200):
+    """Microseconds for each call, by how many units the same guard had finished before."""
+    figures, done = {}, 0
+    with _guard() as guard:
+        for count in counts:
+            for name in range(done, count):
+                _best_of(guard, name, 3, 1)
+            done = count + units
+            costs = (
+                _timed(time.process_time, _best_of, guard, n, 3, 10) for n in range(count, done)
+            )
+            figures[count] = median(costs)
+    return figures
+
+
+def within_one_unit(sizes=(1_000, 10_000)):
+    """Microseconds for each step of one large unit, by its shape and its size."""
+    shapes = {
+        "long": lambda guard, size: _best_of(guard, "u", 2, size // 2),
+        "wide": lambda guard, size: _best_of(guard, "u", size, 1),
+        "one hot resource": _hot_resource,
+        "many nested units": _many_nested,
+    }
+    figures = {name: {} for name in shapes}
+    for name, shape in shapes.items():
+        for size in sizes:
+            with _guard() as guard:
+                figures[name][size] = _timed(time.process_time, shape, guard, size)
+    return figures
+
+
+def bytes_kept_per_unit(units=2_000):
+    """How much Python memory a guard holds on to for each unit that it has finished."""
+    with _guard() as guard:
+        tracemalloc.start()
+        held = []
+        for start in 0, units:
+            for name in range(start, start + units):
+                _hot_resource(guard, 3, name)
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    return (held[1] - held[0]) / units
+
+
+@contextmanager
+def _guard(sync=False):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        SpeculationGuard(Path(folder, "run.jsonl"), {}, sync=sync) as guard,
+    ):
+        release = EffectSpec("release", "idempotent", lambda request: None)
+        guard.register_effect(EffectSpec("hold", "compensable", lambda r: 7, compensator=release))
+        guard.register_effect(EffectSpec("notify", "deferred", lambda request: None))
+        yield guard
+
+
+def _timed(clock, run, *arguments):
+    started = clock()
+    steps = run(*arguments)
+    return (clock() - started) / steps * 1e6
+
+
+def _best_of(guard, name, branches, calls):
+    """A third of the calls are queued, a third shared by all, and a third each branch's own."""
+    with guard.fork(name, branches) as unit:
+        for index, branch in enumerate(unit):
+            for call in range(calls):
+                kind = (call + (index if calls == 1 else 0)) % 3
+                intent = f"{branch.name} {call}" if kind == 2 else call
+                branch.call("hold" if kind else "notify", intent, {"order": 7, "seat": "12C"})
+        guard.commit(unit[1])
+    return branches * calls
+
+
+def _hot_resource(guard, size, name="u"):
+    with guard.fork(name, size) as unit:
+        for branch in unit:
+            branch.write("plan", branch.name)
+            branch.call("hold", branch.read("plan"))
+        guard.commit(unit[1])
+    return size
+
+
+def _many_nested(guard, size):
+    with guard.fork("u", 1) as outer:
+        for step in range(size):
+            with outer[1].fork(step, 2) as inner:
+                for branch in inner:
+                    branch.write("plan", branch.name)
+                guard.commit(inner[1])
+        guard.commit(outer[1])
+    return size
+
+
+def main():
+    rows = [[f"{calls}", f"{per_effect(calls):.0f}"] for calls in (1, 10, 100)]
+    rows.append(
+        ["10, with disk sync (wall)", f"{per_effect(10, 20, sync=True, clock=time.time):.0f}"]
+    )
+    table("Guard: best of three", ["calls a branch", "µs a call"], rows)
+    rows = [[f"{count:,}", f"{cost:.0f}"] for count, cost in after_earlier_units().items()]
+    table("Guard: after earlier units", ["units before", "µs a call"], rows)
+    rows = [
+        [name, f"{size:,}", f"{cost:.0f}"]
+        for name, costs in within_one_unit().items()
+        for size, cost in costs.items()
+    ]
+    table("Guard: one large unit", ["shape", "steps", "µs a step"], rows)
+    print(f"\nMemory kept for each finished unit: {bytes_kept_per_unit():.1f} bytes")
+
+
+if __name__ == "__main__":
+    main()
