@@ -34,6 +34,7 @@ class Resource:
     shown: Layer  # what the store holds
     stacks: dict[Scope, list[Layer]] = field(default_factory=dict)  # of each scope that uses it
     strays: list[Stored] = field(default_factory=list)  # values of ours that the store may hold
+    unsure: bool = False  # a write was cut short, and the store may hold it in any form
     in_vault: bool = False
     epoch: int = 0  # how often a write has become final
     informed_at: int = 0  # the position of the last such write by somebody who had read it
@@ -51,6 +52,11 @@ class Resource:
     def top(self) -> Layer:
         """What the store should hold."""
         return max(map(self.seen_by, [None, *self.stacks]), key=position_of)
+
+    def confirm(self) -> None:
+        """The store is known to hold `shown`."""
+        self.strays.clear()
+        self.unsure = False
 
     def pass_turn(self, writer: Scope | None) -> None:
         self.turn += writer is not self.writer

@@ -107,7 +107,7 @@ class Settlement:
 
     def _chores(self, scope: Scope) -> list[Chore]:
         """Undos newest first, then the winners' calls. Nothing, while any branch may yet ask."""
-        if scope.undecided or not scope.may_owe:
+        if scope.undecided or not (scope.may_owe or scope.claims):
             return []
         graph, ledger = scope.builder.close(), scope.ledger
         plan = owed(graph)

@@ -149,14 +149,15 @@ class SharedState:
     def resume(self, scope: Scope, originals: dict[str, Stored]) -> None:
         """Pick up a scope's writes where an earlier guard left them."""
         drafts = {(name, version): value for name, version, value in self._vault.drafts(scope.name)}
-        for (name, _), value in drafts.items():
+        writes = [step for step in scope.builder.close().steps if isinstance(step, Write)]
+        uses = Counter(write.version for write in writes)
+        for (name, version), value in drafts.items():
             if name not in self._resources:
                 resource = self._resources[name] = self._load(name, originals[name])
                 resource.in_vault = True
                 resource.strays.append(originals[name])
             self._enlist(scope, self._resources[name]).strays.append(value)
-        writes = [step for step in scope.builder.close().steps if isinstance(step, Write)]
-        uses = Counter(write.version for write in writes)
+            self._resources[name].unsure |= not (uses[version] or self.store.exact)
         for write in writes:
             name, version, shared = write.resource.name, str(write.version), uses[write.version] > 1
             if (name, version) not in drafts:
@@ -268,8 +269,9 @@ class SharedState:
         self._vault.keep_draft(scope.name, name, version, value)
         self._vault.commit()
         resource.strays.append(value)  # if the store raises, it may still have taken it
+        resource.unsure = not self.store.exact
         stored = self.store.put(name, value)
-        resource.strays.clear()
+        resource.confirm()
         if not self.store.same(stored, value):
             self._vault.keep_draft(scope.name, name, version, stored)
         line = events.Write(resource=name, version=version, at=caller(), **signature(branch))
@@ -288,7 +290,7 @@ class SharedState:
         self._vault.commit()
         line = events.Write(resource=resource.name, version=version, **stamp)
         resource.shown = Layer(version, value, self._books.log.append(line))
-        resource.strays.clear()
+        resource.confirm()
         resource.pass_turn(None)
         resource.read_by_trunk = False
         self._make_final(resource, resource.shown, informed=informed)
@@ -307,7 +309,7 @@ class SharedState:
         value, same = self.store.get(resource.name), self.store.same
         if same(value, resource.shown.value):
             return
-        if any(same(value, stray) for stray in resource.strays):
+        if resource.unsure or any(same(value, stray) for stray in resource.strays):
             resource.shown = Layer("", value, 0, vanished=True)
         else:
             self._overwrite(resource, value, origin="found in the store")
@@ -329,5 +331,5 @@ class SharedState:
             leak = self.leaks.setdefault(scope, {}).setdefault(resource.name, Leak(writer, error))
             leak.error = error
             return False
-        resource.strays.clear()
+        resource.confirm()
         return True

@@ -17,6 +17,8 @@ Stored = bytes | None
 
 
 class Store(ABC):
+    exact = True  # `get` gives what `put` was given
+
     @abstractmethod
     def resource(self, name: object) -> str:
         """The one name that the journal has for this resource."""
@@ -56,6 +58,8 @@ class Store(ABC):
 
 class MappingStore(Store):
     """Values are copied in and out, so that no change to one gets past the guard."""
+
+    exact = False
 
     def __init__(self, mapping: MutableMapping[str, Any]) -> None:
         self._mapping = mapping

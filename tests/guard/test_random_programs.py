@@ -167,13 +167,14 @@ class Run:
     def decide(self):
         self.units = [(u, p) for u, p in self.units if not all(b.lost or b.won for b in u)]
         if not self.units:
-            return
+            return None
         unit, parent = self.random.choice(self.units[-3:])
         contenders = [branch for branch in unit if not branch.lost]
         count = min(len(contenders), self.random.choice([0, 1, 1, 1, 1, 2, 3]))
         if not count:
             self.aborted += [unit.name] * (parent is self.trunk)
-            return unit.abort()
+            unit.abort()
+            return
 
         def rederive(branch):
             actor = self.enrol(branch, parent)

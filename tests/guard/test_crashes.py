@@ -1,0 +1,225 @@
+import os
+import shutil
+import signal
+import sqlite3
+import stat
+import subprocess
+import sys
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from specaudit import (
+    EffectSpec,
+    JournalError,
+    JournalWriter,
+    OwedError,
+    SpeculationGuard,
+    SpeculationInvariantError,
+)
+from tests.guard import doomed
+from tests.guard.world import Crash, crash, failing
+from tests.support import ROOT, found
+
+
+def assert_ended_right(folder):
+    done = Counter((effect, what) for effect, what, _ in doomed.ledger(folder))
+    for effect, what in list(done):
+        if effect == "release":
+            done["hold", what] -= done.pop((effect, what))
+    assert {call: count for call, count in done.items() if count} == {
+        ("hold", "room"): 1,
+        ("hold", "seat B"): 1,
+        ("email", "short notice from B"): 1,
+        ("capture", "payment by B"): 1,
+    }
+    state = folder / "state"
+    files = {
+        p.relative_to(state).as_posix(): p.read_text() for p in state.rglob("*") if p.is_file()
+    }
+    assert files == {"config": "base+B", "plans/B": "B", "old": "edited"}
+    assert found(folder / "run.jsonl") == []
+
+
+def test_a_process_killed_at_every_step_loses_and_repeats_nothing(tmp_path):
+    subprocess.run([sys.executable, "-m", "tests.guard.doomed", tmp_path], cwd=ROOT, check=True)
+    folders = sorted(tmp_path.iterdir(), key=lambda folder: int(folder.name))
+    assert len(folders) > 120
+    for folder in folders:
+        doomed.run_to_the_end(folder)
+        assert_ended_right(folder)
+
+
+def test_a_run_that_the_first_release_left_unfinished_is_recovered(tmp_path):
+    """Never write these files again: they stand for the journals that users already have."""
+    folder = shutil.copytree(Path(__file__).parent / "stopped_mid_run", tmp_path / "run")
+    with closing(sqlite3.connect(folder / "run.jsonl.vault")) as vault:
+        vault.executescript((folder / "vault.sql").read_text())
+    with doomed.open_guard(folder) as guard:
+        assert guard.recover() == ["undecided"]
+        assert guard.winners("order") == ["B"]
+    assert_ended_right(folder)
+
+
+@pytest.fixture
+def stopped(guard, world, state):
+    """A guard that died while it undid a loser, with the winner's email still queued."""
+    unit = guard.fork("u", ["A", "B"])
+    unit["A"].call("hold", "seat", {"card": "hunter2"})
+    unit["A"].write("draft", "hunter2")
+    unit["B"].call("email", "notice", {"to": ("a", "b")})
+    world.fault = failing("crash")
+    with pytest.raises(Crash):
+        guard.commit(unit["B"])
+    crash(guard)
+    return guard.path
+
+
+def test_new_work_waits_for_recovery(stopped, open_guard, world):
+    guard = open_guard()
+    with pytest.raises(SpeculationInvariantError, match=r"\(u\).*guard.recover"):
+        guard.fork("next", 2)
+    assert guard.recover() == []
+    assert world.standing() == [("email", {"to": ("a", "b")})]
+    with pytest.raises(SpeculationInvariantError, match="already merged"):
+        guard.fork("u", ["A", "B"])
+
+
+@pytest.mark.parametrize("tear", [b'{"type":"res', b"\0\0\0\0"])
+def test_a_torn_last_line_is_dropped(stopped, open_guard, tear):
+    stopped.write_bytes(stopped.read_bytes() + tear)
+    open_guard().recover()
+    assert found(stopped) == []
+
+
+def test_damage_further_up_is_refused(stopped, open_guard):
+    stopped.write_bytes(stopped.read_bytes().replace(b'"defer"', b'"defe\0"'))
+    with pytest.raises(JournalError, match="damaged"):
+        open_guard()
+
+
+def test_an_effect_that_is_no_longer_registered_is_owed(stopped, state):
+    with SpeculationGuard(stopped, state) as guard, pytest.raises(OwedError) as raised:
+        guard.recover()
+    assert "no effect named 'unhold'" in str(raised.value)
+
+
+def test_without_its_vault_a_guard_names_what_it_cannot_do(guard, open_guard, state, world):
+    unit = guard.fork("u", 1)
+    unit[1].call("hold", "seat")
+    unit[1].write("draft", "x")
+    crash(guard)
+    Path(f"{guard.path}.vault").unlink()
+    guard = open_guard()
+    with pytest.raises(OwedError, match="not in the vault") as raised:
+        guard.recover()
+    assert [debt.action for debt in raised.value.debts] == ["restore", "undo"]
+    for debt in raised.value.debts:
+        guard.resolve(debt, happened=True)
+    assert (guard.owed(), found(guard.path)) == ([], [])
+
+
+def test_a_finished_journal_needs_no_vault(guard, open_guard):
+    guard.write("config", 1)
+    with guard.fork("u", 2) as unit:
+        unit[1].write("config", 2)
+        guard.commit(unit[1])
+    guard.close()
+    Path(f"{guard.path}.vault").unlink()
+    guard = open_guard()
+    assert (guard.recover(), guard.winners("u")) == ([], ["1"])
+    with guard.fork("v", 2) as unit:
+        unit[1].write("config", 3)
+        guard.commit(unit[2])
+    assert (guard.read("config"), found(guard.path)) == (2, [])
+
+
+def test_a_one_shot_call_is_not_repeated_when_its_class_has_changed(guard, world):
+    world.fault = failing("crash")
+    with pytest.raises(Crash):
+        guard.call("capture", "pay")
+    crash(guard)
+    with SpeculationGuard(guard.path) as later:
+        later.register_effect(EffectSpec("capture", "idempotent", world.send))
+        with pytest.raises(OwedError, match="never repeated"):
+            later.recover()
+    assert len(world.requests) == 1
+
+
+def test_recovery_refuses_another_state(open_guard, tmp_path):
+    guard = open_guard(tmp_path / "one")
+    guard.fork("u", 1)[1].write("draft", "x")
+    crash(guard)
+    with pytest.raises(JournalError, match=r"writes to take back in .*one"):
+        open_guard(tmp_path / "two")
+
+
+def test_an_edit_made_while_the_guard_was_down_is_kept(guard, open_guard, state):
+    unit = guard.fork("u", 1)
+    unit[1].write("a", "draft")
+    unit[1].write("b", "draft")
+    crash(guard)
+    state["a"] = "edited"
+    assert open_guard().recover() == ["u"]
+    assert (state, found(guard.path)) == ({"a": "edited"}, [])
+
+
+def test_values_are_never_in_the_journal_and_leave_the_vault(stopped, open_guard, tmp_path):
+    assert b"hunter2" not in stopped.read_bytes()
+    with open_guard() as guard:
+        guard.recover()
+        assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
+    assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_a_journal_has_one_guard(guard, tmp_path):
+    (link := tmp_path / "link.jsonl").symlink_to(guard.path)
+    with pytest.raises(JournalError, match="another guard"):
+        SpeculationGuard(link)
+    program = "import specaudit, sys; specaudit.SpeculationGuard(sys.argv[1])"
+    ended = subprocess.run([sys.executable, "-c", program, guard.path], capture_output=True)
+    assert b"another guard" in ended.stderr
+
+
+def test_somebody_elses_file_is_left_alone(tmp_path):
+    with JournalWriter(tmp_path / "run.jsonl") as writer:
+        writer.note("mine")
+    with pytest.raises(JournalError, match="not begun by a guard"):
+        SpeculationGuard(writer.path)
+    assert list(tmp_path.iterdir()) == [writer.path]
+
+
+def test_nothing_is_sent_once_the_journal_cannot_be_written(guard, open_guard, world, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    unit = guard.fork("u", 1)
+    unit[1].call("hold", "one")
+    with monkeypatch.context() as patch:
+        patch.setattr(JournalWriter, "append", full)
+        with pytest.raises(JournalError, match="No space left"):
+            unit[1].call("hold", "two")
+    with pytest.raises(JournalError, match="open a new one"):
+        guard.commit(unit[1])
+    guard.close()
+    open_guard().recover()
+    assert (len(world.applied), world.standing()) == (1, [])
+
+
+def test_ctrl_c_aborts_the_unit_and_is_not_swallowed(guard, world, state):
+    def work(branch):
+        branch.write("draft", 1)
+        branch.call("hold", "seat")
+        os.kill(os.getpid(), signal.SIGINT)
+        while True:
+            branch.read("draft")
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), guard.fork("u", 1) as unit:
+            unit.run(work)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (world.standing(), state, found(guard.path)) == ([], {}, [])

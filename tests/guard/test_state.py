@@ -1,0 +1,217 @@
+import shelve
+import stat
+from collections import UserDict
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from specaudit import OwedError, SpeculationInvariantError, SpeculativeDivergenceError
+from tests.support import found
+
+
+def tainted(guard, *winners):
+    with pytest.raises(SpeculativeDivergenceError) as raised:
+        guard.commit(*winners)
+    return [each.branch for each in raised.value.tainted]
+
+
+def test_a_rollback_spares_everybody_elses_writes(guard, state):
+    state.update(sibling=0, trunk=0, bypassed=0, deleted=0)
+    with guard.fork("u", ["A", "B"]) as unit:
+        for name in "sibling", "trunk", "bypassed", "new":
+            unit["A"].write(name, "A")
+        unit["A"].delete("deleted")
+        unit["B"].write("sibling", "B")
+        guard.write("trunk", "trunk")
+        state["bypassed"] = "somebody"
+        guard.commit(unit["B"])
+    assert state == {"sibling": "B", "trunk": "trunk", "bypassed": "somebody", "deleted": 0}
+    assert found(guard.path) == []
+
+
+def test_reads_that_no_loser_changed_merge_at_once(guard, state):
+    state.update(before=1, same=1)
+    with guard.fork("u", ["A", "B"]) as unit:
+        unit["B"].read("before")
+        unit["B"].write("own", 5)
+        for name, value in ("before", 2), ("same", 1), ("own", 5):
+            unit["A"].write(name, value)
+        assert (unit["B"].read("same"), unit["B"].read("own"), len(unit["B"].list())) == (1, 5, 3)
+        assert guard.rollback_and_merge(unit["B"], rederive=pytest.fail) == [unit["B"]]
+    assert found(guard.path) == []
+
+
+def test_taint_spreads_to_a_fixed_point_and_writers_are_run_again_first(guard, state):
+    def work(branch):
+        if branch.name == "B":
+            branch.write("early", "B")
+            branch.write("late", branch.read("override", "clean"))
+        elif branch.name != "E":
+            return branch.read({"C": "late", "D": "early"}[branch.name])
+        return None
+
+    with guard.fork("u", ["A", "D", "C", "B", "E"]) as unit:
+        unit["A"].write("override", "dirty")
+        winners = [unit[name] for name in "BCDE"]
+        for branch in winners:
+            work(branch)
+        before = dict(state), guard.path.read_text()
+        assert tainted(guard, *winners) == ["B", "C", "D"]
+        assert (state, guard.path.read_text()) == before
+        merged = guard.rollback_and_merge(*winners, rederive=work)
+    assert [branch.result for branch in merged[1:3]] == ["clean", "B"]
+    assert (merged[3], found(guard.path)) == (winners[3], [])
+    with pytest.raises(SpeculationInvariantError, match="stale"):
+        _ = winners[0].result
+
+
+@pytest.mark.parametrize("change", [("write", "d/new", 1), ("delete", "d/old")])
+def test_a_listing_is_a_read(guard, state, change):
+    state["d/old"] = 0
+    unit = guard.fork("u", ["A", "B"])
+    getattr(unit["A"], change[0])(*change[1:])
+    assert unit["B"].list("d/") != guard.list("d/") == ["d/old"]
+    assert tainted(guard, unit["B"]) == ["B"]
+
+
+def test_a_nested_winners_read_taints_its_parent_and_counts_in_its_cost(guard):
+    unit = guard.fork("u", ["A", "B"])
+    unit["A"].write("x", 1)
+    unit["B"].note("think", cost=10)
+    with unit["B"].fork("inner", 1) as inner:
+        inner[1].call("search", "flights", cost=inner[1].read("x"))
+        guard.commit(inner[1])
+    with pytest.raises(SpeculativeDivergenceError, match=r"B \(3 lines.*cost 11\): .* x from A"):
+        guard.commit(unit["B"])
+
+
+def test_a_failed_rederivation_cannot_win(guard, state):
+    def half(branch):
+        branch.write("half", 1)
+        raise ValueError
+
+    unit = guard.fork("u", ["A", "B"])
+    unit["A"].write("x", 1)
+    unit["B"].read("x")
+    with pytest.raises(ValueError):  # noqa: PT011
+        guard.rollback_and_merge(unit["B"], rederive=half)
+    assert (unit["B"].lost, state, guard.winners("u")) == (True, {}, [])
+
+
+def test_two_winners_may_agree_on_a_value_but_not_overwrite_each_other(guard):
+    with guard.fork("same", 2) as unit:
+        guard.commit(*unit.run(lambda branch: branch.write("x", 1)))
+
+    def sign(branch):
+        branch.write("x", branch.name)
+
+    unit = guard.fork("different", 2)
+    with pytest.raises(SpeculativeDivergenceError, match="did not help"):
+        guard.rollback_and_merge(*unit.run(sign), rederive=sign)
+
+
+def test_another_scope_sees_a_write_only_after_the_merge(guard, state):
+    one, other = guard.fork("u", 1), guard.fork("v", 1)
+    one[1].write("x", 1)
+    assert (state["x"], other[1].read("x", None), guard.read("x", None)) == (1, None, None)
+    guard.commit(one[1])
+    assert other[1].read("x") == 1
+
+
+def test_units_at_once_lose_no_update(guard, state):
+    def increment(branch):
+        branch.write("count", branch.read("count", 0) + 1)
+
+    def job(name):
+        with guard.fork(name, 2) as unit:
+            guard.rollback_and_merge(unit.run(increment)[0], rederive=increment)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(job, range(10)))
+    assert (state, found(guard.path)) == ({"count": 10}, [])
+
+
+def test_changing_a_value_in_place_does_not_get_past_the_guard(guard, state):
+    state["list"] = [1]
+    guard.fork("u", 1)[1].read("list").append(2)
+    assert state == {"list": [1]}
+
+
+def test_a_mapping_on_disk_is_restored(open_guard, tmp_path):
+    with shelve.open(str(tmp_path / "shelf")) as shelf:
+        shelf["x"] = {1, 2}
+        guard = open_guard(shelf)
+        guard.fork("u", 1)[1].write("x", None)
+        guard.close()
+        assert dict(shelf) == {"x": {1, 2}}
+
+
+class Flaky(UserDict):
+    """Stores text, as a remote store would, and can fail before or after it does."""
+
+    fault = None
+
+    def __setitem__(self, name, value):
+        if self.fault != "before":
+            super().__setitem__(name, str(value))
+        if self.fault:
+            raise ConnectionError
+
+
+@pytest.mark.parametrize("fault", ["before", "after"])
+def test_a_restore_that_fails_is_owed(open_guard, fault):
+    guard = open_guard(store := Flaky(x=0))
+    unit = guard.fork("u", 2)
+    unit[1].write("x", 1)
+    store.fault = fault
+    with pytest.raises(OwedError, match="restore x"):
+        guard.commit(unit[2])
+    assert guard.read("x") == "0"
+    store.fault = None
+    guard.recover()
+    assert (store, guard.owed(), found(guard.path)) == ({"x": "0"}, [], [])
+
+
+def test_a_write_that_raised_is_taken_back_even_if_it_landed(open_guard):
+    guard = open_guard(store := Flaky(x=0))
+    unit = guard.fork("u", 2)
+    store.fault = "after"
+    with pytest.raises(ConnectionError):
+        unit[1].write("x", 1)
+    store.fault = None
+    guard.commit(unit[2])
+    assert (store, found(guard.path)) == ({"x": "0"}, [])
+
+
+def test_a_directory_is_restored_exactly(open_guard, tmp_path):
+    (root := tmp_path / "shared").mkdir()
+    (root / "empty").mkdir()
+    (script := root / "run.sh").write_bytes(b"\xff\r\n")
+    script.chmod(0o750)
+    guard = open_guard(root)
+    with guard.fork("u", 3) as unit:
+        unit[1].write("new/deep/a", "a")
+        unit[2].write("new/b", "b")
+        unit[2].write("empty/c", "c")
+        assert unit[1].read_bytes("./empty/../run.sh") == b"\xff\r\n"
+        unit[1].delete(script)
+        unit[1].write("run.sh/file", "in a folder of the same name")
+        guard.commit(unit[3])
+    assert sorted(path.name for path in root.rglob("*")) == ["empty", "run.sh"]
+    assert (script.read_bytes(), stat.S_IMODE(script.stat().st_mode)) == (b"\xff\r\n", 0o750)
+
+
+@pytest.mark.parametrize("name", ["../outside", "link/outside", "a/../../outside", None])
+def test_a_name_cannot_lead_out_of_the_directory(open_guard, tmp_path, name):
+    guard = open_guard(tmp_path / "shared")
+    (tmp_path / "shared" / "link").symlink_to(tmp_path)
+    with pytest.raises(SpeculationInvariantError, match="leads out"):
+        guard.write(name or tmp_path / "outside", "x")
+    assert not (tmp_path / "outside").exists()
+
+
+def test_the_guards_own_files_are_no_part_of_the_state(open_guard, tmp_path):
+    guard = open_guard(tmp_path)
+    assert guard.list() == []
+    with pytest.raises(SpeculationInvariantError, match="own files"):
+        guard.read("run.jsonl.vault")

@@ -1,0 +1,187 @@
+import asyncio
+import gc
+import threading
+import weakref
+
+import pytest
+
+from specaudit import BranchLostError, EffectSpec, OwedError, SpeculationInvariantError
+from tests.guard.world import failing
+from tests.support import found
+
+
+def test_a_lost_branch_and_its_descendants_can_do_nothing(guard):
+    unit = guard.fork("u", 2)
+    inner = unit[1].fork("inner", 1)
+    guard.commit(unit[2])
+    for branch in unit[1], inner[1]:
+        for act, *args in [
+            (branch.call, "hold", "seat"),
+            (branch.call, "search", "flights"),
+            (branch.defer, "email", "notice"),
+            (branch.read, "x"),
+            (branch.write, "x", 1),
+            (branch.list,),
+            (branch.note, "thinking"),
+            (branch.fork, "more", 2),
+        ]:
+            with pytest.raises(BranchLostError):
+                act(*args)
+    assert found(guard.path) == []
+
+
+def test_a_decision_is_made_once(guard):
+    unit = guard.fork("u", 2)
+    with pytest.raises(SpeculationInvariantError, match="already open"):
+        guard.fork("u", 2)
+    guard.commit(unit[1])
+    for act in lambda: guard.commit(unit[2]), lambda: guard.rollback_branch(unit[1]), unit.abort:
+        with pytest.raises(SpeculationInvariantError, match="won"):
+            act()
+
+
+def test_an_inner_winner_waits_for_the_outer_merge(guard, world):
+    with guard.fork("u", ["A", "B"]) as unit:
+        for branch in unit:
+            inner = branch.fork("refine", 2)
+            inner[1].call("email", "notice", branch.name)
+            inner[2].call("hold", "seat")
+            with pytest.raises(SpeculationInvariantError, match="is undecided"):
+                guard.commit(branch)
+            guard.commit(inner[1])
+            with pytest.raises(SpeculationInvariantError, match="defer it"):
+                inner[1].call("capture", "pay")
+        assert world.counts() == {"hold": 1}
+        guard.commit(unit["B"])
+    assert (world.standing(), found(guard.path)) == ([("email", "B")], [])
+
+
+def test_a_block_that_forgets_to_decide_is_aborted_aloud(guard, world):
+    with pytest.raises(SpeculationInvariantError, match="without a decision"):  # noqa: SIM117
+        with guard.fork("u", 1) as unit:
+            unit[1].call("hold", "seat")
+    assert (world.standing(), found(guard.path)) == ([], [])
+
+
+def test_what_an_abort_owes_outranks_the_error_that_caused_it(guard, world):
+    unit = guard.fork("u", 1)
+    unit[1].call("hold", "seat")
+    world.fault = lambda request: "refused"
+    with pytest.raises(OwedError), unit:
+        raise ValueError
+
+
+def test_run_drops_a_branch_that_fails_and_raises_a_refusal(guard, state):
+    def divide(branch):
+        branch.write(branch.name, 1)
+        return 6 // (int(branch.name) - 1)
+
+    unit = guard.fork("u", 3)
+    assert [branch.result for branch in unit.run(divide)] == [6, 3]
+    assert (type(unit[1].error), sorted(state)) == (ZeroDivisionError, ["2", "3"])
+    with pytest.raises(SpeculationInvariantError, match="defer it"):
+        unit.run(lambda branch: branch.name == "2" and branch.call("capture", "pay"))
+    with pytest.raises(ZeroDivisionError):
+        unit.run(lambda branch: 1 / 0)
+    assert (state, found(guard.path)) == ({}, [])
+
+
+def test_closing_aborts_what_is_open(guard, world):
+    guard.fork("u", 1)[1].call("hold", "seat")
+    guard.close()
+    assert (world.standing(), found(guard.path)) == ([], [])
+
+
+def test_a_finished_unit_is_not_kept_in_memory(guard):
+    with guard.fork("u", 2) as unit:
+        for branch in unit:
+            branch.write("plan", branch.name)
+            branch.call("hold", branch.name)
+        guard.commit(branch)
+    scope = weakref.ref(unit._seat.scope)
+    del unit, branch
+    gc.collect()
+    assert scope() is None
+
+
+class Gate:
+    """Holds a service's first call until it is opened."""
+
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, request):
+        self.reached.set()
+        assert self.opened.wait(10)
+
+
+def test_a_merge_waits_for_a_losers_call_in_flight(guard, world):
+    gate = world.fault = Gate()
+    unit = guard.fork("u", 2)
+    loser = threading.Thread(target=unit[1].call, args=("hold", "seat"))
+    loser.start()
+    gate.reached.wait()
+    threading.Timer(0.05, gate.opened.set).start()
+    guard.commit(unit[2])
+    loser.join()
+    assert [request.effect for request in world.requests] == ["hold", "unhold"]
+
+
+def test_a_cancelled_call_in_a_thread_is_in_flight_until_it_ends(guard, world):
+    gate = world.fault = Gate()
+
+    async def main():
+        call = asyncio.create_task(guard.call_async("capture", "pay"))
+        await asyncio.to_thread(gate.reached.wait)
+        call.cancel()
+        await asyncio.wait([call])
+        threading.Timer(0.05, gate.opened.set).start()
+        await guard.recover_async()
+
+    asyncio.run(main())
+    assert (len(world.requests), guard.owed(), found(guard.path)) == (1, [], [])
+
+
+def test_a_cancelled_merge_is_finished_as_its_block_ends(guard):
+    keys = []
+
+    async def post(request):
+        keys.append(request.key)
+        await asyncio.sleep(10 if len(keys) == 1 else 0)
+
+    async def main():
+        async with asyncio.timeout(0.05), guard.fork("u", 1) as unit:
+            await unit[1].call_async("post", "notice")
+            await guard.commit_async(unit[1])
+
+    guard.register_effect(EffectSpec("post", "deferred", post))
+    with pytest.raises(TimeoutError):
+        asyncio.run(main())
+    assert (len(keys), len(set(keys)), guard.owed(), found(guard.path)) == (2, 1, [], [])
+
+
+def test_blocking_on_an_async_effect_in_a_loop_is_an_error_and_no_deadlock(guard):
+    async def slow(request):
+        await asyncio.sleep(0.01)
+        return "done"
+
+    async def main():
+        with pytest.raises(TypeError, match="_async"):
+            guard.call("slow", "one")
+        call = asyncio.create_task(guard.call_async("slow", "two"))
+        await asyncio.sleep(0)
+        with pytest.raises(SpeculationInvariantError, match="_async"):
+            guard.call("slow", "two")
+        await call
+
+    guard.register_effect(EffectSpec("slow", "irreversible", slow))
+    asyncio.run(main())
+    assert (guard.call("slow", "one").result, found(guard.path)) == ("done", [])
+
+
+def test_a_queued_call_that_is_refused_is_tried_again(guard, world):
+    world.fault = failing("refused", "refused")
+    with guard.fork("u", 1) as unit:
+        unit[1].defer("capture", "pay")
+        guard.commit(unit[1])
+    assert world.counts() == {"capture": 1}
