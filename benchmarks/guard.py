@@ -1,7 +1,7 @@
 """What the guard adds to each effect, and whether that grows. Run: python -m benchmarks.guard
 
-Times are CPU microseconds of this process. The services do nothing, so all of it is overhead: the
-call, its journal lines, and its share of the fork, the merge and the undos.
+Times are CPU microseconds of this process. The services do nothing, so all of it is overhead.
+Except in `one_call`, a call bears its share of the fork, the merge, the undos and the flush.
 """
 
 import gc
@@ -20,6 +20,25 @@ def per_effect(calls=10, units=300, *, sync=False, clock=time.process_time):
     """Microseconds for each call of a best-of-three whose branches make `calls` calls each."""
     with _guard(sync) as guard:
         return median(_timed(clock, _best_of, guard, n, 3, calls) for n in range(units))
+
+
+def one_call(calls=300, units=10):
+    """Microseconds for the call alone, with no share of the merge, by what the guard does."""
+    kinds = {"sent": (1, "hold"), "shared with a sibling": (2, "hold"), "queued": (1, "notify")}
+
+    def call_all(branch, effect):
+        for call in range(calls):
+            branch.call(effect, call, {"order": 7, "seat": call})
+        return calls
+
+    samples = {kind: [] for kind in kinds}
+    with _guard() as guard:
+        for name in range(units):
+            with guard.fork(name, 2) as unit:
+                for kind, (branch, effect) in kinds.items():
+                    samples[kind].append(_timed(time.process_time, call_all, unit[branch], effect))
+                guard.commit(unit[2])
+    return {kind: median(costs) for kind, costs in samples.items()}
 
 
 def after_earlier_units(counts=(0, 1_000, 10_000), units=200):
@@ -92,7 +111,7 @@ def _best_of(guard, name, branches, calls):
             for call in range(calls):
                 kind = (call + (index if calls == 1 else 0)) % 3
                 intent = f"{branch.name} {call}" if kind == 2 else call
-                branch.call("hold" if kind else "notify", intent, {"order": 7, "seat": "12C"})
+                branch.call("hold" if kind else "notify", intent, {"order": 7, "seat": intent})
         guard.commit(unit[1])
     return branches * calls
 
@@ -118,6 +137,8 @@ def _many_nested(guard, size):
 
 
 def main():
+    rows = [[kind, f"{cost:.0f}"] for kind, cost in one_call().items()]
+    table("Guard: one call", ["the call is", "µs"], rows)
     rows = [[f"{calls}", f"{per_effect(calls):.0f}"] for calls in (1, 10, 100)]
     rows.append(
         ["10, with disk sync (wall)", f"{per_effect(10, 20, sync=True, clock=time.time):.0f}"]

@@ -6,7 +6,7 @@ from typing import Any
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.model import Branch
 from specaudit.guard.books import Books
-from specaudit.guard.courier import Courier, MissError, Order, require_same_args, result_of
+from specaudit.guard.courier import Courier, MissError, Order, require_same_args
 from specaudit.guard.effects import FORGOTTEN, Request
 from specaudit.guard.errors import (
     JournalError,
@@ -54,7 +54,7 @@ class Ticket:
                 "wait for it; read the result after the merge, or give the effect a compensator "
                 "so that it can go out at once"
             )
-        self._result = result_of(order.scope, answer)
+        self._result = answer.result
         if self._result is FORGOTTEN:
             raise SpeculationInvariantError(
                 f"{call} had been done before, so it was not sent again, and its result is no "

@@ -130,7 +130,8 @@ class Books:
     def _read_back(self) -> None:
         vault, log = self.vault, self.log
         known = vault.fact("journal") == log.identity
-        indexed = known and (vault.fact("length") or 0) <= log.end
+        # A journal that is shorter than the vault remembers was cut, or put back from a copy.
+        indexed = known and max([vault.fact("length"), *vault.unfinished().values()]) <= log.end
         if not indexed:
             vault.forget(index_only=known)
             vault.set_fact("journal", log.identity)

@@ -1,7 +1,6 @@
 """Making calls: written ahead, one at a time for each intent, and repeated only where safe."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +18,15 @@ from specaudit.guard.errors import NotAppliedError, SpeculationInvariantError
 from specaudit.guard.ledger import Answer, Dispatch, Slot
 from specaudit.guard.lineage import require_alive, signature
 from specaudit.guard.scope import TRUNK, Claim, Scope, payload_name
-from specaudit.guard.steps import Invoke, NeedsAwaitError, Sleep, Steps, Wait, pending_future
+from specaudit.guard.steps import (
+    Invoke,
+    NeedsAwaitError,
+    Sleep,
+    Steps,
+    Wait,
+    pending_future,
+    whereabouts,
+)
 from specaudit.guard.values import freeze, thaw
 from specaudit.journal import events
 from specaudit.rules.key_scope import collision
@@ -168,7 +175,7 @@ class Courier:
 
     def _claimed(self, scope: Scope, subject: object, begin: Callable[[], Any]) -> Steps[Any]:
         """Ask `begin` what there is to do, once no other call is in flight, and do it."""
-        books, claim = self._books, Claim(threading.get_ident())
+        books, claim = self._books, Claim(whereabouts())
         try:
             while wait := self._take(scope, subject, claim):
                 yield wait
@@ -187,7 +194,7 @@ class Courier:
             if holder is claim:
                 return None
             holder.released = holder.released or pending_future()
-            return Wait(holder.released, holder.thread)
+            return Wait(holder.released, holder.owner)
 
     def _fly(self, scope: Scope, flight: _Flight) -> Steps[Answer | None]:
         spec, request, line, first_try = flight
@@ -226,27 +233,38 @@ class Courier:
             if answer := dispatch.answers.get(slot.intent):
                 if answer.attempt.branch is not order.branch:
                     self.announce(order, receipt=answer.receipt, origin="answered by the guard")
+                result_of(scope, answer)  # while the vault still has it
                 return answer
-            _require_repeatable(first.declaration, first, now)
+            self._require_repeatable(first.declaration, first, now)
         spec = self._books.registry.spec(slot.effect)
         if dispatch is None and _only_losers_queued(order):
             self.queue(order)  # or the journal would read as if a loser's queue were flushed
         self._keep_args(order)
-        args = _args(scope, order.digest)
+        args = _args(scope, slot, order.digest)
         attempt = self.announce(order, outcome="unknown", ts=now)
         return _Flight(spec, Request(slot.effect, slot.intent, str(attempt.key), args), attempt)
 
+    def _require_repeatable(self, then: Declaration, first: Attempt | Undo, now: float) -> None:
+        """Both what was declared at the first try and what is declared now must allow it."""
+        for declaration in then, self._books.registry.declaration(then.name):
+            if not (declaration.keyed or declaration.keyless):
+                raise MissError(f"its outcome is unknown, and {_ONE_SHOT}", final=True)
+            ttl = None if declaration.keyless else declaration.key_ttl
+            if ttl is not None and (events.elapsed(first.ts, now) or 0) >= ttl * _TTL_SHARE:
+                reason = f"the key of {then.name} has expired with its outcome unknown"
+                raise MissError(f"{reason}, so it is not repeated: ask the service", final=True)
+
     def _keep_args(self, order: Order) -> None:
         if order.frozen is not None:
-            self._books.keep(order.scope, payload_name(order.digest), order.frozen)
+            self._books.keep(order.scope, payload_name(order.slot, order.digest), order.frozen)
 
     def _begin_again(self, scope: Scope, dispatch: Dispatch) -> _Flight | None:
         if dispatch.answers or not dispatch.stands:
             return None
         first = dispatch.first
-        _require_repeatable(first.declaration, first, time.time())
+        self._require_repeatable(first.declaration, first, time.time())
         spec = self._books.registry.spec(dispatch.slot.effect)
-        args = _args(scope, scope.args_of[first])
+        args = _args(scope, scope.ledger.slot_of(first), scope.args_of[first])
         # No new attempt is logged: its branch may be lost, and its name may mean another by now.
         note = f"sending {first.id} again under its key, to learn how it ended"
         self._books.record(scope, events.Note(unit=scope.unit, text=note))
@@ -261,11 +279,11 @@ class Courier:
         if compensator is None:
             raise MissError("it has no undo", final=True)
         if dispatch.undos:
-            _require_repeatable(compensator, next(iter(dispatch.undos.values())), time.time())
+            self._require_repeatable(compensator, next(iter(dispatch.undos.values())), time.time())
         spec = self._books.registry.spec(compensator.name)
         answer = next(iter(dispatch.answers.values()), None)
         sent = Sent(dispatch.slot.effect, str(first.key), answer and result_of(scope, answer))
-        args = _args(scope, scope.args_of[first])
+        args = _args(scope, scope.ledger.slot_of(first), scope.args_of[first])
         request = Request(spec.name, str(first.label), dispatch.undo_key, args, sent)
         return _Flight(spec, request, self.announce_undo(scope, dispatch, outcome="unknown"))
 
@@ -276,10 +294,10 @@ def is_fenced(dispatch: Dispatch) -> bool:
 
 
 def result_of(scope: Scope, answer: Answer) -> Any:
-    """A copy where there can be one, so that no branch changes what another is given."""
-    if frozen := scope.payloads.get(str(answer.attempt.id).encode()):
-        with suppress(Exception):  # its class is gone, or never could be rebuilt
-            return thaw(frozen)
+    """The very object that `send` returned or, after a restart, the vault's copy of it."""
+    if answer.result is FORGOTTEN:
+        with suppress(Exception):  # none was kept, or its class is gone
+            answer.result = thaw(scope.payloads[str(answer.attempt.id).encode()])
     return answer.result
 
 
@@ -304,18 +322,9 @@ def _only_losers_queued(order: Order) -> bool:
     return any(each.args == order.args for each in ledger.queued.get(order.slot, {}).values())
 
 
-def _require_repeatable(declaration: Declaration, first: Attempt | Undo, now: float) -> None:
-    if not (declaration.keyed or declaration.keyless):
-        raise MissError(f"its outcome is unknown, and {_ONE_SHOT}", final=True)
-    ttl = None if declaration.keyless else declaration.key_ttl
-    if ttl is not None and (events.elapsed(first.ts, now) or 0) >= ttl * _TTL_SHARE:
-        reason = f"the key of {declaration.name} has expired with its outcome unknown"
-        raise MissError(f"{reason}, so it is not repeated: ask the service", final=True)
-
-
-def _args(scope: Scope, digest: object) -> Any:
+def _args(scope: Scope, slot: Slot, digest: object) -> Any:
     try:
-        return thaw(scope.payloads[payload_name(digest)])
+        return thaw(scope.payloads[payload_name(slot, digest)])
     except KeyError:
         raise MissError("its args are not in the vault beside the journal", final=True) from None
     except Exception as error:
@@ -323,7 +332,7 @@ def _args(scope: Scope, digest: object) -> Any:
 
 
 def _receipt(spec: EffectSpec, result: Any) -> str | None:
-    if spec.receipt is None or result is FORGOTTEN:
+    if spec.receipt is None:
         return None
     try:
         receipt = spec.receipt(result)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar, cast
 
 from specaudit.graph.model import Branch, Call, Fork
@@ -26,6 +27,7 @@ from specaudit.rules.phrases import clip, series, who
 MAX_ROUNDS = 10  # of re-deriving, against other scopes that keep merging first
 
 Item = TypeVar("Item")
+Rederive = Callable[[Branch], Steps[None]]
 Names = Iterable[str | int] | int
 Wanted = Iterable[str | tuple[str, str | int]]
 
@@ -35,6 +37,25 @@ class Seat(NamedTuple):
 
     scope: Scope
     contest: Contest
+
+
+@dataclass
+class Merging:
+    """One request to merge, through its rounds of re-deriving."""
+
+    winners: dict[str, Branch]
+    can_rederive: bool
+    rounds: int = 0
+    redone: set[str] = field(default_factory=set)
+
+    def why_not_again(self, causes: dict[str, Cause]) -> str | None:
+        if not self.can_rederive:
+            return "pass rederive=function to rollback_and_merge, or choose other winners"
+        if any(cause.clash and name in self.redone for name, cause in causes.items()):
+            return "re-deriving did not help: read a resource before writing it, or keep one winner"
+        if self.rounds == MAX_ROUNDS:
+            return f"others kept merging first, through {MAX_ROUNDS} rounds of re-deriving"
+        return None
 
 
 class Decisions:
@@ -96,7 +117,7 @@ class Decisions:
                     f"{who(branch)} has won {contest.name}, so it cannot be rolled back"
                 )
             self._state.roll_back(scope, branch)
-            if not (contest.branches or contest.merging):
+            if not (contest.branches or contest.rederiving):
                 self.conclude(seat, [])
 
         self._books.atomically(discard)
@@ -111,16 +132,19 @@ class Decisions:
         self._books.atomically(discard_all)
         yield from self._settlement.pay([seat.scope])
 
-    def merge(
-        self, seat: Seat, winners: list[Branch], rederive: Callable[[Branch], Steps[None]] | None
-    ) -> Steps[None]:
+    def merge(self, seat: Seat, winners: list[Branch], rederive: Rederive | None) -> Steps[None]:
         """Keep the winners once none is tainted, then pay what that decision owes."""
         books, contest = self._books, seat.contest
-        if books.atomically(self._begin_merge, contest, winners):
-            try:
-                yield from self._converge(seat, {each.name: each for each in winners}, rederive)
-            finally:
-                contest.merging = False
+        merging = Merging({winner.name: winner for winner in winners}, rederive is not None)
+        try:
+            while tainted := books.atomically(self._try_merge, seat, merging):
+                assert rederive is not None
+                for name in tainted:
+                    merging.winners[name] = books.atomically(self.add, seat, name)
+                    yield from self._derive_again(seat.scope, merging.winners[name], rederive)
+        finally:
+            if merging.rounds:
+                contest.rederiving = False
         yield from self._settlement.pay([seat.scope])
 
     def conclude(self, seat: Seat, winners: list[Branch]) -> None:
@@ -138,51 +162,38 @@ class Decisions:
                 self._state.roll_back(scope, branch)
         self._state.keep(scope, contest.winners or [], contest.parent)
 
-    def _begin_merge(self, contest: Contest, winners: list[Branch]) -> bool:
-        """Whether there is a decision to make. The same one again only retries what is owed."""
-        if contest.winners and set(contest.winners) == set(winners):
-            require_alive(contest.parent)
-            return False
+    def _try_merge(self, seat: Seat, merging: Merging) -> list[str]:
+        """Merge, or clear the way for the winners that must be derived again, and name them."""
+        scope, contest = seat
+        winners = merging.winners
+        for winner in winners.values():
+            require_alive(winner)
+        if set(contest.winners or ()) == set(winners.values()):
+            return []  # the same decision again only retries what is owed
         _require_open(contest)
-        if contest.merging:
+        if contest.rederiving and not merging.rounds:
             raise SpeculationInvariantError(f"{contest.name} is already being merged")
-        contest.merging = True
-        return True
+        causes = self._obstacles(seat, winners)
+        if not causes:
+            self.conclude(seat, [*winners.values()])
+            return []
+        if advice := merging.why_not_again(causes):
+            raise SpeculativeDivergenceError(contest.name, with_work(*seat, causes), advice)
+        contest.rederiving = True
+        merging.rounds += 1
+        merging.redone.update(causes)
+        for name, branch in reversed([*contest.branches.items()]):
+            if name in causes or name not in winners:
+                self._state.roll_back(scope, branch)
+        return [*causes]
 
-    def _converge(
-        self,
-        seat: Seat,
-        winners: dict[str, Branch],
-        rederive: Callable[[Branch], Steps[None]] | None,
-    ) -> Steps[None]:
-        books, rounds = self._books, 0
-        redone: set[str] = set()
-
-        def merge_or_clear() -> list[str]:
-            causes = self._obstacles(seat, winners)
-            if not causes:
-                self.conclude(seat, [*winners.values()])
-            elif advice := _no_use_trying(causes, redone, rounds, rederive is not None):
-                tainted = with_work(*seat, causes)
-                raise SpeculativeDivergenceError(seat.contest.name, tainted, advice)
-            else:
-                for name, branch in reversed([*seat.contest.branches.items()]):
-                    if name in causes or name not in winners:
-                        self._state.roll_back(seat.scope, branch)
-            return [*causes]
-
-        while tainted := books.atomically(merge_or_clear):
-            assert rederive is not None
-            rounds += 1
-            redone.update(tainted)
-            for name in tainted:
-                branch = winners[name] = books.atomically(self.add, seat, name)
-                try:
-                    yield from rederive(branch)
-                except BaseException:
-                    with suppress(JournalError):
-                        books.atomically(self._discard_unfinished, seat.scope, branch)
-                    raise
+    def _derive_again(self, scope: Scope, branch: Branch, rederive: Rederive) -> Steps[None]:
+        try:
+            yield from rederive(branch)
+        except BaseException:
+            with suppress(JournalError):
+                self._books.atomically(self._discard_unfinished, scope, branch)
+            raise
 
     def _discard_unfinished(self, scope: Scope, branch: Branch) -> None:
         if not is_lost(branch):
@@ -192,7 +203,6 @@ class Decisions:
         scope, contest = seat
         overtaken = {}
         for name, winner in winners.items():
-            require_alive(winner)
             for nested in scope.open_under(winner):
                 raise SpeculationInvariantError(
                     f"{name} cannot win while its own unit {nested.name} is undecided"
@@ -243,14 +253,6 @@ class Decisions:
                 "per unit"
             )
         return name if isinstance(wish, str) else (name, name_of(wish[1], "an intent"))
-
-
-def _no_use_trying(causes: dict[str, Cause], redone: set[str], rounds: int, able: bool) -> str:
-    if not able:
-        return "pass rederive=function to rollback_and_merge, or choose other winners"
-    if any(cause.clash and name in redone for name, cause in causes.items()):
-        return "re-deriving did not help: read a resource before writing it, or keep one winner"
-    return f"re-deriving did not end in {MAX_ROUNDS} rounds" if rounds == MAX_ROUNDS else ""
 
 
 def _require_open(contest: Contest) -> None:

@@ -20,13 +20,17 @@ _encode = msgspec.json.Encoder().encode
 _OPENING = _encode(Header(version=FORMAT_VERSION, source=_SOURCE))[:-1]
 
 
+class _SoleWriter(JournalWriter):
+    _shared = False  # the vault's lock keeps other guards out
+
+
 class Log:
     """An event's position is the offset of its line, in bytes."""
 
     def __init__(self, path: Path, *, sync: bool) -> None:
         self.path = path
         self._sync = sync
-        self._writer = JournalWriter(path)
+        self._writer = _SoleWriter(path)
         try:
             path.chmod(0o600)
             self._mend()

@@ -7,7 +7,7 @@ import msgspec
 
 from specaudit.graph import GraphBuilder
 from specaudit.graph.model import Attempt, Branch, Call, Deferral, Fork, Result, Step, Undo
-from specaudit.guard.ledger import Ledger
+from specaudit.guard.ledger import Ledger, Slot
 from specaudit.guard.lineage import ancestry, anchor, is_lost, unit_name
 from specaudit.guard.registry import NO_POLICY, Registry
 from specaudit.journal import events
@@ -25,9 +25,9 @@ def scope_of_trunk_call(effect: str, intent: str) -> str:
     return NESTING.join([TRUNK, msgspec.json.encode([effect, intent]).decode()])
 
 
-def payload_name(args: object) -> bytes:
-    """What the vault files a call's args under: their digest, as the journal has it."""
-    return msgspec.json.encode(args)
+def payload_name(slot: Slot, digest: object) -> bytes:
+    """What the vault files a call's args under."""
+    return msgspec.json.encode([slot, digest])
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Contest:
     winners: list[Branch] | None = None
     reach: frozenset[str] | None = None
     wanted_by_all: frozenset[str | tuple[str, str]] = frozenset()
-    merging: bool = False
+    rederiving: bool = False
 
     @property
     def open(self) -> bool:
@@ -52,7 +52,7 @@ class Contest:
 class Claim:
     """The right to make the one call, for an intent, that may be in flight."""
 
-    thread: int
+    owner: object  # see `steps.whereabouts`
     released: Future[None] | None = None  # made by the first to wait
 
 
@@ -143,6 +143,8 @@ class Scope:
             self._open_under[anchor(contest.parent)].pop(contest.name)
             contest.lines.clear()
         elif isinstance(event, events.Rollback):
+            if step.branch.rollback is not step:
+                return  # it only adds what has since been restored
             self.contest_of(step.branch).branches.pop(event.branch, None)
         for branch in ancestry(step.branch):
             if (contest := self.contest_of(branch)).winners is None:

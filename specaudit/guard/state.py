@@ -83,6 +83,8 @@ class SharedState:
 
     def write(self, actor: Actor, name: object, content: Any) -> None:
         actor = self._in_doubt(actor)
+        if content is DELETE:
+            self.store.require_deletable(name)
         resource = self._use(actor, self.store.resource(name))
         replacing = resource.seen_by(actor and actor[0]).value
         value = None if content is DELETE else self.store.pack(content, replacing)
@@ -322,7 +324,7 @@ class SharedState:
             self._observe(resource)
             if (top := resource.top()) is not resource.shown:
                 resource.strays += [resource.shown.value, top.value]
-                self.store.put(resource.name, top.value)
+                top.value = self.store.put(resource.name, top.value)
                 resource.shown = top
         except JournalError:
             raise

@@ -35,7 +35,7 @@ class Wait(NamedTuple):
     """Wait for what another thread or task is doing."""
 
     done: Future[None]
-    thread: int  # that is doing it
+    owner: object  # the whereabouts of whoever is doing it
 
 
 Steps = Generator[Invoke | Sleep | Wait, Any, Value]
@@ -88,6 +88,11 @@ async def run_async(steps: Steps[Value]) -> Value:
             steps.close()
 
 
+def whereabouts() -> object:
+    """The thread and its event loop, if any. To block on a call made from the same is to hang."""
+    return threading.get_ident(), asyncio._get_running_loop()
+
+
 def pending_future() -> Future[Any]:
     """A future that no waiter's cancellation can cancel."""
     future: Future[Any] = Future()
@@ -130,7 +135,7 @@ def _perform(step: Invoke | Sleep | Wait) -> Any:
         return _block_on(result) if hasattr(result, "__await__") else result
     if isinstance(step, Sleep):
         return time.sleep(step.seconds)
-    if step.thread == threading.get_ident() and not step.done.done():
+    if step.owner == whereabouts() and not step.done.done():
         raise SpeculationInvariantError(
             f"this thread is itself making the call that it would wait for; {_USE_ASYNC}"
         )
@@ -156,18 +161,10 @@ def _block_on(awaitable: Awaitable[Any]) -> Any:
     async def wait() -> Any:
         return await awaitable
 
-    if not _in_event_loop():
+    if asyncio._get_running_loop() is None:
         return asyncio.run(wait())
     complaint = f"an async function was called without await; {_USE_ASYNC}"
     if not inspect.iscoroutine(awaitable):
         raise TypeError(complaint)  # a task or future may be running already
     awaitable.close()
     raise NeedsAwaitError(complaint)
-
-
-def _in_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

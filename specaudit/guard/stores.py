@@ -52,6 +52,9 @@ class Store(ABC):
     def same(self, one: Stored, other: Stored) -> bool:
         return one == other or (one is not None and other is not None and self._equal(one, other))
 
+    def require_deletable(self, name: Any) -> None:  # noqa: B027
+        """Refuse a name whose deletion would remove something else."""
+
     def tidy(self, name: str) -> None:  # noqa: B027
         """Clear away what a crash in the middle of `put` left."""
 
@@ -173,6 +176,10 @@ class DirectoryStore(Store):
 
     def missing(self, name: str) -> Exception:
         return FileNotFoundError(errno.ENOENT, "no such file in the shared directory", name)
+
+    def require_deletable(self, name: Any) -> None:
+        if (self.root / name).is_symlink():
+            raise SpeculationInvariantError(f"{str(name)!r} is a link; the guard keeps only files")
 
     def tidy(self, name: str) -> None:
         folder = self._path(name).parent

@@ -3,7 +3,9 @@
 import hashlib
 import math
 import pickle
+from collections.abc import Iterator, Mapping
 from typing import Any
+from uuid import UUID
 
 import msgspec
 
@@ -11,8 +13,8 @@ _encode = msgspec.json.Encoder(order="sorted").encode
 
 
 def name_of(value: object, role: str) -> str:
-    """A name as text. A whole number stands for its digits."""
-    if isinstance(value, bool) or not isinstance(value, str | int):
+    """A name as text. A whole number or a UUID stands for its digits."""
+    if isinstance(value, bool) or not isinstance(value, (str, int, UUID)):
         raise TypeError(f"{role} must be text, not {type(value).__name__}")
     name = str.__str__(value) if isinstance(value, str) else str(value)
     if not name or not name.isprintable():
@@ -46,7 +48,7 @@ def digest_args(args: object, salt: bytes) -> dict[str, str] | str:
     """Args for the journal: each top-level name, with a salted digest in place of its value."""
     if args is None:
         return {}
-    if isinstance(args, dict) and all(isinstance(name, str) for name in args):
+    if isinstance(args, dict | Mapping) and all(isinstance(name, str) for name in args):
         return {name: _digest(value, salt) for name, value in args.items()}
     return _digest(args, salt)
 
@@ -60,12 +62,17 @@ def _canonical(value: object) -> bytes:
         if type(value) not in (str, int):
             value = _plain(msgspec.to_builtins(value, **_CONVERSION))
         return _encode(value)
-    except (TypeError, ValueError, RecursionError):
+    except Exception:  # it has no JSON form; a false difference is refused, so this errs safely
         return freeze(value, "args")
 
 
-def _fields(value: object) -> object:
-    return [type(value).__qualname__, value.__getstate__() or freeze(value, "args")]
+def _fields(value: Any) -> object:
+    """What pickle would rebuild an object from. Unlike a pickle, equal parts are equal here."""
+    if hasattr(value, "__qualname__") and not hasattr(value, "__self__"):  # a class or function
+        return [value.__module__, value.__qualname__]
+    recipe = value.__reduce_ex__(4)
+    parts = [recipe] if isinstance(recipe, str) else recipe
+    return [list(part) if isinstance(part, Iterator) else part for part in parts]
 
 
 def _plain(value: Any) -> Any:

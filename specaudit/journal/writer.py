@@ -58,6 +58,7 @@ class JournalWriter:
     """
 
     _pid: int  # of the process that opened the file
+    _shared = True  # whether to lock other processes out of each append
 
     def __init__(self, path: str | os.PathLike[str], *, sync: bool = False) -> None:
         self.path = Path(path)
@@ -250,7 +251,7 @@ class JournalWriter:
         self._pid = os.getpid()
 
     def _lock_file(self, locked: bool) -> None:
-        if sys.platform != "win32":
+        if self._shared and sys.platform != "win32":
             fcntl.flock(self._file, fcntl.LOCK_EX if locked else fcntl.LOCK_UN)
 
     def _append(self, lines: bytes) -> None:

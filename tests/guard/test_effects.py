@@ -1,6 +1,8 @@
 import json
 import time
+import uuid
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +78,44 @@ def test_other_args_are_refused_by_name_and_not_by_value(guard, world):
         unit[2].call("hold", "seat", {"row": 12, "card": "hunter3", "tags": {"a", "b"}})
     assert "hunter" not in str(raised.value)
     assert sent(world) == ["hold"]
+
+
+class Parcel:
+    def __init__(self, path):
+        self.path = path
+
+
+def test_objects_are_compared_by_what_they_hold(guard, world):
+    unit = guard.fork(uuid.uuid4(), 2)
+    used = Path("a")
+    hash(used)
+    unit[1].call("hold", "parcel", {"parcel": Parcel(used), "pair": {(1, 2): 3}})
+    unit[2].call("hold", "parcel", {"parcel": Parcel(Path("a")), "pair": {(1, 2): 3}})
+    with pytest.raises(SpeculationInvariantError, match=r"other args \(parcel\)"):
+        unit[2].call("hold", "parcel", {"parcel": Parcel(Path("b")), "pair": {(1, 2): 3}})
+    assert sent(world) == ["hold"]
+
+
+def test_an_undo_gets_the_very_object_that_was_returned(guard):
+    live = []
+    stop = EffectSpec("stop", "idempotent", lambda request: request.undoes.result.clear())
+    start = EffectSpec("start", "compensable", lambda r: live.append(1) or live, compensator=stop)
+    guard.register_effect(start)
+    with guard.fork("u", 2) as unit:
+        assert unit[1].call("start", "sandbox").result == [1]
+        guard.commit(unit[2])
+    assert live == []
+
+
+def test_a_winners_refused_call_of_what_a_loser_queued_is_owed(guard, world):
+    unit = guard.fork("u", 2)
+    unit[1].call("email", "notice")
+    guard.commit(unit[2])
+    world.fault = failing("refused")
+    with pytest.raises(OwedError, match="send email"):
+        unit[2].call("email", "notice")
+    guard.recover()
+    assert (world.counts(), found(guard.path)) == ({"email": 1}, [])
 
 
 def test_only_the_winners_queue_is_sent_once_and_as_it_was_queued(guard, world):

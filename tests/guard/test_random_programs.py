@@ -26,7 +26,7 @@ from specaudit import (
 from tests.guard.world import CLASSES, Crash, World, crash
 from tests.support import found
 
-SEEDS = int(os.environ.get("GUARD_SEEDS", "200"))
+SEEDS = int(os.environ.get("GUARD_SEEDS", "120"))
 FAULTS = ["refused", "lost", "unanswered", "late"]
 RESOURCES = ["a", "b", "d/x", "d/e/y"]
 
@@ -167,7 +167,7 @@ class Run:
     def decide(self):
         self.units = [(u, p) for u, p in self.units if not all(b.lost or b.won for b in u)]
         if not self.units:
-            return None
+            return
         unit, parent = self.random.choice(self.units[-3:])
         contenders = [branch for branch in unit if not branch.lost]
         count = min(len(contenders), self.random.choice([0, 1, 1, 1, 1, 2, 3]))

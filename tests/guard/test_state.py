@@ -210,6 +210,29 @@ def test_a_name_cannot_lead_out_of_the_directory(open_guard, tmp_path, name):
     assert not (tmp_path / "outside").exists()
 
 
+def test_a_link_is_another_name_for_its_file_and_cannot_delete_it(open_guard, tmp_path):
+    guard = open_guard(tmp_path / "shared")
+    (tmp_path / "shared" / "link").symlink_to("file")
+    unit = guard.fork("u", ["A", "B"])
+    unit["A"].write("link", "x")
+    with pytest.raises(SpeculationInvariantError, match="is a link"):
+        unit["A"].delete("link")
+    assert (unit["B"].read("file"), tainted(guard, unit["B"])) == ("x", ["B"])
+
+
+def test_a_value_that_a_loser_also_wrote_is_read_without_blame(guard):
+    with guard.fork("u", 2) as unit:
+        for branch in unit:
+            branch.write("x", "same")
+        guard.commit(unit[1])
+    writer, reader = guard.fork("v", 1), guard.fork("w", 1)
+    writer[1].write("x", "other")
+    assert reader[1].read("x") == "same"
+    guard.commit(reader[1])
+    guard.commit(writer[1])
+    assert found(guard.path) == []
+
+
 def test_the_guards_own_files_are_no_part_of_the_state(open_guard, tmp_path):
     guard = open_guard(tmp_path)
     assert guard.list() == []

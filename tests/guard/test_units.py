@@ -35,9 +35,17 @@ def test_a_decision_is_made_once(guard):
     with pytest.raises(SpeculationInvariantError, match="already open"):
         guard.fork("u", 2)
     guard.commit(unit[1])
-    for act in lambda: guard.commit(unit[2]), lambda: guard.rollback_branch(unit[1]), unit.abort:
+    with pytest.raises(BranchLostError):
+        guard.commit(unit[2])
+    for act in lambda: unit.add(3), lambda: guard.rollback_branch(unit[1]), unit.abort:
         with pytest.raises(SpeculationInvariantError, match="won"):
             act()
+
+
+def test_the_first_branch_to_commit_itself_wins(guard):
+    for name in range(20):
+        with guard.fork(name, 4) as unit:
+            assert unit.run(guard.commit) == unit.winners
 
 
 def test_an_inner_winner_waits_for_the_outer_merge(guard, world):
