@@ -1,0 +1,126 @@
+"""Clauses of the format and the rules that neither the cases nor random journals pin down."""
+
+import pytest
+
+import specaudit
+from tests.shorthand import journal
+from tests.support import found
+
+MAIL = "register mail idempotent;"
+HOLD = "register hold compensable compensator=free; register free idempotent;"
+
+
+def rules(text):
+    return [rule for _, rule in found(journal(text))]
+
+
+@pytest.mark.parametrize(
+    ("key", "args", "spells_it_out"),
+    [
+        ("job:red", "1", True),
+        ("red:job", "1", True),
+        ("x-red-x-job", "1", True),
+        ("mail_red", "1", True),
+        ("notice/red", "1", True),
+        ("job:bred:red:reds", "1", True),
+        ("job:redred:red", "1", True),
+        ("job:bred", "1", False),
+        ("job:reds", "1", False),
+        ("job:red7", "1", False),
+        ("9f-red-2c", "1", False),
+        ("job:red", '{"colour":"red"}', False),
+        ("job:red", '{"colour":"reddish"}', True),
+    ],
+)
+def test_when_a_key_spells_out_its_branch(key, args, spells_it_out):
+    text = (
+        f"{MAIL} fork job red scope=s1; red effect mail notice key={key} args={args}; merge job red"
+    )
+    assert rules(text) == ["branch-scoped-key"] * spells_it_out
+
+
+@pytest.mark.parametrize(
+    ("lines", "settled"),
+    [
+        ("B compensate e id=e outcome=unknown; B result e failed", "undo"),
+        ("A compensate e id=e outcome=unknown; B result e failed", "effect"),
+        ("A compensate e id=e outcome=unknown; result e failed", "undo"),
+        ("A compensate e id=e; B effect hold j key=j id=e; result e failed", "effect"),
+        ("A compensate e id=e; B effect hold j key=j id=e; A result e failed", "undo"),
+    ],
+)
+def test_a_result_means_its_own_branchs_latest_line_of_either_type(lines, settled):
+    events = journal(f"{HOLD} fork u A,B; B effect hold i key=k id=e; {lines}")
+    graph = specaudit.audit(events).audited[0].graph
+    result = graph.steps[-1]
+    assert result.of is (graph.undos if settled == "undo" else graph.attempts)[-1]
+    assert (result.outcome, result.of.outcome) == ("failed", "failed")
+
+
+def test_steps_keep_what_their_lines_said():
+    events = journal(
+        f"""register find pure; {MAIL} fork u A checkpoint=K0; A note text={"x" * 300}
+        A defer find i; defer mail i unit=u; A effect mail i id=e outcome=unknown; A result e ok receipt=r"""
+    )
+    fork, note, pure, deferral, attempt, result = specaudit.audit(events).audited[0].graph.steps
+    [branch] = fork.branches
+    assert (fork.checkpoint, note.text) == ("K0", "x" * 200)
+    assert (pure.position, pure.branch, pure.unit, pure.label) == (5, branch, fork.unit, "i")
+    assert (deferral.branch.name, deferral.unit) == ("trunk", fork.unit)
+    assert (result.branch, result.receipt, attempt.receipt) == (branch, "r", "r")
+
+
+def test_repeats_are_counted_for_each_effect_apart():
+    calls = "A effect mail args=1; A effect mail args=1; B effect post args=1; B effect post args=1"
+    classes = "register mail irreversible; register post irreversible"
+    assert rules(f"{classes}; fork u A,B speculative=false; {calls}; merge u A,B") == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "duplicates"),
+    [("ts=0", "ts=5", 0), ("ts=0", "ts=5.1", 1), ("", "ts=9", 0), ("ts=0", "", 0)],
+)
+@pytest.mark.parametrize("ttl_at_first", ["key_ttl=5", ""])
+def test_a_key_expires_only_where_that_is_known(ttl_at_first, first, second, duplicates):
+    text = (
+        f"register mail idempotent {ttl_at_first}; effect mail i key=k {first};"
+        f"register mail idempotent key_ttl=5; effect mail i key=k {second}"
+    )
+    assert rules(text) == ["duplicate-effect"] * duplicates
+
+
+def test_a_unit_may_move_once_an_ancestor_of_its_parent_is_lost():
+    text = "fork u A,B; fork v x parent=A; fork w y parent=x; rollback A; fork w y parent=B"
+    assert rules(f"{text}; merge w y; merge u B") == []
+
+
+def test_a_collision_names_just_the_args_that_differ():
+    one, other = '{"a":1,"b":null,"c":1}', '{"a":1,"c":2,"d":null}'
+    text = f"{MAIL} effect mail i key=k args={one}; effect mail i key=k args={other}"
+    assert "other args (b, c and d)" in specaudit.audit(journal(text)).findings[0].message
+
+
+def test_lost_updates_of_one_resource_share_a_cause_and_tell_namesakes_apart():
+    text = "fork u A; fork v A; u/A read x; v/A read x; u/A write x; v/A write x; u/A write x"
+    first, second = specaudit.audit(journal(text), select="lost-update").findings
+    assert first.message.startswith("A of v may have overwritten A of u's write")
+    assert first.cause == second.cause
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("fast note", "a branch 'fast'; if another file has the fork, give --together"),
+        ("note unit=job", "the unit 'job'; if another file has the fork, give --together"),
+        ("fork job-1 fast; note unit=job1", "the unit 'job1' (did you mean 'job-1'?)"),
+        ("fork job fast; fats note", "a branch 'fats' (did you mean 'fast'?)"),
+        ("fork job fast; fork j slow; job/slow note", "a branch 'slow' in the unit 'job'"),
+        (
+            "fork job fast; job/fasts note",
+            "a branch 'fasts' in the unit 'job' (did you mean 'fast'?)",
+        ),
+    ],
+)
+def test_an_unknown_name_is_explained(text, message):
+    [error] = specaudit.audit(journal(text)).errors
+    assert error.message == f"no earlier fork made {message}"
