@@ -11,7 +11,7 @@ TOOL_LIST = "mcp"
 _HEAD_LENGTH = 4096
 _SIGNS = {
     "langgraph": r'^\W*"fact"\s*:',
-    "otlp": r'"(resource|scope)Spans"\s*:',
+    "otlp": r'"(resource|scope)Spans"\s*:|"context"\s*:\s*\{\s*"trace_id"',
     "temporal": r'EVENT_TYPE_WORKFLOW_EXECUTION_STARTED|"[wW]orkflowExecutionStarted',
     "journal": rf'(?i)"type"\s*:\s*"({"|".join(EVENT_TYPES)})"',
     TOOL_LIST: r'"tools"\s*:\s*\[|"input_?[sS]chema"\s*:',

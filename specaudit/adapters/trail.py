@@ -10,6 +10,9 @@ from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.journal.events import Outcome
 
+MAX_NESTING = 500  # of spans, or of tasks and calls
+TOO_DEEP = f"work is nested deeper than the limit of {MAX_NESTING} levels, so reading stopped here"
+
 
 class Place(NamedTuple):
     """Where in the record something happened, and where that is in the framework's words."""

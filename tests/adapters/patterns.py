@@ -445,7 +445,8 @@ def thread_id_used_again_with_a_new_checkpointer(world):
 @healthy(2)
 def runs_with_no_checkpointer(world):
     graph = chain(world.send, saver=False)
-    graph.batch([EMPTY, EMPTY], THREAD)
+    for _ in range(2):
+        graph.invoke(EMPTY, THREAD)
 
 
 @healthy(1)

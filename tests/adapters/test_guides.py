@@ -23,7 +23,7 @@ def test_the_langgraph_guide():
 
 def test_the_opentelemetry_guide():
     shutil.copy(DATA / "otlp" / "retry.jsonl", "spans.jsonl")
-    assert follow("opentelemetry.md") == 2
+    assert follow("opentelemetry.md") == 4
 
 
 def test_the_policy_page():

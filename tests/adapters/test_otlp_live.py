@@ -30,7 +30,15 @@ def provider():
         with Path("spans.jsonl").open("w") as file:
             for span in exporter.get_finished_spans():
                 file.write(json.dumps(MessageToDict(encode_spans([span]))) + "\n")
-        return audit("spans.jsonl", "otlp", policy)
+        Path("console.json").write_text(
+            "\n".join(s.to_json() for s in exporter.get_finished_spans())
+        )
+        result, printed = (
+            audit("spans.jsonl", "otlp", policy),
+            audit("console.json", "otlp", policy),
+        )
+        assert [f.message for f in printed.findings] == [f.message for f in result.findings]
+        return result
 
     provider.check = check
     return provider

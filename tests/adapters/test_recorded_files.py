@@ -154,3 +154,12 @@ def test_no_damage_crashes_a_reader(source_format, random):
         holder[key] = random.choice([None, [], {}, -1, 10**30, "", [[]], True, twin, twin])
     Path("damaged").write_text("\n".join(map(json.dumps, values)))
     assert "itself failed" not in str(audit("damaged", source_format, policy).errors)
+
+
+def test_calls_nested_past_the_limit_are_refused():
+    facts = [{"fact": "opened", "version": 1, "id": "o"}]
+    for depth in range(600):
+        call = {"fact": "call", "id": f"c{depth}", "tool": "mail", "args": {}}
+        facts.append(call | {"frame": f"c{depth - 1}" if depth else None})
+    Path("run.jsonl").write_text("\n".join(map(json.dumps, facts)))
+    assert "limit of 500" in errors(audit("run.jsonl", "langgraph"))

@@ -6,14 +6,18 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from temporalio.api.common.v1 import WorkflowExecution
+from google.protobuf import json_format
+from temporalio.api.common.v1 import Payload, Payloads, WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowFailureError
+from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from tests.adapters import workflows
@@ -79,12 +83,12 @@ def cli(address, command, **options):
     return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
 
 
-def play(address, service, name, *args, order=None, reset_before=None, **options):
+def play(address, service, name, *args, order=None, reset_before=(), codec=None, **options):
     """Run a workflow, perhaps reset it, and export every run that it led to."""
     order = order or f"order-{uuid.uuid4().hex[:8]}"
 
     async def main():
-        client = await Client.connect(address)
+        client = await Client.connect(address, data_converter=DataConverter(payload_codec=codec))
         async with Worker(
             client,
             task_queue=order,
@@ -98,8 +102,9 @@ def play(address, service, name, *args, order=None, reset_before=None, **options
             runs = [(order, handle.first_execution_run_id)]
             with contextlib.suppress(WorkflowFailureError):
                 await handle.result()
-            if reset_before:
-                runs.append((order, await reset(client, handle, reset_before)))
+            for activity in reset_before:
+                latest = client.get_workflow_handle(order, run_id=runs[-1][1])
+                runs.append((order, await reset(client, latest, activity)))
                 await client.get_workflow_handle(order).result()
             await export(client, runs)
 
@@ -113,7 +118,7 @@ async def reset(client, handle, activity):
     decided = next(s for s in scheduled if s.activity_type.name == activity)
     request = ResetWorkflowExecutionRequest(
         namespace="default",
-        workflow_execution=WorkflowExecution(workflow_id=handle.id, run_id=handle.result_run_id),
+        workflow_execution=WorkflowExecution(workflow_id=handle.id, run_id=handle.run_id),
         workflow_task_finish_event_id=decided.workflow_task_completed_event_id,
         request_id=uuid.uuid4().hex,
     )
@@ -145,7 +150,7 @@ def received(service, name):
 def test_a_faulty_race_with_retries_and_a_reset(address):
     service = Service()
     service.faults = {"charge": [TimeoutError(), None, TimeoutError()], "release": [TimeoutError()]}
-    play(address, service, "Race", False, reset_before="charge")
+    play(address, service, "Race", False, reset_before=["charge"])
     result = check()
     assert received(service, "charge") == 4
     assert rules(result) == {"duplicate-effect": 3, "missing-compensation": 1}
@@ -156,7 +161,7 @@ def test_a_faulty_race_with_retries_and_a_reset(address):
 def test_the_fixed_race_passes_and_a_key_made_of_the_run_id_does_not(address):
     service = Service()
     service.faults = {"charge": [TimeoutError()], "release": [TimeoutError()]}
-    play(address, service, "Race", True, reset_before="charge")
+    play(address, service, "Race", True, reset_before=["charge"])
     assert received(service, "charge") == 3
     assert rules(check()) == {}
     by_run = check(POLICY.replace("{args.key}", "{run_id}-{activity_id}"))
@@ -218,18 +223,60 @@ def test_a_workflow_that_runs_again_repeats_its_effect(address, name, args, caus
 def test_positional_args_and_local_activities_under_a_reset(address):
     service = Service()
     service.faults = {"mail": [TimeoutError()]}
-    play(address, service, "Shipping", reset_before="ship")
+    play(address, service, "Shipping", reset_before=["ship"])
     assert service.surplus == 3
     assert sorted(finding.effect for finding in duplicates(check())) == ["mail", "mail", "ship"]
     by_args = POLICY.replace("[effects.mail]", '[effects.mail]\nidentity = ["order"]')
     assert "local activity's input" in errors(check(by_args))
 
 
+def test_resets_of_resets_with_an_activity_in_flight(address):
+    service = Service()
+    play(address, service, "Overlap", reset_before=["charge", "ship", "charge"])
+    assert [received(service, name) for name in ("ship", "charge", "await_charge")] == [2, 4, 4]
+    result = check('[effects."*"]\nclass = "irreversible"')
+    assert rules(result) == {"duplicate-effect": service.surplus}
+
+
+class Sealed(PayloadCodec):
+    """Stands for encryption: equal values come out different."""
+
+    async def encode(self, payloads):
+        sealed = (os.urandom(8) + payload.SerializeToString() for payload in payloads)
+        return [Payload(metadata={"encoding": b"binary/encrypted"}, data=data) for data in sealed]
+
+    async def decode(self, payloads):
+        return [Payload.FromString(payload.data[8:]) for payload in payloads]
+
+
+class CodecServer(BaseHTTPRequestHandler):
+    def do_POST(self):
+        given = json_format.Parse(self.rfile.read(int(self.headers["Content-Length"])), Payloads())
+        opened = Payloads(payloads=asyncio.run(Sealed().decode(given.payloads)))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json_format.MessageToJson(opened).encode())
+
+
+def test_encrypted_payloads_are_audited_once_exported_through_the_codec(address):
+    service = Service()
+    order = play(address, service, "Mailer", 0, reset_before=["mail"], codec=Sealed())
+    assert "--codec-endpoint" in errors(check())
+    with ThreadingHTTPServer(("127.0.0.1", 0), CodecServer) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for file in Path("histories").iterdir():
+            show = f"temporal workflow show -w {order} -r {file.suffixes[0][1:]} -o json"
+            endpoint = ["--codec-endpoint", f"http://127.0.0.1:{server.server_port}"]
+            file.write_text(cli(address, show.split() + endpoint, check=True).stdout)
+        server.shutdown()
+    assert rules(check()) == {"duplicate-effect": service.surplus} == {"duplicate-effect": 1}
+
+
 def test_the_guide(address, monkeypatch):
     program("jq")
     service = Service()
     service.faults = {"charge": [TimeoutError()]}
-    play(address, service, "Race", False, order="order-1", reset_before="charge")
+    play(address, service, "Race", False, order="order-1", reset_before=["charge"])
     runs = len(list(Path("histories").iterdir()))
     shutil.rmtree("histories")
     # The server's list of runs is updated in the background.

@@ -22,14 +22,26 @@ def activities(service):
     @activity.defn
     async def quote(order: dict) -> str:
         receipt = service.receive("quote", order["order"], order["by"])
-        await asyncio.sleep(0 if order["by"] == "A" else 0.3)
+        await asyncio.sleep(0 if order["by"] == "A" else 60)
         return receipt
 
     @activity.defn
     async def ship(order: str, crate: int) -> str:
         return service.receive("ship", order, crate)
 
-    return [quote, ship, *map(calling, ("reserve", "release", "charge", "mail"))]
+    charges = asyncio.Semaphore(0)
+
+    @activity.defn
+    async def charge(order: dict) -> str:
+        charges.release()
+        return service.receive("charge", order["order"], order["key"])
+
+    @activity.defn
+    async def await_charge(order: dict) -> str:
+        await charges.acquire()
+        return service.receive("await_charge", order["order"])
+
+    return [quote, ship, charge, await_charge, *map(calling, ("reserve", "release", "mail"))]
 
 
 def start(name, *args, retry=QUICK):
@@ -158,4 +170,16 @@ class Shipping:
         )
 
 
-WORKFLOWS = [Candidate, Race, Quotes, Saga, Reminders, Mailer, Restarter, Shipping]
+@workflow.defn
+class Overlap:
+    """An activity is still in flight when the charge is decided."""
+
+    @workflow.run
+    async def run(self, order: str) -> None:
+        slow = start("await_charge", {"order": order})
+        await start("ship", order, 1)
+        await start("charge", {"order": order, "key": None})
+        await slow
+
+
+WORKFLOWS = [Overlap, Candidate, Race, Quotes, Saga, Reminders, Mailer, Restarter, Shipping]

@@ -194,7 +194,10 @@ class _Reader:
         if kind.endswith("pull"):
             fact.node = which
         elif kind.endswith("push") and (index := which.partition(",")[0]).isdecimal():
-            match thaw(self._channels(start).get("__pregel_tasks", [])[int(index) : int(index) + 1], depth=1):
+            match thaw(
+                self._channels(start).get("__pregel_tasks", [])[int(index) : int(index) + 1],
+                depth=1,
+            ):
                 case [[str(node), given, *_]]:
                     fact.node = node
                     if not messages_in([value for _, value in writes.values]):

@@ -99,6 +99,10 @@ class Frame:
     ending: Ending | None = None
     culprit: "Frame | None" = None  # the latest call inside it that did not return
     awaiting: tuple[FanOut, ...] = ()
+    depth: int = 0
+
+    def __post_init__(self) -> None:
+        self.depth = self.parent.depth + 1 if self.parent else 0
 
     @property
     def actor(self) -> Branch | None:

@@ -54,5 +54,5 @@ def _fact(value: object) -> Fact:
                 f"the record is of format {version}, and this specaudit reads format "
                 f"{RECORD_VERSION}; upgrade specaudit"
             )
-    fact: Fact = msgspec.convert(value, Fact)
+    fact: Fact = msgspec.convert(value, Fact, strict=False)
     return fact

@@ -1,34 +1,33 @@
 """Store operations as reads and writes of resources."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from specaudit.adapters.trail import Access, Branch, Place
 from specaudit.recorder.facts import ABSENT, StoreAccess
 
+Operation = tuple[StoreAccess, Place, Branch | None]
 
-class StoreLog:
+
+def accesses(operations: Iterable[Operation]) -> Iterator[Access]:
     """A search reads the items that it returned, and not those that its filter passed over."""
-
-    def __init__(self) -> None:
-        self._names: dict[str | None, str] = {}
-        self._deleted: defaultdict[str, dict[str, None]] = defaultdict(dict)  # under each prefix
-
-    def accesses(self, fact: StoreAccess, place: Place, actor: Branch | None) -> Iterator[Access]:
-        """What an operation read or wrote."""
-        fresh_name = f"store-{len(self._names) + 1}" if self._names else "store"
-        store = self._names.setdefault(fact.store, fresh_name)
+    names: dict[str | None, str] = {}
+    # Under each prefix, the items that a loser deleted and whose absence nobody has seen yet.
+    deleted: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for fact, place, actor in operations:
+        store = names.setdefault(fact.store, f"store-{len(names) + 1}" if names else "store")
+        is_lost = actor is not None and actor.lost
         for namespace, key, version in fact.items:
             resource = _resource(store, *namespace, key)
             yield Access(place, actor, fact.write, resource, version)
             for depth in range(len(namespace) + 1) if fact.write else ():
-                deleted = self._deleted[_resource(store, *namespace[:depth])]
-                if version == ABSENT:
-                    deleted[resource] = None
+                under = deleted[_resource(store, *namespace[:depth])]
+                if version == ABSENT and is_lost:
+                    under[resource] = None
                 else:
-                    deleted.pop(resource, None)
-        if fact.listed is not None:  # a full listing also shows what is gone
-            for resource in self._deleted[_resource(store, *fact.listed)]:
+                    under.pop(resource, None)
+        if fact.listed is not None and not is_lost:
+            for resource in deleted.pop(_resource(store, *fact.listed), ()):
                 yield Access(place, actor, False, resource, ABSENT)
 
 

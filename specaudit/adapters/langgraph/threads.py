@@ -7,11 +7,11 @@ from typing import Any
 from specaudit.adapters.langgraph.causes import cause
 from specaudit.adapters.langgraph.model import Frame, Invocation, Task
 from specaudit.adapters.langgraph.rounds import Rounds
-from specaudit.adapters.langgraph.store import StoreLog
+from specaudit.adapters.langgraph.store import Operation, accesses
 from specaudit.adapters.langgraph.timelines import Timelines
 from specaudit.adapters.memory import Memory, Turn
 from specaudit.adapters.tools import NO_RESULT, Ending, by_position
-from specaudit.adapters.trail import Place, Trail
+from specaudit.adapters.trail import MAX_NESTING, TOO_DEEP, Place, Trail
 from specaudit.recorder.facts import (
     Checkpoint,
     End,
@@ -29,6 +29,10 @@ class _DanglingError(LookupError):
     """A fact speaks of a run or a frame that no earlier fact made."""
 
 
+class _TooDeepError(ValueError):
+    """Graphs, tasks and tools are nested past the limit."""
+
+
 class Threads:
     """Every thread of one history."""
 
@@ -36,7 +40,7 @@ class Threads:
         self._trail = trail
         self._timelines = Timelines(trail)
         self._rounds = Rounds(trail)
-        self._store = StoreLog()
+        self._store: list[Operation] = []
         self._runs: dict[str, Invocation] = {}
         self._frames: dict[str, Frame] = {}
         self._calls: list[Frame] = []
@@ -69,11 +73,15 @@ class Threads:
                     "this belongs to a run whose start is not in the record: lines were lost, "
                     "or recording began inside a running graph",
                 )
+            except _TooDeepError:
+                self._trail.complain(self._here, TOO_DEEP)
+                return
 
     def finish(self) -> None:
         """Now that each thread's newest checkpoint is known, settle who won and what repeats."""
         kept = self._timelines.finish()
         self._trail.acts += self._rounds.decisions(kept)
+        self._trail.acts += accesses(self._store)
         called = {frame.call.tool.name for frame in self._calls if frame.call}
         for node in sorted(self._nodes.intersection(self._trail.policy.effects) - called):
             self._trail.admit(f"the node {node}, whose [effects] table lacks node = true")
@@ -231,9 +239,7 @@ class Threads:
 
     def _store_access(self, fact: StoreAccess) -> None:
         frame = self._frame(fact.frame) if fact.frame else self._outside
-        self._trail.acts += self._store.accesses(
-            fact, self._place(frame.task, fact.at), frame.actor
-        )
+        self._store.append((fact, self._place(frame.task, fact.at), frame.actor))
 
     def _find_wrappers(self, calls: list[ToolCall]) -> None:
         """A tool that hands on to one of the same effect, as for approval, is no second call."""
@@ -255,6 +261,8 @@ class Threads:
     def _frame(self, id: str) -> Frame:
         if id not in self._frames:
             raise _DanglingError
+        if self._frames[id].depth > MAX_NESTING:
+            raise _TooDeepError
         return self._frames[id]
 
     def _invocation(self, id: str) -> Invocation:

@@ -35,6 +35,7 @@ class Scope:
     parent: "Scope | None"
     memory: Memory
     actor: Branch
+    depth: int = 0
     node: Node | None = None
     task: "Scope | None" = None  # the innermost try of a LangGraph task around it
     graph: Steps | None = None  # where a task's results go

@@ -10,7 +10,7 @@ from specaudit.adapters.otlp.scopes import Scope, Session
 from specaudit.adapters.otlp.spans import Span
 from specaudit.adapters.otlp.steps import Steps
 from specaudit.adapters.tools import NO_RESULT, Ending
-from specaudit.adapters.trail import Branch, Place, Trail
+from specaudit.adapters.trail import MAX_NESTING, TOO_DEEP, Branch, Place, Trail
 
 _WRAPPER_DEPTH = 8  # spans between a call's outer and inner tool span
 
@@ -35,6 +35,9 @@ class Sessions:
         self._wrappers = set(filter(None, map(_wrapper_of, spans)))
         for self._order, (_, _, is_end, span) in enumerate(sorted(_moments(spans))):
             (self._end if is_end else self._start)(span)
+            if self._scopes[span].depth > MAX_NESTING:
+                self._trail.complain(self._place(span, ""), TOO_DEEP)
+                return
         for span in spans:
             if span not in self._scopes:
                 self._trail.complain(self._place(span, ""), "these spans are each other's parents")
@@ -57,7 +60,7 @@ class Sessions:
         session = parent.session if parent else self._session(span)
         memory = (parent.memory if parent else session.root.memory).copy()
         scope = Scope(span, session, parent, memory, parent.actor if parent else session.branch)
-        self._scopes[span] = scope
+        self._scopes[span], scope.depth = scope, parent.depth + 1 if parent else 0
         scope.node, scope.task = conventions.node(span), parent and parent.task
         earlier = self._enter_task(scope, scope.node) if scope.node else None
         name = conventions.tool_name(span)

@@ -1,9 +1,10 @@
-"""Reads OTLP/JSON into spans."""
+"""Reads OTLP/JSON, or what the Python SDK prints, into spans."""
 
 import base64
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from msgspec import Struct
 
 from specaudit.adapters.jsonfiles import Document, documents
 from specaudit.errors import Problem
+from specaudit.journal.events import seconds
 from specaudit.journal.files import OnProblem, display_name
 from specaudit.recorder.failures import errors_in
 
@@ -71,7 +73,7 @@ def spans_in(path: str, report: OnProblem) -> Iterator[Span]:
     for number, document in enumerate(documents(path, report)):
         try:
             raws = list(_raw_spans(document.value))
-        except (LookupError, TypeError, AttributeError):
+        except (LookupError, TypeError, AttributeError, ValueError):
             message = "this is no OTLP/JSON batch of spans (an object with 'resourceSpans')"
             report(Problem(name, document.line, message))
             if number == 0:
@@ -91,12 +93,37 @@ def _raw_spans(batch: Any) -> Iterator[dict[str, Any]]:
     if isinstance(batch, list):
         for one in batch:
             yield from _raw_spans({**one})
+    elif "context" in batch:
+        yield _from_console(batch)
     elif not batch.keys() & {"resourceLogs", "resourceMetrics"} and batch:
         for resource in batch["batches"] if "batches" in batch else batch["resourceSpans"]:
             for scope in resource.get(
                 "scopeSpans", resource.get("instrumentationLibrarySpans", [])
             ):
                 yield from ({**raw} for raw in scope.get("spans", []))
+
+
+def _from_console(span: dict[str, Any]) -> dict[str, Any]:
+    """A span as the Python SDK's `ConsoleSpanExporter` prints it, in OTLP's terms."""
+
+    def listed(holder: dict[str, Any]) -> list[dict[str, Any]]:
+        return [{"key": k, "value": {"": v}} for k, v in (holder["attributes"] or {}).items()]
+
+    def nanoseconds(time: str) -> int:
+        return round(seconds(datetime.fromisoformat(time)) * 1e6) * 1000
+
+    status = span["status"]
+    return {
+        "traceId": span["context"]["trace_id"],
+        "spanId": span["context"]["span_id"],
+        "parentSpanId": span["parent_id"],
+        "name": span["name"],
+        "startTimeUnixNano": nanoseconds(span["start_time"]),
+        "endTimeUnixNano": nanoseconds(span["end_time"]),
+        "attributes": listed(span),
+        "events": [{"name": one["name"], "attributes": listed(one)} for one in span["events"]],
+        "status": {"code": status["status_code"], "message": status.get("description", "")},
+    }
 
 
 def _lines(document: Document) -> dict[str, int]:
@@ -131,7 +158,7 @@ def _span(file: str, line: int, raw: _Span) -> Span:
 
 def _hex(id: str) -> str:
     """OTLP/JSON has ids in hex, but protobuf's own JSON printer writes them in base64."""
-    return base64.b64decode(id).hex() if id.endswith("=") else id.lower()
+    return base64.b64decode(id).hex() if id.endswith("=") else id.lower().removeprefix("0x")
 
 
 def _attributes(attributes: list[_Attribute]) -> dict[str, Any]:

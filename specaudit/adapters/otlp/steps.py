@@ -15,13 +15,13 @@ class Steps:
         self.was_rewound = False
         self._steps: list[tuple[int, set[str], Memory]] = []  # number, nodes, memory before it
         self._before: dict[str, Memory] = {}  # each task
-        self._trace = ""
+        self._traces: set[str] = set()
 
     def before(self, node: Node, span: Span) -> Memory:
         """What a task knows at its start: the same at each try, and the same as its siblings."""
-        is_new_trace, self._trace = span.trace != self._trace, span.trace
-        if is_new_trace and self._steps and not node.graph:
+        if span.trace not in self._traces and self._steps and not node.graph:
             self._go_back(node, span)
+        self._traces.add(span.trace)
         if node.task not in self._before:
             if not self._steps or self._steps[-1][0] != node.step:
                 self._steps.append((node.step, set(), self.memory.copy()))
