@@ -1,10 +1,13 @@
 """The answers of `specaudit plan`, over any number of histories."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import NamedTuple
 
-from specaudit.auditor.inquiry import Inquiry
+from specaudit.auditor.inquiry import Answer, Inquiry
+from specaudit.auditor.sources import Source
+from specaudit.journal.history import History
 from specaudit.auditor.nearest import unknown
 from specaudit.auditor.repairs import LISTS, Planner, Repairs
 from specaudit.errors import UsageError
@@ -47,30 +50,32 @@ class Comparison(NamedTuple):
 
 
 def plan_as_logged(inquiry: Inquiry, *, show_args: bool) -> Owed:
-    whole = _nothing_owed()
-    for history, graph in inquiry.graphs():
+    def owed_by(source: Source, history: History) -> Owed:
+        graph = inquiry.read(source, history).graph
         repairs = Planner(graph, history.locate, show_args=show_args).repairs()
-        _add(whole, repairs, list(graph.blind_spots))
-    return whole
+        return Owed(repairs, [], list(graph.blind_spots))
+
+    return _joined(inquiry.ask(owed_by))
 
 
 def plan_for_choice(inquiry: Inquiry, choice: Choice, *, show_args: bool) -> Owed:
     """The plan of each history that has these units, had they been decided so."""
-    whole = _nothing_owed()
-    for rehearsal in _rehearsals(inquiry, choice):
+
+    def owed_by(rehearsal: Rehearsal) -> Owed:
         moment = min(rehearsal.timelines[unit].moment(names) for unit, names in choice.items())
         with rehearsal.supposing(moment, choice) as graph:
             repairs = Planner(graph, rehearsal.locate, show_args=show_args).repairs()
         if moment != NEVER:
-            for repair in (repair for entries in repairs.values() for repair in entries):
+            for repair in chain.from_iterable(repairs.values()):
                 repair.log = []  # the journal went another way
-        _add(whole, repairs, list(graph.blind_spots))
-        whole.suppositions.append(Supposition(*_place(rehearsal, moment), choice))
-    return whole
+        supposition = Supposition(*_place(rehearsal, moment), choice)
+        return Owed(repairs, [supposition], list(graph.blind_spots))
+
+    return _joined(_rehearse(inquiry, choice, owed_by))
 
 
 def compare_candidates(inquiry: Inquiry, unit: str) -> list[Comparison]:
-    return [_comparison(rehearsal, unit) for rehearsal in _rehearsals(inquiry, {unit: ()})]
+    return _rehearse(inquiry, {unit: ()}, lambda rehearsal: _comparison(rehearsal, unit))
 
 
 def _comparison(rehearsal: Rehearsal, unit: str) -> Comparison:
@@ -83,7 +88,7 @@ def _comparison(rehearsal: Rehearsal, unit: str) -> Comparison:
     for name, moment in moments.items():
         names_at[moment].append(name)
     prices: dict[str | None, Price] = {}
-    for moment in sorted(names_at)[-1 - _TABLE_EFFORT // len(rehearsal) :]:
+    for moment in sorted(names_at)[-1 - _TABLE_EFFORT // rehearsal.length :]:
         with rehearsal.supposing(moment, {unit: ()}) as graph:
             named = graph.units[unit].branches
             candidates = [None if name is None else named[name] for name in names_at[moment]]
@@ -102,25 +107,26 @@ def _decision(branch: Branch | None) -> str | None:
     return "lost" if branch.loss else "won" if branch.won else "undecided"
 
 
-def _rehearsals(inquiry: Inquiry, choice: Choice) -> Iterator[Rehearsal]:
-    """The histories that have all the names of a choice. Every history is read to its end."""
+def _rehearse(inquiry: Inquiry, choice: Choice, question: Callable[[Rehearsal], Answer]) -> list[Answer]:
+    """Asks each history that has all the names of a choice. Every one is read to its end."""
     units: dict[str, None] = {}
     branches: dict[str, dict[str, None]] = {unit: {} for unit in choice}
-    found = False
-    for source, history in inquiry.histories():
+
+    def rehearse(source: Source, history: History) -> Answer | None:
         rehearsal = Rehearsal(history, inquiry.policy, list(choice))
         named = {unit: t.unit.branches for unit, t in rehearsal.timelines.items()}
-        if all(u in named and named[u].keys() >= set(names) for u, names in choice.items()):
-            found = True
-            yield rehearsal
+        has_all = all(u in named and named[u].keys() >= set(names) for u, names in choice.items())
+        answer = question(rehearsal) if has_all else None
         rehearsal.advance()
         inquiry.errors.extend(source.problems(history, rehearsal.graph))
-        if not found:
+        if not has_all:
             units.update(dict.fromkeys(rehearsal.graph.units))
             for unit, names in named.items():
                 branches[unit].update(dict.fromkeys(names))
-    if found:
-        return
+        return answer
+
+    if answers := [answer for answer in inquiry.ask(rehearse) if answer is not None]:
+        return answers
     for unit, winners in choice.items():
         if unit not in units:
             raise unknown("unit", unit, units)
@@ -134,11 +140,11 @@ def _place(rehearsal: Rehearsal, moment: int) -> tuple[str, int | None]:
     return (rehearsal.name, None) if moment == NEVER else rehearsal.locate(moment)
 
 
-def _nothing_owed() -> Owed:
-    return Owed({name: [] for name in LISTS}, [], [])
-
-
-def _add(whole: Owed, repairs: Repairs, blind_spots: Sequence[str]) -> None:
-    for name, entries in repairs.items():
-        whole.repairs[name] += entries
-    whole.blind_spots.extend(spot for spot in blind_spots if spot not in whole.blind_spots)
+def _joined(parts: Iterable[Owed]) -> Owed:
+    whole = Owed({name: [] for name in LISTS}, [], [])
+    for repairs, suppositions, blind_spots in parts:
+        for name, entries in repairs.items():
+            whole.repairs[name] += entries
+        whole.suppositions.extend(suppositions)
+        whole.blind_spots.extend(spot for spot in blind_spots if spot not in whole.blind_spots)
+    return whole

@@ -25,7 +25,6 @@ from specaudit.graph.taint import Tainted, Work, work_done
 from specaudit.plan import Restore, owed
 from specaudit.plan.leftovers import Leftover, leftovers, open_decisions
 from specaudit.plan.logbook import Line, Logbook
-from specaudit.plan.surplus import was_dropped
 from specaudit.rules.phrases import clip, fell, series, undo_fault, what, who
 
 # In the order to work through them.
@@ -168,14 +167,14 @@ class Planner:
         return self._send(keeper, self._book.new_key(keeper), "send {} again", why, application)
 
     def _resend(self, attempt: Attempt) -> Repair:
-        assert attempt.application is not None
-        first, undo = attempt.application.first, attempt.application.undone_by
         why = f"{who(attempt.branch)} was kept, but its call had no effect: "
-        overlapped = was_dropped(attempt) and first.ok_at > attempt.position
-        if undo is None or was_dropped(attempt):
-            why += f"{what(first)} had taken the key at {self._ref(first, attempt)}"
-        else:
+        overlapped = False
+        if (undo := self._plan.fences.get(attempt)) is not None:
             why += f"a loser's undo had fenced the key off at {self._ref(undo, attempt)}"
+        elif attempt.application is not None:
+            first = attempt.application.first
+            why += f"{what(first)} had taken the key at {self._ref(first, attempt)}"
+            overlapped = first.ok_at > attempt.position
         repair = self._send(attempt, self._book.new_key(attempt), "send {} again", why)
         repair.facts["verify_first"] = overlapped
         if overlapped and repair.caution is None:

@@ -12,6 +12,8 @@ from specaudit.auditor.describe import ACTIONS, describe
 from specaudit.auditor.inquiry import Inquiry
 from specaudit.auditor.outcome import Audited
 from specaudit.auditor.sequels import Sequels
+from specaudit.auditor.sources import Source
+from specaudit.journal.history import History
 from specaudit.auditor.subjects import Subject
 from specaudit.graph.model import (
     Graph,
@@ -53,11 +55,13 @@ class Beat(Struct, gc=False):
 
 def tell(inquiry: Inquiry, subject: Subject, *, show_args: bool) -> list[Beat]:
     """The story across all the histories. Raises `UsageError` if none has the subject."""
-    stories = []
-    for source, history in inquiry.histories():
+
+    def story_of(source: Source, history: History) -> list[Beat]:
         audited = inquiry.read(source, subject.watch(history))
-        if steps := set(subject.steps(audited)):
-            stories.append(_story(audited, steps, show_args))
+        steps = set(subject.steps(audited))
+        return _story(audited, steps, show_args) if steps else []
+
+    stories = list(filter(None, inquiry.ask(story_of)))
     if not stories:
         raise subject.not_found()
     if all((story[0].time or 0) > EARLIEST_DATE for story in stories) and len(stories) > 1:

@@ -6,6 +6,8 @@ import typer
 
 from specaudit.auditor.inquiry import Inquiry
 from specaudit.auditor.nearest import unknown
+from specaudit.auditor.sources import Source
+from specaudit.journal.history import History
 from specaudit.cli import options
 from specaudit.cli.inquiry import BAD_INPUT, complain_of, inquiry_into, require_format
 from specaudit.cli.output import STDOUT, complain, write_output
@@ -59,19 +61,22 @@ def graph(
 
 
 def _network(inquiry: Inquiry, unit: str | None) -> Network:
-    whole = Network({}, [])
     known: dict[str, None] = {}
     several = len(inquiry.sources) > 1
-    for history, speculation in inquiry.graphs():
+
+    def network_in(source: Source, history: History) -> Network:
+        speculation = inquiry.read(source, history).graph
         if unit is not None and unit not in speculation.units:
             known.update(dict.fromkeys(speculation.units))
-            continue
+            return Network({}, [])
         prefix = f"{history.name}:" if several else ""
-        nodes, edges = network_of(
-            speculation, prefix, None if unit is None else speculation.units[unit]
-        )
-        if several and f"{prefix}trunk" in nodes:
-            nodes[f"{prefix}trunk"]["name"] = f"trunk of {history.name}"
+        network = network_of(speculation, prefix, None if unit is None else speculation.units[unit])
+        if several and (trunk := network.nodes.get(f"{prefix}trunk")):
+            trunk["name"] = f"trunk of {history.name}"
+        return network
+
+    whole = Network({}, [])
+    for nodes, edges in inquiry.ask(network_in):
         whole.nodes.update(nodes)
         whole.edges.extend(edges)
     if unit is not None and not whole.nodes:

@@ -25,6 +25,7 @@ from specaudit.graph.model import (
     Listing,
     Read,
     Resource,
+    Undo,
     Unit,
     Write,
     position_of,
@@ -54,6 +55,7 @@ class _Side(Struct):
 
     forks: list[Fork] = []
     calls: list[Call] = []
+    undos: list[Undo] = []
     writes: list[Write] = []
     listings: list[Listing] = []
     suspect_reads: list[Read] = []  # of what is lost when none wins
@@ -131,6 +133,8 @@ class _Comparison:
             side = sides[side_of[step.branch]]
             if isinstance(step, Call):
                 side.calls.append(step)
+            elif isinstance(step, Undo):
+                side.undos.append(step)
             elif isinstance(step, Write):
                 side.writes.append(step)
             elif isinstance(step, Listing):
@@ -140,10 +144,10 @@ class _Comparison:
         """Gives each side its own, and returns enough of the others' to convict each reader."""
         outside: list[Read] = []
         for read in self._reads_of_the_lost():
-            if read.branch in self._side_of:
-                self._sides[self._side_of[read.branch]].suspect_reads.append(read)
-            elif not read.branch.lost:
+            if not read.branch.lost:
                 outside.append(read)
+            elif read.branch in self._side_of:
+                self._sides[self._side_of[read.branch]].suspect_reads.append(read)
         witnesses: dict[Branch, dict[Branch, Read]] = defaultdict(dict)
         for bad, source, _ in aborted_reads(
             replace(self._graph, reads=outside, listings=[], answers={})
@@ -172,9 +176,9 @@ class _Comparison:
         return self._side_of.get(write.branch, write.branch)
 
     def _applications_of(self, side: _Side) -> list[list[Application]]:
-        """By intent: those that the side holds, and those that are held whoever wins."""
+        """By intent: those that the side holds or undid, and those that are held whoever wins."""
         groups: dict[Intent, set[Application]] = defaultdict(set)
-        for call in side.calls:
+        for call in (*side.calls, *(undo.attempt for undo in side.undos)):
             if isinstance(call, Attempt) and call.application is not None:
                 groups[call.application.first.intent].add(call.application)
             elif call.intent.applications:

@@ -52,7 +52,9 @@ class Logbook:
         actor = self._actor_for(sent, among=self._every_id)
         if actor is None:
             return []
-        return [_line("result", actor, of=sent.id, outcome="ok")]
+        # An undo that ended ok is asked about only because it seems to have missed.
+        outcome = "failed" if sent.outcome == "ok" else "ok"
+        return [_line("result", actor, of=sent.id, outcome=outcome)]
 
     def compensation(self, application: Application, *, manual: bool) -> list[Line]:
         # Aimed at a kept attempt, if there is one, or the audit would take it for a loser's doing.
@@ -66,15 +68,16 @@ class Logbook:
 
     def effect(self, call: Call, key: str | None) -> list[Line]:
         args = msgspec.json.decode(call.args) if call.args and self._show_args else None
-        if args is None and (call.label is None or call.declaration.keyless):
+        scope, actor = call.intent.scope, _names(call.branch)
+        # Without `intent`, the same call again would count as another deed.
+        if call.label is None or (args is None and call.declaration.keyless):
             return []
-        actor = _names(call.branch)
-        if call.declaration.once_per != "branch" and (actor is None or call.label is None):
-            # From the same branch, equal args would count as a second deed.
+        if scope is None and (call.declaration.name, call.label) in self._scoped:
+            return []  # the line would borrow another call's scope
+        if actor is None and call.declaration.once_per != "branch":
             actor = {"unit": call.unit.name} if call.unit else {}
         if actor is None:
             return []
-        scope = call.intent.scope
         implied = self._graph.units[actor["unit"]].scope if actor else None
         stated = scope if isinstance(scope, str) and scope != implied else None
         fields = {"intent": call.label, "args": args, "key": key, "scope": stated}
@@ -126,6 +129,11 @@ class Logbook:
     @cached_property
     def _keys(self) -> set[str | None]:
         return {a.key for a in self._graph.attempts} | {undo.key for undo in self._graph.undos}
+
+    @cached_property
+    def _scoped(self) -> set[tuple[str, str | None]]:
+        intents = (intent for intent in self._graph.intents if isinstance(intent.scope, str))
+        return {(call.declaration.name, call.label) for i in intents for call in i.calls[:1]}
 
     @cached_property
     def _undo_targets(self) -> Counter[str | None]:

@@ -27,6 +27,7 @@ from specaudit.graph.sightings import listing_sources, while_unsettled
 from specaudit.graph.state import RightfulState
 from specaudit.plan.contests import MOST_NAMED, Contest, Contests, Winners
 from specaudit.rules import RULES, Flaw, Rule
+from specaudit.rules.divergence import _is_stale
 from specaudit.rules.phrases import clip, what, who
 
 Related = list[tuple[Step | None, str]]
@@ -273,11 +274,10 @@ def _lost_updates(graph: Graph, contests: Contests) -> Iterator[Flaw]:
     for resource in graph.resources.values():
         if len(resource.writes) == 1:
             continue
-        for base, earlier, later in _stale_overwrites(resource):
+        for base, earlier, later in _overwrites_by_losers(resource):
             sides = contests.ancestry.sides(later.branch, earlier.branch)
-            if contests.ancestry.descends(earlier.branch, later.branch) or (
-                sides is not None and contests.are_rivals(*sides)
-            ):
+            rivals = sides is not None and contests.are_rivals(*sides)
+            if rivals or not _is_stale(base, earlier, contests.ancestry):
                 continue
             if winners := contests.to_keep(later):
                 victim = who(earlier.branch, later.branch)
@@ -292,8 +292,8 @@ def _lost_updates(graph: Graph, contests: Contests) -> Iterator[Flaw]:
                 )
 
 
-def _stale_overwrites(resource: Resource) -> Iterator[tuple[Read, Write, Write]]:
-    """A lost branch's last look, a kept write that came after it, and the branch's own write."""
+def _overwrites_by_losers(resource: Resource) -> Iterator[tuple[Read, Write, Write]]:
+    """A lost branch's last look, the latest kept write, and the branch's own next write."""
     looks: dict[Branch, Read] = {}
     earlier = None
     steps: list[Read | Write] = [*resource.reads, *resource.writes]
@@ -302,10 +302,8 @@ def _stale_overwrites(resource: Resource) -> Iterator[tuple[Read, Write, Write]]
             earlier = step if isinstance(step, Write) else earlier
         elif isinstance(step, Read):
             looks[step.branch] = step
-        elif earlier and (base := looks.get(step.branch)) and base.position < earlier.position:
-            del looks[step.branch]
-            if not (same(base.version, earlier.version) or same(step.version, earlier.version)):
-                yield base, earlier, step
+        elif (base := looks.pop(step.branch, None)) and earlier and not same(step.version, earlier.version):
+            yield base, earlier, step
 
 
 _QUESTIONS: list[tuple[str, Callable[[Graph, Contests], Iterator[Flaw]]]] = [

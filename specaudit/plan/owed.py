@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from specaudit.graph.effects import taken_from_keepers, unsent
-from specaudit.graph.model import Application, Attempt, Branch, Deferral, Graph, Intent
+from specaudit.graph.effects import attempts_of, taken_from_keepers, unsent
+from specaudit.graph.model import Application, Attempt, Branch, Deferral, Graph, Intent, Undo
 from specaudit.graph.state import aborted_reads
 from specaudit.graph.taint import Tainted
 from specaudit.plan.fallout import Fallout, Rederivation
 from specaudit.plan.state import Restore, restores
-from specaudit.plan.surplus import Reason, Surplus
+from specaudit.plan.surplus import Reason, Surplus, was_dropped
 
 
 class Plan(Struct):
@@ -23,6 +23,7 @@ class Plan(Struct):
     rederive: list[Tainted]
 
     resend: list[Attempt] = []  # kept branches' calls that a used or fenced key kept out
+    fences: dict[Attempt, Undo] = {}  # for those of `resend` that a tombstone kept out
     holders: dict[Application, Attempt] = {}  # the kept attempt behind each entry of `redo`
     maybe_undone: set[Application] = set()  # in `settle` for an undo, not for an attempt
     reasons: dict[Application, Reason] = {}  # for `compensate` and `cannot_undo`
@@ -45,11 +46,16 @@ def owed(graph: Graph) -> Plan:
         for a in surplus.dropped
         if a.application and a.application.first.outcome != "ok"
     )
-    redo = {a.first.intent: a for a in taken if a.undone_by is not None}
+    redo = {
+        holder.intent: a
+        for a, holder in taken.items()
+        if a.undone_by is not None and holder.intent.fulfilled is None
+    }
     bad_reads = [aborted.read for aborted in aborted_reads(graph)]
     rederive, discarded = Fallout(graph).of(bad_reads) if bad_reads else Rederivation([], {})
     restore, taken_back = restores(graph, discarded)
-    denied = [*surplus.dropped, *_fenced_out(graph)]
+    fences = dict(_fenced_out(graph))
+    denied = [*surplus.dropped, *fences]
     resend = {a.intent: a for a in denied if not (a.branch.lost or a.intent in redo)}
     flush = {d.intent: d for d in reversed([*unsent(graph), *_sent_only_by_losers(graph)])}
     return Plan(
@@ -63,6 +69,7 @@ def owed(graph: Graph) -> Plan:
         restore=restore,
         rederive=rederive,
         resend=[a for intent, a in resend.items() if not (intent in flush or _is_met(intent))],
+        fences=fences,
         holders=taken,
         maybe_undone=maybe_undone,
         reasons=reasons,
@@ -86,24 +93,24 @@ def _fenced_off(application: Application) -> bool:
     return any(undo.fenced and undo.undoes(application) for undo in application.undos or ())
 
 
-def _fenced_out(graph: Graph) -> Iterator[Attempt]:
-    """Survivors' calls that the service refused, since a loser's undo had left a tombstone."""
-    for undo in graph.undos:
-        application = undo.attempt.application
-        if (
-            application
-            and application.undone_by is undo
-            and undo.fenced
-            and not undo.manual
-            and application.keeper is None
-        ):
-            refused = (a for a in application.attempts if a.position > undo.position)
-            yield from (attempt for attempt in refused if attempt.branch.survivor)
+def _fenced_out(graph: Graph) -> Iterator[tuple[Attempt, Undo]]:
+    """Survivors' calls that the service refused, and the loser's undo that had left a tombstone."""
+    tombstones = {
+        (undo.attempt.declaration.name, undo.attempt.key): undo
+        for undo in reversed(graph.undos)
+        if undo.attempt.branch.lost and undo.fenced and not undo.manual and undo.outcome != "failed"
+    }
+    for attempt in graph.attempts if tombstones else ():
+        if attempt.outcome == "failed" and attempt.key is not None and attempt.branch.survivor:
+            undo = tombstones.get((attempt.declaration.name, attempt.key))
+            if undo is not None and undo.position < attempt.position:
+                yield attempt, undo
 
 
 def _is_met(intent: Intent) -> bool:
-    """Whether a kept branch got an application of its own, whatever it then did with it."""
-    return any(application.keeper is not None for application in intent.applications or ())
+    """Whether a kept branch's call got through, whatever became of it afterwards."""
+    made = (a for a in attempts_of(intent) if a.outcome != "failed" and not a.branch.lost)
+    return not all(map(was_dropped, made))
 
 
 def _sent_only_by_losers(graph: Graph) -> Iterator[Deferral]:

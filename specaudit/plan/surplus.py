@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from specaudit.graph.effects import flushed_for_losers, was_cancelled
-from specaudit.graph.model import Application, Attempt, Branch, Deferral, Graph, differ, same
+from specaudit.graph.model import Application, Attempt, Branch, Graph, differ, same
 
 Reason = Literal["lost", "misflushed", "cancelled", "duplicate"]
 
@@ -78,11 +78,14 @@ class Surplus:
 def _wanted_since(application: Application) -> bool:
     """Whether a kept branch has itself asked for what was sent from a loser's queue."""
     first = application.first
-    return any(
-        not (call.branch.lost or differ(call.args, first.args))
-        and (isinstance(call, Deferral) or call.branch is not first.branch)
-        for call in first.intent.calls
-    )
+    for call in first.intent.calls:
+        if call.branch.lost or differ(call.args, first.args):
+            continue
+        if not isinstance(call, Attempt) or call.branch is not first.branch:
+            return True
+        if call.application and call.application.undone_at < first.position:
+            return True  # this is the redo of one that a kept branch held
+    return False
 
 
 def _duplicates(held: dict[Application, Attempt]) -> Iterator[Application]:

@@ -1,10 +1,9 @@
 """A history stopped just before a unit is decided, and decided another way."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
-from operator import itemgetter
 
 from specaudit.config import Policy
 from specaudit.errors import BadLineError, Problem, UsageError
@@ -86,18 +85,18 @@ class Rehearsal(History):
     def __init__(self, history: History, policy: Policy, units: Sequence[str]) -> None:
         super().__init__(history.name)
         self._history = history
-        self._events = list(history)
-        self._pending = iter(self._events)
-        self._done = self._until = 0
+        self._events = deque(history)  # each is let go once it is in the graph
+        self.length = len(self._events)
+        self._end = self._events[-1][0] + 1 if self._events else 1
+        self._until = 0
         self._builder = GraphBuilder(policy)
         self.graph = self._builder.graph
         self.timelines = _timelines(self._events, policy, units)
 
-    def __len__(self) -> int:
-        return len(self._events)
-
     def __iter__(self) -> Iterator[tuple[int, events.Event]]:
-        return islice(self._pending, self._until - self._done)
+        pending, until = self._events, self._until
+        while pending and pending[0][0] < until:
+            yield pending.popleft()
 
     def locate(self, position: int) -> tuple[str, int]:
         return self._history.locate(position)
@@ -107,9 +106,8 @@ class Rehearsal(History):
 
     def advance(self, moment: int = NEVER) -> None:
         """Add the events before a position to the graph."""
-        self._until = bisect_left(self._events, moment, key=itemgetter(0))
+        self._until = moment
         self._builder.add_all(self)
-        self._done = self._until
 
     @contextmanager
     def supposing(self, moment: int, choice: Choice) -> Iterator[Graph]:
@@ -125,7 +123,7 @@ class Rehearsal(History):
         units = [graph.units[name] for name in choice]
         before = [(unit, unit.contenders, unit.last_merge) for unit in units]
         undecided = [b for unit in units for b in unit.contenders or () if b.loss is None]
-        position = min(moment, self._events[-1][0] + 1)
+        position = min(moment, self._end)
         for name, winners in choice.items():
             Lineage(graph).merge(position, events.Merge(unit=name, winners=list(winners)))
         try:
@@ -139,7 +137,7 @@ class Rehearsal(History):
 
 
 def _timelines(
-    lines: list[tuple[int, events.Event]], policy: Policy, units: Sequence[str]
+    lines: Iterable[tuple[int, events.Event]], policy: Policy, units: Sequence[str]
 ) -> dict[str, Timeline]:
     """From a graph of the forks and decisions alone. Bad lines are reported by the full one."""
     scout = GraphBuilder(policy)

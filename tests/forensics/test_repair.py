@@ -25,27 +25,20 @@ def about(harm):
     return getattr(subject, "effect", None) or subject.resource
 
 
-def overwritten_from_a_snapshot(run):
-    """Files edited on a base that was already out of date when it was read: no rule sees that."""
-    last_read, files = {}, set()
-    versions = {}  # of each file, so far
-    for event in run.journal:
-        actor = event.get("unit"), event.get("branch"), event.get("resource")
-        if event["type"] == "read":
-            latest = versions.get(actor[2])
-            last_read[actor] = latest not in (None, event.get("version", latest))
-        elif event["type"] == "write":
-            versions[actor[2]] = event.get("version")
-            if last_read.get(actor):
-                files.add(actor[2])
-    return files if run.world.bugs & {Bug.STALE_COPY_BACK, Bug.OVERWRITE_IN_DOUBT} else set()
+def beyond_the_audit(run):
+    """Files whose first version no line shows, so that a later read of it does not look stale."""
+    if not run.world.bugs & {Bug.STALE_COPY_BACK, Bug.OVERWRITE_IN_DOUBT}:
+        return set()
+    versioned = (event for event in run.journal if "resource" in event and "version" in event)
+    first = {event["resource"]: event["type"] for event in reversed(list(versioned))}
+    return {resource for resource, kind in first.items() if kind == "write"}
 
 
 def assert_repaired(run, staying=()):
     repairer = Repairer(run)
     review = repairer.repair()
     for_a_person = {entry["effect"] or entry["resource"] for entry in review}
-    for_a_person |= repairer.overtaken | overwritten_from_a_snapshot(run)
+    for_a_person |= repairer.overtaken | beyond_the_audit(run)
     assert [harm for harm in run.harms() if about(harm) not in for_a_person] == []
     audit = specaudit.audit(run.journal)
     assert audit.errors == []

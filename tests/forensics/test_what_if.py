@@ -19,6 +19,7 @@ from tests.forensics.support import (
     send,
     write,
 )
+from tests.random_journals import random_journal
 from tests.simulator import Bug, simulate
 from tests.support import CASES, line, write_journal
 
@@ -81,6 +82,14 @@ def test_the_table_on_every_case():
         journal = load(case)
         for unit in {event["unit"] for event in journal if event["type"] == "fork"}:
             assert_table_agrees_with_plans(journal, unit)
+
+
+def test_the_table_on_random_journals():
+    for seed in range(120):
+        journal = random_journal(seed)
+        if not specaudit.audit(journal).errors:
+            for unit in {event["unit"] for event in journal if event["type"] == "fork"}:
+                assert_table_agrees_with_plans(journal, unit)
 
 
 def test_a_branch_that_was_rolled_back_before_the_merge_can_still_win():
