@@ -6,12 +6,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from specaudit.auditor.inquiry import Answer, Inquiry
-from specaudit.auditor.sources import Source
-from specaudit.journal.history import History
 from specaudit.auditor.nearest import unknown
 from specaudit.auditor.repairs import LISTS, Planner, Repairs
+from specaudit.auditor.sources import Source
 from specaudit.errors import UsageError
 from specaudit.graph.model import NEVER, Branch
+from specaudit.journal.history import History
 from specaudit.plan.compare import Price, compare
 from specaudit.plan.what_if import Choice, Rehearsal
 from specaudit.rules.phrases import clip
@@ -107,7 +107,9 @@ def _decision(branch: Branch | None) -> str | None:
     return "lost" if branch.loss else "won" if branch.won else "undecided"
 
 
-def _rehearse(inquiry: Inquiry, choice: Choice, question: Callable[[Rehearsal], Answer]) -> list[Answer]:
+def _rehearse(
+    inquiry: Inquiry, choice: Choice, question: Callable[[Rehearsal], Answer]
+) -> list[Answer]:
     """Asks each history that has all the names of a choice. Every one is read to its end."""
     units: dict[str, None] = {}
     branches: dict[str, dict[str, None]] = {unit: {} for unit in choice}

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from specaudit.auditor.describe import ACTIONS, describe
-from specaudit.auditor.judge import Locate, rederive
+from specaudit.auditor.findings import ProofLine
+from specaudit.auditor.judge import Judge, Locate, rederive
 from specaudit.auditor.sequels import reference
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import (
@@ -40,14 +40,13 @@ LISTS = (
     "cannot_undo",
     "review",
 )
+_SETTLE_FIRST = "not before it is settled and you have planned again: it may not have happened"
 
 
 class Repair(Struct, gc=False):
     """One entry of a plan."""
 
-    file: str
-    line: int
-    detail: str  # what that line says
+    subject: ProofLine  # the line that it is about
     facts: dict[str, Any]  # what a program needs in order to carry it out
     task: str
     why: str
@@ -64,7 +63,7 @@ class Planner:
     def __init__(self, graph: Graph, locate: Locate, *, show_args: bool = False) -> None:
         self._graph = graph
         self._locate = locate
-        self._show_args = show_args
+        self._judge = Judge("", locate, show_args=show_args)
         self._plan = owed(graph)
         self._book = Logbook(graph, show_args=show_args)
         self._open = dict(open_decisions(graph))
@@ -95,7 +94,7 @@ class Planner:
         names = [branch.name for branch in branches]
         assert branches[0].fork is not None
         return Repair(
-            *self._at(branches[0].fork),
+            self._at(branches[0].fork),
             {"unit": unit.name, "branches": names},
             f"decide {clip(unit.name)}",
             f"{series(names)} {'is' if len(names) == 1 else 'are'} undecided, "
@@ -113,7 +112,7 @@ class Planner:
             question, undo = "still stands", self._ref(unknown[-1], first)
             why = f"a kept branch relies on it, and the undo at {undo} may have worked"
         return Repair(
-            *self._at(first),
+            self._at(first),
             _facts(first, application) | {"unsettled": [sent.id for sent in unknown]},
             f"ask whether {what(first)} {question}",
             why,
@@ -130,12 +129,12 @@ class Planner:
                 "may have worked"
             )
         elif not application.confirmed:
-            caution = "only if it turns out to have happened"
+            caution = _SETTLE_FIRST
         elif application.keeper is None and first.intent.scope in self._open_scopes:
             caution = "wait for the open decision if an undecided branch may still ask for it"
         compensator = first.declaration.compensator or ""
         return Repair(
-            *self._at(first),
+            self._at(first),
             self._unwanted(application)
             | {"compensator": compensator, "undo_key": key, "verify_first": earlier is not None},
             f"undo {what(first)} with {clip(compensator)}{_under(key)}",
@@ -147,12 +146,12 @@ class Planner:
     def _cannot_undo(self, application: Application) -> Repair:
         first = application.first
         return Repair(
-            *self._at(first),
+            self._at(first),
             self._unwanted(application),
             f"put {what(first)} right by hand",
             f"{self._why_unwanted(application)}; "
             f"{clip(first.declaration.name)} {undo_fault(first.declaration.undo)}",
-            None if application.confirmed else "only if it turns out to have happened",
+            None if application.confirmed else _SETTLE_FIRST,
             self._book.compensation(application, manual=True),
         )
 
@@ -189,14 +188,17 @@ class Planner:
             repair.caution = repair.caution or "only if it turns out not to have happened"
             return repair
         why += "only a loser's was sent" if tried else "it was never sent"
-        return self._send(deferral, self._book.new_key(deferral), "send {}", why)
+        repair = self._send(deferral, self._book.flush_key(deferral), "send {}", why)
+        if not attempts_of(deferral.intent) and repair.facts["send_key"]:
+            repair.caution = repair.caution or "if the orchestrator may yet flush it, use its key"
+        return repair
 
     def _send(
         self, call: Call, key: str | None, task: str, why: str, old: Application | None = None
     ) -> Repair:
         spoiled = call.branch in self._plan.discarded
         return Repair(
-            *self._at(old.first if old else call),
+            self._at(old.first if old else call),
             _facts(old.first if old else call, old) | {"send_key": key, "superseded": spoiled},
             task.replace("{}", what(call)) + _under(key),
             why,
@@ -220,7 +222,7 @@ class Planner:
         else:
             target = "what it was before the run"
         return Repair(
-            *self._at(step),
+            self._at(step),
             {"resource": resource.name, "version": restore.version},
             f"restore {clip(resource.name)} to {target}",
             why,
@@ -249,7 +251,7 @@ class Planner:
             name: getattr(entry, name) for name in ("unit", "branch", "lines", "seconds", "cost")
         }
         return Repair(
-            *self._at(read),
+            self._at(read),
             facts | {"restored": {each.resource.name: each.version for each in taken_back}},
             task,
             why,
@@ -267,7 +269,7 @@ class Planner:
         call = step.attempt if isinstance(step, Undo) else step
         resource = getattr(step, "resource", None)
         return Repair(
-            *self._at(step),
+            self._at(step),
             {
                 "rule": leftover.rule.name,
                 "effect": call.declaration.name if isinstance(call, Call) else None,
@@ -293,11 +295,8 @@ class Planner:
                 return "it is a duplicate, and another of the same intent stays"
         return "no kept branch shares it"
 
-    def _at(self, step: Step) -> tuple[str, int, str]:
-        said = describe(step, show_args=self._show_args)
-        return *self._locate(
-            step.position
-        ), f"{clip(step.branch.name)} {ACTIONS[type(step)]} {said}"
+    def _at(self, step: Step) -> ProofLine:
+        return self._judge.proof_line(step, role="")
 
     def _ref(self, step: Step, beside: Step) -> str:
         return reference(self._locate, step, beside)

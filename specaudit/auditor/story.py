@@ -13,7 +13,6 @@ from specaudit.auditor.inquiry import Inquiry
 from specaudit.auditor.outcome import Audited
 from specaudit.auditor.sequels import Sequels
 from specaudit.auditor.sources import Source
-from specaudit.journal.history import History
 from specaudit.auditor.subjects import Subject
 from specaudit.graph.model import (
     Graph,
@@ -22,6 +21,7 @@ from specaudit.graph.model import (
 )
 from specaudit.graph.network import fate_of
 from specaudit.journal.events import seconds
+from specaudit.journal.history import History
 from specaudit.rules import RULES, Flaw, Kind, Rule
 
 EARLIEST_DATE = 1e8  # a smaller time counts from the start of its own run, not from 1970

@@ -11,6 +11,7 @@ from specaudit.auditor.nearest import unknown
 from specaudit.auditor.outcome import Audited
 from specaudit.errors import Problem, UsageError
 from specaudit.graph.model import (
+    NEVER,
     Attempt,
     Branch,
     Call,
@@ -188,38 +189,28 @@ class LineSubject(Subject):
         self._nearest: int | None = None
 
     def steps(self, audited: Audited) -> list[Step]:
-        step = self._find(*audited)
         graph = audited.graph
-        if step is None:
-            return []
-        if isinstance(step, Call | Undo | Result):
-            return [step, *_thread(graph, [_call_of(step)])]
-        if isinstance(step, Fork | Merge):
-            forks = [fork for fork in graph.forks if fork.unit is step.unit]
-            return [step, *_lifecycle(branch for fork in forks for branch in fork.branches)]
-        own = [step]
-        if isinstance(step, Rollback):
+        own = list(self._find(*audited))  # one line of another tool's record may hold many steps
+        calls = [_call_of(step) for step in own if isinstance(step, Call | Undo | Result)]
+        units = {step.unit for step in own if isinstance(step, Fork | Merge)}
+        branches = (b for fork in graph.forks if fork.unit in units for b in fork.branches)
+        if rollbacks := {step for step in own if isinstance(step, Rollback)}:
             changes = (c for resource in graph.resources.values() for c in resource.changes or ())
-            own += [change.write for change in changes if change.rollback is step]
-        return [*own, *_exchanges(graph, own)]
+            own += [change.write for change in changes if change.rollback in rollbacks]
+        return [*own, *_thread(graph, calls), *_lifecycle(branches), *_exchanges(graph, own)]
 
     def not_found(self) -> UsageError:
         hint = "" if self._nearest is None else f" (did you mean line {self._nearest}?)"
         return UsageError(f"nothing happens at {self.title}{hint}")
 
-    def _find(self, history: History, graph: Graph) -> Step | None:
-        steps = graph.steps
-        guess = bisect_left(steps, self._line, key=position_of)  # right where there is one file
-        for step in (*steps[guess : guess + 1], *steps):
+    def _find(self, history: History, graph: Graph) -> Iterator[Step]:
+        distance = NEVER
+        for step in graph.steps:
             file, line = history.locate(step.position)
-            if file == self._file:
+            if file == self._file and abs(line - self._line) <= distance:
+                distance, self._nearest = abs(line - self._line), line
                 if line == self._line:
-                    return step
-                if self._nearest is None or abs(line - self._line) < abs(
-                    self._nearest - self._line
-                ):
-                    self._nearest = line
-        return None
+                    yield step
 
 
 class _Watched(History):

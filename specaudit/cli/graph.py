@@ -7,11 +7,11 @@ import typer
 from specaudit.auditor.inquiry import Inquiry
 from specaudit.auditor.nearest import unknown
 from specaudit.auditor.sources import Source
-from specaudit.journal.history import History
 from specaudit.cli import options
 from specaudit.cli.inquiry import BAD_INPUT, complain_of, inquiry_into, require_format
 from specaudit.cli.output import STDOUT, complain, write_output
 from specaudit.graph.network import Network, network_of
+from specaudit.journal.history import History
 from specaudit.report.diagram import FORMATS, MERMAID_CHARACTERS, MERMAID_EDGES
 
 _BY_SUFFIX = {".dot": "dot", ".gv": "dot", ".graphml": "graphml"}

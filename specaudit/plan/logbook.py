@@ -1,12 +1,14 @@
 """The keys to make a repair under, and the journal lines that record it."""
 
+import hashlib
 from collections import Counter
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from specaudit.graph.model import Application, Attempt, Branch, Call, Graph, Undo
+from specaudit.graph.effects import attempts_of
+from specaudit.graph.model import Application, Attempt, Branch, Call, Deferral, Graph, Undo
 from specaudit.plan.state import Restore
 
 Line = dict[str, Any]
@@ -28,7 +30,9 @@ class Logbook:
         for undo in reversed(application.undos or ()):
             if undo.key not in spent and self._can_be_retried(undo):
                 return undo.key
-        return self._unused(f"undo:{first.key or first.declaration.name}:{first.position}")
+        return self._unused(
+            f"undo:{first.key or application.receipt or _stem(first)}:{_mark(first)}"
+        )
 
     def may_be_undone(self, application: Application) -> Undo | None:
         """An earlier undo that may have worked after all, and that a new one would add to."""
@@ -43,10 +47,21 @@ class Logbook:
         """A key that the service has not seen, if it takes keys."""
         if not call.declaration.keyed:
             return None
-        scope = call.intent.scope
-        parts = [*(scope if isinstance(scope, tuple) else [scope]), call.label]
-        stem = ":".join(filter(None, parts)) or call.declaration.name
-        return self._unused(f"{stem}:repair-{call.position}")
+        return self._unused(f"{_stem(call)}:redo-{_mark(call)}")
+
+    def flush_key(self, deferral: Deferral) -> str | None:
+        """As near as can be to the orchestrator's own, in case that it flushes too."""
+        attempts = attempts_of(deferral.intent)
+        if not attempts:
+            usual = deferral.declaration.keyed and deferral.intent.scope is not None
+            return (
+                _stem(deferral)
+                if usual and _stem(deferral) not in self._keys
+                else self.new_key(deferral)
+            )
+        last, application = attempts[-1], attempts[-1].application
+        spent = application is not None and (application.confirmed or application.undos)
+        return self.new_key(deferral) if spent or last.branch.lost else last.key
 
     def result(self, sent: Attempt | Undo) -> list[Line]:
         actor = self._actor_for(sent, among=self._every_id)
@@ -159,6 +174,18 @@ def _latest_by_id(lines: list[Attempt | Undo]) -> _Ids:
     latest: _Ids = {(None, sent.id): sent for sent in lines}
     latest.update(((sent.branch, sent.id), sent) for sent in lines)
     return latest
+
+
+def _stem(call: Call) -> str:
+    scope = call.intent.scope
+    parts = [*(scope if isinstance(scope, tuple) else [scope]), call.label or call.declaration.name]
+    return ":".join(filter(None, parts))
+
+
+def _mark(call: Call) -> str:
+    """The same in every plan of this journal, and unlike that of another run with like names."""
+    sent = (call.id, call.key) if isinstance(call, Attempt) else ()
+    return hashlib.sha256(repr((call.position, str(call.ts), *sent)).encode()).hexdigest()[:8]
 
 
 def _names(branch: Branch) -> Line | None:

@@ -302,7 +302,11 @@ def _overwrites_by_losers(resource: Resource) -> Iterator[tuple[Read, Write, Wri
             earlier = step if isinstance(step, Write) else earlier
         elif isinstance(step, Read):
             looks[step.branch] = step
-        elif (base := looks.pop(step.branch, None)) and earlier and not same(step.version, earlier.version):
+        elif (
+            (base := looks.pop(step.branch, None))
+            and earlier
+            and not same(step.version, earlier.version)
+        ):
             yield base, earlier, step
 
 

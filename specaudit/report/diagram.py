@@ -75,7 +75,7 @@ def mermaid(network: Network) -> Iterator[str]:
 
 
 # Mermaid reads Markdown, HTML, maths, icons (`fa:fa-car`) and directives inside its labels.
-_MERMAID_SYNTAX = re.compile(r"[^\w ,./()=-]|_|^[-\d]")
+_MERMAID_SYNTAX = re.compile(r"[^\w ,./()=-]|(?<![^\W_])_|_(?![^\W_])|^[-\d]")
 
 
 @_cached

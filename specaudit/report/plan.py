@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from specaudit.auditor import ProofLine
 from specaudit.auditor.planning import Candidate, Comparison, Owed, Supposition
 from specaudit.auditor.repairs import Repair
 from specaudit.errors import Problem
@@ -73,12 +74,20 @@ def _checklist_item(repair: Repair, look: Look) -> Iterator[str]:
     if (lines := repair.facts.get("lines")) is not None:
         task += f" ({_work(lines, repair.facts['seconds'], repair.facts['cost'])})"
     yield f"  [ ] {look.paint(printable(task), 'bold')}\n"
-    yield look.labelled(f"{repair.file}:{repair.line}", repair.detail, "blue", indent=6)
+    subject = repair.subject
+    yield look.labelled(f"{subject.file}:{subject.line}", _said(subject), "blue", indent=6)
+    for label, where in (("at", subject.at), ("in", subject.origin)):
+        if where is not None:
+            yield look.labelled(label, where[:400], "blue", indent=6)
     yield look.labelled("why", repair.why, "blue", indent=6)
     if repair.caution is not None:
         yield look.labelled("caution", repair.caution, STYLES["hazard"], indent=6)
     for line in repair.log:
         yield f"      {look.paint(f'log: {_one_line_json(line)}', 'dim')}\n"
+
+
+def _said(line: ProofLine) -> str:
+    return f"{line.actor} {line.action} {line.detail}"
 
 
 def _one_line_json(value: object) -> str:
@@ -116,8 +125,10 @@ def json_list(name: str, entries: Iterable[object]) -> Iterator[str]:
 
 
 def _repair_json(repair: Repair) -> dict[str, Any]:
-    words = {name: getattr(repair, name) for name in ("detail", "task", "why", "caution", "log")}
-    return {"file": repair.file, "line": repair.line} | repair.facts | words
+    words = {name: getattr(repair, name) for name in ("task", "why", "caution", "log")}
+    subject = repair.subject
+    place = {name: getattr(subject, name) for name in ("file", "line", "at", "origin")}
+    return place | repair.facts | {"detail": _said(subject)} | words
 
 
 def comparison_text(

@@ -27,7 +27,7 @@ AWKWARD = [
     "<b>x</b> &lt; & <img src=x>",
     "end",
     "a-->b;|c|[d]{e}(f)",
-    "**bold** _it_ `code`",
+    "**bold** _it_ a_b_c __d__ `code`",
     "#quot; #35; 100%",
     "%%{init: {'theme':'dark'}}%%",
     "fa:fa-car $$x^2$$",

@@ -101,6 +101,18 @@ def test_a_flush_that_timed_out_keeps_its_key():
     assert owed["flush"][0]["send_key"] == "k"
 
 
+def test_a_flush_takes_the_key_that_the_orchestrator_would():
+    queued = fork("u", "A"), line("defer", branch="A", effect="email", intent="i"), merge("u", "A")
+    assert plan(*queued)["flush"][0]["send_key"] == "u:i"
+    assert plan(*queued, send("A", "email", outcome="failed"))["flush"][0]["send_key"] == "k"
+
+
+def test_two_runs_with_the_same_names_get_undo_keys_of_their_own():
+    runs = [(fork("u", "A"), send("A", "charge", None, ts=ts), merge("u", "")) for ts in (1, 1, 2)]
+    first, again, other = (plan(*events)["compensate"][0]["undo_key"] for events in runs)
+    assert first == again != other
+
+
 def test_who_read_a_write_from_before_the_bad_read_is_derived_again_too():
     journal = [
         fork("u", "ABC"),
@@ -141,6 +153,12 @@ def test_no_line_is_offered_whose_id_would_mean_the_winners_call():
         merge("u", "A"),
     )
     assert [(entry["line"], entry["log"]) for entry in owed["compensate"]] == [(6, [])]
+
+
+def test_an_entry_says_where_its_line_came_from(tmp_path):
+    call = send("A", "charge", at="shop.py:7", origin="span 41")
+    path = write_journal(tmp_path / "run.jsonl", [*CATALOGUE, fork("u", "A"), call, merge("u", "")])
+    assert "at: shop.py:7\n      in: span 41\n" in command("plan", path).out
 
 
 def test_args_stay_private_unless_asked_for(tmp_path):

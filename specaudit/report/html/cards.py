@@ -141,10 +141,7 @@ def _links(steps: Mapping[Step, int]) -> Iterator[_Link]:
         if isinstance(step, Read) and step.source and step.source.branch is not step.branch:
             yield (step.source, step), ("read", "read by")
         elif isinstance(step, Undo):
-            yield (
-                (step.attempt, step),
-                ("undo", "undone by" if step.outcome == "ok" else "undo tried"),
-            )
+            yield (step.attempt, step), _undo_link(step)
         elif isinstance(step, Attempt) and step.application and step.application.first is not step:
             yield (step.application.first, step), ("same", "same key" if step.key else "same call")
 
@@ -171,7 +168,12 @@ def _relation(first: Step, second: Step) -> tuple[str, str] | None:
         case Deferral(), Attempt():
             return "same", "sent by"
         case Attempt(), Undo() as undo:
-            return "undo", "undone by" if undo.outcome == "ok" else "undo tried"
+            return _undo_link(undo)
         case Undo(), Undo():
             return "undo", "undone again by"
     return None
+
+
+def _undo_link(undo: Undo) -> tuple[str, str]:
+    application = undo.attempt.application
+    return "undo", "undone by" if application and undo.undoes(application) else "undo tried by"

@@ -196,10 +196,8 @@ function* arrows({ scene, columns, boxes }) {
       const spot = `${arrow.from} ${way}`;
       const lastLane = source.lane === target.lane && target.lane === scene.lanes.length - 1;
       const actor = source.lane === target.lane ? "" : ` by ${scene.lanes[target.lane].name.slice(0, 16)}`;
-      const position = lastLane
-        ? { x: from.left - 8, "text-anchor": "end" }
-        : { x: start[0] + way * 10, "text-anchor": way > 0 ? "start" : "end" };
-      if (!labelled.has(spot)) {
+      const position = { x: start[0] + way * 10, "text-anchor": way > 0 ? "start" : "end" };
+      if (!labelled.has(spot) && !lastLane) {
         yield shape("text", { class: `label ${style}`, y: from.y - 7, ...position }, arrow.label.replace(/ by$/, () => actor));
       }
       labelled.add(spot);

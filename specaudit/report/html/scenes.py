@@ -97,6 +97,7 @@ class Scene:
         self._proof = proof
         self._tainted = tainted
         self._proven = proven
+        self._subjects = set(map(_subject, proof)) - {None}
         # The forks whose branches are drawn.
         actors = dict.fromkeys([*(step.branch for step in proof), *tainted])
         self._forks = dict.fromkeys(
@@ -121,7 +122,9 @@ class Scene:
                 card(step, self._stage.locate, with_file=several_files)
                 | {
                     "lane": columns[step.branch],
-                    "minor": self._proven and step not in leading,
+                    "minor": self._proven
+                    and step not in leading
+                    and _subject(step) not in self._subjects,
                     "tainted": self._is_tainted(step),
                 }
                 for step in steps
@@ -184,11 +187,10 @@ class Scene:
         reach = _MOST_BESIDE_A_PROOF if self._proven else _MOST_ROWS
         owners: list[Branch | Unit] = [*(lanes - hosts), *{fork.unit for fork in self._forks}]
         near = {step for owner in owners for step in self._near(steps_of.get(owner, []), reach)}
-        subjects = set(map(_subject, self._proof)) - {None}
 
         def remoteness(step: Step) -> tuple[bool, int, int]:
             distance = min(abs(step.position - other.position) for other in self._proof)
-            return _subject(step) not in subjects, distance, step.position
+            return _subject(step) not in self._subjects, distance, step.position
 
         return sorted((s for s in near - leading if s.branch in lanes), key=remoteness)
 
