@@ -26,7 +26,6 @@ from specaudit.graph.model import (
     Step,
     Undo,
     Write,
-    position_of,
 )
 from specaudit.graph.sightings import all_sightings, while_unsettled
 from specaudit.journal import events
