@@ -1,6 +1,7 @@
 """`specaudit record`."""
 
 import atexit
+import gc
 import os
 import re
 import runpy
@@ -12,6 +13,7 @@ from functools import partial
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -48,11 +50,13 @@ def record(
     file = recording.enter_context(recorder.record(output))
     # At exit, and not before: the program's threads and exit handlers may still call tools.
     atexit.register(_finish, recording, file, os.getpid())
+    # `runpy.run_path` would drop the module on return, with any file that it had not yet flushed.
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
         program()
     except Exception as error:
         link = error.__traceback__
-        while link and link.tb_next and link.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+        while link and link.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             link = link.tb_next
         traceback.print_exception(error.with_traceback(link))
         sys.exit(1)
@@ -61,16 +65,21 @@ def record(
 def _program(command: list[str]) -> Callable[[], object]:
     """What runs the command as `python` would, with `sys.argv` and `sys.path` set for it."""
     if re.fullmatch(r"python[\d.]*(\.exe)?", os.path.basename(command[0])) and command[1:]:
+        folder = os.path.dirname(command[0])
+        if folder and os.path.realpath(folder) != os.path.realpath(Path(sys.executable).parent):
+            raise UsageError(
+                f"{command[0]} is another Python; install specaudit there and run that"
+            )
         command = command[1:]
     match command:
         case ["-m", module, *args]:
             sys.argv, sys.path[0] = [module, *args], os.getcwd()
             if not module.partition(".")[0] or find_spec(module.partition(".")[0]) is None:
                 raise UsageError(f"there is no module named {module!r}")
-            return partial(runpy.run_module, module, run_name="__main__", alter_sys=True)
+            return partial(runpy._run_module_as_main, module)  # type: ignore[attr-defined]
         case [script, *_] if os.path.isfile(script):
             sys.argv, sys.path[0] = command, os.path.dirname(os.path.realpath(script))
-            return partial(runpy.run_path, script, run_name="__main__")
+            return partial(_run_script, os.path.abspath(script))
     if installed := next(iter(entry_points(group="console_scripts", name=command[0])), None):
         sys.argv = command
         return lambda: sys.exit(installed.load()())
@@ -80,7 +89,14 @@ def _program(command: list[str]) -> Callable[[], object]:
     )
 
 
+def _run_script(path: str) -> None:
+    namespace = vars(sys.modules["__main__"])
+    namespace["__file__"] = path
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), namespace)
+
+
 def _finish(recording: ExitStack, file: RecordFile, process: int) -> None:
+    gc.unfreeze()  # the program's files are flushed when its objects are collected
     if os.getpid() != process:
         return  # a child that the program forked
     recording.close()

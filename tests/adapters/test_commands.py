@@ -114,10 +114,14 @@ def test_record_runs_a_program_as_python_would(command):
         "from langchain_core.tools import tool\n"
         "atexit.register(tool(lambda to: '', description='Send.').invoke, {'to': 'late'})\n"
         "print(__name__, sys.argv[1:])\n"
+        "def holds_the_globals(): pass\n"
+        "unclosed = open('left', 'w')\n"
+        "unclosed.write('flushed')\n"
         "sys.exit(7)\n"
     )
     done = run("record", "-o", "run.jsonl", "--", *command, "-o", "--help")
     assert (done.returncode, done.stdout) == (7, "__main__ ['-o', '--help']\n")
+    assert Path("left").read_text() == "flushed"
     assert '"late"' in Path("run.jsonl").read_text()
 
 
@@ -125,7 +129,7 @@ def test_record_shows_the_programs_own_traceback():
     Path("app.py").write_text("1 / 0")
     done = run("record", "-o", "run.jsonl", "app.py")
     assert done.returncode == 1
-    assert 'last):\n  File "app.py", line 1' in done.stderr
+    assert f'last):\n  File "{Path("app.py").resolve()}", line 1' in done.stderr
 
 
 def test_record_refuses_what_it_cannot_run():
