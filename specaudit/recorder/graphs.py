@@ -135,7 +135,7 @@ class _LoopTaps:
                 thread=None if given.get("thread_id") is None else valid(str(given["thread_id"])),
                 start=None if is_fresh else loop.checkpoint["id"],
                 saver=type(loop.checkpointer).__name__ if loop.checkpointer else None,
-                addressed=bool(given.get("checkpoint_id")),
+                addressed=bool(given.get("checkpoint_id") or given.get("checkpoint_map")),
             )
             self._log.write(announcement)
         return self._runs[loop]

@@ -1,5 +1,6 @@
 """The small parts of a graph's state: enough to name a candidate or a winner, and no more."""
 
+from collections import deque
 from enum import Enum
 from itertools import islice
 from typing import Any
@@ -15,6 +16,10 @@ _TEXT = 120
 _LEFT_OUT = object()
 
 
+# Those of the latest calls' args. A node may copy a result that echoes one into the state.
+recent_secrets: deque[str] = deque(maxlen=64)
+
+
 def sketch(value: Any) -> Any:
     """The small parts of a value, in a time that does not depend on its size."""
     small = _small_parts(value, _DEPTH)
@@ -25,7 +30,8 @@ def _small_parts(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, str):
-        return value if len(value) <= _TEXT else _LEFT_OUT
+        is_left_out = len(value) > _TEXT or any(map(value.__contains__, list(recent_secrets)))
+        return _LEFT_OUT if is_left_out else value
     if not depth or isinstance(value, BaseMessage):
         return _LEFT_OUT
     if isinstance(value, list | tuple):

@@ -18,6 +18,7 @@ from specaudit.recorder.failures import errors_in
 from specaudit.recorder.frames import Frame
 from specaudit.recorder.log import Log
 from specaudit.recorder.patches import Patches
+from specaudit.recorder.sketch import recent_secrets
 from specaudit.recorder.source import defined_at
 from specaudit.recorder.values import digest, is_secret, plain, valid
 
@@ -70,6 +71,7 @@ def _recorded(log: Log, tool: BaseTool, given: Any, call_id: str | None) -> Iter
             adrift=outer is None and frames.is_adrift(),
         )
         log.write(call)
+        recent_secrets.extend(set(secrets).difference(list(recent_secrets)))
     outputs: list[Any] = []
     with frames.inside(frame, log, lambda error: _end(frame, tool, error, outputs, secrets)):
         yield outputs

@@ -12,7 +12,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
 from tests.adapters.agents import (
@@ -52,6 +52,11 @@ def resumed(graph, given=EMPTY, times=1, **options):
         graph.invoke(YES, THREAD, **options)
 
 
+def around(inner, saver):
+    graph = StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner")
+    return graph.compile(checkpointer=saver or InMemorySaver())
+
+
 def prebuilt(world, *turns, middleware=(), tools=()):
     model, saver = Model(turns=list(turns)), InMemorySaver()
     return create_agent(model, [*world.tools, *tools], middleware=middleware, checkpointer=saver)
@@ -88,11 +93,28 @@ def new_input_on_an_old_checkpoint(world, saver=None):
 # Before 1.1, a replayed subgraph finds itself finished and does nothing.
 @(healthy(1) if version("langgraph").startswith("1.0.") else faulty("a replay"))
 def replay_of_a_subgraph(world, saver=None):
-    inner = create_agent(Model(turns=[[MAIL]]), world.tools)
-    graph = StateGraph(inner.builder.state_schema).add_node("inner", inner).add_edge(START, "inner")
-    graph = graph.compile(checkpointer=saver or InMemorySaver())
+    graph = around(create_agent(Model(turns=[[MAIL]]), world.tools), saver)
     graph.invoke(GO, THREAD)
     graph.invoke(None, before(graph, "inner"))
+
+
+@faulty("a replay", 2)
+def replay_into_a_subgraph(world, saver=None):
+    graph = around(agent(world, [MAIL], [CHARGE]).builder.compile(), saver)
+    graph.invoke(GO, THREAD)
+    saved = [one.config for one in graph.checkpointer.list(THREAD) if one.metadata["step"] == 1]
+    inner = next(config for config in saved if config["configurable"]["checkpoint_ns"])
+    graph.invoke(None, graph.get_state(inner).config)
+
+
+@faulty("new input")
+def rewind_of_a_thread_saved_only_at_exit(world, saver=None):
+    graph = agent(world, [MAIL], saver=saver)
+    graph.invoke(GO, THREAD, durability="exit")
+    first_turn = graph.get_state(THREAD).config
+    for config in (THREAD, first_turn):
+        graph.invoke(GO, config, durability="exit")
+    del world.received[0]  # the first turn's mail was meant
 
 
 @faulty("a replay")
@@ -425,6 +447,20 @@ def equal_calls_of_a_sub_agent(world):
 
     job = ("search_agent", {"query": "go"})
     prebuilt(world, [job, job], [job], tools=[search_agent]).invoke(GO, THREAD)
+
+
+@healthy(3)
+def subgraph_that_keeps_its_own_messages(world, saver=None):
+    graph = around(create_agent(Model(turns=[[MAIL]]), world.tools, checkpointer=True), saver)
+    for _ in range(3):
+        graph.invoke(GO, THREAD)
+
+
+@healthy(4)
+def approvals_in_a_thread_saved_only_at_exit(world, saver=None):
+    graph = agent(world, [MAIL], [ASK], [MAIL], saver=saver)
+    for _ in range(2):
+        resumed(graph, GO, durability="exit")
 
 
 @healthy(2)

@@ -118,6 +118,7 @@ def test_the_record_is_private_and_holds_no_secret():
             lambda _: mail.invoke(args | {"note": '{"secret": "hunter5"}'}) and approval()
         )
         resumed(graph)
+        chain(lambda _: {"log": ["used hunter3"]}).invoke(EMPTY, THREAD)
         InMemoryStore().put(("users",), "u1", {"address": "hunter6"})
         with pytest.raises(ValueError, match="bad key"):
             mail.invoke(args | {"note": "fail"})

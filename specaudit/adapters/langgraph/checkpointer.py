@@ -15,7 +15,7 @@ from typing import Any
 import orjson
 
 from specaudit.adapters.langgraph.blobs import BlobError, Message, decode, messages_in, thaw
-from specaudit.adapters.trail import Place, Trail
+from specaudit.adapters.trail import Trail
 from specaudit.errors import Problem
 from specaudit.journal.files import display_name
 from specaudit.recorder.facts import Checkpoint, End, Fact, Run, ToolCall, Try
@@ -32,6 +32,7 @@ _BLIND_SPOTS = (
     "tools that nodes call themselves, the Store, calls cut short by a crash, and the order of "
     "parallel calls",
 )
+_UNNAMED = "(not saved)"
 _Facts = Iterator[tuple[int, Fact]]
 
 
@@ -45,6 +46,7 @@ class _Saved:
     id: str
     parent: str | None
     source: str
+    step: int
     successors: set[str] = field(default_factory=set)  # the sources of its children
     subgraphs: dict[str, list["_Saved"]] = field(default_factory=dict)  # by namespace
     is_told: bool = False
@@ -65,8 +67,10 @@ def facts(path: str, trail: Trail) -> _Facts:
         trail.admit(blind_spot)
     try:
         with ExitStack() as stack:
-            yield from _Reader(_connect(path, stack), display_name(path), trail).facts()
-    except (sqlite3.Error, OSError, ValueError, TypeError, AttributeError) as error:
+            yield from _Reader(_connect(path, stack), trail).facts()
+    except BlobError as error:
+        trail.report(Problem(display_name(path), None, f"{error}; use `specaudit record` instead"))
+    except (sqlite3.Error, OSError, ValueError, TypeError, AttributeError, LookupError) as error:
         message = f"cannot read it as the database of LangGraph's SqliteSaver: {error}"
         trail.report(Problem(display_name(path), None, message))
 
@@ -83,9 +87,8 @@ def _connect(path: str, stack: ExitStack) -> sqlite3.Connection:
 
 
 class _Reader:
-    def __init__(self, database: sqlite3.Connection, name: str, trail: Trail) -> None:
+    def __init__(self, database: sqlite3.Connection, trail: Trail) -> None:
         self._database = database
-        self._name = name
         self._trail = trail
         self._ids = map(str, count())
         self._saved: dict[tuple[str, str | None], _Saved] = {}
@@ -102,7 +105,8 @@ class _Reader:
             "FROM checkpoints ORDER BY checkpoint_id"
         ):
             about = orjson.loads(metadata or "{}")
-            saved = _Saved(row, thread, namespace, id, parent, about.get("source", "loop"))
+            source, step = about.get("source", "loop"), int(about.get("step", 0))
+            saved = _Saved(row, thread, namespace, id, parent, source, step)
             self._saved[thread, id] = saved
             if (thread, parent) in self._saved:
                 self._saved[thread, parent].successors.add(saved.source)
@@ -130,8 +134,11 @@ class _Reader:
                 begun.saver, begun.addressed = "SqliteSaver", True
                 yield saved.row, begun
             state: dict[str, Any] = {}
-            if saved.source == "loop" and (parent := self._saved.get((saved.thread, saved.parent))):
+            parent = self._saved.get((saved.thread, saved.parent))
+            if saved.source == "loop" and parent and saved.step == parent.step + 1:
                 yield from self._step(parent, run, saved.id, state)
+            elif saved.source == "loop":
+                yield from self._unsaved_steps(parent, saved, run)
             yield saved.row, Checkpoint(run=run, id=saved.id, source=saved.source, state=state)
             if "loop" not in saved.successors:
                 yield from self._step(saved, run, None, {})
@@ -141,26 +148,31 @@ class _Reader:
 
     def _step(self, start: _Saved, run: str, until: str | None, state: dict[str, Any]) -> _Facts:
         """The tasks that ran from a checkpoint. `state` gathers what they wrote."""
-        try:
-            tasks = self._tasks(start, is_finished=until is not None)
-            subgraphs: defaultdict[str, list[list[_Saved]]] = defaultdict(list)
-            for namespace, inner in start.subgraphs.items():
-                task_id = namespace.rpartition(":")[2].partition("|")[0]
-                subgraphs[task_id if ":" in namespace else ""].append(inner)
-            for task_id in dict.fromkeys([*tasks, *subgraphs]):
-                writes, frame = tasks.get(task_id, _Writes(start.row)), next(self._ids)
-                yield writes.row, self._try(start, run, frame, task_id, writes)
-                for inner in subgraphs.get(task_id, ()):
-                    yield from self._subgraph(inner, until, frame)
-                has_subgraph = task_id in subgraphs or "" in subgraphs
-                yield from self._calls(start, writes, frame, has_subgraph)
-                stopped = until is None and (not writes.values or _has_stopped(writes))
-                yield writes.row, End(of=frame, how="interrupted" if stopped else "returned")
-                if self._trail.policy.speculation:
-                    state |= {k: plain(thaw(v)) for k, v in writes.values if "message" not in k}
-        except BlobError as error:
-            place = Place(self._name, start.row, None, "")
-            self._trail.complain(place, f"{error}; use `specaudit record` instead")
+        tasks = self._tasks(start, is_finished=until is not None)
+        subgraphs: defaultdict[str, list[list[_Saved]]] = defaultdict(list)
+        for namespace, inner in start.subgraphs.items():
+            task_id = namespace.rpartition(":")[2].partition("|")[0]
+            subgraphs[task_id if ":" in namespace else ""].append(inner)
+        for task_id in dict.fromkeys([*tasks, *subgraphs]):
+            writes, frame = tasks.get(task_id, _Writes(start.row)), next(self._ids)
+            yield writes.row, self._try(start, run, frame, task_id, writes)
+            for inner in subgraphs.get(task_id, ()):
+                yield from self._subgraph(inner, until, frame)
+            has_subgraph = task_id in subgraphs or "" in subgraphs
+            yield from self._calls(start.thread, start, writes, frame, has_subgraph)
+            stopped = until is None and (not writes.values or _has_stopped(writes))
+            yield writes.row, End(of=frame, how="interrupted" if stopped else "returned")
+            if self._trail.policy.speculation:
+                state |= {k: plain(thaw(v)) for k, v in writes.values if "message" not in k}
+
+    def _unsaved_steps(self, start: _Saved | None, end: _Saved, run: str) -> _Facts:
+        """Under `durability="exit"`, or after pruning, only the new messages show what ran."""
+        self._trail.admit("subgraphs and fan-outs in steps whose checkpoints were not kept")
+        frame = next(self._ids)
+        yield end.row, Try(id=frame, run=run, task=end.id, node=_UNNAMED)
+        writes = _Writes(end.row, None, list(self._channels(end).items()))
+        yield from self._calls(end.thread, start, writes, frame, has_subgraph=False)
+        yield end.row, End(of=frame)
 
     def _subgraph(self, checkpoints: list[_Saved], until: str | None, frame: str) -> _Facts:
         """What a subgraph did before one of its parent's checkpoints, and has not been told yet."""
@@ -189,7 +201,7 @@ class _Reader:
         return tasks
 
     def _try(self, start: _Saved, run: str, frame: str, task_id: str, writes: _Writes) -> Try:
-        fact = Try(id=frame, run=run, task=task_id, node="(not saved)")
+        fact = Try(id=frame, run=run, task=task_id, node=_UNNAMED)
         kind, _, which = (writes.path or "").partition(", ")
         if kind.endswith("pull"):
             fact.node = which
@@ -206,23 +218,25 @@ class _Reader:
             raise BlobError("this database does not name its tasks' nodes, as [speculation] needs")
         return fact
 
-    def _calls(self, start: _Saved, writes: _Writes, frame: str, has_subgraph: bool) -> _Facts:
+    def _calls(
+        self, thread: str, start: _Saved | None, writes: _Writes, frame: str, has_subgraph: bool
+    ) -> _Facts:
         messages = messages_in([value for _, value in writes.values])
-        self._note_requests(start.thread, messages)
+        self._note_requests(thread, messages)
         answers = [message for message in messages if message.get("type") == "tool"]
         if not answers or (has_subgraph and len(answers) < len(messages)):
             return  # a subgraph hands back messages whose calls its own checkpoints show
-        held = list(self._channels(start).values())
+        held = list(self._channels(start).values()) if start else []
         if len(answers) < len(messages):  # old answers that are written again, or a refusal
             old = {message.get("tool_call_id") for message in messages_in(held)}
             answers = [a for a in answers if a["tool_call_id"] not in old and not _is_error(a)]
         else:
-            self._note_requests(start.thread, messages_in(held, last=len(answers) + 50))
+            self._note_requests(thread, messages_in(held, last=len(answers) + 50))
         for answer in answers:
-            if (start.thread, answer["tool_call_id"]) not in self._asked:
+            if (thread, answer["tool_call_id"]) not in self._asked:
                 self._trail.admit("tool results whose request is not in the checkpoints")
                 continue
-            message, request = self._asked[start.thread, answer["tool_call_id"]]
+            message, request = self._asked[thread, answer["tool_call_id"]]
             secrets: list[str] = []
             call = ToolCall(id=next(self._ids), tool=request["name"], args={}, frame=frame)
             call.args, call.call_id = plain(thaw(request["args"]), secrets), request["id"]

@@ -146,10 +146,16 @@ class Sessions:
         ending = endings[0]
         if ending.how != "returned" or ending.result is not NO_RESULT:
             return ending
-        # LangGraph's interrupt leaves the status OK: it shows as a task with no output.
-        task = scope.task.span if scope.task else None
-        if task and task.errors is None and "output.value" not in task.attributes:
-            return Ending("interrupted") if "input.value" in scope.span.attributes else ending
+        # An interrupt leaves the status OK. It shows as a task with no output that runs again.
+        task = scope.task
+        is_rerun = task and task.node and self._tries[task.node.task] > 1
+        if (
+            task
+            and is_rerun
+            and not task.span.errors
+            and "output.value" not in task.span.attributes
+        ):
+            return Ending("interrupted")
         return endings[-1] if endings[-1].how == "returned" else ending
 
     def _caller(self, scope: Scope) -> Memory:
