@@ -167,17 +167,16 @@ class Planner:
 
     def _resend(self, attempt: Attempt) -> Repair:
         why = f"{who(attempt.branch)} was kept, but its call had no effect: "
-        overlapped = False
         if (undo := self._plan.fences.get(attempt)) is not None:
             why += f"a loser's undo had fenced the key off at {self._ref(undo, attempt)}"
         elif attempt.application is not None:
             first = attempt.application.first
             why += f"{what(first)} had taken the key at {self._ref(first, attempt)}"
-            overlapped = first.ok_at > attempt.position
         repair = self._send(attempt, self._book.new_key(attempt), "send {} again", why)
-        repair.facts["verify_first"] = overlapped
-        if overlapped and repair.caution is None:
-            repair.caution = "the two overlapped: if the service applied this one, send the other"
+        # Calls may reach a service in another order than the journal's.
+        repair.facts["verify_first"] = undo is None
+        if undo is None and repair.caution is None:
+            repair.caution = "see which of the two the service applied; if this, send the other"
         return repair
 
     def _flush(self, deferral: Deferral) -> Repair:

@@ -74,7 +74,7 @@ class Logbook:
     def compensation(self, application: Application, *, manual: bool) -> list[Line]:
         # Aimed at a kept attempt, if there is one, or the audit would take it for a loser's doing.
         kept = application.keeper is not None
-        for attempt in reversed(application.attempts):
+        for attempt in sorted(application.attempts, key=lambda a: a.outcome != "ok"):
             usable = attempt.outcome != "failed" and not (kept and attempt.branch.lost)
             if usable and (actor := self._actor_for(attempt, self._attempt_ids)) is not None:
                 fields = {"manual": True} if manual else {"key": self.undo_key(application)}

@@ -40,7 +40,8 @@ class Repairer:
         if entry["verify_first"] and self._deed(entry).times_undone:
             self._journal.extend(line | {"key": None, "manual": True} for line in entry["log"])
             return
-        self._world.services.undo(self._request(entry), entry["undo_key"])
+        services = self._world.services
+        services.undo(services.requests[entry["log"][0]["of"]], entry["undo_key"])
         self._journal.extend(entry["log"])
 
     def _cannot_undo(self, entry):
