@@ -32,7 +32,7 @@ from specaudit.journal import events
 from specaudit.rules.key_scope import collision
 from specaudit.rules.phrases import what, who
 
-logger = logging.getLogger("specaudit.guard")
+logger = logging.getLogger(__name__)
 _ONE_SHOT = "an irreversible call is never repeated: ask the service"
 _TTL_SHARE = 0.9  # of a key's life in which it is trusted: a request takes time to arrive
 

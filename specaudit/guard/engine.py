@@ -1,5 +1,6 @@
 """The guard's parts, put together, and what concerns them all: opening, recovering, closing."""
 
+import logging
 import os
 from collections.abc import MutableMapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from specaudit.graph.state import leaked_writes
 from specaudit.guard.admission import Admission
 from specaudit.guard.books import Books
-from specaudit.guard.courier import Courier, logger
+from specaudit.guard.courier import Courier
 from specaudit.guard.decisions import Decisions, Seat
 from specaudit.guard.errors import Debt, JournalError, SpeculationInvariantError
 from specaudit.guard.scope import Scope
@@ -18,6 +19,7 @@ from specaudit.guard.steps import Steps
 from specaudit.guard.stores import DirectoryStore, MappingStore, Store
 from specaudit.guard.vault import Version
 
+logger = logging.getLogger(__name__)
 State = str | os.PathLike[str] | MutableMapping[str, Any] | None
 
 
@@ -103,10 +105,11 @@ class Engine:
             places = [str(store.root), os.path.relpath(store.root, journal.parent)]
         elif state is None:
             store, places = None, ["no state"] * 2
-        elif hasattr(state, "__setitem__") and hasattr(state, "__contains__"):
+        elif hasattr(state, "__setitem__") and hasattr(state, "keys"):
             store, places = MappingStore(state), ["a mapping"] * 2
         else:
-            raise TypeError(f"state must be a directory or a mutable mapping, not {type(state)}")
+            kind = type(state).__name__
+            raise TypeError(f"state must be a directory or a mutable mapping, not {kind}")
         facts = dict(zip(("state", "state from journal"), map(os.fsencode, places), strict=True))
         if vault.originals() and all(vault.fact(name) != facts[name] for name in facts):
             raise JournalError(

@@ -8,7 +8,7 @@ from specaudit.guard.admission import Ticket
 from specaudit.guard.effects import EffectSpec
 from specaudit.guard.engine import Engine, State
 from specaudit.guard.errors import Debt, SpeculationInvariantError
-from specaudit.guard.handles import Agent, Branch, Work, yield_to
+from specaudit.guard.handles import Agent, Branch, Work, clean_up_after
 from specaudit.guard.steps import Steps, run, run_async
 from specaudit.guard.values import name_of
 
@@ -43,10 +43,10 @@ class SpeculationGuard(Agent):
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        run(yield_to(error, self._engine.close()))
+        run(clean_up_after(error, self._engine.close()))
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        await run_async(yield_to(error, self._engine.close()))
+        await run_async(clean_up_after(error, self._engine.close()))
 
     def register_effect(self, spec: EffectSpec) -> None:
         """Declare an effect. A compensable one needs an idempotent compensator."""
@@ -138,7 +138,12 @@ class SpeculationGuard(Agent):
     def _own(self, branch: Branch) -> Branch:
         if not isinstance(branch, Branch):
             given = type(branch).__name__
-            raise TypeError(f"expected a Branch, such as unit['A'] or *branches, not {given}")
+            hint = (
+                "unpack it with *"
+                if isinstance(branch, list)
+                else "take one from its unit: unit['A']"
+            )
+            raise TypeError(f"expected a Branch, not {given}; {hint}")
         if branch._engine is not self._engine:
             raise SpeculationInvariantError(f"{branch!r} belongs to another guard")
         return branch

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,6 @@ from typing import Any, Self
 from specaudit.errors import did_you_mean
 from specaudit.graph import model
 from specaudit.guard.admission import Ticket
-from specaudit.guard.courier import logger
 from specaudit.guard.decisions import Names, Seat, Wanted
 from specaudit.guard.engine import Engine
 from specaudit.guard.errors import (
@@ -26,6 +26,7 @@ from specaudit.guard.steps import Invoke, Steps, run, run_async
 from specaudit.guard.values import cost_of
 from specaudit.journal import events
 
+logger = logging.getLogger(__name__)
 Work = Callable[["Branch"], Any]
 Resource = str | os.PathLike[str]
 _MAX_THREADS = 256
@@ -197,10 +198,10 @@ class Unit:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        run(yield_to(error, self._leave(error)))
+        run(clean_up_after(error, self._leave(error)))
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        await run_async(yield_to(error, self._leave(error)))
+        await run_async(clean_up_after(error, self._leave(error)))
 
     @property
     def winners(self) -> list[Branch]:
@@ -273,7 +274,7 @@ class Unit:
             yield from engine.settlement.pay([scope])  # the merge was interrupted
 
 
-def yield_to(error: BaseException | None, cleanup: Steps[None]) -> Steps[None]:
+def clean_up_after(error: BaseException | None, cleanup: Steps[None]) -> Steps[None]:
     """Clean up after a block. What is owed outranks its error, but not Ctrl-C or a cancellation."""
     try:
         yield from cleanup

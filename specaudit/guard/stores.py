@@ -78,7 +78,9 @@ class MappingStore(Store):
         return "" if folder == "" else name_of(folder, "a prefix")
 
     def names(self, prefix: str) -> Iterator[str]:
-        return (n for n in list(self._mapping) if isinstance(n, str) and n.startswith(prefix))
+        return (
+            n for n in list(self._mapping.keys()) if isinstance(n, str) and n.startswith(prefix)
+        )
 
     def get(self, name: str) -> Stored:
         if name not in self._mapping:  # asked first, or a defaultdict would make one up
@@ -121,6 +123,8 @@ class DirectoryStore(Store):
     """Files under one folder, each replaced in one step."""
 
     def __init__(self, root: Path, journal: Path, vault: Vault, *, sync: bool) -> None:
+        if root.is_file():
+            raise NotADirectoryError(errno.ENOTDIR, "state must be a directory", str(root))
         root.mkdir(parents=True, exist_ok=True)
         self.root = root.resolve()
         self._vault = vault
