@@ -94,6 +94,17 @@ def test_a_torn_last_line_is_dropped(stopped, open_guard, tear):
     assert found(stopped) == []
 
 
+def test_a_finished_journal_that_was_cut_is_not_trusted_to_be_finished(stopped, open_guard, world):
+    with open_guard() as guard:
+        guard.recover()
+    stopped.write_bytes(stopped.read_bytes()[:-20])
+    guard = open_guard()
+    with pytest.raises(OwedError, match=r"settle email \(notice\)"):
+        guard.recover()
+    guard.resolve(*guard.owed(), happened=True)
+    assert (world.counts(), found(stopped)) == ({"email": 1}, [])
+
+
 def test_damage_further_up_is_refused(stopped, open_guard):
     stopped.write_bytes(stopped.read_bytes().replace(b'"defer"', b'"defe\0"'))
     with pytest.raises(JournalError, match="damaged"):
