@@ -60,7 +60,8 @@ def test_a_result_means_its_own_branchs_latest_line_of_either_type(lines, settle
 def test_steps_keep_what_their_lines_said():
     events = journal(
         f"""register find pure; {MAIL} fork u A checkpoint=K0; A note text={"x" * 300}
-        A defer find i; defer mail i unit=u; A effect mail i id=e outcome=unknown; A result e ok receipt=r"""
+        A defer find i; defer mail i unit=u
+        A effect mail i id=e outcome=unknown; A result e ok receipt=r"""
     )
     fork, note, pure, deferral, attempt, result = specaudit.audit(events).audited[0].graph.steps
     [branch] = fork.branches

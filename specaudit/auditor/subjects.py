@@ -27,7 +27,7 @@ from specaudit.graph.model import (
     Undo,
     Write,
 )
-from specaudit.graph.sightings import all_sightings, while_unsettled
+from specaudit.graph.sightings import listed_writes, while_unsettled
 from specaudit.journal import events
 from specaudit.journal.history import History
 from specaudit.rules.phrases import clip
@@ -297,7 +297,11 @@ def _listed(graph: Graph, own: Collection[Step]) -> Iterator[Step]:
     """The same through listings, for writes that were in doubt or lost when they were listed."""
     reached: dict[int, int] = {}  # how far into each folder's listings
     own_indexes: dict[int, list[int]] = {}
-    sightings = sorted(all_sightings(graph, while_unsettled), key=lambda s: s.low) if own else []
+    sightings = (
+        sorted(listed_writes(graph, while_unsettled, by_losers_too=True), key=lambda s: s.low)
+        if own
+        else []
+    )
     for write, readers, low, high in sightings:
         folder = id(readers)
         if folder not in own_indexes:

@@ -1,15 +1,24 @@
-"""Whose writes each listing saw, whatever became of the branch that made the listing."""
+"""Whose writes each listing saw."""
 
+from bisect import bisect_left
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from specaudit.graph.model import Graph, Listing, Write, position_of
-from specaudit.graph.state import Sighting, listed_writes
+from specaudit.graph.folders import Folders
+from specaudit.graph.model import NEVER, Change, Graph, Listing, Read, Resource, Write, position_of
 
 Spans = Callable[[Write, int, int], list[tuple[int, int]]]
+
+
+class Sighting(NamedTuple):
+    """`readers[low:high]` saw this write."""
+
+    write: Write
+    readers: Sequence[Read | Listing]
+    low: int
+    high: int
 
 
 def whenever_held(write: Write, start: int, end: int) -> list[tuple[int, int]]:
@@ -21,15 +30,42 @@ def while_unsettled(write: Write, start: int, end: int) -> list[tuple[int, int]]
     return [(start, end if write.branch.lost else min(end, write.branch.settled_at))]
 
 
-def all_sightings(graph: Graph, spans: Spans) -> Iterator[Sighting]:
-    """As `listed_writes`, but with the listings of lost branches too."""
-    real = dict(zip(map(position_of, graph.listings), graph.listings, strict=True))
-    as_if_kept = [replace(listing, branch=graph.trunk) for listing in graph.listings]
-    folders: dict[int, list[Listing]] = {}
-    for write, readers, low, high in listed_writes(replace(graph, listings=as_if_kept), spans):
-        if id(readers) not in folders:
-            folders[id(readers)] = [real[reader.position] for reader in readers]
-        yield Sighting(write, folders[id(readers)], low, high)
+def listed_writes(graph: Graph, spans: Spans, *, by_losers_too: bool = False) -> Iterator[Sighting]:
+    """The writes that kept branches' listings saw.
+
+    `spans` takes a write and the stretch of lines over which its resource held it, and gives the
+    parts of that stretch that matter. Listings come as ranges, since every one may see every write.
+    """
+    if not graph.listings:
+        return
+    folders: Folders[Listing] = Folders()
+    for listing in graph.listings:
+        if by_losers_too or not listing.branch.lost:
+            folders.at(listing.name).items.append(listing)
+    for resource in graph.resources.values():
+        listed = [folder.items for folder in folders.above(resource.name) if folder.items]
+        for holding in _holdings(resource) if listed else ():
+            for start, end in spans(*holding):
+                for listings in listed:
+                    low = bisect_left(listings, start, key=position_of)
+                    if low < len(listings) and listings[low].position < end:
+                        high = bisect_left(listings, end, low, key=position_of)
+                        yield Sighting(holding[0], listings, low, high)
+
+
+def _holdings(resource: Resource) -> Iterator[tuple[Write, int, int]]:
+    """Each write that the resource held, from which line and until which."""
+    held: Write | None = None
+    since = 0
+    events: list[Write | Change] = [*resource.writes, *(resource.changes or ())]
+    for item in sorted(events, key=position_of):
+        now = item if isinstance(item, Write) else item.held
+        if now is not held:
+            if held is not None:
+                yield held, since, item.position
+            held, since = now, item.position
+    if held is not None:
+        yield held, since, NEVER
 
 
 def listing_sources(
@@ -42,7 +78,7 @@ def listing_sources(
     All the pairs would be the square of a wide fork: take what you need, before the next listing.
     """
     by_folder: dict[int, list[Sighting]] = defaultdict(list)
-    for sighting in all_sightings(graph, spans):
+    for sighting in listed_writes(graph, spans, by_losers_too=True):
         by_folder[id(sighting.readers)].append(sighting)
     for sightings in by_folder.values():
         arrivals: dict[int, list[Write]] = defaultdict(list)

@@ -2,11 +2,11 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from specaudit.graph.folders import Folders
+from specaudit.graph.lineage import Ancestry
 from specaudit.graph.model import (
     NEVER,
     Change,
@@ -18,21 +18,13 @@ from specaudit.graph.model import (
     position_of,
     same,
 )
+from specaudit.graph.sightings import Sighting, listed_writes
 
 
 class AbortedRead(NamedTuple):
     read: Read | Listing
     source: Write
     others: int = 0  # further lost writes that a listing saw
-
-
-class Sighting(NamedTuple):
-    """`readers[low:high]` saw this write."""
-
-    write: Write
-    readers: Sequence[Read | Listing]
-    low: int
-    high: int
 
 
 class RightfulState:
@@ -154,41 +146,21 @@ def _one_per_listing(sightings: list[Sighting]) -> Iterator[AbortedRead]:
             yield AbortedRead(listing, current[0][2], len(current) - 1)
 
 
-def listed_writes(
-    graph: Graph, spans: Callable[[Write, int, int], list[tuple[int, int]]]
-) -> Iterator[Sighting]:
-    """The writes that kept branches' listings saw.
-
-    `spans` takes a write and the stretch of lines over which its resource held it, and gives the
-    parts of that stretch that matter. Listings come as ranges, since every one may see every write.
-    """
-    if not graph.listings:
-        return
-    folders: Folders[Listing] = Folders()
-    for listing in graph.listings:
-        if not listing.branch.lost:
-            folders.at(listing.name).items.append(listing)
-    for resource in graph.resources.values():
-        listed = [folder.items for folder in folders.above(resource.name) if folder.items]
-        for holding in _holdings(resource) if listed else ():
-            for start, end in spans(*holding):
-                for listings in listed:
-                    low = bisect_left(listings, start, key=position_of)
-                    if low < len(listings) and listings[low].position < end:
-                        high = bisect_left(listings, end, low, key=position_of)
-                        yield Sighting(holding[0], listings, low, high)
+def is_stale(base: Read, earlier: Write, ancestry: Ancestry) -> bool:
+    """Whether a branch's last look at a resource missed another's write to it."""
+    return (
+        (base.position < earlier.position or _saw_past(base, earlier))
+        and not same(base.version, earlier.version)
+        and not ancestry.descends(earlier.branch, base.branch)
+    )
 
 
-def _holdings(resource: Resource) -> Iterator[tuple[Write, int, int]]:
-    """Each write that the resource held, from which line and until which."""
-    held: Write | None = None
-    since = 0
-    events: list[Write | Change] = [*resource.writes, *(resource.changes or ())]
-    for item in sorted(events, key=position_of):
-        now = item if isinstance(item, Write) else item.held
-        if now is not held:
-            if held is not None:
-                yield held, since, item.position
-            held, since = now, item.position
-    if held is not None:
-        yield held, since, NEVER
+def _saw_past(read: Read, write: Write) -> bool:
+    """Whether a later read, from a snapshot or a cache, saw what the write had replaced."""
+    resource = write.resource
+    held = resource.held_before(read.position)
+    if held is None or held.position < write.position:
+        return False  # the write was wiped, which is lost-write's to report
+    if read.source is None:
+        return same(read.version, resource.initial)
+    return read.source.position < write.position

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from specaudit.graph.model import Branch, Fork, Graph, Listing, Merge, Read, Write
-from specaudit.graph.state import Sighting, listed_writes
+from specaudit.graph.sightings import Sighting, listed_writes
 from specaudit.journal.events import Time, elapsed
 
 

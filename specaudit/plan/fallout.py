@@ -8,7 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 from specaudit.graph.model import Branch, Graph, Listing, Read, Write, position_of
-from specaudit.graph.sightings import all_sightings, whenever_held
+from specaudit.graph.sightings import listed_writes, whenever_held
 from specaudit.graph.state import Sighting
 from specaudit.graph.taint import Tainted
 
@@ -35,7 +35,7 @@ class Fallout:
             if read.source is not None and read.source.branch is not read.branch:
                 self._reads_of[read.source.branch].append(read)
         self._sightings_of: dict[Branch, list[Sighting]] = defaultdict(list)
-        for sighting in all_sightings(graph, whenever_held):
+        for sighting in listed_writes(graph, whenever_held, by_losers_too=True):
             self._sightings_of[sighting.write.branch].append(sighting)
         self._kept_listings = _by_folder(x for x in graph.listings if not x.branch.lost)
 

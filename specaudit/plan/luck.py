@@ -24,10 +24,9 @@ from specaudit.graph.model import (
     same,
 )
 from specaudit.graph.sightings import listing_sources, while_unsettled
-from specaudit.graph.state import RightfulState
+from specaudit.graph.state import RightfulState, is_stale
 from specaudit.plan.contests import MOST_NAMED, Contest, Contests, Winners
 from specaudit.rules import RULES, Flaw, Rule
-from specaudit.rules.divergence import _is_stale
 from specaudit.rules.phrases import clip, what, who
 
 Related = list[tuple[Step | None, str]]
@@ -277,7 +276,7 @@ def _lost_updates(graph: Graph, contests: Contests) -> Iterator[Flaw]:
         for base, earlier, later in _overwrites_by_losers(resource):
             sides = contests.ancestry.sides(later.branch, earlier.branch)
             rivals = sides is not None and contests.are_rivals(*sides)
-            if rivals or not _is_stale(base, earlier, contests.ancestry):
+            if rivals or not is_stale(base, earlier, contests.ancestry):
                 continue
             if winners := contests.to_keep(later):
                 victim = who(earlier.branch, later.branch)

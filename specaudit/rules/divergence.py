@@ -17,7 +17,7 @@ from specaudit.graph.model import (
     position_of,
     same,
 )
-from specaudit.graph.state import AbortedRead, aborted_reads, leaked_writes, lost_writes
+from specaudit.graph.state import AbortedRead, aborted_reads, is_stale, leaked_writes, lost_writes
 from specaudit.graph.taint import Taint, work_done
 from specaudit.journal.events import elapsed
 from specaudit.rules.phrases import clip, fall_of, fell, who
@@ -194,7 +194,7 @@ def lost_update(graph: Graph) -> Iterator[Flaw]:
         if len(resource.writes) == 1:
             continue
         for earlier, later, between, base in _overwrites(resource):
-            stale = base is not None and _is_stale(base, earlier, ancestry)
+            stale = base is not None and is_stale(base, earlier, ancestry)
             if stale or _raced(earlier, later, between, ancestry):
                 yield _lost_update(earlier, later, base if stale else None)
 
@@ -250,25 +250,6 @@ def _overwrites(resource: Resource) -> Iterator[tuple[Write, Write, list[Read], 
             if not same(earlier.version, later.version):
                 yield earlier, later, reads[start:end], last_read.get(later.branch)
         earlier = later
-
-
-def _is_stale(base: Read, earlier: Write, ancestry: Ancestry) -> bool:
-    return (
-        (base.position < earlier.position or _saw_past(base, earlier))
-        and not same(base.version, earlier.version)
-        and not ancestry.descends(earlier.branch, base.branch)
-    )
-
-
-def _saw_past(read: Read, write: Write) -> bool:
-    """Whether a later read, from a snapshot or a cache, saw what the write had replaced."""
-    resource = write.resource
-    held = resource.held_before(read.position)
-    if held is None or held.position < write.position:
-        return False  # the write was wiped, which is lost-write's to report
-    if read.source is None:
-        return same(read.version, resource.initial)
-    return read.source.position < write.position
 
 
 def _raced(earlier: Write, later: Write, between: list[Read], ancestry: Ancestry) -> bool:
