@@ -11,7 +11,7 @@ from specaudit.adapters.templates import Unreadable, UnresolvedError, look_up, p
 from specaudit.config import EffectPolicy, Policy
 from specaudit.journal.events import EffectClass, Outcome
 from specaudit.recorder.facts import How
-from specaudit.recorder.values import digest, text
+from specaudit.recorder.values import digest, is_secret, text
 
 Args = dict[str, Any] | Unreadable
 
@@ -62,8 +62,9 @@ class Tool:
         names = self.entry.params
         if names is None and len(args) == len(self._mentioned) == 1:
             names = list(self._mentioned)
-        by_position = {str(position): name for position, name in enumerate(names or ())}
-        return {by_position.get(position, position): value for position, value in args.items()}
+        named = {str(position): name for position, name in enumerate(names or ())}
+        args = {named.get(position, position): value for position, value in args.items()}
+        return {name: digest(value) if is_secret(name) else value for name, value in args.items()}
 
     def essence(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that say what is to be done."""
