@@ -8,8 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 from specaudit.graph.model import Branch, Graph, Listing, Read, Write, position_of
-from specaudit.graph.sightings import listed_writes, whenever_held
-from specaudit.graph.state import Sighting
+from specaudit.graph.sightings import Sighting, listed_writes, whenever_held
 from specaudit.graph.taint import Tainted
 
 
