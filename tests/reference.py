@@ -427,7 +427,7 @@ def orphaned_effect(h):
 
 
 def dropped_effect(h):
-    sent = [a.goal for a in h.attempts if a.ok]
+    sent = [a.goal for a in h.attempts if a.ok and (a.kept or a.app.stands)]
     return [d.n for d in h.defers if d.actor.survivor and d.goal not in sent]
 
 

@@ -37,6 +37,7 @@ JOURNALS = [
     "register tag idempotent keyless=true; effect tag i args=1; effect tag i args=2",
     "register mail idempotent key_ttl=5; effect mail i key=k receipt=1 ts=0;"
     "effect mail i key=k receipt=2 ts=6",
+    f"{HELD}; A defer hold i; merge u A; B compensate e",
     f"{HELD} outcome=failed; merge u A; B compensate e",
     f"{HELD} outcome=unknown; merge u A",
     f"{HELD}; merge u A; B compensate e outcome=unknown",

@@ -11,6 +11,7 @@ from specaudit.auditor.repairs import LISTS, Planner, Repairs
 from specaudit.auditor.sources import Source
 from specaudit.errors import UsageError
 from specaudit.graph.model import NEVER, Branch
+from specaudit.journal.events import GUARD_SOURCE
 from specaudit.journal.history import History
 from specaudit.plan.compare import Price, compare
 from specaudit.plan.what_if import Choice, Rehearsal
@@ -19,6 +20,9 @@ from specaudit.rules.phrases import clip
 # Candidates that were pruned early each have a moment of their own, and each moment costs a pass
 # over the history. The table spends this many events on them, beyond its first pass.
 _TABLE_EFFORT = 300_000
+_LEAVE_IT_TO_THE_GUARD = (
+    "a guard keeps this journal: have its recover() do this, or tell its resolve() what you did"
+)
 
 
 class Supposition(NamedTuple):
@@ -53,6 +57,9 @@ def plan_as_logged(inquiry: Inquiry, *, show_args: bool) -> Owed:
     def owed_by(source: Source, history: History) -> Owed:
         graph = inquiry.read(source, history).graph
         repairs = Planner(graph, history.locate, show_args=show_args).repairs()
+        if GUARD_SOURCE in graph.sources:
+            for repair in chain.from_iterable(repairs.values()):
+                repair.log, repair.caution = [], _LEAVE_IT_TO_THE_GUARD
         return Owed(repairs, [], list(graph.blind_spots))
 
     return _joined(inquiry.ask(owed_by))

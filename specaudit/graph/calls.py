@@ -1,5 +1,6 @@
 """Calls to the outside as the journal goes by: attempts, deferrals, undos and their results."""
 
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 from specaudit.errors import BadLineError
@@ -7,8 +8,6 @@ from specaudit.graph.declarations import Catalogue
 from specaudit.graph.intents import Intents
 from specaudit.graph.model import NEVER, Attempt, Branch, Deferral, Graph, Intent, Result, Undo
 from specaudit.journal import events
-
-_NO_INTENT = Intent(None, None, [])  # of pure calls
 
 Sent = TypeVar("Sent", Attempt, Undo)
 
@@ -29,7 +28,7 @@ class Calls:
         if line.args is None:
             _require_args(line, keyless=declaration.keyless and not declaration.pure)
         if declaration.pure:
-            args, intent = None, _NO_INTENT
+            args, intent = None, _pure_intent(line.intent)
         else:
             args = None if line.args is None else declaration.canonical(line.args)
             intent = self._intents.of(line, actor, declaration, args)
@@ -47,7 +46,6 @@ class Calls:
             actor,
             actor.unit if line.unit is None else self._graph.units[line.unit],
             declaration,
-            line.intent if declaration.pure else intent.label,
             args,
             intent,
             actor.in_doubt(),
@@ -73,10 +71,10 @@ class Calls:
         declaration = self._catalogue[line.effect]
         unit = actor.unit if line.unit is None else self._graph.units[line.unit]
         if declaration.pure:
-            return Deferral(position, actor, unit, declaration, line.intent, None, _NO_INTENT)
+            return Deferral(position, actor, unit, declaration, None, _pure_intent(line.intent))
         args = None if line.args is None else declaration.canonical(line.args)
         intent = self._intents.of(line, actor, declaration, args)
-        deferral = Deferral(position, actor, unit, declaration, intent.label, args, intent)
+        deferral = Deferral(position, actor, unit, declaration, args, intent)
         self._graph.deferrals.append(deferral)
         intent.calls.append(deferral)
         return deferral
@@ -114,12 +112,18 @@ class Calls:
         if isinstance(sent, Attempt):
             if line.outcome == "ok" and sent.ok_at == NEVER:
                 sent.ok_at = position
-            if sent.label is None:
+            if sent.intent.label is None:
                 self._intents.count_ok(sent, (line.outcome == "ok") - (sent.outcome == "ok"))
         sent.outcome = line.outcome
         if line.receipt:
             sent.receipt = line.receipt
         return Result(position, actor, sent, line.outcome, line.receipt)
+
+
+@lru_cache(maxsize=256)
+def _pure_intent(label: str | None) -> Intent:
+    """A pure call's intent holds its label and nothing else."""
+    return Intent(None, label, [])
 
 
 def _require_args(line: events.Effect, *, keyless: bool) -> None:

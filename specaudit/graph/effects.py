@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from specaudit.graph.declarations import Declaration
-from specaudit.graph.model import Application, Attempt, Deferral, Graph, Intent, Undo
+from specaudit.graph.model import Application, Attempt, Call, Deferral, Graph, Intent, Undo
 from specaudit.journal.events import EffectClass
 
 
@@ -82,15 +82,22 @@ def _has_stand_in(application: Application) -> bool:
 
 
 def unsent(graph: Graph) -> Iterator[Deferral]:
-    """What survivors deferred, where no attempt of its intent ended ok."""
+    """What survivors deferred, where no attempt of its intent ended ok to any purpose."""
     sent: dict[Intent, bool] = {}
     for deferral in graph.deferrals:
         if deferral.branch.survivor:
             intent = deferral.intent
             if intent not in sent:
-                sent[intent] = "ok" in [c.outcome for c in intent.calls if isinstance(c, Attempt)]
+                sent[intent] = any(map(_delivered, intent.calls))
             if not sent[intent]:
                 yield deferral
+
+
+def _delivered(call: Call) -> bool:
+    if not isinstance(call, Attempt) or call.outcome != "ok":
+        return False
+    # A loser's call that was cleaned up after it leaves the winner with nothing.
+    return not (call.branch.lost and call.application and call.application.undone_by)
 
 
 def flushed_for_losers(graph: Graph) -> Iterator[tuple[Application, Deferral]]:

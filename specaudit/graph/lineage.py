@@ -77,7 +77,7 @@ class Lineage:
     def merge(self, position: int, line: events.Merge) -> Merge:
         parent = self.actor(line.unit, None)
         unit = self._units[line.unit]
-        winners = [self.actor(line.unit, name) for name in line.winners]
+        winners = tuple([self.actor(line.unit, name) for name in line.winners])
         merge = Merge(position, parent, unit, winners)
         for branch in winners:
             if branch.won is None and branch.loss is None:
@@ -97,7 +97,7 @@ class Lineage:
             parent = self.actor(line.parent_unit, line.parent)
         except BadLineError as error:
             raise BadLineError(f"parent: {error}".replace("its unit", "its parent_unit")) from None
-        if unit is not None and parent is not unit.parent and not _is_lost_now(unit.parent):
+        if unit is not None and parent is not unit.parent and not is_lost_now(unit.parent):
             owner = repr(unit.parent.name) if unit.parent.unit else "the trunk"
             raise BadLineError(
                 f"the unit {unit.name!r} belongs to {owner}, which is not lost; "
@@ -123,7 +123,8 @@ class Lineage:
         return f"no earlier fork made a branch {branch!r}{where}{hint}"
 
 
-def _is_lost_now(branch: Branch | None) -> bool:
+def is_lost_now(branch: Branch | None) -> bool:
+    """As `Branch.lost`, but with no closing of the graph."""
     while branch is not None and branch.loss is None:
         branch = branch.parent
     return branch is not None

@@ -38,12 +38,14 @@ class Margins:
 
     def pack(self) -> None:
         positions = list(self.recent)
+        start = positions[0]
+        offsets = [position - start for position in positions]  # a byte each, not five
         margins = list(map(_margin_of, self.recent.values()))
         try:
-            page = _pack((positions, margins))
+            page = _pack((offsets, margins))
         except OverflowError:  # a time whose zone puts it before the year 1, or after 9999
-            page = _pack((positions, [(ts and seconds(ts), *rest) for ts, *rest in margins]))
-        self._starts.append(positions[0])
+            page = _pack((offsets, [(ts and seconds(ts), *rest) for ts, *rest in margins]))
+        self._starts.append(start)
         self._pages.append(page)
         self.recent.clear()
 
@@ -53,6 +55,9 @@ class Margins:
         if position not in self._unpacked:
             if len(self._unpacked) > 64 * PAGE_LINES:
                 self._unpacked.clear()
-            page = self._pages[bisect_right(self._starts, position) - 1]
-            self._unpacked.update(zip(*_unpack_page(page), strict=True))
+            index = bisect_right(self._starts, position) - 1
+            offsets, margins = _unpack_page(self._pages[index])
+            self._unpacked.update(
+                zip(map(self._starts[index].__add__, offsets), margins, strict=True)
+            )
         return _unpack_line(self._unpacked[position])

@@ -115,7 +115,7 @@ class Fork(Step):
 
 class Merge(Step):
     unit: Unit
-    winners: list[Branch]
+    winners: tuple[Branch, ...]
 
 
 class Rollback(Step):
@@ -131,9 +131,13 @@ class Call(Step):
 
     unit: Unit | None  # that the line names, else its branch's
     declaration: Declaration
-    label: str | None  # the line's `intent` field
     args: bytes | None  # canonical JSON
     intent: Intent
+
+    @property
+    def label(self) -> str | None:
+        """The line's `intent` field."""
+        return self.intent.label
 
 
 class Deferral(Call):

@@ -17,6 +17,7 @@ from specaudit.graph.model import (
 )
 from specaudit.journal import events
 
+_NOTHING: dict[str, str | None] = {}  # what most rollbacks restore; never changed
 _SHORT = 8  # writes that are quicker to scan than to index
 
 
@@ -71,7 +72,7 @@ class Store:
         return read
 
     def roll_back(self, position: int, line: events.Rollback, branch: Branch) -> Rollback:
-        rollback = Rollback(position, branch, line.restored)
+        rollback = Rollback(position, branch, _NOTHING if line.restored == {} else line.restored)
         if line.restored:
             self._restore_listed(rollback, line.restored)
         elif line.restored is None and branch.to_undo is not None:

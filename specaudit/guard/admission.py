@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from specaudit.graph.declarations import Declaration
+from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Branch
 from specaudit.guard.books import Books
 from specaudit.guard.courier import Courier, MissError, Order, require_same_args
@@ -15,7 +16,7 @@ from specaudit.guard.errors import (
     SpeculationInvariantError,
 )
 from specaudit.guard.ledger import Answer, Slot
-from specaudit.guard.lineage import ancestry, is_lost, outermost, require_alive, signature
+from specaudit.guard.lineage import ancestry, outermost, require_alive, signature
 from specaudit.guard.scope import Scope, scope_of_trunk_call
 from specaudit.guard.settlement import Settlement, debt_for, debt_to_send, explain
 from specaudit.guard.state import Actor
@@ -47,7 +48,7 @@ class Ticket:
             return self._result
         call, name = f"{order.slot.effect} ({order.slot.intent})", who(order.branch)
         if (answer := self._find_answer(order)) is None:
-            if is_lost(order.branch):
+            if is_lost_now(order.branch):
                 raise SpeculationInvariantError(f"{call} has no result: {name} lost with it queued")
             raise SpeculationInvariantError(
                 f"{call} has no result yet: it is queued until {name} has won. A branch cannot "
@@ -63,7 +64,7 @@ class Ticket:
         return self._result
 
     def _find_answer(self, order: Order) -> Answer | None:
-        if self._answer is None and not is_lost(order.branch) and not order.branch.in_doubt():
+        if self._answer is None and not is_lost_now(order.branch) and not order.branch.in_doubt():
             dispatch = order.scope.ledger.standing(order.slot)
             if dispatch and not dispatch.undos and dispatch.opening.args == order.args:
                 self._answer = dispatch.answers.get(order.slot.intent)

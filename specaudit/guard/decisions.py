@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar, cast
 
+from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Branch, Call, Fork
 from specaudit.guard.books import Books
 from specaudit.guard.courier import require_same_args
@@ -14,7 +15,7 @@ from specaudit.guard.errors import (
     SpeculationInvariantError,
     SpeculativeDivergenceError,
 )
-from specaudit.guard.lineage import is_lost, outermost, require_alive, unit_name
+from specaudit.guard.lineage import outermost, require_alive, unit_name
 from specaudit.guard.scope import NESTING, TRUNK, Contest, Scope
 from specaudit.guard.settlement import Settlement
 from specaudit.guard.state import Actor, SharedState
@@ -110,7 +111,7 @@ class Decisions:
         scope, contest = seat
 
         def discard() -> None:
-            if is_lost(branch):
+            if is_lost_now(branch):
                 return
             if branch.won is not None:
                 raise SpeculationInvariantError(
@@ -196,7 +197,7 @@ class Decisions:
             raise
 
     def _discard_unfinished(self, scope: Scope, branch: Branch) -> None:
-        if not is_lost(branch):
+        if not is_lost_now(branch):
             self._state.roll_back(scope, branch)
 
     def _obstacles(self, seat: Seat, winners: dict[str, Branch]) -> dict[str, Cause]:
@@ -277,7 +278,7 @@ def _require_one_request_each(scope: Scope, winners: set[Branch]) -> None:
     """What the winners have queued must agree, with each other and with all that will stand."""
 
     def will_win(branch: Branch) -> bool:
-        return not is_lost(branch) and outermost(branch) in winners
+        return not is_lost_now(branch) and outermost(branch) in winners
 
     for slot, queue in scope.ledger.queued.items():
         calls: list[Call] = [deferral for holder, deferral in queue.items() if will_win(holder)]

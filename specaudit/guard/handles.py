@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from specaudit.errors import did_you_mean
 from specaudit.graph import model
+from specaudit.graph.lineage import is_lost_now
 from specaudit.guard.admission import Ticket
 from specaudit.guard.decisions import Names, Seat, Wanted
 from specaudit.guard.engine import Engine
@@ -20,7 +21,6 @@ from specaudit.guard.errors import (
     SpeculationError,
     SpeculationInvariantError,
 )
-from specaudit.guard.lineage import is_lost
 from specaudit.guard.state import DELETE, Actor
 from specaudit.guard.steps import Invoke, Steps, run, run_async
 from specaudit.guard.values import cost_of
@@ -124,7 +124,7 @@ class Branch(Agent):
 
     @property
     def lost(self) -> bool:
-        return is_lost(self._node)
+        return is_lost_now(self._node)
 
     @property
     def won(self) -> bool:

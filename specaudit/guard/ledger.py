@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from specaudit.graph.declarations import Declaration
+from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Attempt, Branch, Call, Deferral, Undo
 from specaudit.guard.effects import FORGOTTEN
-from specaudit.guard.lineage import is_lost
 from specaudit.guard.values import key_of
 
 
@@ -54,7 +54,7 @@ class Dispatch:
 
     @property
     def unwanted(self) -> bool:
-        return self.stands and all(is_lost(each.branch) for each in self.attempts.values())
+        return self.stands and all(is_lost_now(each.branch) for each in self.attempts.values())
 
     @property
     def undo_key(self) -> str:
@@ -101,7 +101,7 @@ class Ledger:
     def kept_deferrals(self, slot: Slot, among: Iterable[Branch] | None = None) -> list[Deferral]:
         queue = self.queued.get(slot, {})
         holders = queue if among is None or not queue else among
-        return [queue[holder] for holder in holders if holder in queue and not is_lost(holder)]
+        return [queue[holder] for holder in holders if holder in queue and not is_lost_now(holder)]
 
     def add_deferral(self, deferral: Deferral) -> None:
         self.queued.setdefault(self.slot_of(deferral), {})[deferral.branch] = deferral

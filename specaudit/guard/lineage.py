@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Branch
 from specaudit.guard.errors import BranchLostError
 from specaudit.rules.phrases import who
@@ -13,12 +14,6 @@ def ancestry(branch: Branch) -> Iterator[Branch]:
     while branch.parent is not None:
         yield branch
         branch = branch.parent
-
-
-def is_lost(branch: Branch | None) -> bool:
-    while branch is not None and branch.loss is None:
-        branch = branch.parent
-    return branch is not None
 
 
 def anchor(branch: Branch) -> Branch:
@@ -43,7 +38,7 @@ def signature(branch: Branch) -> dict[str, Any]:
 
 
 def require_alive(branch: Branch) -> None:
-    if is_lost(branch):
+    if is_lost_now(branch):
         fate = "has lost" if branch.loss else "was lost with the branch that forked it"
         raise BranchLostError(
             f"{who(branch)} of {unit_name(branch)} {fate}, and can do nothing more"

@@ -10,14 +10,13 @@ import msgspec
 
 from specaudit.guard.errors import JournalError
 from specaudit.journal.decoding import decode_plain
-from specaudit.journal.events import FORMAT_VERSION, Event, Header, Note, Read
+from specaudit.journal.events import FORMAT_VERSION, GUARD_SOURCE, Event, Header, Note, Read
 from specaudit.journal.writer import JournalWriter
 
-_SOURCE = "specaudit guard"
 _BLIND_SPOTS = ["calls, reads and writes that did not go through the guard"]
 _BLOCK = 1 << 16
 _encode = msgspec.json.Encoder().encode
-_OPENING = _encode(Header(version=FORMAT_VERSION, source=_SOURCE))[:-1]
+_OPENING = _encode(Header(version=FORMAT_VERSION, source=GUARD_SOURCE))[:-1]
 
 
 class _SoleWriter(JournalWriter):

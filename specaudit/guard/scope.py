@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from specaudit.graph import GraphBuilder
+from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Attempt, Branch, Call, Deferral, Fork, Result, Step, Undo
 from specaudit.guard.ledger import Ledger, Slot
-from specaudit.guard.lineage import ancestry, anchor, is_lost, unit_name
+from specaudit.guard.lineage import ancestry, anchor, unit_name
 from specaudit.guard.registry import NO_POLICY, Registry
 from specaudit.journal import events
 
@@ -45,7 +46,7 @@ class Contest:
 
     @property
     def open(self) -> bool:
-        return self.winners is None and not is_lost(self.parent)
+        return self.winners is None and not is_lost_now(self.parent)
 
 
 @dataclass(eq=False, slots=True)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta, Struct, field
 
 FORMAT_VERSION = 1
+GUARD_SOURCE = "specaudit guard"  # in the header of a journal that only its guard may add to
 
 Name = str  # a number stands for its digits; the decoder spells it out before these types see it
 Seconds = Annotated[float, Meta(ge=0)]

@@ -213,8 +213,8 @@ def orphaned_effect(graph: Graph) -> Iterator[Flaw]:
 def dropped_effect(graph: Graph) -> Iterator[Flaw]:
     """A survivor queued an effect that was never sent.
 
-    No attempt of the deferred intent ended `ok`, so something that the winner decided on did not
-    happen.
+    No attempt of the deferred intent ended `ok`, or only a loser's that was undone, so something
+    that the winner decided on did not happen.
 
     Flush the winners' queue after the merge, retry until each call ends `ok`, and keep the queue
     where a crash cannot lose it.
@@ -233,14 +233,18 @@ def dropped_effect(graph: Graph) -> Iterator[Flaw]:
     """
     for deferral in unsent(graph):
         applications = deferral.intent.applications
-        tried = applications[-1].first if applications else deferral.intent.calls[-1]
-        if applications:
-            fate, role = "it may never have been sent", "tried, with no known outcome"
-        else:
+        last = applications[-1] if applications else None
+        tried = deferral.intent.calls[-1] if last is None else last.first
+        certain = last is None or last.confirmed
+        if last is None:
             fate, role = "it was never sent", "tried, and failed"
+        elif last.confirmed:
+            fate, role = "only a loser sent it, and that was undone", "sent by a loser"
+        else:
+            fate, role = "it may never have been sent", "tried, with no known outcome"
         yield Flaw(
             step=deferral,
-            certain=not applications,
+            certain=certain,
             message=f"{who(deferral.branch)} queued {what(deferral)} and did not lose, but {fate}",
             role="queued here",
             related=[
