@@ -125,3 +125,52 @@ def test_lost_updates_of_one_resource_share_a_cause_and_tell_namesakes_apart():
 def test_an_unknown_name_is_explained(text, message):
     [error] = specaudit.audit(journal(text)).errors
     assert error.message == f"no earlier fork made {message}"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (  # a stated scope is lent, though there is no fork
+            f"{MAIL} effect mail i key=a scope=s; effect mail i key=b",
+            ["unstable-key", "duplicate-effect"],
+        ),
+        (  # equal args mean one intent only for one effect
+            "register a irreversible once_per=history; register b irreversible once_per=history;"
+            "effect a args=1; effect b args=1",
+            [],
+        ),
+        (  # a null outcome is ok
+            f"{HOLD} fork u A; A effect hold i key=k id=e outcome=null; merge u;"
+            "compensate e outcome=null",
+            [],
+        ),
+        ("register find pure keyless=true; effect find i", []),
+        (  # a wiped write that a later rollback brings back
+            'fork u A,B,C; A write x 1; rollback B restored={"x":null}; C write x 2;'
+            'rollback C restored={"x":"1"}; C write x 3; merge u A',
+            ["leaked-write"],
+        ),
+        (  # the later side saw the earlier write's version, through a loser's equal write
+            "fork u A,B,L; A write x 1; L write x 1; B read x 1; rollback L; B write x 2; merge u A,B",
+            [],
+        ),
+    ],
+)
+def test_corner(text, expected):
+    assert rules(text) == expected
+
+
+@pytest.mark.parametrize("order", ["A B", "B A"])
+def test_an_undo_is_certain_harm_if_any_holder_is_a_survivor(order):
+    holds = ";".join(f"{name} effect hold i key=k scope=s" for name in order.split())
+    text = f"{HOLD} fork u A,L; fork v B; L effect hold i key=k scope=s id=e; {holds}; merge u A"
+    [finding] = specaudit.audit(journal(f"{text}; L compensate e"), select="undone-winner").findings
+    assert finding.certain
+    assert "that A still relies on" in finding.message
+
+
+def test_a_failed_call_hides_nothing_that_is_in_doubt_after_it():
+    [finding] = specaudit.audit(
+        journal("fork u A; A effect e i outcome=failed; A write x"), select="lifecycle"
+    ).findings
+    assert finding.message.endswith("in doubt: a write to x")

@@ -9,26 +9,26 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 
 from specaudit.config import EffectPolicy, Policy, SpeculationPolicy
 from tests.adapters.agents import World
-from tests.adapters.guides import follow
 from tests.adapters.patterns import replay_before_the_tools
 from tests.adapters.support import DATA
+from tests.guides import follow
 from tests.support import ROOT
 
 
 def test_the_langgraph_guide():
     with closing(sqlite3.connect("checkpoints.db", check_same_thread=False)) as database:
         replay_before_the_tools(World(), SqliteSaver(database))
-    assert follow("langgraph.md") == 6
+    assert follow("docs/langgraph.md") == 6
 
 
 def test_the_opentelemetry_guide():
     shutil.copy(DATA / "otlp" / "retry.jsonl", "spans.jsonl")
-    assert follow("opentelemetry.md") == 4
+    assert follow("docs/opentelemetry.md") == 4
 
 
 def test_the_policy_page():
     shutil.copy(DATA / "otlp" / "retry.jsonl", "spans.jsonl")
-    assert follow("policy.md") == 4
+    assert follow("docs/policy.md") == 4
     page = (ROOT / "docs" / "policy.md").read_text(encoding="utf-8")
     for example in re.findall(r"```toml\n(.*?)```", page, re.DOTALL):
         assert msgspec.convert(tomllib.loads(example), Policy) != Policy()

@@ -21,8 +21,8 @@ from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from tests.adapters import workflows
-from tests.adapters.guides import follow
 from tests.adapters.support import RateLimitedError, Service, audit, duplicates, errors, rules
+from tests.guides import follow
 from tests.support import program
 
 POLICY = """
@@ -286,4 +286,4 @@ def test_the_guide(address, monkeypatch):
         assert time.monotonic() < deadline
         time.sleep(0.1)
     monkeypatch.setenv("TEMPORAL_ADDRESS", address)
-    assert follow("temporal.md") == 4
+    assert follow("docs/temporal.md") == 4

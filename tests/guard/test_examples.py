@@ -1,28 +1,15 @@
-"""The guides' code and the examples, run as a reader would run them."""
+"""The examples, run as a reader would run them."""
 
-import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import ROOT, found, run
+from tests.support import ROOT, found
 
 
 def python(*args, **options):
     return subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
-
-
-@pytest.mark.parametrize("page", ["guard.md", "writer.md"])
-def test_every_block_of_a_guide_runs(page, tmp_path):
-    blocks = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert {language for language, _ in blocks} == {"python", "sh"}
-    program = "\n".join(code for language, code in blocks if language == "python")
-    ended = python("-W", "error", "-c", program, cwd=tmp_path)
-    assert (ended.returncode, ended.stderr) == (0, "")
-    for command in (code.split() for language, code in blocks if language == "sh"):
-        assert command[0] == "specaudit"
-        assert run(*command[1:], cwd=tmp_path).returncode == 0
 
 
 @pytest.mark.parametrize(
