@@ -151,7 +151,8 @@ def test_an_unknown_name_is_explained(text, message):
             ["leaked-write"],
         ),
         (  # the later side saw the earlier write's version, through a loser's equal write
-            "fork u A,B,L; A write x 1; L write x 1; B read x 1; rollback L; B write x 2; merge u A,B",
+            "fork u A,B,L; A write x 1; L write x 1; B read x 1; rollback L; B write x 2;"
+            "merge u A,B",
             [],
         ),
     ],

@@ -61,6 +61,10 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
         return self.primary.line
 
     @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
     def at(self) -> str | None:
         return self.primary.at
 
@@ -79,4 +83,4 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
         return fault_of(self).fingerprint
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.kind}[{self.rule}]: {self.message}"
+        return f"{self.place}: {self.kind}[{self.rule}]: {self.message}"

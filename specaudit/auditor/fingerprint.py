@@ -1,6 +1,5 @@
 """What makes two findings the same kind of fault, in one run or across recordings."""
 
-import hashlib
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -45,4 +44,6 @@ def fault_of(finding: "Finding", project: str | None = None) -> Fault:
 
 @lru_cache(maxsize=1 << 12)
 def digest(*parts: str) -> str:
+    import hashlib  # slow to load, and a clean audit never needs it
+
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:16]

@@ -1,5 +1,12 @@
 """Options in, exit status out."""
 
-from specaudit.cli.app import main
+import gc
+from typing import NoReturn
 
-__all__ = ["main"]
+
+def main() -> NoReturn:
+    # Loading modules makes no garbage, and looking for some is a tenth of a small audit's time.
+    gc.disable()
+    from specaudit.cli.app import run
+
+    run()

@@ -17,12 +17,11 @@ COMMANDS = ("check", "explain", "plan", "trace", "graph", "convert", "init", "re
 COULD_NOT_AUDIT = 2
 
 
-def main() -> NoReturn:
+def run() -> NoReturn:
+    # Loading every command to run one would slow each start.
+    named = [word for word in sys.argv[1:2] if word in COMMANDS]
     try:
-        # Loading every command to run one would slow each start.
-        build_app(*(sys.argv[1:2] if sys.argv[1:2] and sys.argv[1] in COMMANDS else COMMANDS))(
-            prog_name="specaudit"
-        )
+        build_app(*named or COMMANDS)(prog_name="specaudit")
     except SystemExit as exit:
         if not isinstance(exit.__context__, typer.Abort):  # typer's word for a stray EOFError
             raise
@@ -68,6 +67,8 @@ def _specaudit(
     Example:
       specaudit check run.jsonl
     """
+    gc.freeze()  # start-up is over, and what it made is here to stay
+    gc.enable()
 
 
 def _crash_report(error: Exception) -> str:

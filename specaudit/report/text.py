@@ -41,14 +41,14 @@ def block_text(block: Sequence[Finding], look: Look) -> Iterator[str]:
     lead = block[0]
     alike: dict[tuple[Kind, str, str], list[str]] = {}
     for finding in block:
-        place = str(finding.line) if finding.file == lead.file else f"{finding.file}:{finding.line}"
+        place = f"line {finding.line}" if finding.file == lead.file else finding.place
         alike.setdefault((finding.kind, finding.rule, finding.message), []).append(place)
     for (kind, rule, message), places in alike.items():
         if len(block) > 1:
-            message += f" ({'line' if len(places) == 1 else 'lines'} {series(places)})"
+            message += f" ({series(places)})"
         yield look.labelled(f"{kind}[{rule}]", message, STYLES[kind])
     unit = "" if lead.unit is None else f" (unit {clip(lead.unit)})"
-    yield f"  {look.paint('-->', 'blue')} {printable(f'{lead.file}:{lead.line}{unit}')}\n"
+    yield f"  {look.paint('-->', 'blue')} {printable(lead.place + unit)}\n"
     yield from _proof(block, look)
     for finding in {f.rederive: f for f in block if f.rederive}.values():
         sentence = rederive_sentence(finding.rederive, complete=finding.rederive_complete)
