@@ -2,6 +2,8 @@
 
 mutmut passes over decorated functions, which every rule is, so it runs on a copy in which each
 rule is registered by a plain call. Afterwards, `mutmut results` in FOLDER lists the survivors.
+A pattern after FOLDER takes a sample: `"*[159]"` is three mutants in ten. Left out are the export,
+whose tests are slow, and rule.py, which runs on import, before a mutant can be switched on.
 """
 
 import re
@@ -14,7 +16,15 @@ from tests.support import ROOT
 
 # The tests that audit in their own process, where a mutant can be switched on.
 TESTS = [
-    *("cases.py", "wording.py", "rederive.py", "graph.py", "api.py", "choosing_rules.py"),
+    *(
+        "cases.py",
+        "wording.py",
+        "rederive.py",
+        "graph.py",
+        "api.py",
+        "choosing_rules.py",
+        "fine_print.py",
+    ),
     *(
         "reference_corners.py",
         "reference.py::test_the_auditor_agrees_with_the_model_on_random_journals",
@@ -26,7 +36,7 @@ SETTINGS = f"""
 [tool.mutmut]
 source_paths = ["specaudit"]
 only_mutate = ["specaudit/graph/*", "specaudit/rules/*"]
-do_not_mutate = ["specaudit/graph/network.py"]
+do_not_mutate = ["specaudit/graph/network.py", "specaudit/rules/rule.py"]
 also_copy = ["sample_journals"]
 pytest_add_cli_args = ["-p", "no:cacheprovider", "-k", "not imports_no_framework"]
 pytest_add_cli_args_test_selection = {[f"tests/test_{name}" for name in TESTS]}

@@ -11,6 +11,7 @@ from specaudit.config import Policy
 from specaudit.errors import BadLineError
 from specaudit.graph import GraphBuilder
 from specaudit.graph.lineage import Ancestry
+from specaudit.graph.sightings import listing_sources, whenever_held, while_unsettled
 from specaudit.journal import events
 from tests import reference
 from tests.shorthand import journal
@@ -119,3 +120,23 @@ def test_the_summary_counts_what_there_was_to_go_on():
         sources=["app"],
         blind_spots=["raw HTTP"],
     )
+
+
+@pytest.mark.parametrize(
+    ("spans", "expected"),
+    [
+        (whenever_held, {6: [5, 4, 2], 8: [5, 2], 11: [5, 2], 13: [12, 5, 2]}),
+        (while_unsettled, {6: [5, 4], 8: [5], 13: [12]}),
+    ],
+)
+def test_each_listing_gives_the_latest_write_of_each_branch_that_it_saw(spans, expected):
+    lines = journal(
+        """fork u A,B,L; write d/t; A write d/a; B write d/b; A write d/c; L read d/; rollback B
+        read d/; read e/; merge u A; read d/; L write d/l; A read d/"""
+    )
+    graph = specaudit.audit(lines).audited[0].graph
+    seen = {
+        listing.position: sorted((write.position for write in writes), reverse=True)
+        for listing, writes in listing_sources(graph, spans)
+    }
+    assert seen == expected

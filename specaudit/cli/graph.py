@@ -37,7 +37,7 @@ def graph(
     output: options.Output = None,
     config_file: options.ConfigFile = None,
 ) -> None:
-    """Export the speculation graph: units, branches, their fates, and who read from whom.
+    """Export the speculation graph. It has units, branches, their fates, and who read from whom.
 
     \b
     Examples:

@@ -45,7 +45,8 @@ def block_text(block: Sequence[Finding], look: Look) -> Iterator[str]:
         alike.setdefault((finding.kind, finding.rule, finding.message), []).append(place)
     for (kind, rule, message), places in alike.items():
         if len(block) > 1:
-            message += f" ({series(places)})"
+            times = f"{len(places)} times, at " if len(places) > 1 else ""
+            message += f" ({times}{series(dict.fromkeys(places))})"
         yield look.labelled(f"{kind}[{rule}]", message, STYLES[kind])
     unit = "" if lead.unit is None else f" (unit {clip(lead.unit)})"
     yield f"  {look.paint('-->', 'blue')} {printable(lead.place + unit)}\n"
