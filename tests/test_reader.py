@@ -63,6 +63,20 @@ def test_unicode_line_separators_inside_text_end_no_line(tmp_path):
     assert found(saved(tmp_path, text)) == [(4, "aborted-read")]
 
 
+@pytest.mark.parametrize(
+    ("text", "read"),
+    [
+        ("cut \ud83d", "cut \ufffd"),
+        ("\ude00 \U0001f600", "\ufffd \U0001f600"),
+        ("\\ud83d\ud83d", "\\ud83d\ufffd"),
+    ],
+    ids=range(3),
+)
+def test_text_cut_in_the_middle_of_an_emoji(text, read):
+    [note] = specaudit.audit([json.dumps(line("note", text=text))]).audited[0].graph.steps
+    assert note.text == read
+
+
 @pytest.mark.parametrize(("suffix", "pack"), [(".gz", gzip.compress), (".zst", zstd.compress)])
 class TestArchives:
     def test_whole_even_in_several_parts(self, tmp_path, suffix, pack):

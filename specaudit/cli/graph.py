@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from specaudit.auditor.inquiry import Inquiry
-from specaudit.auditor.nearest import unknown
 from specaudit.auditor.sources import Source
 from specaudit.cli import options
 from specaudit.cli.inquiry import BAD_INPUT, complain_of, inquiry_into, require_format
 from specaudit.cli.output import STDOUT, complain, write_output
+from specaudit.forensics.inquiry import Inquiry
+from specaudit.forensics.nearest import unknown
 from specaudit.graph.network import Network, network_of
 from specaudit.journal.history import History
 from specaudit.report.diagram import FORMATS, MERMAID_CHARACTERS, MERMAID_EDGES

@@ -6,10 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from specaudit.auditor.nearest import unknown
 from specaudit.auditor.sources import Source
-from specaudit.auditor.story import tell
-from specaudit.auditor.subjects import (
+from specaudit.cli import options
+from specaudit.cli.inquiry import BAD_INPUT, inquiry_into, require_format
+from specaudit.cli.output import Color, look_of, write_output
+from specaudit.errors import UsageError
+from specaudit.forensics.nearest import unknown
+from specaudit.forensics.story import tell
+from specaudit.forensics.subjects import (
     BranchSubject,
     EffectSubject,
     KeySubject,
@@ -17,10 +21,6 @@ from specaudit.auditor.subjects import (
     ResourceSubject,
     Subject,
 )
-from specaudit.cli import options
-from specaudit.cli.inquiry import BAD_INPUT, inquiry_into, require_format
-from specaudit.cli.output import Color, look_of, write_output
-from specaudit.errors import UsageError
 from specaudit.journal.files import display_name
 from specaudit.report.trace import trace_json, trace_text
 

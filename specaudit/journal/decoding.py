@@ -37,6 +37,8 @@ _decode_digits = msgspec.json.Decoder(float_hook=str).decode
 
 def decode(line: str) -> Event:
     """The event on a line, however it is spelled. Raises `BadLineError` with the cause."""
+    if "\\ud" in line or "\\uD" in line:
+        line = _ESCAPE.sub(lambda escape: "\ufffd" if escape["half"] else escape[0], line)
     fields = _parse(line)
     kind = _event_type(fields)
     check_spelling(kind, fields)
@@ -65,6 +67,10 @@ def is_too_deep(line: str) -> bool:
     return any(map(MAX_JSON_DEPTH.__lt__, accumulate(steps)))
 
 
+# Text that was cut in the middle of an emoji ends in half a surrogate pair, which msgspec refuses.
+_ESCAPE = re.compile(
+    r"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
+)
 _BRACKETS = {"[": 1, "{": 1, "]": -1, "}": -1}
 _WORDS: dict[str, list[str]] = {
     "type": list(EVENT_TYPES),

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from specaudit.auditor import ProofLine
-from specaudit.auditor.planning import Candidate, Comparison, Owed, Supposition
-from specaudit.auditor.repairs import Repair
 from specaudit.errors import Problem
+from specaudit.forensics.planning import Candidate, Comparison, Owed, Supposition
+from specaudit.forensics.repairs import Repair
 from specaudit.report.json import VERSION, array, dumps, error_json
 from specaudit.report.look import STYLES, Look, printable
 from specaudit.report.table import table

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from specaudit.auditor.story import EARLIEST_DATE, Beat
 from specaudit.errors import Problem
+from specaudit.forensics.story import EARLIEST_DATE, Beat
 from specaudit.report.json import VERSION, dumps, error_json
 from specaudit.report.look import STYLES, Look, printable
 from specaudit.report.plan import json_list

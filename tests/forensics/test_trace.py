@@ -2,7 +2,7 @@
 
 import pytest
 
-from specaudit.auditor.nearest import nearest
+from specaudit.forensics.nearest import nearest
 from tests.forensics.support import (
     CATALOGUE,
     DUPLICATE_NOTICE,

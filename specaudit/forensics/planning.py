@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import NamedTuple
 
-from specaudit.auditor.inquiry import Answer, Inquiry
-from specaudit.auditor.nearest import unknown
-from specaudit.auditor.repairs import LISTS, Planner, Repairs
 from specaudit.auditor.sources import Source
 from specaudit.errors import UsageError
+from specaudit.forensics.inquiry import Answer, Inquiry
+from specaudit.forensics.nearest import unknown
+from specaudit.forensics.repairs import LISTS, Planner, Repairs
 from specaudit.graph.model import NEVER, Branch
 from specaudit.journal.events import GUARD_SOURCE
 from specaudit.journal.history import History

@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import msgspec
 
-from specaudit.auditor.nearest import unknown
 from specaudit.auditor.outcome import Audited
 from specaudit.errors import Problem, UsageError
+from specaudit.forensics.nearest import unknown
 from specaudit.graph.model import (
     NEVER,
     Attempt,

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from specaudit.auditor.findings import ProofLine
 from specaudit.auditor.judge import Judge, Locate, rederive
-from specaudit.auditor.sequels import reference
+from specaudit.forensics.sequels import reference
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import (
     Application,

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from specaudit.auditor.describe import ACTIONS, describe
-from specaudit.auditor.inquiry import Inquiry
 from specaudit.auditor.outcome import Audited
-from specaudit.auditor.sequels import Sequels
 from specaudit.auditor.sources import Source
-from specaudit.auditor.subjects import Subject
+from specaudit.forensics.inquiry import Inquiry
+from specaudit.forensics.sequels import Sequels
+from specaudit.forensics.subjects import Subject
 from specaudit.graph.model import (
     Graph,
     Step,

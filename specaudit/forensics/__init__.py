@@ -1,0 +1,1 @@
+"""The answers of `plan` and `trace`, as plain data: repairs in words, and stories."""
