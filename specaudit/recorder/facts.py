@@ -1,14 +1,14 @@
 """The record that the recorder writes: one raw fact a line, decided on only when it is read.
 
-A run is one invocation of a graph or subgraph. It makes checkpoints and tries of tasks. Tries and
-calls are frames: whatever happens inside one names it as its `frame`.
+A run is one invocation of a graph or subgraph. It makes checkpoints and tries of tasks. Tries,
+calls and attempts are frames: whatever happens inside one names it as its `frame`.
 """
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2  # 1 had no attempts
 ABSENT = "absent"  # the version of a Store item that is not there
 
 How = Literal["returned", "raised", "interrupted", "cancelled"]
@@ -103,8 +103,15 @@ class ToolCall(Line, tag="call", kw_only=True):
     adrift: bool = False  # a graph was running, and the call's thread belongs to none of its tasks
 
 
+class Attempt(Line, tag="attempt", kw_only=True):
+    """A retry loop inside a frame began to run its body."""
+
+    id: str
+    frame: str
+
+
 class End(Line, tag="end", kw_only=True):
-    """A call, a try or a run ended."""
+    """A frame or a run ended."""
 
     of: str
     how: How = "returned"
@@ -125,5 +132,16 @@ class StoreAccess(Line, tag="store", kw_only=True):
 
 
 Fact = (
-    Opened | Closed | Gap | Run | Checkpoint | Update | Spawn | Try | ToolCall | End | StoreAccess
+    Opened
+    | Closed
+    | Gap
+    | Run
+    | Checkpoint
+    | Update
+    | Spawn
+    | Try
+    | ToolCall
+    | Attempt
+    | End
+    | StoreAccess
 )

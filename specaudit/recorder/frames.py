@@ -20,7 +20,7 @@ from specaudit.recorder.patches import Patches
 
 @dataclass(eq=False, slots=True)
 class Frame:
-    """A try of a task, or a call of a tool."""
+    """A try of a task, a call of a tool, or an attempt of a retry loop."""
 
     id: str
     loop: Any  # LangGraph's loop around it, if any

@@ -127,7 +127,7 @@ def test_a_file_that_is_cut_short_is_an_error(source_format):
 
 
 def test_a_record_of_a_later_format_is_refused():
-    Path("run.jsonl").write_text('{"fact": "opened", "version": 2}\n{"fact": "new"}\n')
+    Path("run.jsonl").write_text('{"fact": "opened", "version": 99}\n{"fact": "new"}\n')
     assert errors(audit("run.jsonl", "langgraph")).endswith("upgrade specaudit")
 
 

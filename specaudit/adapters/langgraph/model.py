@@ -87,7 +87,7 @@ class Task:
 
 @dataclass(eq=False, slots=True)
 class Frame:
-    """A try of a task, or a call of a tool."""
+    """A try of a task, a call of a tool, or an attempt of a retry loop."""
 
     parent: "Frame | None"
     memory: Memory
@@ -103,6 +103,10 @@ class Frame:
 
     def __post_init__(self) -> None:
         self.depth = self.parent.depth + 1 if self.parent else 0
+
+    def inner(self) -> "Frame":
+        """A call or an attempt inside this frame. What it learns is lost unless it returns."""
+        return Frame(self, self.memory.copy(), self.run, self.task)
 
     @property
     def actor(self) -> Branch | None:

@@ -9,10 +9,12 @@ from specaudit.adapters.langgraph.model import Frame, Invocation, Task
 from specaudit.adapters.langgraph.rounds import Rounds
 from specaudit.adapters.langgraph.store import Operation, accesses
 from specaudit.adapters.langgraph.timelines import Timelines
+from specaudit.adapters.langgraph.wrappers import wrappers
 from specaudit.adapters.memory import Memory, Turn
 from specaudit.adapters.tools import NO_RESULT, Ending, by_position
 from specaudit.adapters.trail import MAX_NESTING, TOO_DEEP, Place, Trail
 from specaudit.recorder.facts import (
+    Attempt,
     Checkpoint,
     End,
     Fact,
@@ -52,7 +54,7 @@ class Threads:
 
     def follow(self, file: str, facts: Sequence[tuple[int, Fact]]) -> None:
         """Take in one file's facts."""
-        self._find_wrappers([fact for _, fact in facts if isinstance(fact, ToolCall)])
+        self._wrappers.update(wrappers((fact for _, fact in facts), self._trail))
         handlers: dict[type, Callable[[Any], None]] = {
             Run: self._run,
             Checkpoint: self._checkpoint,
@@ -60,6 +62,7 @@ class Threads:
             Spawn: self._spawn,
             Try: self._try,
             ToolCall: self._tool_call,
+            Attempt: self._attempt,
             End: self._end,
             StoreAccess: self._store_access,
         }
@@ -145,7 +148,7 @@ class Threads:
 
     def _tool_call(self, fact: ToolCall) -> None:
         parent = self._frame(fact.frame) if fact.frame else self._outside
-        frame = self._frames[fact.id] = Frame(parent, parent.memory.copy(), parent.run, parent.task)
+        frame = self._frames[fact.id] = parent.inner()
         asked = (fact.message, fact.call_id) if fact.call_id else parent.asked
         if parent.call and not parent.is_try:
             self._trail.survey.callers.add(parent.call.tool.name)
@@ -159,6 +162,11 @@ class Threads:
                 f"{fact.tool!r} ran on a worker thread that belongs to no task, so its repeats "
                 "cannot be judged; hand the worker contextvars.copy_context().run with each job",
             )
+
+    def _attempt(self, fact: Attempt) -> None:
+        parent = self._frame(fact.frame)
+        frame = self._frames[fact.id] = parent.inner()
+        frame.asked = parent.asked
 
     def _call(
         self,
@@ -209,7 +217,7 @@ class Threads:
             return
         frame.memory.discard()
         if not frame.is_try:
-            holder.culprit = frame
+            holder.culprit = frame if frame.call else frame.culprit
         elif frame.task and fact.how == "raised":
             frame.task.edge.failed = frame.task.node
 
@@ -240,16 +248,6 @@ class Threads:
     def _store_access(self, fact: StoreAccess) -> None:
         frame = self._frame(fact.frame) if fact.frame else self._outside
         self._store.append((fact, self._place(frame.task, fact.at), frame.actor))
-
-    def _find_wrappers(self, calls: list[ToolCall]) -> None:
-        """A tool that hands on to one of the same effect, as for approval, is no second call."""
-        by_id = {call.id: call for call in calls}
-        for inner in calls:
-            outer = by_id.get(inner.frame or "")
-            if outer is None or (outer.tool, outer.at) == (inner.tool, inner.at):
-                continue
-            if self._trail.tool(outer.tool).effect == self._trail.tool(inner.tool).effect:
-                self._wrappers.add((outer.tool, outer.at))
 
     def _place(self, task: Task | None, at: str | None) -> Place:
         if task is None:
