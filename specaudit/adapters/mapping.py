@@ -41,8 +41,6 @@ from specaudit.journal.events import (
 from specaudit.journal.history import Entry
 from specaudit.recorder.values import digest, text
 
-_LONGEST_VERSION = 40
-
 
 def journal(trail: Trail) -> Iterator[Entry | Problem]:
     """The journal of a trail, after whatever could not be made out."""
@@ -191,7 +189,7 @@ class _Mapper:
 
     def _version(self, call: Call) -> str | None:
         version = self._name(call, "version")
-        return digest(version) if version and len(version) > _LONGEST_VERSION else version
+        return version and digest(version)  # reports show it, and it may be the value itself
 
     def _name(self, call: Call, field: str) -> str | None:
         """What the policy's template of that name gives for this call."""

@@ -16,8 +16,12 @@ _TEXT = 120
 _LEFT_OUT = object()
 
 
-# Those of the latest calls' args. A node may copy a result that echoes one into the state.
-recent_secrets: deque[str] = deque(maxlen=64)
+_recent_secrets: deque[str] = deque(maxlen=64)
+
+
+def keep_out(secrets: list[str]) -> None:
+    """Note the secrets of a call's args or result, which a node may copy into the state."""
+    _recent_secrets.extend(set(secrets).difference(list(_recent_secrets)))
 
 
 def sketch(value: Any) -> Any:
@@ -30,7 +34,7 @@ def _small_parts(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, str):
-        is_left_out = len(value) > _TEXT or any(map(value.__contains__, list(recent_secrets)))
+        is_left_out = len(value) > _TEXT or any(map(value.__contains__, list(_recent_secrets)))
         return _LEFT_OUT if is_left_out else value
     if not depth or isinstance(value, BaseMessage):
         return _LEFT_OUT

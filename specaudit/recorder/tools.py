@@ -18,9 +18,9 @@ from specaudit.recorder.failures import errors_in
 from specaudit.recorder.frames import Frame
 from specaudit.recorder.log import Log
 from specaudit.recorder.patches import Patches
-from specaudit.recorder.sketch import recent_secrets
+from specaudit.recorder.sketch import keep_out
 from specaudit.recorder.source import defined_at
-from specaudit.recorder.values import digest, is_secret, plain, valid
+from specaudit.recorder.values import is_secret, plain, valid
 
 _MESSAGES_SEARCHED = 200
 # Bytecode that only moves values about: nothing outside the function can notice it.
@@ -71,7 +71,7 @@ def _recorded(log: Log, tool: BaseTool, given: Any, call_id: str | None) -> Iter
             adrift=outer is None and frames.is_adrift(),
         )
         log.write(call)
-        recent_secrets.extend(set(secrets).difference(list(recent_secrets)))
+        keep_out(secrets)
     outputs: list[Any] = []
     with frames.inside(frame, log, lambda error: _end(frame, tool, error, outputs, secrets)):
         yield outputs
@@ -132,7 +132,8 @@ def _end(
             output = only
     end.result = plain(output, secrets)
     if is_secret(tool.name) and isinstance(end.result, str):
-        end.result = digest(end.result)
+        end.result = plain({tool.name: output}, secrets)[valid(tool.name)]
+    keep_out(secrets)
     return end
 
 

@@ -27,6 +27,13 @@ _SECRET_NAME = re.compile(
     r"|connection_?string)(_|\d*$)|password|secret$"
 )
 _WORD_BREAK = re.compile(r"(?<=[a-z\d])(?=[A-Z])|[\W_]+")
+# Credentials that a text gives away by their form, whatever the name that holds it.
+_CREDENTIAL = re.compile(
+    r"://[^\s/:@]*:(?P<password>[^\s/]+)@"
+    r"|\bBearer +(?P<bearer>[\w.~+/=-]{6,})"
+    r"|\b(?P<issued>(?:sk-|[sr]k_live_|gh[pos]_|github_pat_|xox[abp]-)[\w-]{16,})"
+)
+_ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]+)=(?P<value>[^\s&;=?]+)")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _encode = msgspec.json.Encoder(order="sorted").encode
 
@@ -66,6 +73,16 @@ def valid(string: str) -> str:
     return string if string.isascii() else string.encode(errors="backslashreplace").decode()
 
 
+def _without_last_group(found: re.Match[str]) -> str:
+    start, end = found.span(found.lastindex or 0)
+    whole = found.string
+    return whole[found.start() : start] + digest(whole[start:end]) + whole[end : found.end()]
+
+
+def _without_secret_value(found: re.Match[str]) -> str:
+    return _without_last_group(found) if is_secret(found["name"]) else found[0]
+
+
 class _Flattener:
     def __init__(self, secrets: list[str]) -> None:
         self._secrets = secrets
@@ -97,7 +114,8 @@ class _Flattener:
             return digest(value)
         for secret in self._secrets:
             value = value.replace(secret, digest(secret))
-        return value
+        value = _CREDENTIAL.sub(_without_last_group, value)
+        return _ASSIGNMENT.sub(_without_secret_value, value) if "=" in value else value
 
     def _composite(self, value: Any) -> Any:
         if (fields := fields_of(value)) is not None:

@@ -199,3 +199,11 @@ def test_a_template_that_does_not_resolve_is_one_error(line, message):
 def test_a_policy_that_makes_no_sense_is_refused(policy, message):
     with pytest.raises(specaudit.UsageError, match=message):
         audit("run.jsonl", "langgraph", policy)
+
+
+def test_a_version_does_not_show_the_value_that_was_written():
+    policy = '[effects.put]\nwrites = "kv/{args.key}"\nversion = "{args.value}"\n'
+    policy += '[speculation.n0]\nwinner = "{state.winner}"'
+    result = checked(policy, lambda: call("put", key="k", value="private"), lambda: None)
+    assert rules(result) == {"leaked-write": 1}
+    assert "private" not in repr(result.findings)

@@ -250,3 +250,38 @@ def test_a_live_database_is_read_with_its_log_and_left_as_it_was():
     assert "retries" in result.summary.blind_spots[0]
     assert "saved as 'pickle'" in errors(audit("live.db", "langgraph", POLICY))
     assert sorted(Path().glob("live.db*")) == [Path("live.db")]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "postgres://app:{}@db.example.test/orders",
+        "https://example.test/hook?page=2&api_key={}",
+        "https://example.test/login?next=/home?token={}",
+        "host=db password={} port=5432",
+        "curl -H 'Authorization: Bearer {}'",
+        "use sk-{}0123456789",
+    ],
+)
+def test_a_credential_inside_a_text_is_hidden_and_still_compared(form):
+    world = World()
+    secrets = iter(["hunter21", "hunter22", "hunter22"])
+    with specaudit.record("run.jsonl"):
+        graph = chain(
+            lambda _: (
+                world.mail.invoke({"to": form.format(next(secrets))}) and approval() | approval()
+            )
+        )
+        resumed(graph, times=2)
+    assert "hunter" not in Path("run.jsonl").read_text()
+    assert len(duplicates(check())) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"), [("login", {"access_token": "hunter31"}), ("get_token", "hunter32")]
+)
+def test_a_secret_that_a_tool_returned_stays_out_of_the_state(name, answer):
+    fetch = tool(name, description="Log in.")(lambda: answer)
+    with specaudit.record("run.jsonl"):
+        chain(lambda _: {"log": [f"got {fetch.invoke({})}"]}).invoke(EMPTY, THREAD)
+    assert "hunter" not in Path("run.jsonl").read_text()
