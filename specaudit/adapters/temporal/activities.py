@@ -72,6 +72,8 @@ def local_activity(marker: Event, counted: dict[str, int]) -> tuple[Activity, li
     about: dict[str, Any] = {name.lower(): payloads.value(held) for name, held in details.items()}
     if isinstance(about.get("data"), dict):
         about |= {name.lower().replace("_", ""): held for name, held in about["data"].items()}
+    if isinstance(about.get("meta"), dict):  # Java's
+        about |= {"attempt": about["meta"].get("atpt"), "backoff": about["meta"].get("backoff")}
     name = about.get("activitytype") or about.get("type")
     if not isinstance(name, str) or isinstance(name, Unreadable):
         name = "(a local activity whose marker cannot be decoded)"

@@ -32,6 +32,8 @@ def errors(failure: Any) -> tuple[str, ...]:
     match failure:
         case {"applicationFailureInfo": {"type": str(kind)}}:
             return (kind,)
+        case {"activityFailureInfo": _, "cause": {"applicationFailureInfo": {"type": str(kind)}}}:
+            return (kind,)  # as Java's local activities fail
         case {"timeoutFailureInfo": _}:
             return ("a timeout",)
     return ()

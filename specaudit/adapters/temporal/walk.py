@@ -184,6 +184,10 @@ class Walk:
         last = attempts[-1].number
         if last > MAX_ATTEMPTS:
             self._trail.admit(f"all but the last {MAX_ATTEMPTS:,} attempts of {work.name}")
+        if closed and model.tool.matters and _is_uncounted(attempts[-1]):
+            self._trail.admit(
+                f"how often {work.name} was tried: it was cancelled or timed out between attempts"
+            )
         for number, event, ending in attempts:
             place = self._place(event, f", attempt {number} of {last}" if last > 1 else "")
             call = replace(model, place=place, ids={**model.ids, "attempt": number}, ending=ending)
@@ -220,3 +224,8 @@ class Walk:
         # What a reset left unfinished is attempted after it, not when it was first scheduled.
         ts = max(event.ts, run.began)
         return Place(run.file, event.line, ts, origin, order=round(ts * 1e6))
+
+
+def _is_uncounted(last: Attempt) -> bool:
+    """Only a started event has the count, and none is written for an activity that is waiting."""
+    return last.event.kind == "activityTaskScheduled" and not (last.ending and last.ending.unsent)

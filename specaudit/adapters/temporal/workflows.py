@@ -8,7 +8,6 @@ from specaudit.adapters.memory import Memory
 from specaudit.adapters.temporal.histories import CHILD_CLOSINGS, Event, Run
 from specaudit.adapters.temporal.walk import Setting, Walk
 from specaudit.adapters.trail import Branch, Place, Trail
-from specaudit.errors import Problem
 
 MAX_NESTING = 100  # of child workflows
 _UNFINISHED = ("Failed", "TimedOut", "Terminated")
@@ -99,7 +98,7 @@ class Workflows:
         walk, initiator = self._walks[before], run.started.initiator.lower()
         if "retry" in initiator:
             return walk.start, f"a retry of the workflow, after run {before.id} failed"
-        if before.closing in _UNFINISHED and "cron" not in initiator:
+        if before.closing in (*_UNFINISHED, "Canceled") and "cron" not in initiator:
             return walk.start, f"a new start of the workflow, after run {before.id} did not finish"
         return walk.memory, walk.cause
 
@@ -146,7 +145,7 @@ class Workflows:
         command = ["temporal", "workflow", "show", "-w", workflow_id or run.workflow_id]
         command += [*(["-r", run_id] if run_id else []), "-o", "json"]
         message = f"{whose} history is missing or incomplete; export it: {shlex.join(command)}"
-        self._trail.report(Problem(run.file, event.line, message))
+        self._trail.complain(Place(run.file, event.line, None, ""), message)
 
 
 def _first_run_id(run: Run) -> str:
