@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Protocol, cast
 
-from specaudit.adapters.recognition import recognise
+from specaudit.adapters.recognition import recognise, recognise_folder
 from specaudit.config import Policy
 from specaudit.errors import Problem, UsageError, did_you_mean
 from specaudit.journal.history import Entry
 
-__all__ = ["FORMATS", "Adapter", "load", "recognise"]
+__all__ = ["FORMATS", "Adapter", "load", "recognise", "recognise_folder"]
 
 FORMATS: tuple[str, ...] = ("langgraph", "temporal", "otlp")
 

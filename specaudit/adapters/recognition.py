@@ -4,11 +4,13 @@ import os
 import re
 
 from specaudit.journal.events import EVENT_TYPES
-from specaudit.journal.files import read_lines
+from specaudit.journal.files import find_files, read_lines
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 TOOL_LIST = "mcp"
+ANY_SUFFIX = (".jsonl", ".json", ".db", ".sqlite", ".sqlite3")
 _HEAD_LENGTH = 4096
+_FILES_TRIED = 20
 _SIGNS = {
     "langgraph": r'^\W*"fact"\s*:',
     "otlp": r'"(resource|scope)Spans"\s*:|"context"\s*:\s*\{\s*"trace_id"',
@@ -24,8 +26,14 @@ def recognise(file: str) -> str | None:
     return None if kind == TOOL_LIST else kind
 
 
+def recognise_folder(path: str) -> str | None:
+    """The format of the first file in a folder that has one."""
+    files = find_files([path], ANY_SUFFIX, lambda _: None) if os.path.isdir(path) else []
+    return next(filter(None, map(recognise, files[:_FILES_TRIED])), None)
+
+
 def kind_of(file: str) -> str | None:
-    """The same, or `TOOL_LIST` for an MCP server's list of tools."""
+    """A file's format, or `TOOL_LIST` for an MCP server's list of tools."""
     if not os.path.isfile(file):
         return None
     if is_sqlite(file):

@@ -45,19 +45,14 @@ class Source(NamedTuple):
         journals = [Journal.from_file(file, progress) for file in self.files]
         return journals[0] if len(journals) == 1 else together(journals)
 
-    def problems(self, history: History, graph: Graph) -> list[Problem]:
+    def problems(self, history: History, graph: Graph | None = None) -> list[Problem]:
         """The history's errors or, for files of another format, one message that names it."""
         problems = history.problems
-        if graph.steps:
+        if graph is not None and graph.steps and self.format == JOURNAL:
             return problems
-        for file in filter(os.path.isfile, self.files):
-            actual = adapters.recognise(file)
-            if actual not in (None, self.format):
+        for file in self.files if problems or (graph is not None and not graph.steps) else ():
+            if advice := _advice(adapters.recognise(file), self.format):
                 name = display_name(file)
-                if actual == JOURNAL:
-                    advice = f"this is a journal, not {self.format} data; leave out --from"
-                else:
-                    advice = f"this is {actual} data; give --from {actual}"
                 problems = [p for p in problems if p.file != name] + [Problem(name, None, advice)]
         return problems
 
@@ -71,6 +66,19 @@ def find_sources(
     if source_format != JOURNAL:
         adapter = adapters.load(source_format)
         suffixes, one_history = adapter.SUFFIXES, one_history or adapter.ONE_HISTORY
-    files = find_files(paths, suffixes, report)
+
+    def advise(problem: Problem) -> None:
+        advice = _advice(adapters.recognise_folder(problem.file), source_format)
+        report(Problem(problem.file, None, advice) if advice else problem)
+
+    files = find_files(paths, suffixes, advise)
     groups = [files] if one_history and files else [[file] for file in files]
     return [Source(group, source_format) for group in groups]
+
+
+def _advice(actual: str | None, given: str) -> str | None:
+    if actual in (None, given):
+        return None
+    if actual == JOURNAL:
+        return f"this is a journal, not {given} data; leave out --from"
+    return f"this is {actual} data; give --from {actual}"

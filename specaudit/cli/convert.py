@@ -11,7 +11,6 @@ from specaudit.cli.app import COULD_NOT_AUDIT
 from specaudit.cli.output import complain, refuse_to_overwrite, write_output
 from specaudit.config import load_config
 from specaudit.errors import Problem
-from specaudit.graph.builder import GraphBuilder
 
 _MOST_ERRORS = 20
 _encode = msgspec.json.Encoder().encode
@@ -36,8 +35,7 @@ def convert(
         refuse_to_overwrite(output, source.files)
         history = source.open(config)
         lines += (_encode(event).decode() + "\n" for _, event in history)
-        empty = GraphBuilder(config).graph  # with no lines, the format may be the wrong one
-        problems += history.problems if lines else source.problems(history, empty)
+        problems += source.problems(history)
     if problems:
         for problem in problems[:_MOST_ERRORS]:
             complain(str(problem))

@@ -10,7 +10,7 @@ import typer
 from specaudit import adapters
 from specaudit.adapters.draft import draft
 from specaudit.adapters.inventory import Inventory
-from specaudit.adapters.recognition import TOOL_LIST, kind_of
+from specaudit.adapters.recognition import ANY_SUFFIX, TOOL_LIST, kind_of
 from specaudit.auditor.sources import JOURNAL
 from specaudit.cli import options
 from specaudit.cli.output import STDOUT, complain, write_output
@@ -19,7 +19,6 @@ from specaudit.errors import UsageError
 from specaudit.journal.files import STDIN, find_files
 from specaudit.report.wording import counted
 
-_SUFFIXES = (".jsonl", ".json", ".db", ".sqlite", ".sqlite3")
 _MOST_WARNINGS = 20
 
 
@@ -80,7 +79,7 @@ def _has_settings(project: Path) -> bool:
 
 def _take_stock(paths: list[str], source_format: str | None) -> Inventory:
     inventory = Inventory()
-    suffixes: tuple[str, ...] = _SUFFIXES
+    suffixes: tuple[str, ...] = ANY_SUFFIX
     if source_format not in (None, JOURNAL, TOOL_LIST):
         suffixes = adapters.load(source_format or "").SUFFIXES
     records = defaultdict(list)

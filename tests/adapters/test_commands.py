@@ -145,3 +145,16 @@ def test_reading_a_record_imports_no_framework():
         "print([m for m in sys.modules if m.startswith(('lang', 'temporalio', 'opentelemetry'))])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("actual", "given"), [("temporal", None), ("temporal", "langgraph"), ("otlp", "temporal")]
+)
+def test_a_folder_of_another_format_names_the_right_one(actual, given):
+    [error] = audit(DATA / actual, given).errors
+    assert error.message == f"this is {actual} data; give --from {actual}"
+
+
+def test_a_file_of_another_format_among_histories_is_named():
+    [error] = audit([DATA / "temporal", RECORDS["otlp"][0]], "temporal").errors
+    assert error.message == "this is otlp data; give --from otlp"
