@@ -1,11 +1,12 @@
 """The policy layer: a trail of acts becomes journal lines."""
 
-import difflib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from specaudit.adapters.judging import Judging
+from specaudit.adapters.remarks import told
+from specaudit.adapters.speculation import question_unused_tables
 from specaudit.adapters.templates import Unreadable, UnresolvedError, fill, paths
 from specaudit.adapters.tools import Tool
 from specaudit.adapters.trail import (
@@ -76,7 +77,7 @@ class _Mapper:
             self._trail.admit(
                 f"what {count:,} of the calls of {name} undid: no earlier call matches their args"
             )
-        self._question_unused_tables()
+        question_unused_tables(self._trail)
         return self._entries
 
     def _act(self, act: Act) -> None:
@@ -103,7 +104,7 @@ class _Mapper:
         self._merge(place, unit)
 
     def _call(self, call: Call) -> None:
-        tool, place = call.tool, _told(call)
+        tool, place = call.tool, told(call)
         if tool.is_effect:
             self._register(place, tool)
             key = self._name(call, "key")
@@ -272,37 +273,6 @@ class _Mapper:
         event.ts, event.origin = place.ts, place.origin
         self._entries.append(Entry(place.file, place.line, event))
 
-    def _question_unused_tables(self) -> None:
-        """A misspelled table would let candidates pass for plain parallel work."""
-        trail = self._trail
-        plain = {n.lower(): n for n in trail.survey.fan_outs if trail.policy.fan_out(n) is None}
-        for table in trail.policy.speculation:
-            if table in trail.survey.declared:
-                continue
-            if near := difflib.get_close_matches(table.lower(), plain, n=1, cutoff=0.8):
-                message = (
-                    f"[speculation.{table}] matches nothing (did you mean {plain[near[0]]!r}?)"
-                )
-                trail.report(Problem(trail.file, None, message))
-            else:
-                trail.admit(f"[speculation.{table}]: nothing of that name ran in this record")
-
 
 def _returned(call: Call) -> bool:
     return call.ending is not None and call.ending.how == "returned"
-
-
-def _told(call: Call) -> Place:
-    """The call's place, with why it ran again and why its outcome is in doubt."""
-    remarks = [call.remark] if call.remark else []
-    if (ending := call.ending) is None:
-        remarks.append("no end is recorded")
-    elif ending.how == "interrupted" and call.outcome == "unknown":
-        remarks.append('it was interrupted; if that comes first, set interrupts = "before"')
-    elif ending.how == "raised" and ending.errors:
-        remarks.append(f"it raised {ending.errors[0].rpartition('.')[2]}")
-    elif ending.how == "cancelled":
-        remarks.append("it was cancelled in flight")
-    if not remarks:
-        return call.place
-    return call.place._replace(origin=f"{call.place.origin}: {'; '.join(remarks)}")

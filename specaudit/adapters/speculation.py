@@ -1,11 +1,13 @@
 """One round of a fan-out that the policy declares speculative: its candidates, and who won."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
 from specaudit.adapters.templates import UnresolvedError, fill, paths
 from specaudit.adapters.trail import Branch, Decision, Place, Start, Trail
 from specaudit.config.policy import ALL_COMPLETED, FIRST_COMPLETED
+from specaudit.errors import Problem
 from specaudit.recorder.values import text
 
 
@@ -102,6 +104,19 @@ class FanOut:
 
     def _complain(self, place: Place, message: str) -> None:
         self._trail.complain(place, f"[speculation.{self.table}]: {message}")
+
+
+def question_unused_tables(trail: Trail) -> None:
+    """A misspelled table would let candidates pass for plain parallel work."""
+    plain = {n.lower(): n for n in trail.survey.fan_outs if trail.policy.fan_out(n) is None}
+    for table in trail.policy.speculation:
+        if table in trail.survey.declared:
+            continue
+        if near := difflib.get_close_matches(table.lower(), plain, n=1, cutoff=0.8):
+            message = f"[speculation.{table}] matches nothing (did you mean {plain[near[0]]!r}?)"
+            trail.report(Problem(trail.file, None, message))
+        else:
+            trail.admit(f"[speculation.{table}]: nothing of that name ran in this record")
 
 
 def _begins_in(path: str, known: Mapping[str, Any]) -> bool:

@@ -58,6 +58,13 @@ class Branch:
         return (winners is not None and self.name not in winners) or bool(parent and parent.lost)
 
 
+class Remark(NamedTuple):
+    """Why a call ran again or was left behind, and what would prevent that."""
+
+    why: str
+    remedy: str | None = None
+
+
 @dataclass(eq=False, slots=True)
 class Call:
     """One attempt to call a tool."""
@@ -71,7 +78,7 @@ class Call:
     nth: int = 0  # how many equal calls were meant before it
     lane: str = ""  # which of several equal calls in one turn it was made inside
     ending: Ending | None = None
-    remark: str | None = None  # why it ran again, or what became of it
+    remark: Remark | None = None
 
     @property
     def deed(self) -> tuple[str, str, str]:

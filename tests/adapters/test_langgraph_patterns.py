@@ -44,6 +44,7 @@ def test_each_surplus_call_is_one_finding_that_names_its_cause(name):
     assert world.surplus == surplus
     assert rules(result) == {"duplicate-effect": surplus}
     assert any(cause in finding.primary.origin for finding in result.findings)
+    assert all("to avoid it, " in finding.primary.origin for finding in result.findings)
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -163,3 +163,17 @@ def test_calls_nested_past_the_limit_are_refused():
         facts.append(call | {"frame": f"c{depth - 1}" if depth else None})
     Path("run.jsonl").write_text("\n".join(map(json.dumps, facts)))
     assert "limit of 500" in errors(audit("run.jsonl", "langgraph"))
+
+
+@pytest.mark.parametrize(
+    ("path", "policy", "words"),
+    [
+        ("temporal", RACE, "give the activity maximum_attempts = 1"),
+        ("temporal", RACE, "send a key made of the workflow id"),
+        ("otlp/retry.jsonl", TRACES, "give the call a node, a @task or a Send of its own"),
+        ("otlp/best-of-three.jsonl", "", "a parallel task, cand, made the same call; to avoid"),
+    ],
+)
+def test_a_repeat_comes_with_the_frameworks_own_remedy(path, policy, words):
+    result = audit(DATA / path, path.partition("/")[0], policy)
+    assert any(words in finding.primary.origin for finding in duplicates(result))

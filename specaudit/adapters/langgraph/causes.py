@@ -1,12 +1,28 @@
 """Says, in LangGraph's words, why a call ran again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from specaudit.adapters import remarks
 from specaudit.adapters.langgraph.model import Frame
+from specaudit.adapters.trail import Call, Remark
 
 
-def cause(earlier: Frame, later: Frame) -> str:
-    """Why `later` repeats the call of `earlier`."""
+def explain(frames: Iterable[Frame]) -> None:
+    """Remark on each call that repeats an earlier one, or whose timeline was abandoned."""
+    latest: dict[object, tuple[Frame, Call]] = {}
+    for frame in frames:
+        if (call := frame.call) is None or not call.tool.matters:
+            continue
+        intent = (call.actor and call.actor.unit.scope, call.deed, call.nth)
+        if intent in latest:
+            earlier, earlier_call = latest[intent]
+            call.remark = remarks.of_repeat(earlier_call, _cause(earlier, frame))
+        elif frame.task and frame.task.edge.timeline.lost:
+            call.remark = Remark("on a timeline that time travel or a restart left behind")
+        latest[intent] = frame, call
+
+
+def _cause(earlier: Frame, later: Frame) -> Remark:
     before = {frame.task: frame for frame in _tries(earlier)}
     for again in _tries(later):
         if again.task in before:
@@ -14,19 +30,30 @@ def cause(earlier: Frame, later: Frame) -> str:
             if first is not again:
                 return _rerun(first, again, earlier)
             if earlier.task is later.task:
-                return "a retry of the call" if earlier.ending else "an equal call at the same time"
+                return _retry(earlier)
             break
     if earlier.task is None or later.task is None:
-        return "a retry of the call"
+        return _retry(earlier)
     if earlier.task.edge.timeline.name != later.task.edge.timeline.name:
         rewinds = (frame.task.edge.rewind for frame in _tries(later) if frame.task)
-        return f"run again by {next(filter(None, rewinds), 'time travel')}"
+        why = f"run again by {next(filter(None, rewinds), 'time travel')}"
+        return Remark(why, remarks.ASK_FIRST)
     edges = {task.edge for task in before if task}
     if any(f.task and f.task not in before and f.task.edge in edges for f in _tries(later)):
-        return f"a parallel task, {earlier.task.node}, made the same call"
+        why = f"a parallel task, {earlier.task.node}, made the same call"
+        return Remark(why, remarks.AFTER_THE_CHOICE)
     if not earlier.succeeded:
-        return "a retry in a later step, after the call failed"
-    return "run again because the earlier step never finished, so the state does not know of it"
+        return Remark("a retry in a later step, after the call failed", remarks.ASK_FIRST)
+    why = "run again because the earlier step never finished, so the state does not know of it"
+    return Remark(why, remarks.APART_FROM_SIBLING)
+
+
+def _retry(earlier: Frame) -> Remark:
+    if earlier.ending is None:
+        return Remark("an equal call at the same time")
+    if earlier.succeeded:
+        return Remark("a retry of the code around the call", "move the call out of what is retried")
+    return Remark("a retry of the call", remarks.RETRY_REFUSALS)
 
 
 def _tries(frame: Frame | None) -> Iterator[Frame]:
@@ -37,24 +64,26 @@ def _tries(frame: Frame | None) -> Iterator[Frame]:
         frame = frame.parent
 
 
-def _rerun(first: Frame, again: Frame, call: Frame) -> str:
+def _rerun(first: Frame, again: Frame, call: Frame) -> Remark:
     node = first.task.node if first.task else "the node"
-    verb = "a retry" if first.run is again.run else "a resume"
+    ran = f"{'a retry' if first.run is again.run else 'a resume'} ran {node} again"
     culprit = first.culprit.call if first.culprit and first.culprit is not call else None
     sibling = culprit.tool.name if culprit else None
     if first.ending is None:
-        return f"a resume ran {node} again, after a crash"
+        return Remark(f"a resume ran {node} again, after a crash", remarks.ASK_FIRST)
     match first.ending.how:
         case "interrupted":
-            where = f" in its sibling {sibling}" if sibling else ""
-            return f"a resume ran {node} again from its start, after an interrupt{where}"
+            why = f"a resume ran {node} again from its start, after an interrupt"
+            if sibling:
+                return Remark(f"{why} in its sibling {sibling}", remarks.APART_FROM_SIBLING)
+            return Remark(why, remarks.AFTER_INTERRUPT)
         case "cancelled":
             failed = first.task and first.task.edge.failed
             by = f"a failed sibling, {failed}, had cancelled it" if failed else "it was cancelled"
-            return f"{verb} ran {node} again, after {by}"
-        case "raised" if sibling:
-            return f"{verb} ran {node} again, after a failed sibling, {sibling}"
+            return Remark(f"{ran}, after {by}", remarks.ASK_FIRST)
         case "raised":
             error = first.ending.errors[0].rpartition(".")[2] if first.ending.errors else "an error"
-            return f"{verb} ran {node} again, after {error}"
-    return f"{verb} ran {node} again, because its result had not been saved"
+            after = f"a failed sibling, {sibling}" if sibling else error
+            remedy = remarks.APART_FROM_SIBLING if call.succeeded else remarks.RETRY_REFUSALS
+            return Remark(f"{ran}, after {after}", remedy)
+    return Remark(f"{ran}, because its result had not been saved", remarks.ASK_FIRST)

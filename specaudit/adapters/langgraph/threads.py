@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from specaudit.adapters.langgraph.causes import cause
+from specaudit.adapters.langgraph.causes import explain
 from specaudit.adapters.langgraph.model import Frame, Invocation, Task
 from specaudit.adapters.langgraph.rounds import Rounds
 from specaudit.adapters.langgraph.store import Operation, accesses
@@ -88,16 +88,7 @@ class Threads:
         called = {frame.call.tool.name for frame in self._calls if frame.call}
         for node in sorted(self._nodes.intersection(self._trail.policy.effects) - called):
             self._trail.admit(f"the node {node}, whose [effects] table lacks node = true")
-        latest: dict[object, Frame] = {}
-        for frame in self._calls:
-            if (call := frame.call) is None or not call.tool.matters:
-                continue
-            intent = (call.actor and call.actor.unit.scope, call.deed, call.nth)
-            if intent in latest:
-                call.remark = cause(latest[intent], frame)
-            elif frame.task and frame.task.edge.timeline.lost:
-                call.remark = "on a timeline that time travel or a restart left behind"
-            latest[intent] = frame
+        explain(self._calls)
 
     def _run(self, fact: Run) -> None:
         caller = self._frame(fact.frame) if fact.frame else None

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from specaudit.adapters import remarks
 from specaudit.adapters.memory import Memory, Turn
 from specaudit.adapters.otlp import conventions
+from specaudit.adapters.otlp.causes import cause
 from specaudit.adapters.otlp.rivals import Rivals
 from specaudit.adapters.otlp.scopes import Scope, Session
 from specaudit.adapters.otlp.spans import Span
@@ -113,7 +115,8 @@ class Sessions:
         scope.memory = self._caller(scope).inside(call)
         if call.tool.matters:
             earlier = session.seen.get((call.deed, call.nth))
-            call.remark = _cause(earlier, scope) if earlier else None
+            if earlier and earlier.call:
+                call.remark = remarks.of_repeat(earlier.call, cause(earlier, scope))
             session.seen[call.deed, call.nth] = scope
         if scope.parent is None and self._session_ids and scope.span.trace not in self._session_ids:
             self._trail.admit(f"repeats of {name} in spans that have no parent and no session")
@@ -217,22 +220,3 @@ def _wrapper_of(span: Span) -> Span | None:
             return outer if outer_name == name or (same and is_mcp) else None
         outer = outer.parent
     return None
-
-
-def _cause(earlier: Scope, later: Scope) -> str:
-    first, again = earlier.task, later.task
-    if first and again and first is not again and first.node and again.node:
-        if first.node.task == again.node.task:
-            verb = "a retry" if first.span.trace == again.span.trace else "a resume"
-            failed = first.span.errors is not None
-            why = "a failed sibling" if failed and earlier.span.errors is None else "an error"
-            if not failed:
-                why = "time travel" if later.session.root.was_rewound else "an interrupt"
-            return f"{verb} ran {again.span.name} again, after {why}"
-        if first.span.trace != again.span.trace and later.session.root.was_rewound:
-            return "run again by time travel"
-    if earlier.span.errors is not None:
-        return "a retry, after the call failed"
-    if earlier.actor is not later.actor or earlier.span.end > later.span.start:
-        return "parallel work made the same call"
-    return "run again by work that did not know of the earlier call"

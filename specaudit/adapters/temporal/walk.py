@@ -4,13 +4,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
+from specaudit.adapters import remarks
 from specaudit.adapters.memory import Memory, Turn
 from specaudit.adapters.speculation import FanOut
 from specaudit.adapters.temporal import payloads
 from specaudit.adapters.temporal.activities import MAX_ATTEMPTS, Activity, Attempt, local_activity
 from specaudit.adapters.temporal.histories import ACTIVITY_CLOSINGS, CHILD_CLOSINGS, Event, Run
 from specaudit.adapters.temporal.races import Races
-from specaudit.adapters.trail import Branch, Call, Place, Trail, Unit
+from specaudit.adapters.trail import Branch, Call, Place, Remark, Trail, Unit
 
 
 class Setting(NamedTuple):
@@ -196,22 +197,12 @@ class Walk:
         if closed is not None and call.ending is not None:
             self._trail.end(call, self._place(closed), call.ending)
 
-    def _remark(self, call: Call, attempt: int) -> str | None:
+    def _remark(self, call: Call, attempt: int) -> Remark | None:
         seen = self._setting.seen
         earlier, seen[call.deed, call.nth] = seen.get((call.deed, call.nth)), call
         if not call.tool.matters or earlier is None:
             return None
-        if attempt > 1:
-            again = f", in a run begun by {self.cause}" if self.cause else ""
-            return f"a retry of the activity{again}"
-        if earlier.ids["run_id"] != call.ids["run_id"] and self.cause is not None:
-            return f"run again by {self.cause}"
-        if earlier.actor is not call.actor and call.actor and call.actor.unit.parent:
-            return "a rival candidate made the same call"
-        if earlier.ids["run_id"] != call.ids["run_id"]:
-            other = earlier.ids["workflow_id"]
-            return f"workflow {other} made the same call, at the same time or before it failed"
-        return "a retry: the workflow scheduled it again"
+        return remarks.of_repeat(earlier, _cause(earlier, call, attempt, self.cause))
 
     def _actor(self, event: Event) -> Branch:
         if event.id < self._kept:
@@ -229,3 +220,20 @@ class Walk:
 def _is_uncounted(last: Attempt) -> bool:
     """Only a started event has the count, and none is written for an activity that is waiting."""
     return last.event.kind == "activityTaskScheduled" and not (last.ending and last.ending.unsent)
+
+
+def _cause(earlier: Call, later: Call, attempt: int, begun_by: str | None) -> Remark:
+    is_same_run = earlier.ids["run_id"] == later.ids["run_id"]
+    if attempt > 1:
+        again = f", in a run begun by {begun_by}" if begun_by else ""
+        remedy = remarks.STABLE_KEY if begun_by else remarks.ONE_ATTEMPT
+        return Remark(f"a retry of the activity{again}", remedy)
+    if not is_same_run and begun_by is not None:
+        return Remark(f"run again by {begun_by}", remarks.STABLE_KEY)
+    if earlier.actor is not later.actor and later.actor and later.actor.unit.parent:
+        return Remark("a rival candidate made the same call", remarks.AFTER_THE_CHOICE)
+    if is_same_run:
+        return Remark("a retry: the workflow scheduled it again", remarks.STABLE_KEY)
+    other = earlier.ids["workflow_id"]
+    why = f"workflow {other} made the same call, at the same time or before it failed"
+    return Remark(why, remarks.STABLE_KEY)

@@ -1,0 +1,36 @@
+"""Says why a call ran again, as far as its spans show."""
+
+from specaudit.adapters import remarks
+from specaudit.adapters.otlp.scopes import Scope
+from specaudit.adapters.trail import Remark
+
+
+def cause(earlier: Scope, later: Scope) -> Remark:
+    """Why `later` repeats the call of `earlier`."""
+    first, again = earlier.task, later.task
+    if first and again and first is not again and first.node and again.node:
+        if first.node.task == again.node.task:
+            return _rerun(first, again, earlier)
+        if first.span.trace != again.span.trace and later.session.root.was_rewound:
+            return Remark("run again by time travel", remarks.ASK_FIRST)
+        if first.parent is again.parent and first.node.step == again.node.step:
+            why = f"a parallel task, {first.span.name}, made the same call"
+            return Remark(why, remarks.AFTER_THE_CHOICE)
+    if earlier.span.errors is not None:
+        return Remark("a retry, after the call failed", remarks.RETRY_REFUSALS)
+    if earlier.actor is not later.actor or earlier.span.end > later.span.start:
+        return Remark("parallel work made the same call", remarks.AFTER_THE_CHOICE)
+    return Remark("run again by work that did not know of the earlier call", remarks.ASK_FIRST)
+
+
+def _rerun(first: Scope, again: Scope, call: Scope) -> Remark:
+    verb = "a retry" if first.span.trace == again.span.trace else "a resume"
+    if first.span.errors is not None and call.span.errors is None:
+        why, remedy = "a failed sibling", remarks.APART_FROM_SIBLING
+    elif first.span.errors is not None:
+        why, remedy = "an error", remarks.RETRY_REFUSALS
+    elif again.session.root.was_rewound:
+        why, remedy = "time travel", remarks.ASK_FIRST
+    else:
+        why, remedy = "an interrupt", remarks.AFTER_INTERRUPT
+    return Remark(f"{verb} ran {again.span.name} again, after {why}", remedy)
