@@ -149,3 +149,37 @@ def test_any_spans_can_be_candidates(provider):
     result = provider.check(policy)
     assert rules(result) == {"irreversible-effect": 2, "orphaned-effect": 1}
     assert [f.branch for f in result.findings if f.rule == "orphaned-effect"] == ["A"]
+
+
+def test_a_trace_belongs_to_its_outermost_conversation(provider):
+    agent = Agent(provider)
+    with agent.run():
+        with agent.run(**{"gen_ai.conversation.id": "sub-agent"}):
+            pass
+        agent.call("mail", "c1", to="a", fails=True)
+    with agent.run():
+        agent.call("mail", "c2", to="a")
+    assert rules(provider.check()) == {"duplicate-effect": 1}
+
+
+def test_conversations_under_one_span_are_kept_apart(provider):
+    agent = Agent(provider)
+    with agent.span("nightly job"):
+        for name in ("c1", "c2"):
+            with agent.run(**{"gen_ai.conversation.id": name}):
+                agent.call("mail", name, to="a", fails=True)
+    assert rules(provider.check()) == {}
+    with agent.run(**{"gen_ai.conversation.id": "c2"}):
+        agent.call("mail", "again", to="a")
+    [finding] = provider.check().findings
+    assert "session c2" in finding.primary.origin
+
+
+def test_candidates_with_conversations_of_their_own_stay_rivals(provider):
+    agent = Agent(provider)
+    with agent.span("choose"):
+        for name in "AB":
+            with agent.run("draft", **{"gen_ai.conversation.id": name}):
+                agent.call("mail", name, to=name)
+    result = provider.check(POLICY + '[speculation.draft]\nwinner = "first-completed"')
+    assert rules(result) == {"irreversible-effect": 2, "orphaned-effect": 1}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from specaudit.adapters import remarks
 from specaudit.adapters.memory import Memory, Turn
-from specaudit.adapters.otlp import conventions
+from specaudit.adapters.otlp import conventions, traces
 from specaudit.adapters.otlp.causes import cause
 from specaudit.adapters.otlp.rivals import Rivals
 from specaudit.adapters.otlp.scopes import Scope, Session
@@ -23,7 +23,7 @@ class Sessions:
     def __init__(self, trail: Trail) -> None:
         self._trail = trail
         self._sessions: dict[str, Session] = {}
-        self._session_ids: dict[str, str] = {}  # by trace
+        self._session_ids: dict[Span, str] = {}  # by root
         self._scopes: dict[Span, Scope] = {}
         self._wrappers: set[Span] = set()
         self._tries: Counter[str] = Counter()  # of each LangGraph task
@@ -31,11 +31,12 @@ class Sessions:
         self._order = 0
 
     def follow(self, spans: list[Span]) -> None:
-        """Take in all the spans. One that an exporter sent twice counts once."""
-        spans = self._link(spans)
+        """Take in all the spans."""
+        spans = traces.linked(spans, self._trail)
+        self._session_ids = traces.conversations(spans, self._trail)
         self._tries = Counter(node.task for node in map(conventions.node, spans) if node)
         self._wrappers = set(filter(None, map(_wrapper_of, spans)))
-        for self._order, (_, _, is_end, span) in enumerate(sorted(_moments(spans))):
+        for self._order, (_, _, is_end, span) in enumerate(sorted(traces.moments(spans))):
             (self._end if is_end else self._start)(span)
             if self._scopes[span].depth > MAX_NESTING:
                 self._trail.complain(self._place(span, ""), TOO_DEEP)
@@ -44,18 +45,6 @@ class Sessions:
             if span not in self._scopes:
                 self._trail.complain(self._place(span, ""), "these spans are each other's parents")
         self._rivals.conclude()
-
-    def _link(self, spans: list[Span]) -> list[Span]:
-        by_id = {(span.trace, span.id): span for span in spans}
-        for span in by_id.values():
-            if parent := by_id.get((span.trace, span.parent_id or "")):
-                span.parent = parent
-                parent.children.append(span)
-            elif span.parent_id is not None:
-                self._trail.admit("the parents of some spans, which are not in these files")
-            if named := conventions.session_id(span):
-                self._session_ids.setdefault(span.trace, named)
-        return list(by_id.values())
 
     def _start(self, span: Span) -> None:
         parent = self._scopes[span.parent] if span.parent else None
@@ -118,7 +107,7 @@ class Sessions:
             if earlier and earlier.call:
                 call.remark = remarks.of_repeat(earlier.call, cause(earlier, scope))
             session.seen[call.deed, call.nth] = scope
-        if scope.parent is None and self._session_ids and scope.span.trace not in self._session_ids:
+        if scope.parent is None and self._session_ids and scope.span not in self._session_ids:
             self._trail.admit(f"repeats of {name} in spans that have no parent and no session")
         if scope.parent and scope.parent.call:
             self._trail.survey.callers.add(scope.parent.call.tool.name)
@@ -171,7 +160,7 @@ class Sessions:
             span = _wrapper_of(span)
 
     def _session(self, span: Span) -> Session:
-        named = self._session_ids.get(span.trace)
+        named = self._session_ids.get(span)
         name = f"session {named}" if named else f"trace {span.trace}"
         if name not in self._sessions:
             self._sessions[name] = Session(named or span.trace, Branch.kept(self._trail.unit(name)))
@@ -183,28 +172,6 @@ class Sessions:
             where.append(f"node {task.span.name}")
         origin, at = ", ".join(dict.fromkeys(where)), conventions.source_line(span)
         return Place(span.file, span.line, span.start / 1e9, origin, at, self._order)
-
-
-def _moments(spans: list[Span]) -> Iterator[tuple[int, int, bool, Span]]:
-    """Each start and end. Clocks differ between services, so a child is held inside its parent."""
-    roots = sorted((span for span in spans if span.parent is None), key=_latest_first)
-    waiting = [(span, False) for span in roots]
-    count = 0
-    while waiting:
-        span, is_end = waiting.pop()
-        count += 1
-        if is_end:
-            span.end = max([span.end, *(child.end for child in span.children)])
-        else:
-            span.start = max(span.start, span.parent.start if span.parent else 0)
-            span.end = max(span.start, span.end)
-            waiting.append((span, True))
-            waiting += ((child, False) for child in sorted(span.children, key=_latest_first))
-        yield span.end if is_end else span.start, count, is_end, span
-
-
-def _latest_first(span: Span) -> int:
-    return -span.start
 
 
 def _wrapper_of(span: Span) -> Span | None:
