@@ -22,6 +22,13 @@ class Document(NamedTuple):
     text: str
     line: int
 
+    def find(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, int]]:
+        """The first group of each match in the text, and its line."""
+        line, counted = self.line, 0
+        for found in pattern.finditer(self.text):
+            line, counted = line + self.text.count("\n", counted, found.start()), found.start()
+            yield found[1], line
+
 
 def documents(path: str, report: OnProblem) -> Iterator[Document]:
     """Each JSON value in a file. A bad line is reported, and the next one is read."""
@@ -42,6 +49,11 @@ def documents(path: str, report: OnProblem) -> Iterator[Document]:
             if is_first and not line.lstrip().startswith(("{", "[")):
                 return  # it is no JSON file, and one message says so
         is_first = False
+
+
+def damage(error: Exception) -> str:
+    """What msgspec found wrong with a value, without its markup."""
+    return str(error).replace("`", "'").replace("$.", "")
 
 
 def _spread(text: str, name: str, first_line: int, report: OnProblem) -> Iterator[Document]:

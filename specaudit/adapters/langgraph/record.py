@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from specaudit.adapters.jsonfiles import documents
+from specaudit.adapters.jsonfiles import damage, documents
 from specaudit.adapters.trail import Trail
 from specaudit.errors import Problem
 from specaudit.journal.files import display_name
@@ -28,8 +28,7 @@ def facts(path: str, trail: Trail) -> Iterator[tuple[int, Fact]]:
                 raise ValueError("this is not the start of a record from `specaudit record`")
             fact = _fact(value)
         except msgspec.ValidationError as error:
-            cause = str(error).replace("`", "'").replace("$.", "")
-            trail.report(Problem(name, line, f"the fact is damaged: {cause}"))
+            trail.report(Problem(name, line, f"the fact is damaged: {damage(error)}"))
             continue
         except ValueError as error:
             trail.report(Problem(name, line, str(error)))

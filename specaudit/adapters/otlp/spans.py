@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from specaudit.adapters.jsonfiles import Document, documents
+from specaudit.adapters.jsonfiles import Document, damage, documents
 from specaudit.errors import Problem
 from specaudit.journal.events import seconds
 from specaudit.journal.files import OnProblem, display_name
@@ -85,8 +85,7 @@ def spans_in(path: str, report: OnProblem) -> Iterator[Span]:
             try:
                 yield _span(name, line, msgspec.convert(raw, _Span, strict=False))
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-                cause = str(error).replace("`", "'").replace("$.", "")
-                report(Problem(name, line, f"a span is damaged: {cause}"))
+                report(Problem(name, line, f"a span is damaged: {damage(error)}"))
 
 
 def _raw_spans(batch: Any) -> Iterator[dict[str, Any]]:
@@ -129,10 +128,8 @@ def _from_console(span: dict[str, Any]) -> dict[str, Any]:
 def _lines(document: Document) -> dict[str, int]:
     """The line of each span's id, in a batch that is spread over lines."""
     lines: dict[str, int] = {}
-    line, counted = document.line, 0
-    for found in _SPAN_ID.finditer(document.text) if "\n" in document.text else ():
-        line, counted = line + document.text.count("\n", counted, found.start()), found.start()
-        lines.setdefault(found[1], line)
+    for span_id, line in document.find(_SPAN_ID) if "\n" in document.text else ():
+        lines.setdefault(span_id, line)
     return lines
 
 

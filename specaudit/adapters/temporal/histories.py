@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from specaudit.adapters.jsonfiles import Document, documents
+from specaudit.adapters.jsonfiles import Document, damage, documents
 from specaudit.errors import Problem
 from specaudit.journal.events import seconds
 from specaudit.journal.files import OnProblem, display_name
@@ -147,7 +147,7 @@ def _events(document: Document) -> Iterator[Event]:
         except (StopIteration, LookupError, TypeError, AttributeError):
             raise _DamagedError(line, "an event lacks its id, its time or its attributes") from None
         except ValueError as error:
-            raise _DamagedError(line, f"event {number} is damaged: {error}") from None
+            raise _DamagedError(line, f"event {number} is damaged: {damage(error)}") from None
         if event.id != number:
             message = f"event {number} is missing or out of order; export the whole history"
             raise _DamagedError(line, message)
@@ -157,10 +157,8 @@ def _events(document: Document) -> Iterator[Event]:
 def _lines(document: Document) -> dict[int, int]:
     """The line of each event's id. Ids count up from 1, which tells them from other mentions."""
     lines: dict[int, int] = {}
-    line, counted = document.line, 0
-    for found in _EVENT_ID.finditer(document.text):
-        if int(found[1]) == len(lines) + 1:
-            line, counted = line + document.text.count("\n", counted, found.start()), found.start()
+    for event_id, line in document.find(_EVENT_ID):
+        if int(event_id) == len(lines) + 1:
             lines[len(lines) + 1] = line
     return lines
 
