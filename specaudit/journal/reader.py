@@ -24,6 +24,7 @@ from specaudit.journal.events import (
 )
 from specaudit.journal.files import OnProgress, display_name, read_lines
 from specaudit.journal.history import Entry, EntryHistory, History
+from specaudit.journal.spelling import may_be_misspelled
 
 NOT_A_JOURNAL = "this is not a specaudit journal"
 _SPELLING_SAMPLE = 100  # lines of each type that are checked for misnamed fields
@@ -75,15 +76,19 @@ class Journal(History):
 
     def _decode_all(self, lines: list[str]) -> list[Event] | None:
         """The fast path: every line is plain, and none needs a closer look."""
-        if self._strays is not None or not lines:
-            return None
-        if max(map(len, lines)) > SHALLOW_LENGTH and any(map(is_too_deep, lines)):
+        if not lines or (max(map(len, lines)) > SHALLOW_LENGTH and any(map(is_too_deep, lines))):
             return None
         try:
             events = list(map(decode_plain, lines))
         except ValueError:
             return None
-        return events if self._unsampled.keys().isdisjoint(map(type, events)) else None
+        if not self._unsampled.keys().isdisjoint(map(type, events)):
+            unsampled = self._unsampled.copy()
+            if not all(map(self._passes_sampling, events, lines)):
+                self._unsampled = unsampled
+                return None
+        self._accept_as_journal()
+        return events
 
     def _decode_each(self, first: int, lines: list[str]) -> Iterator[tuple[int, Event]]:
         for number, line in enumerate(lines, first):
@@ -111,15 +116,23 @@ class Journal(History):
             except ValueError:
                 pass
             else:
-                if type(event) not in self._unsampled:
+                if self._passes_sampling(event, line):
                     return event
-        event = decode(line)
-        # Headers stay in the sample for good: each one's version must be looked at.
-        if (kind := type(event)) in self._unsampled and kind is not Header:
-            self._unsampled[kind] -= 1
-            if not self._unsampled[kind]:
-                del self._unsampled[kind]
-        return event
+        return decode(line)
+
+    def _passes_sampling(self, event: Event, line: str) -> bool:
+        """Whether the line is outside the sample, or shows no cause for a closer look."""
+        kind = type(event)
+        if kind not in self._unsampled:
+            return True
+        if may_be_misspelled(kind, line):
+            return False
+        if isinstance(event, Header):  # in the sample for good: each one's version matters
+            return event.version <= FORMAT_VERSION
+        self._unsampled[kind] -= 1
+        if not self._unsampled[kind]:
+            del self._unsampled[kind]
+        return True
 
     def _reject(self, number: int, line: str, error: BadLineError) -> None:
         problem = Problem(self.name, number, str(error))

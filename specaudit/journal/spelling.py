@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 
+from msgspec import Raw, json
+
 from specaudit.errors import BadLineError
 from specaudit.journal.events import Event
 
@@ -33,6 +35,8 @@ _UNUSED = {
     "fork": {"branch"},
     "merge": {"branch"},
 }
+_names_of = json.Decoder(dict[str, Raw]).decode
+_NULL = Raw(b"null")
 
 
 def check_spelling(kind: type[Event], fields: Mapping[str, object]) -> None:
@@ -40,6 +44,13 @@ def check_spelling(kind: type[Event], fields: Mapping[str, object]) -> None:
     for name, meant in _suspects(kind, tuple(fields)):
         if fields[name] is not None and fields.get(meant) is None:
             raise BadLineError(f"the field {name!r} should be named {meant!r}")
+
+
+def may_be_misspelled(kind: type[Event], line: str) -> bool:
+    """A quick look at the names on a line of good JSON, with no regard to their values."""
+    names = _names_of(line)
+    suspects = _suspects(kind, tuple(names))
+    return bool(suspects) and any(names.get(meant, _NULL) == _NULL for _, meant in suspects)
 
 
 @lru_cache(maxsize=1024)
