@@ -58,8 +58,9 @@ def test_the_attempts_of_a_java_local_activity(markers, expected):
     assert rules(audit(".", "temporal", POLICY)) == expected
 
 
-def test_an_activity_that_closed_between_attempts_is_a_blind_spot():
-    export(1, SCHEDULED, ("activityTaskCanceled", {"scheduledEventId": 2}))
+@pytest.mark.parametrize("last", ["activityTaskCanceled", "activityTaskCancelRequested"])
+def test_an_activity_that_was_given_up_between_attempts_is_a_blind_spot(last):
+    export(1, SCHEDULED, (last, {"scheduledEventId": 2}))
     assert "how often charge was tried" in str(audit(".", "temporal", POLICY).summary.blind_spots)
 
 

@@ -185,9 +185,9 @@ class Walk:
         last = attempts[-1].number
         if last > MAX_ATTEMPTS:
             self._trail.admit(f"all but the last {MAX_ATTEMPTS:,} attempts of {work.name}")
-        if closed and model.tool.matters and _is_uncounted(attempts[-1]):
+        if (closed or self._run.closing) and model.tool.matters and _is_uncounted(attempts[-1]):
             self._trail.admit(
-                f"how often {work.name} was tried: it was cancelled or timed out between attempts"
+                f"how often {work.name} was tried: it was given up, and no attempt is recorded"
             )
         for number, event, ending in attempts:
             place = self._place(event, f", attempt {number} of {last}" if last > 1 else "")
@@ -218,7 +218,7 @@ class Walk:
 
 
 def _is_uncounted(last: Attempt) -> bool:
-    """Only a started event has the count, and none is written for an activity that is waiting."""
+    """Only a started event has the count, and it is written only when an attempt closes."""
     return last.event.kind == "activityTaskScheduled" and not (last.ending and last.ending.unsent)
 
 
