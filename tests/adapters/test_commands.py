@@ -8,10 +8,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from langchain_core.tools import tool as as_tool
 
 import specaudit
 from specaudit.config import load_config
-from tests.adapters.agents import BEST_OF, POLICY
+from tests.adapters.agents import BEST_OF, POLICY, World, chain
 from tests.adapters.support import DATA, audit
 from tests.support import SAMPLES, run
 
@@ -158,3 +159,11 @@ def test_a_folder_of_another_format_names_the_right_one(actual, given):
 def test_a_file_of_another_format_among_histories_is_named():
     [error] = audit([DATA / "temporal", RECORDS["otlp"][0]], "temporal").errors
     assert error.message == "this is otlp data; give --from otlp"
+
+
+def test_init_points_out_a_tool_that_runs_a_sub_agent():
+    helper = chain(World().send, saver=False)
+    delegate = as_tool("delegate", description="Hand on.")(lambda: helper.invoke({"log": []}))
+    with specaudit.record("run.jsonl"):
+        delegate.invoke({})
+    assert "other tools" in run("init", "run.jsonl", "-o", "-").stdout

@@ -114,6 +114,14 @@ class Frame:
         return (self.task.candidate or self.task.edge.timeline) if self.task else None
 
     @property
+    def tool_call(self) -> Call | None:
+        """The innermost call of a tool that it is, or is part of."""
+        frame: Frame | None = self
+        while frame and (frame.is_try or frame.call is None):
+            frame = frame.parent
+        return frame.call if frame else None
+
+    @property
     def succeeded(self) -> bool:
         """Whether it has returned."""
         return self.ending is not None and self.ending.how == "returned"

@@ -141,8 +141,8 @@ class Threads:
         parent = self._frame(fact.frame) if fact.frame else self._outside
         frame = self._frames[fact.id] = parent.inner()
         asked = (fact.message, fact.call_id) if fact.call_id else parent.asked
-        if parent.call and not parent.is_try:
-            self._trail.survey.callers.add(parent.call.tool.name)
+        if caller := parent.tool_call:
+            self._trail.survey.callers.add(caller.tool.name)
         if (fact.tool, fact.at) in self._wrappers:
             frame.asked = asked
             return

@@ -109,8 +109,11 @@ class Sessions:
             session.seen[call.deed, call.nth] = scope
         if scope.parent is None and self._session_ids and scope.span not in self._session_ids:
             self._trail.admit(f"repeats of {name} in spans that have no parent and no session")
-        if scope.parent and scope.parent.call:
-            self._trail.survey.callers.add(scope.parent.call.tool.name)
+        outer = scope.parent
+        while outer and outer.call is None:
+            outer = outer.parent
+        if outer and outer.call:
+            self._trail.survey.callers.add(outer.call.tool.name)
         self._trail.acts.append(call)
 
     def _end(self, span: Span) -> None:
