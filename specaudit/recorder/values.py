@@ -33,6 +33,7 @@ _CREDENTIAL = re.compile(
     r"|\bBearer +(?P<bearer>[\w.~+/=-]{6,})"
     r"|\b(?P<issued>(?:sk-|[sr]k_live_|gh[pos]_|github_pat_|xox[abp]-)[\w-]{16,})"
 )
+_CREDENTIAL_SIGNS = ("://", "Bearer", "sk-", "_", "xox")  # far quicker to look for
 _ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]+)=(?P<value>[^\s&;=?]+)")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _encode = msgspec.json.Encoder(order="sorted").encode
@@ -114,7 +115,8 @@ class _Flattener:
             return digest(value)
         for secret in self._secrets:
             value = value.replace(secret, digest(secret))
-        value = _CREDENTIAL.sub(_without_last_group, value)
+        if any(map(value.__contains__, _CREDENTIAL_SIGNS)):
+            value = _CREDENTIAL.sub(_without_last_group, value)
         return _ASSIGNMENT.sub(_without_secret_value, value) if "=" in value else value
 
     def _composite(self, value: Any) -> Any:
