@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import orjson
 
 from specaudit.errors import Problem
+from specaudit.journal.decoding import mend_escapes
 from specaudit.journal.files import OnProblem, display_name, read_lines
 
 MAX_LINE_LENGTH = 512 << 20  # an exporter may write a whole history on one line
+_NOT_TEXT = "the bytes are not UTF-8 text; save the file as UTF-8"
 _GAP = re.compile(r"[\s\ufeff]*")
 
 
@@ -33,7 +35,7 @@ class Document(NamedTuple):
 def documents(path: str, report: OnProblem) -> Iterator[Document]:
     """Each JSON value in a file. A bad line is reported, and the next one is read."""
     runs = read_lines(path, report, max_length=MAX_LINE_LENGTH)
-    lines = chain.from_iterable(enumerate(lines, first) for first, lines in runs)
+    lines = chain.from_iterable(enumerate(map(mend_escapes, run), first) for first, run in runs)
     is_first = True
     for number, line in lines:
         if not (line := line.removeprefix("\ufeff")).strip():
@@ -63,6 +65,10 @@ def _spread(text: str, name: str, first_line: int, report: OnProblem) -> Iterato
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = decode(text, start)
+            text[start:end].encode()  # unlike orjson, this decoder lets bad bytes through
+        except UnicodeError:
+            report(Problem(name, line, _NOT_TEXT))
+            return
         except json.JSONDecodeError as error:
             report(Problem(name, first_line + error.lineno - 1, _explain(error)))
             return
@@ -76,5 +82,5 @@ def _explain(error: json.JSONDecodeError) -> str:
     if re.search("(?i)end of data|unterminated", error.msg) or error.pos >= len(error.doc) > 0:
         return "bad JSON: it is cut short (a torn write, or an export that did not finish)"
     if "UTF-8" in error.msg:
-        return "the bytes are not UTF-8 text; save the file as UTF-8"
+        return _NOT_TEXT
     return f"bad JSON: {error.msg}"

@@ -37,8 +37,7 @@ _decode_digits = msgspec.json.Decoder(float_hook=str).decode
 
 def decode(line: str) -> Event:
     """The event on a line, however it is spelled. Raises `BadLineError` with the cause."""
-    if "\\ud" in line or "\\uD" in line:
-        line = _ESCAPE.sub(lambda escape: "\ufffd" if escape["half"] else escape[0], line)
+    line = mend_escapes(line)
     fields = _parse(line)
     kind = _event_type(fields)
     check_spelling(kind, fields)
@@ -58,6 +57,13 @@ def decode(line: str) -> Event:
         raise BadLineError(_explain(str(error), fields)) from None
 
 
+def mend_escapes(text: str) -> str:
+    """JSON without the half of a surrogate pair that is left where text was cut in an emoji."""
+    if "\\ud" not in text and "\\uD" not in text:
+        return text
+    return _ESCAPE.sub(lambda escape: "\ufffd" if escape["half"] else escape[0], text)
+
+
 def is_too_deep(line: str) -> bool:
     """Whether the line nests more than `MAX_JSON_DEPTH` arrays and objects."""
     if line.count("[") + line.count("{") <= MAX_JSON_DEPTH:
@@ -67,7 +73,6 @@ def is_too_deep(line: str) -> bool:
     return any(map(MAX_JSON_DEPTH.__lt__, accumulate(steps)))
 
 
-# Text that was cut in the middle of an emoji ends in half a surrogate pair, which msgspec refuses.
 _ESCAPE = re.compile(
     r"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
 )

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-RECORD_VERSION = 2  # 1 had no attempts
+RECORD_VERSION = 1
 ABSENT = "absent"  # the version of a Store item that is not there
 
 How = Literal["returned", "raised", "interrupted", "cancelled"]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from specaudit import adapters
 from specaudit.auditor import Audit, Finding, Rederive, Stale
 from specaudit.auditor.gate import BaselineChange
 from specaudit.rules import RULES
@@ -80,7 +81,8 @@ def coverage_sentence(audit: Audit) -> str:
         if summary.writes or summary.reads
         else "no reads or writes",
     ]
-    if summary.forks_without_reach:
+    # No adapter can give `reach`, so its absence says nothing of a framework's run.
+    if summary.forks_without_reach and set(summary.sources).isdisjoint(adapters.FORMATS):
         parts.append(f"{counted(summary.forks_without_reach, 'fork')} without `reach`")
     return "; ".join(parts)
 

@@ -105,7 +105,10 @@ def leaked_write(graph: Graph) -> Iterator[Flaw]:
             reason, fix = "a later rollback brought it back", "roll branches back newest first"
             related.append((comeback[0], "brought back here"))
         elif rollback is None:
-            reason, fix = "it was never rolled back", "roll back every branch that loses"
+            reason, fix = (
+                "it was never rolled back",
+                "take back the writes of every branch that loses",
+            )
         elif rollback.position < write.position:
             reason, fix = "it was made after the rollback", "stop a branch before rolling it back"
         else:

@@ -10,7 +10,7 @@ from specaudit.rules.rule import Family, Flaw
 
 family = Family("effect-class", "speculate only what can be deferred, deduplicated or undone")
 
-_DEFER_IT = "queue it with `defer`, and send the winner's queue after the merge"
+_DEFER_IT = "have branches only queue it (`defer`), and send the winner's after the merge"
 
 
 @family.rule("hazard")

@@ -93,7 +93,8 @@ def unresolved_unit(graph: Graph) -> Iterator[Flaw]:
             f"{clip(unit.name)} undecided" + (f"; in doubt: {series(steps)}" if steps else ""),
             role="forked here, and never decided",
             related=[(step, "left in doubt") for step in islice(steps.values(), 4)],
-            fix="merge the unit or roll its branches back; `specaudit plan` shows what is owed",
+            fix="let the run reach its choice of winner, or roll its branches back; "
+            "`specaudit plan` shows what is owed",
         )
 
 

@@ -11,6 +11,7 @@ import orjson
 from specaudit.adapters.otlp.spans import Span
 from specaudit.adapters.templates import Unreadable
 from specaudit.adapters.tools import NO_RESULT, Args, Ending, by_position
+from specaudit.journal.decoding import mend_escapes
 from specaudit.recorder.failures import errors_in
 from specaudit.recorder.values import plain
 
@@ -159,8 +160,8 @@ def _data(value: Any) -> Any:
     """JSON text as data. Some instrumentations write a Python dict's `repr` instead."""
     if isinstance(value, str) and value.startswith(("{", "[")):
         with suppress(orjson.JSONDecodeError):
-            return orjson.loads(value)
+            return orjson.loads(mend_escapes(value))
         if value.startswith("{'") and len(value) < 1 << 16:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return ast.literal_eval(value)
+                return ast.literal_eval(mend_escapes(value))
     return value
