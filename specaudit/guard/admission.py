@@ -24,7 +24,6 @@ from specaudit.guard.steps import Invoke, Steps
 from specaudit.guard.values import cost_of, digest_args, freeze, key_of, name_of
 from specaudit.journal import events
 from specaudit.journal.events import EffectClass
-from specaudit.journal.writer import caller
 from specaudit.rules.phrases import who
 
 
@@ -102,7 +101,15 @@ class Admission:
             scope, branch, declaration, slot = self._place(actor, effect, label)
             canonical = declaration.canonical(digest)
             order = Order(
-                scope, branch, declaration, slot, digest, canonical, frozen, caller(), cost
+                scope,
+                branch,
+                declaration,
+                slot,
+                digest,
+                canonical,
+                frozen,
+                self._books.caller(),
+                cost,
             )
             return order, self._enter(order, defer)
 
@@ -176,7 +183,7 @@ class Admission:
 
     def mention(self, actor: Actor, line: events.Effect | events.Note, cost: float | None) -> None:
         """Write a line that changes nothing, but is part of what a branch's work has cost."""
-        line.at, line.cost = caller(), cost
+        line.at, line.cost = self._books.caller(), cost
         if actor is not None:
             scope, branch = actor
             require_alive(branch)

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -15,6 +16,7 @@ from specaudit.guard.registry import Registry
 from specaudit.guard.scope import TRUNK, Scope, scope_of_trunk_call, scope_of_unit
 from specaudit.guard.vault import Vault
 from specaudit.journal import events
+from specaudit.journal.writer import caller, working_folder
 from specaudit.rules.phrases import series
 
 Value = TypeVar("Value")
@@ -28,6 +30,7 @@ class Books:
         self.inherited: list[Scope] = []  # left by an earlier guard, and not yet recovered
         self.unindexed: list[tuple[int, events.Write]] = []  # the trunk's, from before a crash
         self.stopped: str | None = None  # why nothing more can be done
+        self.caller = partial(caller, working_folder())
         self._pid = os.getpid()
         with ExitStack() as cleanup:
             try:

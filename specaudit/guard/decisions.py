@@ -22,7 +22,6 @@ from specaudit.guard.state import Actor, SharedState
 from specaudit.guard.steps import Steps
 from specaudit.guard.values import name_of
 from specaudit.journal import events
-from specaudit.journal.writer import caller
 from specaudit.rules.phrases import clip, series, who
 
 MAX_ROUNDS = 10  # of re-deriving, against other scopes that keep merging first
@@ -151,7 +150,7 @@ class Decisions:
     def conclude(self, seat: Seat, winners: list[Branch]) -> None:
         """The line comes first: from then on, a crash cannot change who won."""
         names = [winner.name for winner in winners]
-        line = events.Merge(unit=seat.contest.name, winners=names, at=caller())
+        line = events.Merge(unit=seat.contest.name, winners=names, at=self._books.caller())
         self._books.record(seat.scope, line)
         self.clear_up(seat)
 
@@ -230,7 +229,7 @@ class Decisions:
             parent=parent.name if parent.unit else None,
             parent_unit=unit_name(parent),
             reach=self._books.registry.safe_to_reach() if reach is None else sorted(reach),
-            at=caller(),
+            at=self._books.caller(),
         )
         fork = self._books.record(scope, line)
         assert isinstance(fork, Fork)

@@ -11,16 +11,12 @@ import msgspec
 from specaudit.guard.errors import JournalError
 from specaudit.journal.decoding import decode_plain
 from specaudit.journal.events import FORMAT_VERSION, GUARD_SOURCE, Event, Header, Note, Read
-from specaudit.journal.writer import JournalWriter
+from specaudit.journal.writer import append_whole, open_to_append, sync_folder
 
 _BLIND_SPOTS = ["calls, reads and writes that did not go through the guard"]
 _BLOCK = 1 << 16
 _encode = msgspec.json.Encoder().encode
 _OPENING = _encode(Header(version=FORMAT_VERSION, source=GUARD_SOURCE))[:-1]
-
-
-class _SoleWriter(JournalWriter):
-    _shared = False  # the vault's lock keeps other guards out
 
 
 class Log:
@@ -29,7 +25,7 @@ class Log:
     def __init__(self, path: Path, *, sync: bool) -> None:
         self.path = path
         self._sync = sync
-        self._writer = _SoleWriter(path)
+        self._file = open_to_append(path)  # unlocked: the vault keeps other guards out
         try:
             path.chmod(0o600)
             self._mend()
@@ -71,13 +67,13 @@ class Log:
         return self._line_start(self.end - 1)
 
     def close(self) -> None:
-        self._writer.close()
+        self._file.close()
 
     def _append(self, line: bytes, sync: bool) -> int:
         try:
-            self.end = self._writer.append(line + b"\n")
+            self.end = append_whole(self._file, line + b"\n", self.end)
             if sync:
-                self._writer.flush_to_disk()
+                os.fsync(self._file.fileno())
         except OSError as error:
             raise JournalError(f"cannot write {self.path}: {error.strerror}") from error
         return self.end - len(line) - 1
@@ -119,13 +115,3 @@ def require_own_journal(path: Path) -> None:
         with path.open("rb") as file:
             if not _OPENING.startswith(file.read(len(_OPENING))):
                 raise JournalError(f"{path} was not begun by a guard; give the guard its own file")
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the names in a folder outlive a power cut, where the system has a way to."""
-    if hasattr(os, "O_DIRECTORY"):
-        descriptor = os.open(folder, os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

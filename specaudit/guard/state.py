@@ -18,7 +18,6 @@ from specaudit.guard.scope import Scope
 from specaudit.guard.stores import Store, Stored
 from specaudit.guard.vault import Version
 from specaudit.journal import events
-from specaudit.journal.writer import caller
 
 DELETE: Any = object()
 Actor = tuple[Scope, Branch] | None  # None is the trunk
@@ -56,7 +55,7 @@ class SharedState:
         resource = self._use(actor, self.store.resource(name))
         if actor is None:
             resource.read_by_trunk, layer = True, resource.base
-            line = events.Read(resource=resource.name, version=layer.alias, at=caller())
+            line = events.Read(resource=resource.name, version=layer.alias, at=self._books.caller())
             self._books.log.append(line)
             return resource.name, layer.value
         layer = resource.seen_by(actor[0])
@@ -90,7 +89,9 @@ class SharedState:
         value = None if content is DELETE else self.store.pack(content, replacing)
         if actor is None:
             stored = self.store.put(resource.name, value)
-            self._overwrite(resource, stored, informed=resource.read_by_trunk, at=caller())
+            self._overwrite(
+                resource, stored, informed=resource.read_by_trunk, at=self._books.caller()
+            )
         else:
             self._draft(*actor, resource, value)
 
@@ -245,7 +246,7 @@ class SharedState:
         elif layer.shared and layer.turn != resource.turn:
             touch.untraceable = True
         line = events.Read(
-            resource=resource.name, version=version, at=caller(), **signature(branch)
+            resource=resource.name, version=version, at=self._books.caller(), **signature(branch)
         )
         self._books.record(scope, line)
 
@@ -276,7 +277,9 @@ class SharedState:
         resource.confirm()
         if not self.store.same(stored, value):
             self._vault.keep_draft(scope.name, name, version, stored)
-        line = events.Write(resource=name, version=version, at=caller(), **signature(branch))
+        line = events.Write(
+            resource=name, version=version, at=self._books.caller(), **signature(branch)
+        )
         position = self._books.record(scope, line).position
         resource.pass_turn(scope)
         below.shared |= repeats

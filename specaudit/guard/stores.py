@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from specaudit.guard.errors import SpeculationInvariantError
-from specaudit.guard.log import sync_folder
 from specaudit.guard.values import freeze, name_of, thaw
 from specaudit.guard.vault import SUFFIX, Vault
+from specaudit.journal.writer import sync_folder
 
 Stored = bytes | None
 

@@ -1,5 +1,6 @@
 """Appending events to a journal, from any number of threads and processes."""
 
+import math
 import os
 import sys
 import threading
@@ -8,6 +9,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from io import FileIO
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
@@ -58,7 +60,6 @@ class JournalWriter:
     """
 
     _pid: int  # of the process that opened the file
-    _shared = True  # whether to lock other processes out of each append
 
     def __init__(self, path: str | os.PathLike[str], *, sync: bool = False) -> None:
         self.path = Path(path)
@@ -66,8 +67,11 @@ class JournalWriter:
             raise ValueError(f"{self.path}: a journal is written as plain text; compress it later")
         self._location = self.path.absolute()
         self._sync = sync
+        self._home = working_folder()
         self._location.parent.mkdir(parents=True, exist_ok=True)
         self._open()
+        if sync:
+            sync_folder(self._location.parent)
 
     def __enter__(self) -> Self:
         return self
@@ -75,11 +79,11 @@ class JournalWriter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> tuple[Path, Path, bool]:
-        return self.path, self._location, self._sync
+    def __getstate__(self) -> tuple[Path, Path, str, bool]:
+        return self.path, self._location, self._home, self._sync
 
-    def __setstate__(self, state: tuple[Path, Path, bool]) -> None:
-        self.path, self._location, self._sync = state
+    def __setstate__(self, state: tuple[Path, Path, str, bool]) -> None:
+        self.path, self._location, self._home, self._sync = state
         self._open()
 
     def close(self) -> None:
@@ -154,6 +158,7 @@ class JournalWriter:
         **common: Unpack[Common],
     ) -> str:
         """One attempt sent to the outside. Returns its `id`, which is made up if none is given."""
+        args = _settled(args)
         if intent is None and args is None:
             raise BadLineError("an 'effect' line needs the field 'intent' or 'args'")
         id = _id(id)
@@ -173,7 +178,7 @@ class JournalWriter:
         **common: Unpack[Common],
     ) -> None:
         """An effect that is queued, not sent."""
-        self._add("defer", common, effect=effect, intent=intent, args=args, scope=scope)
+        self._add("defer", common, effect=effect, intent=intent, args=_settled(args), scope=scope)
 
     def compensate(
         self,
@@ -226,8 +231,8 @@ class JournalWriter:
         """Anything else worth a place on the timeline."""
         self._add("note", common, text=text)
 
-    def append(self, lines: bytes) -> int:
-        """Add all or none of these lines of JSON, unchecked. Returns the offset of their end."""
+    def append(self, lines: bytes) -> None:
+        """Add all or none of these lines of JSON, unchecked."""
         if self._pid != os.getpid() and not self._file.closed:
             self._open()  # a forked child shares its parent's file lock, and so excludes nobody
         with self._lock:
@@ -238,20 +243,15 @@ class JournalWriter:
                 self._append(lines)
             finally:
                 self._lock_file(False)
-            return self._end
-
-    def flush_to_disk(self) -> None:
-        """Wait until all that was written would outlive a power cut."""
-        os.fsync(self._file.fileno())
 
     def _open(self) -> None:
-        self._file = open(self._location, "a+b", buffering=0, opener=open_private)  # noqa: SIM115
+        self._file = open_to_append(self._location)
         self._lock = threading.Lock()
         self._end = 0  # of the file, after this writer's last line
         self._pid = os.getpid()
 
     def _lock_file(self, locked: bool) -> None:
-        if self._shared and sys.platform != "win32":
+        if sys.platform != "win32":
             fcntl.flock(self._file, fcntl.LOCK_EX if locked else fcntl.LOCK_UN)
 
     def _append(self, lines: bytes) -> None:
@@ -261,23 +261,15 @@ class JournalWriter:
             file.seek(end - 1)
             if file.read(1) != b"\n":  # another writer died in mid-line: do not join ours to it
                 lines = b"\n" + lines
-        try:
-            written = file.write(lines)
-            while written < len(lines):
-                written += file.write(lines[written:])
-        except OSError:
-            with suppress(OSError):
-                file.truncate(end)
-            raise
-        self._end = end + written
+        self._end = append_whole(file, lines, end)
         if self._sync:
-            self.flush_to_disk()
+            os.fsync(file.fileno())
 
     def _add(self, kind: str, common: Mapping[str, object], /, **fields: object) -> None:
         for name in common.keys() - _COMMON:
             hint = did_you_mean(name, [*fields, *_COMMON])
             raise TypeError(f"a {kind!r} line has no field {name!r}{hint}")
-        stamp = {"ts": time.time(), "at": caller()}
+        stamp = {"ts": time.time(), "at": caller(self._home)}
         given = {"type": kind, **common, **fields} | {
             name: value for name, value in stamp.items() if name not in common
         }
@@ -296,19 +288,66 @@ def open_private(path: str | os.PathLike[str], flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def caller() -> str:
-    """The `path:line` of the nearest code on the stack that is not specaudit's."""
+def open_to_append(path: Path) -> FileIO:
+    """Open a journal, unbuffered. A new one is private."""
+    return FileIO(path, "a+", opener=open_private)
+
+
+def append_whole(file: FileIO, lines: bytes, end: int) -> int:
+    """Add all of these bytes or none to a file that ends at `end`, and return its new end."""
+    try:
+        written = file.write(lines)
+        while written < len(lines):
+            written += file.write(lines[written:])
+    except OSError:
+        with suppress(OSError):
+            file.truncate(end)
+        raise
+    return end + written
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder outlive a power cut, where the system has a way to."""
+    if hasattr(os, "O_DIRECTORY"):
+        descriptor = os.open(folder, os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def working_folder() -> str:
+    """Asked once for each journal, so that `at` means the same after a `chdir`."""
+    try:
+        return os.getcwd()
+    except OSError:  # it has been removed
+        return ""
+
+
+def caller(home: str) -> str:
+    """The `path:line` of the nearest code on the stack that is not specaudit's, from `home`."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{_shortened(frame.f_code.co_filename)}:{frame.f_lineno}"
+    while (name := frame.f_code.co_filename).startswith(_PACKAGE) and (outer := frame.f_back):
+        frame = outer
+    return f"{_shortened(name, home)}:{frame.f_lineno}"
 
 
 @lru_cache(maxsize=1024)
-def _shortened(filename: str) -> str:
-    with suppress(ValueError, OSError):
-        filename = Path(filename).relative_to(Path.cwd()).as_posix()
+def _shortened(filename: str, home: str) -> str:
+    with suppress(ValueError):
+        filename = Path(filename).relative_to(home).as_posix()
     return os.fsencode(filename).decode(errors="backslashreplace")
+
+
+def _settled(args: Any) -> Any:
+    """Args that are written alike by every process, and that JSON does not turn into null."""
+    if isinstance(args, float) and not math.isfinite(args):
+        return str(args)
+    if isinstance(args, dict):
+        return {name: _settled(value) for name, value in args.items()}
+    if isinstance(args, set | frozenset):
+        return sorted(map(_settled, args), key=repr)
+    return [_settled(value) for value in args] if isinstance(args, list | tuple) else args
 
 
 def _list(names: Iterable[Name] | None) -> list[Name] | None:

@@ -10,7 +10,8 @@ import signal
 import sys
 from pathlib import Path
 
-from specaudit import EffectSpec, JournalWriter, OwedError, SpeculationGuard
+from specaudit import EffectSpec, OwedError, SpeculationGuard
+from specaudit.guard.log import Log
 from specaudit.guard.stores import DirectoryStore
 from specaudit.guard.vault import Vault
 
@@ -94,7 +95,7 @@ def die_at(target, folder):
 
         setattr(owner, name, stepped)
 
-    between_steps(JournalWriter, "append")
+    between_steps(Log, "_append")
     between_steps(Vault, "commit", lambda vault: vault._db.in_transaction)
     between_steps(DirectoryStore, "put")
     between_steps(Path, "mkdir")

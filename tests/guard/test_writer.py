@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import os
 import stat
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 import specaudit
 from specaudit import JournalWriter
 from specaudit.journal.events import EVENT_TYPES
-from tests.support import found
+from tests.support import ROOT, found
 
 
 @pytest.fixture
@@ -49,6 +50,34 @@ def test_a_line_says_when_and_where_it_was_made_unless_told(journal):
     assert one["at"].endswith(f"test_writer.py:{here + 1}")
     assert one["ts"] > 1e9
     assert two == {"type": "note", "text": "two", "at": "agent.py:3"}
+
+
+@pytest.mark.parametrize("opener", [JournalWriter, specaudit.SpeculationGuard])
+def test_at_starts_from_where_the_journal_was_opened(opener, tmp_path, monkeypatch):
+    def places(start, then):
+        monkeypatch.chdir(start)
+        with opener(tmp_path / f"{start.name}.jsonl") as journal:
+            monkeypatch.chdir(then)
+            journal.note("here")
+        return lines(journal)[-1]["at"].rpartition(":")[0]
+
+    assert places(tmp_path, ROOT) == __file__
+    assert places(ROOT, tmp_path) == "tests/guard/test_writer.py"
+
+
+def test_args_that_json_has_no_form_for_stay_comparable(journal):
+    journal.effect("pay", args=float("nan"))
+    journal.defer("pay", "x", args={"to": [set("fedcba")], "limit": float("inf")})
+    written = [line["args"] for line in lines(journal)]
+    assert written == ["nan", {"to": [list("abcdef")], "limit": "inf"}]
+
+
+def test_a_synced_journal_has_its_name_on_the_disk_too(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_ino))
+    with JournalWriter(tmp_path / "run.jsonl", sync=True) as journal:
+        journal.note()
+    assert synced == [tmp_path.stat().st_ino, journal.path.stat().st_ino]
 
 
 def test_a_new_journal_is_private(journal):
