@@ -1,8 +1,8 @@
 """The run-time guard: it writes the journal, and asks the auditor before each decision.
 
-`guard` and `handles` are what a program sees. Behind them, `admission` rules on calls and `courier`
-makes them, `decisions` forks and merges, `state` keeps what branches share, and `settlement` pays
-what the plan says is owed. All of them write through `books`.
+`guard` and `handles` are what a program sees. Behind them, `admission` rules on calls, `courier`
+makes them and `clerk` writes them down; `decisions` forks and merges, `state` keeps what branches
+share, and `settlement` pays what the plan says is owed. All of them write through `books`.
 """
 
 from specaudit.guard.admission import Ticket

@@ -1,5 +1,6 @@
 """Whether a branch's call is refused, queued or sent."""
 
+import uuid
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,8 @@ from specaudit.graph.declarations import Declaration
 from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Branch
 from specaudit.guard.books import Books
-from specaudit.guard.courier import Courier, MissError, Order, require_same_args
+from specaudit.guard.clerk import Clerk, Order
+from specaudit.guard.courier import Courier, MissError, require_same_args
 from specaudit.guard.effects import FORGOTTEN, Request
 from specaudit.guard.errors import (
     JournalError,
@@ -21,7 +23,7 @@ from specaudit.guard.scope import Scope, scope_of_trunk_call
 from specaudit.guard.settlement import Settlement, debt_for, debt_to_send, explain
 from specaudit.guard.state import Actor
 from specaudit.guard.steps import Invoke, Steps
-from specaudit.guard.values import cost_of, digest_args, freeze, key_of, name_of
+from specaudit.guard.values import cost_of, digest_args, freeze, name_of
 from specaudit.journal import events
 from specaudit.journal.events import EffectClass
 from specaudit.rules.phrases import who
@@ -71,13 +73,17 @@ class Ticket:
 
 
 class Admission:
-    def __init__(self, books: Books, courier: Courier, settlement: Settlement) -> None:
+    def __init__(
+        self, books: Books, clerk: Clerk, courier: Courier, settlement: Settlement
+    ) -> None:
         self._books = books
+        self._clerk = clerk
         self._courier = courier
         self._settlement = settlement
 
     def key_for(self, actor: Actor, effect: str, intent: str | int) -> str:
-        scope, _, _, slot = self._place(actor, effect, name_of(intent, "an intent"))
+        declaration = self._books.registry.declaration(effect)
+        scope, _, slot = self._place(actor, declaration, name_of(intent, "an intent"))
         return scope.ledger.key(slot)
 
     def admit(
@@ -93,39 +99,29 @@ class Admission:
         books = self._books
         effect, label = name_of(effect, "an effect's name"), name_of(intent, "an intent")
         cost = cost_of(cost)
-        if books.registry.declaration(effect).pure:
+        declaration = books.registry.declaration(effect)
+        if declaration.pure:
             return (yield from self._call_pure(actor, effect, label, args, cost))
         frozen, digest = freeze(args, f"the args of {effect}"), digest_args(args, books.salt)
+        canonical, at = declaration.canonical(digest), books.caller()
 
         def enter() -> tuple[Order, bool]:
-            scope, branch, declaration, slot = self._place(actor, effect, label)
-            canonical = declaration.canonical(digest)
-            order = Order(
-                scope,
-                branch,
-                declaration,
-                slot,
-                digest,
-                canonical,
-                frozen,
-                self._books.caller(),
-                cost,
-            )
+            scope, branch, slot = self._place(actor, declaration, label)
+            order = Order(scope, branch, declaration, slot, digest, canonical, frozen, at, cost)
             return order, self._enter(order, defer)
 
         order, queued = books.atomically(enter)
         return Ticket(order, None if queued else (yield from self._send(order)))
 
     def _place(
-        self, actor: Actor, effect: str, intent: str
-    ) -> tuple[Scope, Branch, Declaration, Slot]:
+        self, actor: Actor, declaration: Declaration, intent: str
+    ) -> tuple[Scope, Branch, Slot]:
         self._books.require_recovered()
-        declaration = self._books.registry.declaration(effect)
         if actor is None:
-            scope = self._books.find(scope_of_trunk_call(effect, intent))
+            scope = self._books.find(scope_of_trunk_call(declaration.name, intent))
             actor = scope, scope.trunk
         scope, branch = actor
-        return scope, branch, declaration, scope.ledger.slot(branch, declaration, intent)
+        return scope, branch, scope.ledger.slot(branch, declaration, intent)
 
     def _enter(self, order: Order, defer: bool) -> bool:
         """Refuse the call, or queue it and return true, or make ready to send it."""
@@ -139,7 +135,7 @@ class Admission:
         for deferral in scope.ledger.kept_deferrals(order.slot, kin):
             require_same_args(deferral, branch, order.args)
         if speculative and (defer or not _may_go_at_once(order)):
-            self._courier.queue(order)
+            self._clerk.queue(order)
             return True
         self._books.keep_open(scope)
         scope.calls_under_way += 1
@@ -176,9 +172,11 @@ class Admission:
             return name
 
         name = books.atomically(announce)
-        request = Request(effect, intent, key_of(books.log.identity, name), args)
+        request = Request(effect, intent, uuid.uuid4().hex, args)
         result = yield Invoke(books.registry.spec(effect).send, request)
-        books.atomically(partial(books.log.append, events.Result(of=name, outcome="ok")))
+        books.atomically(
+            partial(books.log.append, events.Result(of=name, outcome="ok"), sync=False)
+        )
         return Ticket(None, None, result)
 
     def mention(self, actor: Actor, line: events.Effect | events.Note, cost: float | None) -> None:
@@ -189,9 +187,9 @@ class Admission:
             require_alive(branch)
             if branch.in_doubt():
                 line.unit, line.branch = signature(branch).values()
-                self._books.record(scope, line)
+                self._books.record(scope, line, sync=False)
                 return
-        self._books.log.append(line)
+        self._books.log.append(line, sync=False)
 
 
 def _require_in_reach(order: Order, defer: bool) -> None:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
@@ -72,9 +72,10 @@ class Books:
     def close(self) -> None:
         if self._pid == os.getpid():
             with self.lock:
-                self.stopped = "this guard is closed"
-                self.log.close()
-                self.vault.close()
+                stopped, self.stopped = self.stopped, "this guard is closed"
+                with closing(self.vault), closing(self.log):
+                    if not stopped:
+                        self.log.sync()
 
     def require_recovered(self) -> None:
         if self.inherited:
@@ -88,17 +89,26 @@ class Books:
         """A name for the line that is written next."""
         return f"{prefix}{self.log.end}"
 
-    def record(self, scope: Scope, event: events.Event) -> Step:
+    def record(self, scope: Scope, event: events.Event, *, sync: bool = True) -> Step:
         """Write a line of a scope, after all that it rests on is in the vault."""
         self.keep_open(scope)
         self.vault.commit()
-        return scope.add(self.log.append(event), event)
+        return scope.add(self.log.append(event, sync=sync), event)
 
-    def keep(self, scope: Scope, name: bytes, value: bytes) -> None:
+    def keep(self, scope: Scope, name: bytes, value: bytes, *, now: bool = True) -> None:
+        """Keep a value while the scope is unfinished: in the vault now, or else from `save` on."""
         self.keep_open(scope)
         if scope.payloads.get(name) != value:
             scope.payloads[name] = value
+            scope.unsaved.add(name)
+        if now and name in scope.unsaved:
+            scope.unsaved.remove(name)
             self.vault.keep_payload(scope.name, name, value)
+
+    def save(self, scope: Scope) -> None:
+        while scope.unsaved:
+            name = scope.unsaved.pop()
+            self.vault.keep_payload(scope.name, name, scope.payloads[name])
 
     def find(self, name: str) -> Scope:
         """The scope of that name, with whatever the journal already says of it."""
@@ -123,11 +133,14 @@ class Books:
         if self.scopes.get(scope.name) is scope:
             del self.scopes[scope.name]
             scope.payloads.clear()
+            scope.unsaved.clear()
+            self.log.sync()  # the vault must not get ahead of the journal
             self.vault.finish_scope(scope.name, scope.stop, scope.winners)
 
     def keep_open(self, scope: Scope) -> None:
         if scope.name not in self.scopes:
             self.scopes[scope.name] = scope
+            self.log.sync()  # or a power cut could take away the place that the vault points at
             self.vault.begin_scope(scope.name, self.log.end)
 
     def _read_back(self) -> None:

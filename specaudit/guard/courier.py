@@ -1,10 +1,7 @@
 """Making calls: written ahead, one at a time for each intent, and repeated only where safe."""
 
-import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +10,12 @@ from msgspec.structs import replace
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.model import Attempt, Branch, Call, Undo
 from specaudit.guard.books import Books
-from specaudit.guard.effects import FORGOTTEN, EffectSpec, Request, Sent
+from specaudit.guard.clerk import Clerk, Order, receipt_of, result_of
+from specaudit.guard.effects import EffectSpec, Request, Sent
 from specaudit.guard.errors import NotAppliedError, SpeculationInvariantError
 from specaudit.guard.ledger import Answer, Dispatch, Slot
-from specaudit.guard.lineage import require_alive, signature
-from specaudit.guard.scope import TRUNK, Claim, Scope, payload_name
+from specaudit.guard.lineage import require_alive
+from specaudit.guard.scope import Claim, Scope, payload_name
 from specaudit.guard.steps import (
     Invoke,
     NeedsAwaitError,
@@ -27,41 +25,13 @@ from specaudit.guard.steps import (
     pending_future,
     whereabouts,
 )
-from specaudit.guard.values import freeze, thaw
+from specaudit.guard.values import thaw
 from specaudit.journal import events
 from specaudit.rules.key_scope import collision
 from specaudit.rules.phrases import what, who
 
-logger = logging.getLogger(__name__)
 _ONE_SHOT = "an irreversible call is never repeated: ask the service"
 _TTL_SHARE = 0.9  # of a key's life in which it is trusted: a request takes time to arrive
-
-
-@dataclass(slots=True)
-class Order:
-    """A branch's wish for an effect."""
-
-    scope: Scope
-    branch: Branch
-    declaration: Declaration
-    slot: Slot
-    digest: object  # the args as the journal has them
-    args: bytes | None  # the digest as the graph has it
-    frozen: bytes | None  # the args themselves; None where they are in the vault already
-    at: str | None
-    cost: float | None = None
-
-    def fields(self) -> dict[str, Any]:
-        """What its `effect` and `defer` lines say. Only the first bears the cost."""
-        cost, self.cost = self.cost, None
-        return signature(self.branch) | {
-            "effect": self.slot.effect,
-            "intent": self.slot.intent,
-            "args": self.digest,
-            "scope": None if self.branch.unit else TRUNK,
-            "at": self.at,
-            "cost": cost,
-        }
 
 
 class MissError(Exception):
@@ -86,8 +56,9 @@ class _Flight(NamedTuple):
 
 
 class Courier:
-    def __init__(self, books: Books, attempts: int, backoff: float) -> None:
+    def __init__(self, books: Books, clerk: Clerk, attempts: int, backoff: float) -> None:
         self._books = books
+        self._clerk = clerk
         self._pauses = [backoff * 2**retry for retry in range(attempts - 1)]
 
     def deliver(self, order: Order, *, insist: bool) -> Steps[Answer]:
@@ -106,7 +77,7 @@ class Courier:
         yield from self._persist(scope, _subject_of(dispatch), begin, True)
 
     def undo(self, scope: Scope, dispatch: Dispatch) -> Steps[None]:
-        if not is_fenced(dispatch):
+        if not dispatch.ready_to_undo:
             yield from self.settle(scope, dispatch)
         begin = partial(self._begin_undo, scope, dispatch)
         yield from self._persist(scope, _subject_of(dispatch), begin, True)
@@ -114,52 +85,6 @@ class Courier:
     def wait_for(self, scope: Scope, dispatch: Dispatch) -> Steps[None]:
         """Let a call that is in flight end."""
         yield from self._claimed(scope, _subject_of(dispatch), lambda: None)
-
-    def queue(self, order: Order) -> None:
-        self._keep_args(order)
-        self._books.record(order.scope, events.Defer(**order.fields()))
-
-    def announce(self, order: Order, **fields: Any) -> Attempt:
-        """Write the line of an attempt."""
-        books, scope = self._books, order.scope
-        key = scope.ledger.key(order.slot, order.args)
-        line = events.Effect(key=key, id=books.fresh_id("e"), **order.fields(), **fields)
-        attempt = books.record(scope, line)
-        assert isinstance(attempt, Attempt)
-        return attempt
-
-    def announce_undo(self, scope: Scope, dispatch: Dispatch, **fields: Any) -> Undo:
-        # In the unit's name: the loser's own may since have passed to a branch that is kept.
-        of, name = str(dispatch.first.id), self._books.fresh_id("c")
-        line = events.Compensate(unit=scope.unit, of=of, key=dispatch.undo_key, id=name, **fields)
-        undo = self._books.record(scope, line)
-        assert isinstance(undo, Undo)
-        return undo
-
-    def failed(self, scope: Scope, line: Attempt | Undo) -> None:
-        self._books.record(scope, events.Result(of=str(line.id), outcome="failed"))
-
-    def succeeded(
-        self, scope: Scope, line: Attempt | Undo, result: Any, receipt: str | None = None
-    ) -> Answer | None:
-        books, name = self._books, str(line.id)
-        if isinstance(line, Undo):
-            books.record(scope, events.Result(of=name, outcome="ok"))
-            return None
-        if line.speculative:  # its undo may need the result, after a crash
-            try:
-                books.keep(scope, name.encode(), freeze(result, "it"))
-            except TypeError as error:
-                logger.warning("the result of %s is not kept: %s", what(line), error)
-        ledger = scope.ledger
-        earlier = ledger.generations(ledger.slot_of(line))[:-1]
-        # The receipt is how the journal shows that a later attempt was given this same answer.
-        if not receipt or any(a.receipt == receipt for d in earlier for a in d.answers.values()):
-            receipt = f"{receipt or 'guard'}:{name}"
-        books.record(scope, events.Result(of=name, outcome="ok", receipt=receipt))
-        answer = ledger.dispatch_of(line).answers[str(line.label)]
-        answer.result = result
-        return answer
 
     def _persist(
         self, scope: Scope, subject: object, begin: Callable[[], Any], insist: bool
@@ -175,40 +100,27 @@ class Courier:
 
     def _claimed(self, scope: Scope, subject: object, begin: Callable[[], Any]) -> Steps[Any]:
         """Ask `begin` what there is to do, once no other call is in flight, and do it."""
-        books, claim = self._books, Claim(whereabouts())
+        books, claim = self._books, Claim()
         try:
-            while wait := self._take(scope, subject, claim):
-                yield wait
-            found = books.atomically(begin)
-            return (yield from self._fly(scope, found)) if isinstance(found, _Flight) else found
+            while type(found := books.atomically(_take, scope, subject, claim, begin)) is Wait:
+                yield found
+            return (yield from self._fly(scope, found)) if type(found) is _Flight else found
         finally:
-            with books.lock:
-                if scope.claims.get(subject) is claim:
-                    del scope.claims[subject]
-            if claim.released is not None:
-                claim.released.set_result(None)
-
-    def _take(self, scope: Scope, subject: object, claim: Claim) -> Wait | None:
-        with self._books.lock:
-            holder = scope.claims.setdefault(subject, claim)
-            if holder is claim:
-                return None
-            holder.released = holder.released or pending_future()
-            return Wait(holder.released, holder.owner)
+            if claim.owner is not None:
+                with books.lock:
+                    scope.claims.pop(subject, None)
+                if claim.released is not None:
+                    claim.released.set_result(None)
 
     def _fly(self, scope: Scope, flight: _Flight) -> Steps[Answer | None]:
         spec, request, line, first_try = flight
-
-        def land(result: Any) -> Answer | None:
-            receipt = _receipt(spec, result) if isinstance(line, Attempt) else None
-            return self._books.atomically(self.succeeded, scope, line, result, receipt)
-
+        land = partial(self._land, scope, spec, line)
         try:
             result = yield Invoke(spec.send, request, land)
         except Exception as error:
             refused = isinstance(error, (NotAppliedError, spec.failed_on))
             if refused and first_try:
-                self._books.atomically(self.failed, scope, line)
+                self._books.atomically(self._clerk.failed, scope, line)
             # Only the type is named: an error's text may quote a URL, a header or the args.
             reason = f"{spec.name} raised {type(error).__name__}"
             if isinstance(error, NeedsAwaitError):
@@ -217,6 +129,15 @@ class Courier:
                 raise MissError(reason, error, refused=refused, final=False) from error
             raise MissError(f"{reason}, and {_ONE_SHOT}", error, final=True) from error
         return land(result)
+
+    def _land(
+        self, scope: Scope, spec: EffectSpec, line: Attempt | Undo, result: Any
+    ) -> Answer | None:
+        if isinstance(line, Undo):
+            self._books.atomically(self._clerk.undone, scope, line)
+            return None
+        receipt = receipt_of(spec, result)
+        return self._books.atomically(self._clerk.answered, scope, line, result, receipt)
 
     def _begin(self, order: Order) -> _Flight | Answer | Dispatch:
         """The call to make, or the answer that there already is, or what must be undone first."""
@@ -232,16 +153,16 @@ class Courier:
             require_same_args(first, order.branch, order.args)
             if answer := dispatch.answers.get(slot.intent):
                 if answer.attempt.branch is not order.branch:
-                    self.announce(order, receipt=answer.receipt, origin="answered by the guard")
+                    self._clerk.share(order, answer)
                 result_of(scope, answer)  # while the vault still has it
                 return answer
             self._require_repeatable(first.declaration, first, now)
         spec = self._books.registry.spec(slot.effect)
         if dispatch is None and _only_losers_queued(order):
-            self.queue(order)  # or the journal would read as if a loser's queue were flushed
-        self._keep_args(order)
+            self._clerk.queue(order)  # or the journal would read as if a loser's queue were flushed
+        self._clerk.keep_args(order)
         args = _args(scope, slot, order.digest)
-        attempt = self.announce(order, outcome="unknown", ts=now)
+        attempt = self._clerk.announce(order, ts=now)
         return _Flight(spec, Request(slot.effect, slot.intent, str(attempt.key), args), attempt)
 
     def _require_repeatable(self, then: Declaration, first: Attempt | Undo, now: float) -> None:
@@ -254,10 +175,6 @@ class Courier:
                 reason = f"the key of {then.name} has expired with its outcome unknown"
                 raise MissError(f"{reason}, so it is not repeated: ask the service", final=True)
 
-    def _keep_args(self, order: Order) -> None:
-        if order.frozen is not None:
-            self._books.keep(order.scope, payload_name(order.slot, order.digest), order.frozen)
-
     def _begin_again(self, scope: Scope, dispatch: Dispatch) -> _Flight | None:
         if dispatch.answers or not dispatch.stands:
             return None
@@ -267,12 +184,12 @@ class Courier:
         args = _args(scope, scope.ledger.slot_of(first), scope.args_of[first])
         # No new attempt is logged: its branch may be lost, and its name may mean another by now.
         note = f"sending {first.id} again under its key, to learn how it ended"
-        self._books.record(scope, events.Note(unit=scope.unit, text=note))
+        self._books.record(scope, events.Note(unit=scope.unit, text=note), sync=False)
         request = Request(spec.name, str(first.label), str(first.key), args)
         return _Flight(spec, request, first, first_try=False)
 
     def _begin_undo(self, scope: Scope, dispatch: Dispatch) -> _Flight | None:
-        if not dispatch.unwanted or not (dispatch.answers or is_fenced(dispatch)):
+        if not dispatch.unwanted or not dispatch.ready_to_undo:
             return None
         first = dispatch.first
         compensator = first.declaration.undo
@@ -285,20 +202,19 @@ class Courier:
         sent = Sent(dispatch.slot.effect, str(first.key), answer and result_of(scope, answer))
         args = _args(scope, scope.ledger.slot_of(first), scope.args_of[first])
         request = Request(spec.name, str(first.label), dispatch.undo_key, args, sent)
-        return _Flight(spec, request, self.announce_undo(scope, dispatch, outcome="unknown"))
+        undo = self._clerk.announce_undo(scope, dispatch, outcome="unknown")
+        return _Flight(spec, request, undo)
 
 
-def is_fenced(dispatch: Dispatch) -> bool:
-    undo = dispatch.opening.declaration.undo
-    return undo is not None and undo.fenced
-
-
-def result_of(scope: Scope, answer: Answer) -> Any:
-    """The very object that `send` returned or, after a restart, the vault's copy of it."""
-    if answer.result is FORGOTTEN:
-        with suppress(Exception):  # none was kept, or its class is gone
-            answer.result = thaw(scope.payloads[str(answer.attempt.id).encode()])
-    return answer.result
+def _take(scope: Scope, subject: object, claim: Claim, begin: Callable[[], Any]) -> Any:
+    """A call in flight to wait for, or else what `begin` finds. Only a new call is claimed."""
+    if holder := scope.claims.get(subject):
+        holder.released = holder.released or pending_future()
+        return Wait(holder.released, holder.owner)
+    if type(found := begin()) is _Flight:
+        claim.owner = whereabouts()
+        scope.claims[subject] = claim
+    return found
 
 
 def require_same_args(earlier: Call, branch: Branch, args: bytes | None) -> None:
@@ -329,17 +245,6 @@ def _args(scope: Scope, slot: Slot, digest: object) -> Any:
         raise MissError("its args are not in the vault beside the journal", final=True) from None
     except Exception as error:
         raise MissError("its args can no longer be unpickled", error, final=True) from error
-
-
-def _receipt(spec: EffectSpec, result: Any) -> str | None:
-    if spec.receipt is None:
-        return None
-    try:
-        receipt = spec.receipt(result)
-    except Exception as error:  # the call happened all the same, and that must be recorded
-        logger.warning("the receipt function of %s raised %s", spec.name, type(error).__name__)
-        return None
-    return None if receipt is None else str(receipt).encode(errors="replace").decode()
 
 
 def _subject(slot: Slot, declaration: Declaration, args: bytes | None) -> object:

@@ -151,6 +151,8 @@ class Decisions:
         """The line comes first: from then on, a crash cannot change who won."""
         names = [winner.name for winner in winners]
         line = events.Merge(unit=seat.contest.name, winners=names, at=self._books.caller())
+        if winners and seat.contest is seat.scope.top:
+            self._books.save(seat.scope)  # their queue is about to be owed
         self._books.record(seat.scope, line)
         self.clear_up(seat)
 

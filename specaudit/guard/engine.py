@@ -9,6 +9,7 @@ from typing import Any
 from specaudit.graph.state import leaked_writes
 from specaudit.guard.admission import Admission
 from specaudit.guard.books import Books
+from specaudit.guard.clerk import Clerk
 from specaudit.guard.courier import Courier
 from specaudit.guard.decisions import Decisions, Seat
 from specaudit.guard.errors import Debt, JournalError, SpeculationInvariantError
@@ -35,9 +36,10 @@ class Engine:
         except BaseException:
             books.close()
             raise
-        courier = Courier(books, attempts, backoff)
-        self.settlement = Settlement(books, self.state, courier)
-        self.admission = Admission(books, courier, self.settlement)
+        clerk = Clerk(books)
+        courier = Courier(books, clerk, attempts, backoff)
+        self.settlement = Settlement(books, self.state, clerk, courier)
+        self.admission = Admission(books, clerk, courier, self.settlement)
         self.decisions = Decisions(books, self.state, self.settlement)
 
     def recover(self) -> Steps[list[str]]:

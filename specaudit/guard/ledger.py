@@ -57,6 +57,12 @@ class Dispatch:
         return self.stands and all(is_lost_now(each.branch) for each in self.attempts.values())
 
     @property
+    def ready_to_undo(self) -> bool:
+        """Whether it is known to have happened, or has an undo that is safe even if it has not."""
+        undo = self.opening.declaration.undo
+        return bool(self.answers) or (undo is not None and undo.fenced)
+
+    @property
     def undo_key(self) -> str:
         return key_of("undo", self.opening.key)
 
@@ -80,8 +86,10 @@ class Ledger:
     def dispatch_of(self, attempt: Attempt) -> Dispatch:
         return self._by_id[str(attempt.id)]
 
-    def generations(self, slot: Slot) -> list[Dispatch]:
-        return self._generations.get(slot, [])
+    def had_receipt(self, slot: Slot, receipt: str) -> bool:
+        """Whether the service gave it for a call of this intent before the latest."""
+        earlier = self._generations[slot][:-1]
+        return any(each.receipt == receipt for sent in earlier for each in sent.answers.values())
 
     def standing(self, slot: Slot, args: bytes | None = None) -> Dispatch | None:
         """What a call of this intent would join."""
@@ -92,15 +100,16 @@ class Ledger:
 
     def key(self, slot: Slot, args: bytes | None = None) -> str:
         """A retry keeps its key. After an undo the service would only replay the dead answer."""
-        sent = self.generations(slot)
+        sent = self._generations.get(slot, [])
         retry = bool(sent) and not sent[-1].undone
         if retry and not sent[-1].attempts:  # it was refused, so other args may have a new key
             retry = args in (None, sent[-1].opening.args)
         return key_of(*slot, len(sent) - retry)
 
     def kept_deferrals(self, slot: Slot, among: Iterable[Branch] | None = None) -> list[Deferral]:
-        queue = self.queued.get(slot, {})
-        holders = queue if among is None or not queue else among
+        if not (queue := self.queued.get(slot)):
+            return []
+        holders = queue if among is None else among
         return [queue[holder] for holder in holders if holder in queue and not is_lost_now(holder)]
 
     def add_deferral(self, deferral: Deferral) -> None:

@@ -10,7 +10,7 @@ import msgspec
 
 from specaudit.guard.errors import JournalError
 from specaudit.journal.decoding import decode_plain
-from specaudit.journal.events import FORMAT_VERSION, GUARD_SOURCE, Event, Header, Note, Read
+from specaudit.journal.events import FORMAT_VERSION, GUARD_SOURCE, Event, Header
 from specaudit.journal.writer import append_whole, open_to_append, sync_folder
 
 _BLIND_SPOTS = ["calls, reads and writes that did not go through the guard"]
@@ -25,6 +25,7 @@ class Log:
     def __init__(self, path: Path, *, sync: bool) -> None:
         self.path = path
         self._sync = sync
+        self._synced = 0
         self._file = open_to_append(path)  # unlocked: the vault keeps other guards out
         try:
             path.chmod(0o600)
@@ -32,17 +33,30 @@ class Log:
             self.end = path.stat().st_size
             if not self.end:
                 self._begin()
+            self.sync()  # recovery may act on lines that a killed guard never synced
             # Tells this journal from an earlier one at the same path.
             self.identity = str(next(self.scan(0))[1].origin)
         except BaseException:
             self.close()
             raise
 
-    def append(self, event: Event) -> int:
+    def append(self, event: Event, *, sync: bool = True) -> int:
+        """Without `sync`, the line reaches the disk with the next one that has it."""
         if event.ts is None:
             event.ts = time.time()
-        # Nothing outside waits on a read or a note, so the next line's sync will do for them.
-        return self._append(_encode(event), self._sync and not isinstance(event, Read | Note))
+        position = self._write(_encode(event))
+        if sync:
+            self.sync()
+        return position
+
+    def sync(self) -> None:
+        """Wait until all that was written would outlive a power cut, if the guard is to."""
+        if self._sync and self._synced != self.end:
+            try:
+                os.fsync(self._file.fileno())
+            except OSError as error:
+                raise self._unwritable(error) from error
+            self._synced = self.end
 
     def scan(self, start: int, end: int | None = None) -> Iterator[tuple[int, Event]]:
         with self.path.open("rb") as file:
@@ -69,18 +83,20 @@ class Log:
     def close(self) -> None:
         self._file.close()
 
-    def _append(self, line: bytes, sync: bool) -> int:
+    def _write(self, line: bytes) -> int:
+        position = self.end
         try:
-            self.end = append_whole(self._file, line + b"\n", self.end)
-            if sync:
-                os.fsync(self._file.fileno())
+            self.end = append_whole(self._file, line + b"\n", position)
         except OSError as error:
-            raise JournalError(f"cannot write {self.path}: {error.strerror}") from error
-        return self.end - len(line) - 1
+            raise self._unwritable(error) from error
+        return position
+
+    def _unwritable(self, error: OSError) -> JournalError:
+        return JournalError(f"cannot write {self.path}: {error.strerror}")
 
     def _begin(self) -> None:
         rest = {"blind_spots": _BLIND_SPOTS, "origin": uuid.uuid4().hex, "ts": time.time()}
-        self._append(_OPENING + b"," + _encode(rest)[1:], self._sync)
+        self._write(_OPENING + b"," + _encode(rest)[1:])
         if self._sync:
             sync_folder(self.path.parent)
 

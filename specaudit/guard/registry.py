@@ -25,9 +25,11 @@ class Registry:
         self._specs: dict[str, EffectSpec] = {}
         self._catalogue = Catalogue(NO_POLICY)
         self._history: dict[str, list[tuple[int, Register]]] = defaultdict(list)
+        self.changed_at = 0  # the position of the latest declaration
         for position, text in vault.declarations():
             line = msgspec.json.decode(text, type=Register)
             self._history[line.effect].append((position, line))
+            self.changed_at = position
 
     def register(self, spec: EffectSpec) -> None:
         line = spec.line()
@@ -48,16 +50,17 @@ class Registry:
         if not history or history[-1][0] < position:
             line = msgspec.structs.replace(line, ts=None)
             history.append((position, line))
+            self.changed_at = max(self.changed_at, position)
             self._vault.declare(position, msgspec.json.encode(line).decode())
 
     def spec(self, name: str) -> EffectSpec:
         if name not in self._specs:
-            hint = did_you_mean(name, self._specs) or "; call guard.register_effect first"
-            raise SpeculationInvariantError(f"no effect named {name!r} is registered{hint}")
+            raise self._unknown(name)
         return self._specs[name]
 
     def declaration(self, name: str) -> Declaration:
-        self.spec(name)
+        if name not in self._specs:
+            raise self._unknown(name)
         return self._catalogue[name]
 
     def safe_to_reach(self) -> list[str]:
@@ -69,6 +72,10 @@ class Registry:
             yield line
             if line.compensator and (undo := self._latest(line.compensator, position)):
                 yield undo
+
+    def _unknown(self, name: str) -> SpeculationInvariantError:
+        hint = did_you_mean(name, self._specs) or "; call guard.register_effect first"
+        return SpeculationInvariantError(f"no effect named {name!r} is registered{hint}")
 
     def _latest(self, name: str, position: int) -> Register | None:
         for start, line in reversed(self._history.get(name, ())):

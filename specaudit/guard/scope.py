@@ -15,6 +15,7 @@ from specaudit.journal import events
 
 TRUNK = "(trunk)"  # the `scope` of the trunk's calls
 NESTING = " > "  # between the parts of a nested unit's name
+_CALLS = (events.Effect, events.Defer)
 _BEARS_ON_STATE = (events.Fork, events.Merge, events.Rollback, events.Read, events.Write)
 
 
@@ -53,7 +54,7 @@ class Contest:
 class Claim:
     """The right to make the one call, for an intent, that may be in flight."""
 
-    owner: object  # see `steps.whereabouts`
+    owner: object = None  # see `steps.whereabouts`; None until it is taken
     released: Future[None] | None = None  # made by the first to wait
 
 
@@ -67,6 +68,7 @@ class Scope:
         self.contests: dict[str, Contest] = {}  # the latest of each name
         self.claims: dict[object, Claim] = {}
         self.payloads: dict[bytes, bytes] = {}
+        self.unsaved: set[bytes] = set()  # the payloads that the vault has yet to get
         self.args_of: dict[Call, object] = {}  # as the journal has them
         self.stop = 0  # past the position of its last line
         self.calls_under_way = 0
@@ -74,6 +76,7 @@ class Scope:
         self.reported = False  # the caller has been told what it owes
         self._registry = registry
         self._declared: dict[str, events.Register] = {}
+        self._declared_at: dict[str, int] = {}  # where each effect was last looked up
         self._open_under: dict[Branch, dict[str, Contest]] = {}
 
     @property
@@ -105,22 +108,25 @@ class Scope:
 
     def add(self, position: int, event: events.Event) -> Step:
         """Take in a line of the journal, as it is written or when it is read back."""
-        if isinstance(event, events.Effect | events.Defer):
+        if isinstance(event, _CALLS):
             self._declare(event.effect, position)
         step = self.builder.add(position, event)
         assert step is not None
         self.stop = position + 1
-        if isinstance(event, _BEARS_ON_STATE):
-            self._add_to_contests(position, event, step)
-        elif isinstance(event, events.Effect | events.Defer) and isinstance(step, Call):
+        if isinstance(step, Call) and isinstance(event, _CALLS):
             self._add_call(step, event.args)
+        elif isinstance(step, Result) and (step.of in self.args_of or isinstance(step.of, Undo)):
+            self.ledger.update(step.of)
         elif isinstance(step, Undo):
             self.ledger.update(step)
-        elif isinstance(step, Result) and (isinstance(step.of, Undo) or step.of in self.args_of):
-            self.ledger.update(step.of)
+        elif isinstance(event, _BEARS_ON_STATE):
+            self._add_to_contests(position, event, step)
         return step
 
     def _declare(self, effect: str, position: int) -> None:
+        if self._declared_at.get(effect, 0) > self._registry.changed_at:
+            return
+        self._declared_at[effect] = position
         for line in self._registry.declared_before(effect, position):
             if self._declared.get(line.effect) is not line:
                 self._declared[line.effect] = line

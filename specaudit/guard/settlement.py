@@ -9,7 +9,8 @@ from specaudit.graph import Graph
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import Deferral, Intent
 from specaudit.guard.books import Books
-from specaudit.guard.courier import Courier, MissError, Order, is_fenced
+from specaudit.guard.clerk import Clerk, Order
+from specaudit.guard.courier import Courier, MissError
 from specaudit.guard.errors import Debt, OwedError, SpeculationInvariantError
 from specaudit.guard.ledger import Dispatch
 from specaudit.guard.scope import Scope
@@ -27,9 +28,10 @@ class Chore(NamedTuple):
 
 
 class Settlement:
-    def __init__(self, books: Books, state: SharedState, courier: Courier) -> None:
+    def __init__(self, books: Books, state: SharedState, clerk: Clerk, courier: Courier) -> None:
         self._books = books
         self._state = state
+        self._clerk = clerk
         self._courier = courier
 
     def pay(self, scopes: Iterable[Scope]) -> Steps[None]:
@@ -66,6 +68,7 @@ class Settlement:
             if scope.claims:
                 raise SpeculationInvariantError(f"a call of {debt.scope} is still in flight")
             self._record(scope, chore, happened, result)
+            self._books.log.sync()  # unlike a service, a person cannot be asked again
         else:
             return False
         scope.reported = False
@@ -131,7 +134,7 @@ class Settlement:
         return list(chores.values())
 
     def _record(self, scope: Scope, chore: Chore, happened: bool, result: Any) -> None:
-        courier, subject, action = self._courier, chore.subject, chore.debt.action
+        clerk, subject, action = self._clerk, chore.subject, chore.debt.action
         if isinstance(subject, Deferral):
             order = _order(scope, subject)
             dispatch = scope.ledger.standing(order.slot, order.args)
@@ -139,24 +142,24 @@ class Settlement:
                 if happened and dispatch is not None and dispatch.first.args != order.args:
                     raise SpeculationInvariantError("resolve the undo of this intent first")
                 if happened:
-                    attempt = courier.announce(order, outcome="unknown", origin="sent by hand")
+                    attempt = clerk.announce(order, by_hand=True)
                     earlier = dispatch and dispatch.answers.get(order.slot.intent)
-                    courier.succeeded(scope, attempt, result, earlier.receipt if earlier else None)
+                    clerk.answered(scope, attempt, result, earlier.receipt if earlier else None)
                 return
             subject = dispatch
         if not happened:
             for line in [*(subject.undos if action == "undo" else subject.attempts).values()]:
-                courier.failed(scope, line)
+                clerk.failed(scope, line)
         elif action == "undo":
-            courier.announce_undo(scope, subject, manual=True)
+            clerk.announce_undo(scope, subject, manual=True)
         else:
-            courier.succeeded(scope, subject.first, result)
+            clerk.answered(scope, subject.first, result)
 
 
 def debt_for(scope: Scope, dispatch: Dispatch, *, unwanted: bool = False) -> Debt:
     _, effect, intent = dispatch.slot
     key = dispatch.first.key
-    if not (unwanted and (dispatch.answers or is_fenced(dispatch))):
+    if not (unwanted and dispatch.ready_to_undo):
         return Debt("settle", scope.title, effect, intent, key, reason="its outcome is unknown")
     reason = "only lost branches hold it"
     if not dispatch.opening.declaration.safely_undone:

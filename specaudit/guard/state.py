@@ -56,7 +56,7 @@ class SharedState:
         if actor is None:
             resource.read_by_trunk, layer = True, resource.base
             line = events.Read(resource=resource.name, version=layer.alias, at=self._books.caller())
-            self._books.log.append(line)
+            self._books.log.append(line, sync=False)
             return resource.name, layer.value
         layer = resource.seen_by(actor[0])
         self._log_read(*actor, resource, layer)
@@ -248,11 +248,12 @@ class SharedState:
         line = events.Read(
             resource=resource.name, version=version, at=self._books.caller(), **signature(branch)
         )
-        self._books.record(scope, line)
+        self._books.record(scope, line, sync=False)
 
     def _log_rollback(self, scope: Scope, branch: Branch, restored: Iterable[Resource]) -> None:
         versions: dict[str, str | None] = {each.name: each.top().version for each in restored}
-        self._books.record(scope, events.Rollback(restored=versions, **signature(branch)))
+        line = events.Rollback(restored=versions, **signature(branch))
+        self._books.record(scope, line, sync=bool(versions))  # the vault may now drop its copies
 
     def _draft(self, scope: Scope, branch: Branch, resource: Resource, value: Stored) -> None:
         name, below = resource.name, resource.seen_by(scope)

@@ -48,7 +48,7 @@ def digest_args(args: object, salt: bytes) -> dict[str, str] | str:
     """Args for the journal: each top-level name, with a salted digest in place of its value."""
     if args is None:
         return {}
-    if isinstance(args, dict | Mapping) and all(isinstance(name, str) for name in args):
+    if isinstance(args, (dict, Mapping)) and all(isinstance(name, str) for name in args):
         return {name: _digest(value, salt) for name, value in args.items()}
     return _digest(args, salt)
 

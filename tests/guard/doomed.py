@@ -21,7 +21,7 @@ def ledger(folder):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def open_guard(folder, step=lambda: None):
+def open_guard(folder, step=lambda: None, sync=False):
     def send(request):
         step()
         if request.effect == "capture" or all(key != request.key for *_, key in ledger(folder)):
@@ -31,7 +31,7 @@ def open_guard(folder, step=lambda: None):
         step()
         return request.args["what"]
 
-    guard = SpeculationGuard(folder / "run.jsonl", folder / "state", sync=False)
+    guard = SpeculationGuard(folder / "run.jsonl", folder / "state", sync=sync)
     release = EffectSpec("release", "idempotent", send)
     guard.register_effect(EffectSpec("hold", "compensable", send, compensator=release))
     guard.register_effect(EffectSpec("email", "deferred", send))
@@ -53,12 +53,12 @@ def plan(branch):
     branch.defer("capture", "payment", {"what": f"payment by {name}"})
 
 
-def run_to_the_end(folder, step=lambda: None):
+def run_to_the_end(folder, step=lambda: None, sync=False):
     def work(branch):
         for winner in plan(branch):
             guard.commit(winner)
 
-    with open_guard(folder, step) as guard:
+    with open_guard(folder, step, sync) as guard:
         try:
             guard.recover()
         except OwedError as error:
@@ -75,12 +75,29 @@ def run_to_the_end(folder, step=lambda: None):
                 guard.rollback_and_merge(unit["B"], rederive=work)
 
 
-def die_at(target, folder):
+def watch_the_disk(journal):
+    """Returns what cuts the power: the journal loses all that was not synced, and no other file."""
+    synced = journal.stat().st_size if journal.exists() else 0
+
+    def fsync(descriptor):
+        nonlocal synced
+        if os.path.samestat(status := os.fstat(descriptor), journal.stat()):
+            synced = status.st_size
+
+    os.fsync = fsync
+    prepare_vault = Vault._prepare
+    Vault._prepare = lambda vault, sync: prepare_vault(vault, False)  # only to save time
+    return lambda: journal.exists() and os.truncate(journal, synced)
+
+
+def die_at(target, folder, power_cut):
     """Run, and be killed at that step: around each call, journal line, commit and file change."""
     counter = itertools.count(1)
+    cut = watch_the_disk(folder / "run.jsonl") if power_cut else lambda: None
 
     def step():
         if next(counter) == target:
+            cut()
             os.kill(os.getpid(), signal.SIGKILL)
 
     def between_steps(owner, name, when=lambda *_: True):
@@ -95,12 +112,12 @@ def die_at(target, folder):
 
         setattr(owner, name, stepped)
 
-    between_steps(Log, "_append")
+    between_steps(Log, "append")
     between_steps(Vault, "commit", lambda vault: vault._db.in_transaction)
     between_steps(DirectoryStore, "put")
     between_steps(Path, "mkdir")
     between_steps(Path, "chmod")  # a file's replacement is then half written
-    run_to_the_end(folder, step)
+    run_to_the_end(folder, step, power_cut)
 
 
 def prepare(folder):
@@ -108,9 +125,9 @@ def prepare(folder):
     (folder / "state" / "old").write_text("old")
 
 
-def killed(target, folder):
+def killed(target, folder, power_cut):
     if (child := os.fork()) == 0:
-        die_at(target, folder)
+        die_at(target, folder, power_cut)
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert status in (0, -signal.SIGKILL)
@@ -118,10 +135,11 @@ def killed(target, folder):
 
 
 if __name__ == "__main__":
+    power_cut = sys.argv[2] == "power cut"
     # Each step gets a folder. Its second run is killed too, in the midst of recovering.
     for target in itertools.count(1):
         prepare(folder := Path(sys.argv[1], str(target)))
-        if not killed(target, folder):
+        if not killed(target, folder, power_cut):
             break
         if target % 2:
-            killed(4 + target // 2 % 25, folder)
+            killed(4 + target // 2 % 25, folder, power_cut)

@@ -43,13 +43,38 @@ def assert_ended_right(folder):
     assert found(folder / "run.jsonl") == []
 
 
-def test_a_process_killed_at_every_step_loses_and_repeats_nothing(tmp_path):
-    subprocess.run([sys.executable, "-m", "tests.guard.doomed", tmp_path], cwd=ROOT, check=True)
+@pytest.mark.parametrize("death", ["kill", "power cut"])
+def test_a_process_killed_at_every_step_loses_and_repeats_nothing(death, tmp_path):
+    program = [sys.executable, "-m", "tests.guard.doomed", tmp_path, death]
+    subprocess.run(program, cwd=ROOT, check=True)
     folders = sorted(tmp_path.iterdir(), key=lambda folder: int(folder.name))
     assert len(folders) > 120
     for folder in folders:
         doomed.run_to_the_end(folder)
         assert_ended_right(folder)
+
+
+@pytest.mark.parametrize(
+    ("effect_class", "options", "waits"),
+    [
+        ("pure", {}, [0, 0]),
+        ("deferred", {}, [0, 0]),
+        ("compensable", {"compensator": "unhold"}, [1, 0]),
+        ("compensable", {"compensator": "unhold", "key_ttl": 60}, [2, 0]),
+        ("compensable", {"compensator": "unhold", "keyless": True}, [2, 0]),
+    ],
+)
+def test_a_call_syncs_the_journal_only_for_what_cannot_be_learnt_again(
+    effect_class, options, waits, world, tmp_path, monkeypatch
+):
+    syncs = []
+    monkeypatch.setattr(os, "fsync", syncs.append)
+    with world.register(SpeculationGuard(tmp_path / "run.jsonl")) as guard:
+        guard.register_effect(EffectSpec("it", effect_class, lambda request: 0, **options))
+        for branch, expected in zip(guard.fork("u", 2), waits, strict=True):
+            syncs.clear()
+            branch.call("it", "shared")
+            assert len(syncs) == expected
 
 
 def test_a_run_that_the_first_release_left_unfinished_is_recovered(tmp_path):
