@@ -97,9 +97,8 @@ class Admission:
         defer: bool = False,
     ) -> Steps[Ticket]:
         books = self._books
-        effect, label = name_of(effect, "an effect's name"), name_of(intent, "an intent")
-        cost = cost_of(cost)
         declaration = books.registry.declaration(effect)
+        effect, label, cost = declaration.name, name_of(intent, "an intent"), cost_of(cost)
         if declaration.pure:
             return (yield from self._call_pure(actor, effect, label, args, cost))
         frozen, digest = freeze(args, f"the args of {effect}"), digest_args(args, books.salt)
@@ -193,10 +192,11 @@ class Admission:
 
 
 def _require_in_reach(order: Order, defer: bool) -> None:
-    name, effect = who(order.branch), order.slot.effect
+    effect = order.slot.effect
     if order.declaration.effect_class is EffectClass.IRREVERSIBLE:
         if defer:
             return
+        name = who(order.branch)
         raise SpeculationInvariantError(
             f"{name} cannot send {effect} while it may still lose, because it is irreversible; "
             f"defer it with branch.defer({effect!r}, ...), and it is sent once {name} has won"
@@ -205,7 +205,8 @@ def _require_in_reach(order: Order, defer: bool) -> None:
         contest = order.scope.contest_of(branch)
         if contest.reach is not None and effect not in contest.reach:
             raise SpeculationInvariantError(
-                f"{name} cannot call {effect}, which is not in the reach of {contest.name}"
+                f"{who(order.branch)} cannot call {effect}, which is not in the reach of "
+                f"{contest.name}"
             )
 
 

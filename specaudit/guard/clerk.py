@@ -6,8 +6,9 @@ disk with the next that does: to lose it in a power cut is to have crashed just 
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.model import Attempt, Branch, Undo
@@ -15,15 +16,14 @@ from specaudit.guard.books import Books
 from specaudit.guard.effects import FORGOTTEN, EffectSpec
 from specaudit.guard.ledger import Answer, Dispatch, Slot
 from specaudit.guard.scope import TRUNK, Scope, payload_name
-from specaudit.guard.values import freeze, thaw
+from specaudit.guard.values import freeze, key_of, thaw
 from specaudit.journal import events
 from specaudit.rules.phrases import what
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class Order:
+class Order(Struct):
     """A branch's wish for an effect."""
 
     scope: Scope
@@ -86,7 +86,8 @@ class Clerk:
     def announce_undo(self, scope: Scope, dispatch: Dispatch, **fields: Any) -> Undo:
         # In the unit's name: the loser's own may since have passed to a branch that is kept.
         of, name = str(dispatch.first.id), self._books.fresh_id("c")
-        line = events.Compensate(unit=scope.unit, of=of, key=dispatch.undo_key, id=name, **fields)
+        key = key_of("undo", dispatch.opening.key)
+        line = events.Compensate(unit=scope.unit, of=of, key=key, id=name, **fields)
         undo = self._books.record(scope, line)
         assert isinstance(undo, Undo)
         return undo

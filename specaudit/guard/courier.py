@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from specaudit.graph.declarations import Declaration
@@ -46,7 +47,7 @@ class MissError(Exception):
         self.final = final  # trying again is unsafe, or pointless
 
 
-class _Flight(NamedTuple):
+class _Flight(Struct):
     """A call whose line is in the journal."""
 
     spec: EffectSpec
@@ -113,13 +114,13 @@ class Courier:
                     claim.released.set_result(None)
 
     def _fly(self, scope: Scope, flight: _Flight) -> Steps[Answer | None]:
-        spec, request, line, first_try = flight
+        spec, line = flight.spec, flight.line
         land = partial(self._land, scope, spec, line)
         try:
-            result = yield Invoke(spec.send, request, land)
+            result = yield Invoke(spec.send, flight.request, land)
         except Exception as error:
             refused = isinstance(error, (NotAppliedError, spec.failed_on))
-            if refused and first_try:
+            if refused and flight.first_try:
                 self._books.atomically(self._clerk.failed, scope, line)
             # Only the type is named: an error's text may quote a URL, a header or the args.
             reason = f"{spec.name} raised {type(error).__name__}"
@@ -201,9 +202,8 @@ class Courier:
         answer = next(iter(dispatch.answers.values()), None)
         sent = Sent(dispatch.slot.effect, str(first.key), answer and result_of(scope, answer))
         args = _args(scope, scope.ledger.slot_of(first), scope.args_of[first])
-        request = Request(spec.name, str(first.label), dispatch.undo_key, args, sent)
         undo = self._clerk.announce_undo(scope, dispatch, outcome="unknown")
-        return _Flight(spec, request, undo)
+        return _Flight(spec, Request(spec.name, str(first.label), str(undo.key), args, sent), undo)
 
 
 def _take(scope: Scope, subject: object, claim: Claim, begin: Callable[[], Any]) -> Any:

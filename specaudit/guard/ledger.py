@@ -5,8 +5,9 @@ cannot wait for that, and need not: the guard chose every key, so it knows what 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.lineage import is_lost_now
@@ -23,8 +24,7 @@ class Slot(NamedTuple):
     intent: str
 
 
-@dataclass(eq=False, slots=True)
-class Answer:
+class Answer(Struct, eq=False):
     """What the service said to an intent."""
 
     attempt: Attempt
@@ -32,15 +32,14 @@ class Answer:
     result: Any = FORGOTTEN
 
 
-@dataclass(eq=False, slots=True)
-class Dispatch:
+class Dispatch(Struct, eq=False):
     """The attempts that the service takes for one request, and the undos sent after them."""
 
     slot: Slot
     opening: Attempt
-    attempts: dict[str, Attempt] = field(default_factory=dict)  # that did not fail, by id
-    undos: dict[str, Undo] = field(default_factory=dict)  # the same
-    answers: dict[str, Answer] = field(default_factory=dict)  # keyless intents share a dispatch
+    attempts: dict[str, Attempt] = {}  # that did not fail, by id
+    undos: dict[str, Undo] = {}  # the same
+    answers: dict[str, Answer] = {}  # keyless intents share a dispatch
     undone: bool = False
 
     @property
@@ -61,10 +60,6 @@ class Dispatch:
         """Whether it is known to have happened, or has an undo that is safe even if it has not."""
         undo = self.opening.declaration.undo
         return bool(self.answers) or (undo is not None and undo.fenced)
-
-    @property
-    def undo_key(self) -> str:
-        return key_of("undo", self.opening.key)
 
 
 class Ledger:
@@ -104,6 +99,8 @@ class Ledger:
         retry = bool(sent) and not sent[-1].undone
         if retry and not sent[-1].attempts:  # it was refused, so other args may have a new key
             retry = args in (None, sent[-1].opening.args)
+        if retry and sent[-1].opening.declaration.keyed:  # keyless intents may share an opening
+            return str(sent[-1].opening.key)
         return key_of(*slot, len(sent) - retry)
 
     def kept_deferrals(self, slot: Slot, among: Iterable[Branch] | None = None) -> list[Deferral]:

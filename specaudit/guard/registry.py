@@ -11,6 +11,7 @@ from specaudit.graph.declarations import Catalogue, Declaration
 from specaudit.guard.effects import EffectSpec
 from specaudit.guard.errors import SpeculationInvariantError
 from specaudit.guard.log import Log
+from specaudit.guard.values import name_of
 from specaudit.guard.vault import Vault
 from specaudit.journal.events import Register
 from specaudit.rules.phrases import undo_fault
@@ -55,12 +56,15 @@ class Registry:
 
     def spec(self, name: str) -> EffectSpec:
         if name not in self._specs:
-            raise self._unknown(name)
+            hint = did_you_mean(name, self._specs) or "; call guard.register_effect first"
+            raise SpeculationInvariantError(f"no effect named {name!r} is registered{hint}")
         return self._specs[name]
 
     def declaration(self, name: str) -> Declaration:
-        if name not in self._specs:
-            raise self._unknown(name)
+        """Every name that a caller gives for an effect comes through here."""
+        if type(name) is not str or name not in self._specs:
+            name = name_of(name, "an effect's name")
+            self.spec(name)
         return self._catalogue[name]
 
     def safe_to_reach(self) -> list[str]:
@@ -72,10 +76,6 @@ class Registry:
             yield line
             if line.compensator and (undo := self._latest(line.compensator, position)):
                 yield undo
-
-    def _unknown(self, name: str) -> SpeculationInvariantError:
-        hint = did_you_mean(name, self._specs) or "; call guard.register_effect first"
-        return SpeculationInvariantError(f"no effect named {name!r} is registered{hint}")
 
     def _latest(self, name: str, position: int) -> Register | None:
         for start, line in reversed(self._history.get(name, ())):

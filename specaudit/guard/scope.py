@@ -15,6 +15,7 @@ from specaudit.journal import events
 
 TRUNK = "(trunk)"  # the `scope` of the trunk's calls
 NESTING = " > "  # between the parts of a nested unit's name
+_encode = msgspec.json.Encoder().encode
 _CALLS = (events.Effect, events.Defer)
 _BEARS_ON_STATE = (events.Fork, events.Merge, events.Rollback, events.Read, events.Write)
 
@@ -24,12 +25,12 @@ def scope_of_unit(unit: str) -> str:
 
 
 def scope_of_trunk_call(effect: str, intent: str) -> str:
-    return NESTING.join([TRUNK, msgspec.json.encode([effect, intent]).decode()])
+    return NESTING.join([TRUNK, _encode([effect, intent]).decode()])
 
 
 def payload_name(slot: Slot, digest: object) -> bytes:
     """What the vault files a call's args under."""
-    return msgspec.json.encode([slot, digest])
+    return _encode([slot, digest])
 
 
 @dataclass(eq=False)
@@ -50,8 +51,7 @@ class Contest:
         return self.winners is None and not is_lost_now(self.parent)
 
 
-@dataclass(eq=False, slots=True)
-class Claim:
+class Claim(msgspec.Struct, eq=False):
     """The right to make the one call, for an intent, that may be in flight."""
 
     owner: object = None  # see `steps.whereabouts`; None until it is taken

@@ -48,7 +48,8 @@ class Settlement:
                     misses[chore.subject] = None
             debts += self._books.atomically(self._conclude, scope, misses)
         if debts:
-            raise OwedError(debts) from next((debt.error for debt in debts if debt.error), None)
+            errors = (debt.error for debt in debts if debt.error is not None)
+            raise OwedError(debts) from next(errors, None)
 
     def debts(self, scope: Scope) -> list[Debt]:
         return [*self._leaks(scope), *(chore.debt for chore in self._chores(scope))]
@@ -185,7 +186,11 @@ def debt_to_send(scope: Scope, deferral: Deferral) -> Debt:
 
 
 def _unsent(graph: Graph) -> Iterator[Deferral]:
-    """The plan's `flush`, and also what only a loser has sent, which may be undone."""
+    """What survivors queued, and no kept branch has sent.
+
+    This is more than the plan's `flush`: where a loser's call stands, the winner must still come
+    to hold it, or it would be undone or left an orphan.
+    """
     seen: set[Intent] = set()
     for deferral in graph.deferrals:
         if deferral.branch.survivor and deferral.intent not in seen:

@@ -12,14 +12,16 @@ import time
 from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from specaudit.guard.errors import NotAppliedError, SpeculationError, SpeculationInvariantError
 
 Value = TypeVar("Value")
 
 
-class Invoke(NamedTuple):
+class Invoke(Struct):
     """Call the user's function, which may be plain or async."""
 
     function: Callable[[Any], Any]
@@ -27,11 +29,11 @@ class Invoke(NamedTuple):
     late: Callable[[Any], object] | None = None  # takes a result that came after a cancellation
 
 
-class Sleep(NamedTuple):
+class Sleep(Struct):
     seconds: float
 
 
-class Wait(NamedTuple):
+class Wait(Struct):
     """Wait for what another thread or task is doing."""
 
     done: Future[None]
@@ -60,7 +62,8 @@ def run(steps: Steps[Value]) -> Value:
             else:
                 step = steps.send(outcome)
     except StopIteration as stop:
-        return cast(Value, stop.value)
+        value: Value = stop.value
+        return value
     finally:
         steps.close()
 
@@ -80,7 +83,8 @@ async def run_async(steps: Steps[Value]) -> Value:
                 workers.clear()
                 step = steps.send(outcome)
     except StopIteration as stop:
-        return cast(Value, stop.value)
+        value: Value = stop.value
+        return value
     finally:
         if workers:
             workers[0].close_afterwards(steps)

@@ -14,9 +14,12 @@ _encode = msgspec.json.Encoder(order="sorted").encode
 
 def name_of(value: object, role: str) -> str:
     """A name as text. A whole number or a UUID stands for its digits."""
-    if isinstance(value, bool) or not isinstance(value, (str, int, UUID)):
+    if isinstance(value, str):
+        name = str.__str__(value)
+    elif isinstance(value, (int, UUID)) and not isinstance(value, bool):
+        name = str(value)
+    else:
         raise TypeError(f"{role} must be text, not {type(value).__name__}")
-    name = str.__str__(value) if isinstance(value, str) else str(value)
     if not name or not name.isprintable():
         raise ValueError(f"{role} must be printable text and not empty, unlike {name[:60]!r}")
     return name
