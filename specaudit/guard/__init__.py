@@ -5,7 +5,6 @@ makes them and `clerk` writes them down; `decisions` forks and merges, `state` k
 share, and `settlement` pays what the plan says is owed. All of them write through `books`.
 """
 
-from specaudit.guard.admission import Ticket
 from specaudit.guard.effects import EffectSpec, Request
 from specaudit.guard.errors import (
     BranchLostError,
@@ -21,6 +20,7 @@ from specaudit.guard.errors import (
 )
 from specaudit.guard.guard import SpeculationGuard
 from specaudit.guard.handles import Branch, Unit
+from specaudit.guard.ticket import Ticket
 
 __all__ = [
     "Branch",

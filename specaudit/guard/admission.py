@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any
 
 from specaudit.graph.declarations import Declaration
-from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Branch
 from specaudit.guard.books import Books
 from specaudit.guard.clerk import Clerk, Order
 from specaudit.guard.courier import Courier, MissError, require_same_args
-from specaudit.guard.effects import FORGOTTEN, Request
+from specaudit.guard.effects import Request
 from specaudit.guard.errors import (
     JournalError,
     OutcomeUnknownError,
@@ -23,53 +22,11 @@ from specaudit.guard.scope import Scope, scope_of_trunk_call
 from specaudit.guard.settlement import Settlement, debt_for, debt_to_send, explain
 from specaudit.guard.state import Actor
 from specaudit.guard.steps import Invoke, Steps
+from specaudit.guard.ticket import Ticket
 from specaudit.guard.values import cost_of, digest_args, freeze, name_of
 from specaudit.journal import events
 from specaudit.journal.events import EffectClass
 from specaudit.rules.phrases import who
-
-
-class Ticket:
-    """A call that the guard has admitted: made already, or queued until its branch has won."""
-
-    def __init__(self, order: Order | None, answer: Answer | None, result: Any = FORGOTTEN) -> None:
-        self._order = order
-        self._answer = answer
-        self._result = result
-
-    @property
-    def queued(self) -> bool:
-        """Whether it has yet to be sent."""
-        return self._order is not None and self._find_answer(self._order) is None
-
-    @property
-    def result(self) -> Any:
-        """What the effect's `send` returned."""
-        if (order := self._order) is None or self._result is not FORGOTTEN:
-            return self._result
-        call, name = f"{order.slot.effect} ({order.slot.intent})", who(order.branch)
-        if (answer := self._find_answer(order)) is None:
-            if is_lost_now(order.branch):
-                raise SpeculationInvariantError(f"{call} has no result: {name} lost with it queued")
-            raise SpeculationInvariantError(
-                f"{call} has no result yet: it is queued until {name} has won. A branch cannot "
-                "wait for it; read the result after the merge, or give the effect a compensator "
-                "so that it can go out at once"
-            )
-        self._result = answer.result
-        if self._result is FORGOTTEN:
-            raise SpeculationInvariantError(
-                f"{call} had been done before, so it was not sent again, and its result is no "
-                "longer kept"
-            )
-        return self._result
-
-    def _find_answer(self, order: Order) -> Answer | None:
-        if self._answer is None and not is_lost_now(order.branch) and not order.branch.in_doubt():
-            dispatch = order.scope.ledger.standing(order.slot)
-            if dispatch and not dispatch.undos and dispatch.opening.args == order.args:
-                self._answer = dispatch.answers.get(order.slot.intent)
-        return self._answer
 
 
 class Admission:
@@ -226,7 +183,7 @@ def _error_for(order: Order, miss: MissError) -> Exception:
         for deferral in order.scope.ledger.kept_deferrals(order.slot):
             return _caused(OwedError([explain(debt_to_send(order.scope, deferral), miss)]), miss)
     if dispatch is None or (miss.refused and dispatch.answers and not dispatch.unwanted):
-        return miss.error or JournalError(str(miss))
+        return JournalError(str(miss)) if miss.error is None else miss.error
     in_the_way = bool(dispatch.undos) or dispatch.first.args != order.args
     debt = explain(debt_for(order.scope, dispatch, unwanted=in_the_way), miss)
     return _caused((OwedError if in_the_way else OutcomeUnknownError)([debt]), miss)

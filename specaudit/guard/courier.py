@@ -60,7 +60,8 @@ class Courier:
     def __init__(self, books: Books, clerk: Clerk, attempts: int, backoff: float) -> None:
         self._books = books
         self._clerk = clerk
-        self._pauses = [backoff * 2**retry for retry in range(attempts - 1)]
+        self._attempts = attempts
+        self._backoff = backoff
 
     def deliver(self, order: Order, *, insist: bool) -> Steps[Answer]:
         """See that the service has done it once. With `insist`, a refusal is tried again too."""
@@ -90,13 +91,15 @@ class Courier:
     def _persist(
         self, scope: Scope, subject: object, begin: Callable[[], Any], insist: bool
     ) -> Steps[Any]:
-        for pause in self._pauses:
+        pause = self._backoff
+        for _ in range(self._attempts - 1):
             try:
                 return (yield from self._claimed(scope, subject, begin))
             except MissError as miss:
                 if miss.final or (miss.refused and not insist):
                     raise
             yield Sleep(pause)
+            pause *= 2
         return (yield from self._claimed(scope, subject, begin))
 
     def _claimed(self, scope: Scope, subject: object, begin: Callable[[], Any]) -> Steps[Any]:

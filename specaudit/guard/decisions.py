@@ -82,8 +82,8 @@ class Decisions:
             scope, forker = parent
             name = NESTING.join([str(unit_name(forker)), forker.name, name])
             earlier = scope.contests.get(name)
-            winners = earlier.winners if earlier and earlier.parent is forker else None
-            _require_unmerged(name, [winner.name for winner in winners or ()])
+            if earlier and earlier.parent is forker:
+                _require_unmerged(name, earlier.winner_names)
         else:
             _require_unmerged(name, self._books.winners(name))
             scope = self._books.find(name)
@@ -125,7 +125,7 @@ class Decisions:
 
     def abort(self, seat: Seat) -> Steps[None]:
         def discard_all() -> None:
-            _require_unmerged(seat.contest.name, [b.name for b in seat.contest.winners or ()])
+            _require_unmerged(seat.contest.name, seat.contest.winner_names)
             if seat.contest.open:
                 self.conclude(seat, [])
 
@@ -259,7 +259,7 @@ class Decisions:
 
 def _require_open(contest: Contest) -> None:
     require_alive(contest.parent)
-    _require_unmerged(contest.name, [winner.name for winner in contest.winners or ()])
+    _require_unmerged(contest.name, contest.winner_names)
     if contest.winners is not None:
         raise SpeculationInvariantError(
             f"{contest.name} has ended with no winner; fork it again to have another try"

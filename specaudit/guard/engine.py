@@ -12,12 +12,13 @@ from specaudit.guard.books import Books
 from specaudit.guard.clerk import Clerk
 from specaudit.guard.courier import Courier
 from specaudit.guard.decisions import Decisions, Seat
+from specaudit.guard.directory import DirectoryStore
 from specaudit.guard.errors import Debt, JournalError, SpeculationInvariantError
 from specaudit.guard.scope import Scope
 from specaudit.guard.settlement import Settlement
 from specaudit.guard.state import SharedState
 from specaudit.guard.steps import Steps
-from specaudit.guard.stores import DirectoryStore, MappingStore, Store
+from specaudit.guard.stores import MappingStore, Store
 from specaudit.guard.vault import Version
 
 logger = logging.getLogger(__name__)

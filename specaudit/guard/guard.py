@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from specaudit.guard.admission import Ticket
 from specaudit.guard.effects import EffectSpec
 from specaudit.guard.engine import Engine, State
 from specaudit.guard.errors import Debt, SpeculationInvariantError
 from specaudit.guard.handles import Agent, Branch, Work, clean_up_after
 from specaudit.guard.steps import Steps, run, run_async
+from specaudit.guard.ticket import Ticket
 from specaudit.guard.values import name_of
 
 
@@ -31,8 +31,10 @@ class SpeculationGuard(Agent):
         backoff: float = 0.1,
         sync: bool = True,
     ) -> None:
-        if attempts < 1 or not backoff >= 0:
-            raise ValueError("attempts must be at least 1, and backoff at least 0")
+        if not isinstance(attempts, int) or attempts < 1:
+            raise ValueError("attempts must be a whole number, at least 1")
+        if not 0 <= backoff < float("inf"):
+            raise ValueError("backoff must be a number of seconds, at least 0")
         self.path = Path(journal)
         super().__init__(Engine(self.path.resolve(), state, attempts, backoff, sync=sync), None)
 

@@ -11,7 +11,6 @@ from typing import Any, Self
 from specaudit.errors import did_you_mean
 from specaudit.graph import model
 from specaudit.graph.lineage import is_lost_now
-from specaudit.guard.admission import Ticket
 from specaudit.guard.decisions import Names, Seat, Wanted
 from specaudit.guard.engine import Engine
 from specaudit.guard.errors import (
@@ -23,6 +22,7 @@ from specaudit.guard.errors import (
 )
 from specaudit.guard.state import DELETE, Actor
 from specaudit.guard.steps import Invoke, Steps, run, run_async
+from specaudit.guard.ticket import Ticket
 from specaudit.guard.values import cost_of
 from specaudit.journal import events
 
@@ -159,7 +159,7 @@ class Branch(Agent):
             yield from self._work(work)
         except Exception as error:
             self.error = error
-        if self.error and not (self.lost or self.won):
+        if self.error is not None and not (self.lost or self.won):
             logger.warning("%r raised %s, and is rolled back", self, type(self.error).__name__)
             yield from self._roll_back()
 
@@ -291,9 +291,9 @@ def _finished(branches: list[Branch], escaped: Iterable[BaseException | None]) -
     for error in [*escaped, *(branch.error for branch in branches if _is_refusal(branch.error))]:
         if error is not None:
             raise error
-    finished = [branch for branch in branches if not (branch.lost or branch.error)]
+    finished = [branch for branch in branches if not branch.lost and branch.error is None]
     if not finished:
-        errors = (branch.error for branch in branches if branch.error)
+        errors = (branch.error for branch in branches if branch.error is not None)
         raise next(errors, BranchLostError("every branch has lost"))
     return finished
 

@@ -47,6 +47,10 @@ class Contest:
     rederiving: bool = False
 
     @property
+    def winner_names(self) -> list[str]:
+        return [branch.name for branch in self.winners or ()]
+
+    @property
     def open(self) -> bool:
         return self.winners is None and not is_lost_now(self.parent)
 
@@ -93,7 +97,7 @@ class Scope:
 
     @property
     def winners(self) -> list[str]:
-        return [branch.name for branch in (self.top and self.top.winners) or ()]
+        return self.top.winner_names if self.top else []
 
     def contest_of(self, branch: Branch) -> Contest:
         return self.contests[str(unit_name(branch))]

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from specaudit import EffectSpec, OwedError, SpeculationGuard
+from specaudit.guard.directory import DirectoryStore
 from specaudit.guard.log import Log
-from specaudit.guard.stores import DirectoryStore
 from specaudit.guard.vault import Vault
 
 

@@ -11,6 +11,7 @@ from specaudit import (
     NotAppliedError,
     OutcomeUnknownError,
     OwedError,
+    SpeculationGuard,
     SpeculationInvariantError,
 )
 from tests.guard.world import failing
@@ -265,3 +266,63 @@ def test_the_trunk_does_not_repeat_a_call(guard, world):
     with pytest.raises(SpeculationInvariantError, match="had been done before"):
         _ = guard.call("capture", "pay").result
     assert sent(world) == ["capture"]
+
+
+def test_a_winner_that_queued_what_a_loser_sent_for_good_holds_it(guard, world):
+    with guard.fork("u", 2, wanted_by_all=["notify"]) as unit:
+        unit[1].call("notify", "delay")
+        ticket = unit[2].defer("notify", "delay")
+        guard.commit(unit[2])
+    assert (sent(world), ticket.queued, found(guard.path)) == (["notify"], False, [])
+
+
+def test_a_ticket_shows_its_fate_and_no_value(guard):
+    with guard.fork("u", 2) as unit:
+        tickets = [branch.call("email", "notice", "hunter2") for branch in unit]
+        assert repr(tickets[0]) == "<Ticket email (notice), queued>"
+        guard.commit(unit[1])
+    assert str(tickets) == "[<Ticket email (notice), sent>, <Ticket email (notice), dropped>]"
+
+
+class ErrorList(Exception):
+    """False when empty, as some libraries' validation errors are."""
+
+    def __len__(self):
+        return 0
+
+
+def test_an_error_that_is_false_is_still_an_error(guard):
+    def fail(_):
+        raise ErrorList
+
+    guard.register_effect(EffectSpec("check", "idempotent", fail, failed_on=ErrorList))
+    with pytest.raises(ErrorList):
+        guard.call("check", "form")
+    with guard.fork("u", 2) as unit:
+        assert unit.run(lambda branch: branch.name == "1" and fail(branch)) == [unit[2]]
+        assert unit[1].lost
+        unit[2].call("check", "form")
+        with pytest.raises(OwedError) as raised:
+            guard.commit(unit[2])
+    assert isinstance(raised.value.__cause__, ErrorList)
+
+
+@pytest.mark.parametrize("option", [{"attempts": 2.5}, {"attempts": 0}, {"backoff": float("inf")}])
+def test_a_bad_retry_option_is_refused_before_a_file_is_made(option, tmp_path):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+        SpeculationGuard(tmp_path / "run.jsonl", **option)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_any_number_of_attempts_may_be_asked_for(world, tmp_path):
+    with world.register(SpeculationGuard(tmp_path / "run.jsonl", attempts=10**9)) as guard:
+        assert not guard.call("notify", "delay").queued
+
+
+def test_a_winners_queue_takes_over_a_keyless_call_that_began_under_another_intent(guard, world):
+    with guard.fork("u", 2) as unit:
+        unit[1].call("ensure", "first", "room")
+        unit[1].call("ensure", "second", "room")
+        unit[2].defer("ensure", "second", "room")
+        guard.commit(unit[2])
+    assert (world.counts(), world.undone, found(guard.path)) == ({"ensure": 1}, [], [])

@@ -238,3 +238,13 @@ def test_the_guards_own_files_are_no_part_of_the_state(open_guard, tmp_path):
     assert guard.list() == []
     with pytest.raises(SpeculationInvariantError, match="own files"):
         guard.read("run.jsonl.vault")
+
+
+def test_a_file_in_a_folders_place_is_named_and_kept(open_guard, tmp_path):
+    guard = open_guard(tmp_path / "state")
+    guard.write("plans", "a file")
+    with guard.fork("u", 1) as unit:
+        with pytest.raises(NotADirectoryError, match="a file, not a folder: 'plans'"):
+            unit[1].write("plans/old/B", "x")
+        unit.abort()
+    assert (guard.read("plans"), found(guard.path)) == ("a file", [])

@@ -1,0 +1,161 @@
+"""A directory as the shared state."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from specaudit.guard.errors import SpeculationInvariantError
+from specaudit.guard.stores import Store, Stored
+from specaudit.guard.values import name_of
+from specaudit.guard.vault import SUFFIX, Vault
+from specaudit.journal.writer import sync_folder
+
+_MODE = 2  # bytes of a file's permissions, stored ahead of its contents
+_DEFAULT_MODE = b"\xff\xff"
+_PARTIAL = ".specaudit-partial"
+
+
+class DirectoryStore(Store):
+    """Files under one folder, each replaced in one step."""
+
+    def __init__(self, root: Path, journal: Path, vault: Vault, *, sync: bool) -> None:
+        if root.is_file():
+            raise NotADirectoryError(errno.ENOTDIR, "state must be a directory", str(root))
+        root.mkdir(parents=True, exist_ok=True)
+        self.root = root.resolve()
+        self._vault = vault
+        self._sync = sync
+        self._own_files = {f"{journal}{end}" for end in ("", SUFFIX, f"{SUFFIX}-wal")}
+
+    def resource(self, name: object) -> str:
+        path = self._inside(name)
+        if path == self.root or str(name).endswith("/"):
+            raise ValueError(f"{str(name)!r} names a folder, not a file; use list()")
+        if self._is_own(path):
+            raise SpeculationInvariantError(f"{str(name)!r} is one of the guard's own files")
+        return name_of(self._name(path), "a file's name")
+
+    def prefix(self, folder: object) -> str:
+        path = self._inside(folder)
+        return "" if path == self.root else f"{self._name(path)}/"
+
+    def names(self, prefix: str) -> Iterator[str]:
+        for folder, _, files in os.walk(self.root / prefix):
+            paths = (Path(folder, file) for file in files)
+            yield from (self._name(path) for path in paths if not self._is_own(path))
+
+    def get(self, name: str) -> Stored:
+        path = self._path(name)
+        try:
+            mode = path.stat().st_mode
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if stat.S_ISDIR(mode):
+            return None
+        if not stat.S_ISREG(mode):
+            raise OSError(errno.EINVAL, "not a regular file", name)
+        return stat.S_IMODE(mode).to_bytes(_MODE) + path.read_bytes()
+
+    def put(self, name: str, value: Stored) -> Stored:
+        path = self._path(name)
+        if value is not None:
+            self._replace(path, value)
+        elif path.is_file():
+            path.unlink()
+            self._prune(path.parent)
+        return value
+
+    def pack(self, value: Any, replacing: Stored) -> bytes:
+        if not isinstance(value, str | bytes | bytearray | memoryview):
+            raise TypeError(f"a file takes text or bytes, not {type(value).__name__}")
+        mode = _DEFAULT_MODE if replacing is None else replacing[:_MODE]
+        return mode + (value.encode() if isinstance(value, str) else bytes(value))
+
+    def unpack(self, value: bytes, *, binary: bool) -> Any:
+        return value[_MODE:] if binary else value[_MODE:].decode()
+
+    def missing(self, name: str) -> Exception:
+        return FileNotFoundError(errno.ENOENT, "no such file in the shared directory", name)
+
+    def require_deletable(self, name: Any) -> None:
+        if (self.root / name).is_symlink():
+            raise SpeculationInvariantError(f"{str(name)!r} is a link; the guard keeps only files")
+
+    def tidy(self, name: str) -> None:
+        folder = self._path(name).parent
+        if folder.is_dir():
+            (folder / _PARTIAL).unlink(missing_ok=True)
+        self._prune(folder)
+
+    def _equal(self, one: bytes, other: bytes) -> bool:
+        return one[_MODE:] == other[_MODE:]
+
+    def _inside(self, name: object) -> Path:
+        if not isinstance(name, str | os.PathLike):
+            raise TypeError(f"a file's name must be text or a path, not {type(name).__name__}")
+        path = Path(os.path.realpath(self.root / name))
+        if not path.is_relative_to(self.root):
+            raise SpeculationInvariantError(f"{str(name)!r} leads out of the shared directory")
+        return path
+
+    def _path(self, name: str) -> Path:
+        """Checked on every use: a folder may have become a link since the name was given."""
+        if (path := self._inside(name)) != self.root / name:
+            raise SpeculationInvariantError(f"{name!r} has become a link to another file")
+        return path
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def _is_own(self, path: Path) -> bool:
+        return path.name == _PARTIAL or str(path) in self._own_files
+
+    def _replace(self, path: Path, value: bytes) -> None:
+        self._make_folder(path.parent)
+        partial = path.with_name(_PARTIAL)
+        partial.unlink(missing_ok=True)
+        try:
+            with partial.open("xb") as file:
+                if value[:_MODE] != _DEFAULT_MODE:
+                    partial.chmod(int.from_bytes(value[:_MODE]))
+                file.write(value[_MODE:])
+                file.flush()
+                if self._sync:
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            self._prune(path.parent)
+            raise OSError(error.errno, error.strerror, self._name(path)) from None
+        self._settle(path.parent)
+
+    def _make_folder(self, folder: Path) -> None:
+        if not folder.is_dir():
+            if folder.exists():
+                raise NotADirectoryError(errno.ENOTDIR, "a file, not a folder", self._name(folder))
+            self._make_folder(folder.parent)
+            self._vault.note_folder(self._name(folder), made=True)
+            self._vault.commit()
+            folder.mkdir()
+            self._settle(folder.parent)
+
+    def _prune(self, folder: Path) -> None:
+        """Remove the empty folders that were made only to hold a file."""
+        while self._vault.made_folder(self._name(folder)):
+            try:
+                folder.rmdir()
+            except FileNotFoundError:
+                pass
+            except OSError:
+                break
+            self._vault.note_folder(self._name(folder), made=False)
+            folder = folder.parent
+        if folder.is_dir():
+            self._settle(folder)
+
+    def _settle(self, folder: Path) -> None:
+        if self._sync:
+            sync_folder(folder)
