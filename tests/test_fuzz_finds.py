@@ -12,9 +12,9 @@ from tests.support import ROOT
 SPANS = json.loads((ROOT / "tests/adapters/data/otlp/retry.jsonl").read_text())
 
 
-def audited(tmp_path, content):
-    (tmp_path / "spans.json").write_bytes(content)
-    audit = specaudit.audit(tmp_path / "spans.json", source_format="otlp", show_args=True)
+def audited(tmp_path, content, source_format="otlp"):
+    (tmp_path / "export.json").write_bytes(content)
+    audit = specaudit.audit(tmp_path / "export.json", source_format=source_format, show_args=True)
     for name in report.FORMATS:
         "".join(report.render(name, audit, Look())).encode()
     return audit
@@ -24,6 +24,12 @@ def audited(tmp_path, content):
 def test_spans_with_bytes_that_are_not_text(tmp_path, indent):
     content = json.dumps(SPANS, indent=indent).encode().replace(b"send_email", b"send\xffemail")
     assert ["UTF-8" in error.message for error in audited(tmp_path, content).errors] == [True]
+
+
+def test_a_history_whose_missing_child_is_named_in_bytes_that_are_not_text(tmp_path):
+    history = (ROOT / "tests/adapters/data/temporal/race.run1.json").read_bytes()
+    audit = audited(tmp_path, history.replace(b"cand-A", b"cand-\xff"), "temporal")
+    assert ["UTF-8" in error.message for error in audit.errors] == [True]
 
 
 @pytest.mark.parametrize("indent", [None, 1])

@@ -115,9 +115,11 @@ def _is_met(intent: Intent) -> bool:
 
 def _sent_only_by_losers(graph: Graph) -> Iterator[Deferral]:
     """What survivors deferred, where all that was sent is a loser's, and is or will be undone."""
-    queued = {d.intent: d for d in graph.deferrals if d.branch.survivor and d.intent.applications}
+    queued = {d.intent: d for d in graph.deferrals if d.branch.survivor}
     for intent, deferral in queued.items():
-        if not _is_met(intent) and all(
-            a.undone_by or a.first.declaration.safely_undone for a in intent.applications or ()
-        ):
+        if _is_met(intent):
+            continue
+        # Not `intent.applications`: a keyless attempt may have joined another intent's.
+        made = [a.application for a in attempts_of(intent) if a.application]
+        if made and all(a.undone_by or a.first.declaration.safely_undone for a in made):
             yield deferral

@@ -21,6 +21,7 @@ from tests.forensics.support import (
     send,
     write,
 )
+from tests.shorthand import journal
 from tests.support import CASES, line, run, write_journal
 
 
@@ -244,3 +245,16 @@ def test_an_unknown_name_exits_2_and_suggests_the_nearest(asked, suggestion):
     status, out, err = command(asked[0], DUPLICATE_NOTICE, *asked[1:])
     assert (status, out) == (2, "")
     assert f"did you mean {suggestion}?" in err
+
+
+def test_a_winners_queue_is_flushed_though_a_loser_sent_it_under_another_intent():
+    events = journal(
+        """register tag compensable keyless=true compensator=untag; register untag idempotent
+        fork u A,B; A effect tag first args=1 id=e; A effect tag second args=1
+        B defer tag second args=1; merge u B"""
+    )
+    owed = plan_of(events)
+    assert [[entry["line"] for entry in owed[name]] for name in ("compensate", "flush")] == [
+        [4],
+        [6],
+    ]
