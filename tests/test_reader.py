@@ -3,6 +3,8 @@
 import gzip
 import json
 import os
+import resource
+from functools import partial
 
 import pytest
 
@@ -104,8 +106,6 @@ class TestArchives:
 
 
 def _cap_memory():
-    import resource
-
     resource.setrlimit(resource.RLIMIT_AS, (600 << 20, 600 << 20))
 
 
@@ -336,6 +336,13 @@ class TestTogether:
         assert audit.errors == []
         proof = [(os.path.basename(step.file), step.line) for step in finding.proof]
         assert proof == [("b.jsonl", 1), ("a.jsonl", 1), ("b.jsonl", 2)]
+
+    def test_more_files_than_can_be_open_at_once(self, tmp_path):
+        for name in range(400):
+            fork = line("fork", unit="u", branches=[name], ts=0)
+            write_journal(tmp_path / f"{name}.jsonl", [fork, line("rollback", branch=name, ts=1)])
+        few = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
+        assert run("check", tmp_path, "--together", preexec_fn=few).returncode == 0
 
     def test_an_error_names_its_own_file(self, tmp_path):
         write_journal(tmp_path / "a.jsonl", [FORK, MERGE])

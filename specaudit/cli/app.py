@@ -8,13 +8,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from specaudit import __version__
-from specaudit.cli.output import complain, write_output
+from specaudit.cli.output import COULD_NOT_AUDIT, complain, write_output
 from specaudit.errors import UsageError
 
 # Each is the function of that name in the module of that name. A module may have a
 # `CONTEXT_SETTINGS` for typer.
 COMMANDS = ("check", "explain", "plan", "trace", "graph", "convert", "init", "record", "schema")
-COULD_NOT_AUDIT = 2
 
 
 def run() -> NoReturn:

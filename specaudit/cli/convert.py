@@ -7,12 +7,16 @@ import typer
 
 from specaudit.auditor.sources import find_sources
 from specaudit.cli import options
-from specaudit.cli.app import COULD_NOT_AUDIT
-from specaudit.cli.output import complain, refuse_to_overwrite, write_output
+from specaudit.cli.output import (
+    COULD_NOT_AUDIT,
+    complain,
+    complain_of,
+    refuse_to_overwrite,
+    write_output,
+)
 from specaudit.config import load_config
 from specaudit.errors import Problem
 
-_MOST_ERRORS = 20
 _encode = msgspec.json.Encoder().encode
 
 
@@ -22,7 +26,7 @@ def convert(
     output: options.Output = None,
     config_file: options.ConfigFile = None,
 ) -> None:
-    """Write another tool's record as one journal, which audits the same with no configuration.
+    """Write another tool's record as a journal. That audits the same with no configuration.
 
     \b
     Example:
@@ -37,8 +41,7 @@ def convert(
         lines += (_encode(event).decode() + "\n" for _, event in history)
         problems += source.problems(history)
     if problems:
-        for problem in problems[:_MOST_ERRORS]:
-            complain(str(problem))
+        complain_of(problems)
         complain("nothing was written: a journal of part of a record could pass an audit")
         raise typer.Exit(COULD_NOT_AUDIT)
     os.umask(0o077)  # it holds the values of args, as the record does

@@ -6,8 +6,8 @@ import typer
 
 from specaudit.auditor.sources import Source
 from specaudit.cli import options
-from specaudit.cli.inquiry import BAD_INPUT, complain_of, inquiry_into, require_format
-from specaudit.cli.output import STDOUT, complain, write_output
+from specaudit.cli.inquiry import inquiry_into, require_format
+from specaudit.cli.output import COULD_NOT_AUDIT, STDOUT, complain, complain_of, write_output
 from specaudit.forensics.inquiry import Inquiry
 from specaudit.forensics.nearest import unknown
 from specaudit.graph.network import Network, network_of
@@ -57,7 +57,7 @@ def graph(
     too_large = len(network.edges) > MERMAID_EDGES or sum(map(len, pieces)) > MERMAID_CHARACTERS
     if graph_format == "mermaid" and too_large:
         complain("this is more than Mermaid draws by default; try --unit, or --format dot", "note")
-    raise typer.Exit(BAD_INPUT if inquiry.errors else 0)
+    raise typer.Exit(COULD_NOT_AUDIT if inquiry.errors else 0)
 
 
 def _network(inquiry: Inquiry, unit: str | None) -> Network:

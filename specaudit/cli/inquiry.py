@@ -6,14 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from specaudit.auditor.sources import find_sources
-from specaudit.cli.output import STDOUT, complain, refuse_to_overwrite
+from specaudit.cli.output import STDOUT, complain_of, refuse_to_overwrite
 from specaudit.cli.progress import progress_bar
 from specaudit.config import load_config
 from specaudit.errors import Problem, UsageError, did_you_mean
 from specaudit.forensics.inquiry import Inquiry
-
-BAD_INPUT = 2
-_MOST_ERRORS = 20
 
 
 def require_format(name: str, formats: Collection[str]) -> None:
@@ -44,10 +41,3 @@ def inquiry_into(
         raise
     if output not in (None, STDOUT):
         complain_of(errors)
-
-
-def complain_of(errors: list[Problem]) -> None:
-    for error in errors[:_MOST_ERRORS]:
-        complain(str(error))
-    if len(errors) > _MOST_ERRORS:
-        complain(f"{len(errors):,} errors in all; `specaudit check --format concise` lists them")

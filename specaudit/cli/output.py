@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from specaudit.auditor.saving import replacing
-from specaudit.errors import UsageError
+from specaudit.errors import Problem, UsageError
 from specaudit.report.look import Look, printable
 
 STDOUT = Path("-")
+COULD_NOT_AUDIT = 2  # the exit status
+_MOST_ERRORS = 20
 
 
 class Color(StrEnum):
@@ -74,6 +76,13 @@ def _is_shared(output: Path) -> bool:
         return True
     descriptor = str(output.parent) in ("/dev", "/dev/fd", "/proc/self/fd") and output.exists()
     return descriptor or str(output) == os.getenv("GITHUB_STEP_SUMMARY")
+
+
+def complain_of(errors: list[Problem]) -> None:
+    for error in errors[:_MOST_ERRORS]:
+        complain(str(error))
+    if len(errors) > _MOST_ERRORS:
+        complain(f"{len(errors):,} errors in all; `specaudit check --format concise` lists them")
 
 
 def _write_stdout(pieces: Iterable[str]) -> None:

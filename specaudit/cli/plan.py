@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from specaudit.cli import options
-from specaudit.cli.inquiry import BAD_INPUT, inquiry_into, require_format
-from specaudit.cli.output import Color, look_of, write_output
+from specaudit.cli.inquiry import inquiry_into, require_format
+from specaudit.cli.output import COULD_NOT_AUDIT, Color, look_of, write_output
 from specaudit.errors import UsageError
 from specaudit.forensics.planning import compare_candidates, plan_as_logged, plan_for_choice
 from specaudit.plan.what_if import Choice
@@ -66,7 +66,7 @@ def plan(
             owes = any(owed.repairs.values())
             report = plan_json(owed, errors) if as_json else plan_text(owed, errors, look)
     write_output(report, output)
-    raise typer.Exit(BAD_INPUT if errors else int(owes))
+    raise typer.Exit(COULD_NOT_AUDIT if errors else int(owes))
 
 
 def _choice(units: list[str], winners: list[str], no_winner: bool) -> Choice:

@@ -8,8 +8,8 @@ import typer
 
 from specaudit.auditor.sources import Source
 from specaudit.cli import options
-from specaudit.cli.inquiry import BAD_INPUT, inquiry_into, require_format
-from specaudit.cli.output import Color, look_of, write_output
+from specaudit.cli.inquiry import inquiry_into, require_format
+from specaudit.cli.output import COULD_NOT_AUDIT, Color, look_of, write_output
 from specaudit.errors import UsageError
 from specaudit.forensics.nearest import unknown
 from specaudit.forensics.story import tell
@@ -81,7 +81,7 @@ def trace(
     else:
         look = look_of(output, color)
         write_output(trace_text(subject.title, beats, inquiry.errors, look), output)
-    raise typer.Exit(BAD_INPUT if inquiry.errors else 0)
+    raise typer.Exit(COULD_NOT_AUDIT if inquiry.errors else 0)
 
 
 def _arg(text: str) -> tuple[str, str]:

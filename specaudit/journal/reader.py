@@ -29,6 +29,7 @@ from specaudit.journal.spelling import may_be_misspelled
 NOT_A_JOURNAL = "this is not a specaudit journal"
 _SPELLING_SAMPLE = 100  # lines of each type that are checked for misnamed fields
 _PATIENCE = 1000  # lines without one event, after which a file is taken for something else
+_MOST_OPEN = 128  # files that are read side by side; any more are held in memory
 _TIE_ORDER = {kind: rank for rank, kind in enumerate(EVENT_TYPES.values())}
 
 
@@ -187,7 +188,10 @@ def together(journals: Sequence[Journal]) -> History:
     """Several journals as one history, interleaved by time."""
 
     def entries() -> Iterator[Entry | Problem]:
-        timed = [_timed(index, journal) for index, journal in enumerate(journals)]
+        timed = [
+            _timed(index, journal) if index < _MOST_OPEN else list(_timed(index, journal))
+            for index, journal in enumerate(journals)
+        ]
         for *_, entry in heapq.merge(*timed):
             yield entry
         for journal in journals:
