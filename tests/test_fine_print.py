@@ -3,6 +3,8 @@
 import pytest
 
 import specaudit
+from specaudit.config import EffectPolicy
+from specaudit.graph.sightings import listing_sources, while_unsettled
 from tests.shorthand import journal
 from tests.support import found
 
@@ -175,3 +177,57 @@ def test_a_failed_call_hides_nothing_that_is_in_doubt_after_it():
         journal("fork u A; A effect e i outcome=failed; A write x"), select="lifecycle"
     ).findings
     assert finding.message.endswith("in doubt: a write to x")
+
+
+def test_a_keyless_effect_needs_args():
+    [error] = specaudit.audit(journal("register e idempotent keyless=true; effect e i")).errors
+    assert error.message == "'e' is keyless, so the line needs the field 'args'"
+
+
+def test_a_pure_call_keeps_its_intent():
+    [call] = specaudit.audit(journal("register e pure; effect e i")).audited[0].graph.steps
+    assert call.label == "i"
+
+
+def test_a_configured_class_drops_the_rest_of_the_journals_declaration():
+    config = specaudit.Config(
+        effects={"e": EffectPolicy(effect_class=specaudit.EffectClass.IDEMPOTENT)}
+    )
+    text = "register e idempotent keyless=true; fork u A; A effect e i args=1; merge u A"
+    assert found(journal(text), config=config) == [(3, "missing-key")]
+
+
+def test_a_folder_is_reset_again_after_a_reset_that_spared_one_file():
+    text = """fork u A,B; A write d/x 1; A write d/y 1; rollback A restored={"d/":null,"d/x":"1"}
+    rollback B restored={"d/":null}"""
+    assert rules(text) == []
+
+
+def test_findings_of_one_cause_are_grouped_and_tell_namesakes_apart():
+    text = """fork u A; fork v A; u/A write x; u/A write y; u/A effect a i; u/A effect b i
+    rollback A unit=v restored={"x":null,"y":null}; merge u A"""
+    x, y, a, b = specaudit.audit(journal(text)).findings
+    assert x.message.startswith("the rollback of A of v wiped A of u's write to x")
+    assert x.cause == y.cause != a.cause == b.cause
+
+
+def test_a_lost_ancestor_is_told_from_its_namesake():
+    text = "fork u A; fork v A parent=A; v/A write x; merge u"
+    [finding] = specaudit.audit(journal(text)).findings
+    assert finding.message.startswith("A was lost with its ancestor A of u,")
+    assert finding.related[0].role == "A of u loses here"
+
+
+def test_a_dropped_effects_proof_has_no_other_deferral_for_an_attempt():
+    text = "register mail deferred; defer mail i; defer mail i"
+    assert [finding.related for finding in specaudit.audit(journal(text)).findings] == [(), ()]
+
+
+def test_listings_of_two_folders_see_their_own_writes_and_a_rewound_winners():
+    text = "fork u A; A write d/x; A write e/x; merge u A; read d/; read e/; rollback A"
+    graph = specaudit.audit(journal(text)).audited[0].graph
+    seen = listing_sources(graph, while_unsettled)
+    assert [(listing.name, [w.position for w in writes]) for listing, writes in seen] == [
+        ("d/", [2]),
+        ("e/", [3]),
+    ]

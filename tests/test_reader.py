@@ -247,12 +247,6 @@ def test_a_misnamed_field_is_caught_on_the_first_line_of_its_type_however_late(t
     assert [number for number, _ in errors(saved(tmp_path, text))] == [9001]
 
 
-def test_a_keyless_effect_needs_args():
-    declared = line("register", effect="e", class_="idempotent", keyless=True)
-    [(_, message)] = errors([declared, line("effect", effect="e", intent="i")])
-    assert "needs the field 'args'" in message
-
-
 def test_a_shared_branch_name_needs_its_unit():
     [(_, message)] = errors([FORK, FORK | {"unit": "v"}, line("note", branch="A")])
     assert "must name its unit" in message
