@@ -54,9 +54,10 @@ class Intents:
             scope = self._borrowed_scope(declaration.name, line.intent, args)
 
         if line.intent is not None:
+            if known := self._intents.get((scope, declaration.name, line.intent)):
+                return known
             label = sys.intern(line.intent)
-            name = scope, declaration.name, label
-            return self._intents.get(name) or self._create(name, scope, label)
+            return self._create((scope, declaration.name, label), scope, label)
         if declaration.once_per == "history" or not isinstance(line, events.Effect):
             return self._unlabelled(scope, declaration.name, args, 0)
         return self._counted(actor, scope, declaration.name, args, line.key or None)

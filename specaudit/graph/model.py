@@ -1,7 +1,8 @@
 """The nodes of the speculation graph, in the words of docs/journal.md.
 
 Every line that acts becomes one `Step`. Nodes compare by identity. Fields under "closing" hold
-only after `GraphBuilder.close`.
+only after `GraphBuilder.close`. A step that no other node points to is in no cycle, so the garbage
+collector need not track it (`gc=False`).
 """
 
 from __future__ import annotations
@@ -122,7 +123,7 @@ class Rollback(Step):
     restored: dict[str, str | None] | None
 
 
-class Note(Step):
+class Note(Step, gc=False):
     text: str | None
 
 
@@ -190,7 +191,7 @@ class Undo(Step):
         return self.position > application.landed_at or self.fenced
 
 
-class Result(Step):
+class Result(Step, gc=False):
     of: Attempt | Undo
     outcome: Outcome
     receipt: str | None
@@ -250,7 +251,7 @@ class Read(Step):
     source: Write | None
 
 
-class Listing(Step):
+class Listing(Step, gc=False):
     """A read of everything under a folder."""
 
     name: str
