@@ -3,13 +3,13 @@
 from collections import defaultdict
 
 from specaudit.graph.model import (
+    NEVER,
     Application,
     Attempt,
     Graph,
     Scope,
     Undo,
     differ,
-    position_of,
 )
 from specaudit.journal.events import elapsed
 
@@ -20,13 +20,22 @@ def group_applications(graph: Graph) -> None:
         intent.applications = intent.fulfilled = None
     applications = graph.applications = []
     services: dict[str, _Service] = defaultdict(_Service)
-    sent: list[Attempt | Undo] = [*graph.attempts, *graph.undos]
-    sent.sort(key=position_of)
-    for step in sent:
-        if isinstance(step, Undo):
-            services[step.attempt.declaration.name].undo(step)
-        elif started := services[step.declaration.name].attempt(step):
+    undos = graph.undos[::-1]
+
+    def replay_undos(before: int) -> int:
+        """Returns the position of the next undo."""
+        while undos and undos[-1].position < before:
+            undo = undos.pop()
+            services[undo.attempt.declaration.name].undo(undo)
+        return undos[-1].position if undos else NEVER
+
+    next_undo = 0
+    for attempt in graph.attempts:
+        if next_undo < attempt.position:
+            next_undo = replay_undos(attempt.position)
+        if started := services[attempt.declaration.name].attempt(attempt):
             applications.append(started)
+    replay_undos(NEVER)
     for application in reversed(applications):
         if application.keeper is not None and application.undone_by is None:
             application.first.intent.fulfilled = application

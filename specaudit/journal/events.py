@@ -177,4 +177,10 @@ def elapsed(earlier: Time | None, later: Time | None) -> float | None:
     """The seconds between two times, where both are known."""
     if earlier is None or later is None:
         return None
+    if (
+        isinstance(earlier, datetime)
+        and isinstance(later, datetime)
+        and earlier.tzinfo is later.tzinfo
+    ):
+        return (later - earlier).total_seconds()  # the usual case, and much the quicker
     return round(seconds(later) - seconds(earlier), 6)
