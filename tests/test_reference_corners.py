@@ -3,11 +3,8 @@
 import pytest
 
 from tests import reference
+from tests.support import line
 from tests.test_reference import audited
-
-
-def line(kind, **fields):
-    return {"type": kind, **fields}
 
 
 def pay(**fields):

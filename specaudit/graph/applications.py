@@ -10,6 +10,7 @@ from specaudit.graph.model import (
     Scope,
     Undo,
     differ,
+    same,
 )
 from specaudit.journal.events import elapsed
 
@@ -100,7 +101,7 @@ class _Service:
     def _with_receipt(self, attempt: Attempt, receipt: str) -> Application | None:
         earliest = self._by_receipt[receipt]
         first = earliest.first
-        if first.intent is attempt.intent or (first.key == attempt.key and first.key is not None):
+        if first.intent is attempt.intent or same(first.key, attempt.key):
             return earliest
         reused = self._by_reused_receipt
         matches = reused.get((receipt, attempt.intent)), reused.get((receipt, attempt.key))

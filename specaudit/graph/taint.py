@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from specaudit.graph.model import Branch, Fork, Graph, Listing, Merge, Read, Write
-from specaudit.graph.sightings import Sighting, listed_writes
+from specaudit.graph.sightings import Sighting, listed_writes, while_unsettled
 from specaudit.journal.events import Time, elapsed
 
 
@@ -49,27 +49,24 @@ class Taint:
                 return
             branch, position, outlet = fork.branch, fork.position, branch
 
-    def spread(
-        self, reads: Iterable[Read | Listing], effort: int | None = None
-    ) -> tuple[list[Tainted], bool]:
-        """The branches that these reads tainted, earliest first, and whether that is all of them.
+    def spread(self, read: Read | Listing, effort: int) -> tuple[list[Tainted], bool]:
+        """The branches that this read tainted, earliest first, and whether that is all of them.
 
         `effort` bounds how many reads and writes are looked at.
         """
         tainted: dict[Branch, Tainted] = {}
-        for spent, found in enumerate(self._walk(reads)):
+        for spent, found in enumerate(self._walk(read)):
             if spent == effort:
                 return list(tainted.values()), False
             if found is not None:
                 tainted.setdefault(found.read.branch, found)
         return list(tainted.values()), True
 
-    def _walk(self, reads: Iterable[Read | Listing]) -> Iterator[Tainted | None]:
+    def _walk(self, bad: Read | Listing) -> Iterator[Tainted | None]:
         """Yields once for each piece of work, in the order of the journal."""
         order = count()
-        queue: list[tuple[int, int, Tainted | Sighting | Branch]] = []
-        for read in reads:
-            heappush(queue, (read.position, next(order), Tainted(read, None)))
+        queue: list[tuple[int, int, Tainted | Sighting | Branch]]
+        queue = [(bad.position, next(order), Tainted(bad, None))]
         opened: set[Branch] = set()
         visited: dict[int, int] = {}  # how far into each list of readers
         while queue:
@@ -107,7 +104,7 @@ def _undecided_sightings(graph: Graph) -> Iterator[Sighting]:
             yield Sighting(source, [read], 0, 1)
 
     def while_undecided(write: Write, start: int, end: int) -> list[tuple[int, int]]:
-        return [] if write.branch.lost else [(start, min(end, write.branch.settled_at))]
+        return [] if write.branch.lost else while_unsettled(write, start, end)
 
     yield from listed_writes(graph, while_undecided)
 

@@ -66,7 +66,7 @@ def aborted_read(graph: Graph) -> Iterator[Flaw]:
         return
     taint = Taint(graph)
     effort = min(max(_TAINT_BUDGET // len(found), _LEAST_EFFORT), _MOST_EFFORT)
-    spreads = [taint.spread([aborted.read], effort) for aborted in found]
+    spreads = [taint.spread(aborted.read, effort) for aborted in found]
     work = work_done(graph, (t.read.branch for tainted, _ in spreads for t in tainted))
     for aborted, (tainted, complete) in zip(found, spreads, strict=True):
         flaw = _aborted_read(aborted)
