@@ -17,8 +17,8 @@ _BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```$', re.MULTILINE | 
 _STEP = re.compile(r"^\$ ((?:.*[\\|]\n)*.*\n(?:> .*\n)*)((?:(?!\$ ).*\n)*)", re.MULTILINE)
 
 
-def follow(page, edit_text=lambda text: text):
-    """Returns how many commands and programs ran."""
+def follow(page, edit_text=lambda text: text, unstated=(0, 1)):
+    """Returns how much ran. `unstated` are the exit statuses allowed where no verdict is shown."""
     ran, python = 0, ""
     text = edit_text((ROOT / page).read_text(encoding="utf-8"))
     for language, title, body in _BLOCK.findall(text):
@@ -35,12 +35,12 @@ def follow(page, edit_text=lambda text: text):
             ran += _run_program(python)
             python = ""
             for typed, shown in _STEP.findall(body):
-                run_step(typed.replace("\n> ", "\n"), shown)
+                run_step(typed.replace("\n> ", "\n"), shown, unstated)
                 ran += 1
     return ran + _run_program(python)
 
 
-def run_step(command, shown):
+def run_step(command, shown, unstated=(0,)):
     """Runs a command. It must print `shown`, if that is anything, and exit as that suggests."""
     scripts = Path(sys.executable).parent
     environment = os.environ | {"PYTHONUNBUFFERED": "1"}
@@ -55,17 +55,17 @@ def run_step(command, shown):
     )
     pattern = ".*".join(re.escape(part.strip()) for part in (shown or "...").split("..."))
     assert re.fullmatch(pattern, result.stdout.strip(), re.DOTALL), f"$ {command}{result.stdout}"
-    assert result.returncode in _statuses(shown), f"$ {command}{result.stdout}"
+    assert result.returncode in _statuses(shown, unstated), f"$ {command}{result.stdout}"
 
 
-def _statuses(shown):
+def _statuses(shown, unstated):
     if re.search("^error:", shown, re.MULTILINE):
         return {2}
     if re.search(r"^pass:|\bpassed|Passed", shown, re.MULTILINE):
         return {0}
     if re.search(r"^fail:|\d failed|Failed|harm\[", shown, re.MULTILINE):
         return {1}
-    return {0, 1} if shown else {0}
+    return unstated if shown else {0}
 
 
 def _run_program(source):

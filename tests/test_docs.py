@@ -32,7 +32,7 @@ def test_the_commands_of_a_page_print_what_it_shows(page, tmp_path, monkeypatch)
     for folder in ("sample_journals", "examples", "tests/cases"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
-    assert follow(page) > 0
+    assert follow(page) > (5 if page in ("docs/incident.md", "docs/forensics.md") else 0)
 
 
 @pytest.mark.parametrize("page", PAGES)

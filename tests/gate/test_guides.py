@@ -25,7 +25,7 @@ def test_the_ci_guide(repository, tmp_path, monkeypatch):
         text = text.replace("$ specaudit --install", f"$ HOME={tmp_path} specaudit --install")
         return text.replace("REVISION", "v0")
 
-    assert follow("docs/ci.md", from_here) == 15
+    assert follow("docs/ci.md", from_here, unstated=(0,)) == 15
     assert (tmp_path / "installed" / "specaudit" / "pytest_plugin").is_dir()
     assert "specaudit" in (tmp_path / ".bashrc").read_text()
 
