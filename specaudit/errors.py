@@ -1,8 +1,11 @@
 """The ways in which an audit can fail to cover everything."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from heapq import nlargest
 
 from msgspec import Struct
+
+from specaudit.text import clip
 
 
 class Problem(Struct, frozen=True):
@@ -38,3 +41,40 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
     nearest = difflib.get_close_matches(name[:200], known, n=1)
     return f" (did you mean {nearest[0]!r}?)" if nearest else ""
+
+
+_SHORTLIST = 200
+_PIECES = 6
+
+
+def unknown(kind: str, name: str, known: Collection[str], where: str = "") -> UsageError:
+    """The error for an unknown unit, branch, key or the like. It suggests the nearest."""
+    message = f"there is no {kind} {clip(name)!r}{where}"
+    if not known:
+        return UsageError(f"{message}, nor any other")
+    return UsageError(f"{message} (did you mean {clip(nearest(name, known))!r}?)")
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    import difflib  # slow to load, and needed only on the way to an error
+
+    name = name[:200]
+    if len(known) > _SHORTLIST:
+        # difflib takes a minute over the keys of a large journal. A typo spoils only one piece.
+        length = -(-len(name) // _PIECES) or 1
+        pieces = [name[start : start + length] for start in range(0, len(name), length)]
+        for piece in pieces:
+            if len(known) > 50 * _SHORTLIST:
+                known = [other for other in known if piece in other] or known
+        known = nlargest(
+            _SHORTLIST,
+            known,
+            key=lambda other: (sum(map(other.__contains__, pieces)), -abs(len(other) - len(name))),
+        )
+    matcher = difflib.SequenceMatcher(b=name.lower())
+
+    def likeness(other: str) -> float:
+        matcher.set_seq1(other[:200].lower())
+        return matcher.ratio()
+
+    return max(known, key=likeness)

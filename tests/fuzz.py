@@ -17,7 +17,7 @@ with atheris.instrument_imports(include=["specaudit"]):
     from specaudit import adapters, report
     from specaudit.config import load_config
     from specaudit.plan import owed
-    from specaudit.report.look import Look
+    from specaudit.report.layout import Look
 
     list(map(adapters.load, adapters.FORMATS))
 

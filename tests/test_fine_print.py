@@ -4,7 +4,7 @@ import pytest
 
 import specaudit
 from specaudit.config import EffectPolicy
-from specaudit.graph.sightings import listing_sources, while_unsettled
+from specaudit.graph.listings import listing_sources, while_unsettled
 from tests.shorthand import journal
 from tests.support import found
 

@@ -6,7 +6,7 @@ import pytest
 
 import specaudit
 from specaudit import report
-from specaudit.report.look import Look
+from specaudit.report.layout import Look
 from tests.support import ROOT
 
 SPANS = json.loads((ROOT / "tests/adapters/data/otlp/retry.jsonl").read_text())

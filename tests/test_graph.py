@@ -11,7 +11,7 @@ from specaudit.config import Policy
 from specaudit.errors import BadLineError
 from specaudit.graph import GraphBuilder
 from specaudit.graph.lineage import Ancestry
-from specaudit.graph.sightings import listing_sources, whenever_held, while_unsettled
+from specaudit.graph.listings import listing_sources, whenever_held, while_unsettled
 from specaudit.journal import events
 from tests import reference
 from tests.shorthand import journal

@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 
 import specaudit
+from specaudit.files import MAX_LINE_LENGTH, zstd
 from specaudit.graph.lineage import MAX_FORK_DEPTH
 from specaudit.journal.decoding import MAX_JSON_DEPTH
-from specaudit.journal.files import MAX_LINE_LENGTH, zstd
 from specaudit.journal.history import MAX_PROBLEMS
 from tests.support import SAMPLES, found, line, run, write_journal
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from specaudit.adapters.common.tools import KEY_NAME
 from specaudit.adapters.inventory import Inventory, Sighting
-from specaudit.adapters.tools import KEY_NAME
 
 _MOST_NAMES = 20
 _PREAMBLE = """\

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
 from specaudit.adapters import load
-from specaudit.adapters.jsonfiles import documents
-from specaudit.adapters.trail import Call, Survey, Trail
+from specaudit.adapters.common.json_files import documents
+from specaudit.adapters.common.transcript import Call, Survey, Trail
 from specaudit.config import Policy
 from specaudit.errors import Problem
+from specaudit.files import display_name
 from specaudit.journal.events import Defer, Effect, Fork, Register
-from specaudit.journal.files import display_name
 from specaudit.journal.reader import Journal
 
 

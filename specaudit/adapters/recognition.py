@@ -3,8 +3,8 @@
 import os
 import re
 
+from specaudit.files import find_files, read_lines
 from specaudit.journal.events import EVENT_TYPES
-from specaudit.journal.files import find_files, read_lines
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 TOOL_LIST = "mcp"

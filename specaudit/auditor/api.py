@@ -10,9 +10,9 @@ from specaudit.auditor.fleet import audit_sources
 from specaudit.auditor.gate import Gate
 from specaudit.auditor.outcome import Audit
 from specaudit.auditor.run import Request, audit_history, collector_paused
-from specaudit.auditor.sources import find_sources
 from specaudit.config import Config, FailOn, load_config
 from specaudit.errors import Problem, UsageError
+from specaudit.inputs import find_sources
 from specaudit.journal.events import Event
 from specaudit.journal.reader import Journal
 from specaudit.rules import choose_rules

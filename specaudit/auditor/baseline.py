@@ -12,10 +12,9 @@ import msgspec
 
 from specaudit.auditor.findings import Finding
 from specaudit.auditor.fingerprint import Fault, Topic, fault_of
-from specaudit.auditor.project import repository_root, short_name
-from specaudit.auditor.saving import replacing
 from specaudit.config import Config
 from specaudit.errors import UsageError
+from specaudit.files import replacing, repository_root, short_name
 from specaudit.rules import Kind
 
 VERSION = 1

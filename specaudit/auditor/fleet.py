@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from specaudit.auditor.outcome import Audit
 from specaudit.auditor.run import Request
-from specaudit.auditor.sources import Source
 from specaudit.auditor.workers import WORTH_A_TASK, in_processes, in_turn, on_dask, weight
 from specaudit.errors import Problem, UsageError
-from specaudit.journal.files import OnProgress
+from specaudit.files import OnProgress
+from specaudit.inputs import Source
 
 
 def audit_sources(

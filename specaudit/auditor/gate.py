@@ -12,7 +12,7 @@ from specaudit.auditor.ignores import IgnoreMatcher
 from specaudit.auditor.outcome import Audit, Hidden, Stale
 from specaudit.config import CONFIG_NAME, Config, FailOn
 from specaudit.errors import Problem, UsageError, did_you_mean
-from specaudit.journal.files import display_name
+from specaudit.files import display_name
 from specaudit.rules import RULES, choose_rules
 
 

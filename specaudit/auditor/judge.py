@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
-from specaudit.auditor.describe import ACTIONS, describe
 from specaudit.auditor.findings import Finding, ProofLine, Rederive
+from specaudit.graph.describe import ACTIONS, describe
 from specaudit.graph.model import Call, Fork, Graph, Listing, Merge, Read, Step, Undo, Write
 from specaudit.graph.taint import Tainted, Work
 from specaudit.rules import Flaw, Rule
-from specaudit.rules.phrases import clip
+from specaudit.text import clip
 
 Locate = Callable[[int], tuple[str, int]]
 

@@ -9,20 +9,12 @@ from specaudit.auditor.findings import Finding
 from specaudit.auditor.summary import Summary
 from specaudit.config import FailOn
 from specaudit.errors import Problem
-from specaudit.graph import Graph
-from specaudit.journal.history import History
+from specaudit.inputs import Audited
 
 if TYPE_CHECKING:
     import networkx as nx
 
 Verdict = Literal["pass", "fail", "error"]
-
-
-class Audited(NamedTuple):
-    """A history that has been read, and its graph."""
-
-    history: History
-    graph: Graph
 
 
 class Hidden(NamedTuple):

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from specaudit.auditor.findings import Finding
 from specaudit.auditor.judge import Judge
-from specaudit.auditor.outcome import Audit, Audited
-from specaudit.auditor.sources import Source
+from specaudit.auditor.outcome import Audit
 from specaudit.auditor.summary import summarise
 from specaudit.config import Policy
+from specaudit.files import OnProgress, display_name
 from specaudit.graph import Graph, build_graph
-from specaudit.journal.files import OnProgress, display_name
+from specaudit.inputs import Audited, Source
 from specaudit.journal.history import History
 from specaudit.rules import RULES
 
@@ -52,7 +52,7 @@ def audit_history(history: History, request: Request, source: Source | None = No
 def _with_near_misses(
     findings: list[Finding], graph: Graph, judge: Judge, rules: list[str]
 ) -> list[Finding]:
-    from specaudit.plan.luck import near_misses
+    from specaudit.rules.any_winner import near_misses
 
     found = {(finding.rule, finding.primary.position) for finding in findings}
     missed = {

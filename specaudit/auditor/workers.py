@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from specaudit.auditor.findings import ProofLine
 from specaudit.auditor.outcome import Audit
 from specaudit.auditor.run import Request, audit_source
-from specaudit.auditor.sources import Source
 from specaudit.errors import Problem, UsageError
-from specaudit.journal.files import OnProgress, display_name, is_url
+from specaudit.files import OnProgress, display_name, is_url
+from specaudit.inputs import Source
 
 WORTH_A_TASK = 1 << 20  # bytes: less is audited sooner than it is handed to another process
 _OPENING = 16 << 10  # what opening a file costs, in bytes read

@@ -13,13 +13,13 @@ from specaudit.auditor.api import request_for
 from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.fleet import audit_sources
 from specaudit.auditor.gate import Gate
-from specaudit.auditor.sources import find_sources
 from specaudit.cli import options
 from specaudit.cli.destinations import Destination, destinations
 from specaudit.cli.output import STDOUT, Color, complain, look_of, refuse_to_overwrite, write_output
 from specaudit.cli.progress import progress_bar
 from specaudit.config import load_config
 from specaudit.errors import Problem, UsageError
+from specaudit.inputs import find_sources
 from specaudit.report.wording import change_remarks, verdict_sentence
 from specaudit.rules import FAMILIES, RULES
 

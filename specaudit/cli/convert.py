@@ -5,7 +5,6 @@ import os
 import msgspec
 import typer
 
-from specaudit.auditor.sources import find_sources
 from specaudit.cli import options
 from specaudit.cli.output import (
     COULD_NOT_AUDIT,
@@ -16,6 +15,7 @@ from specaudit.cli.output import (
 )
 from specaudit.config import load_config
 from specaudit.errors import Problem
+from specaudit.inputs import find_sources
 
 _encode = msgspec.json.Encoder().encode
 

@@ -4,13 +4,12 @@ from typing import Annotated
 
 import typer
 
-from specaudit.auditor.sources import Source
 from specaudit.cli import options
 from specaudit.cli.inquiry import inquiry_into, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, STDOUT, complain, complain_of, write_output
-from specaudit.forensics.inquiry import Inquiry
-from specaudit.forensics.nearest import unknown
+from specaudit.errors import unknown
 from specaudit.graph.network import Network, network_of
+from specaudit.inputs import Inquiry, Source
 from specaudit.journal.history import History
 from specaudit.report.diagram import FORMATS, MERMAID_CHARACTERS, MERMAID_EDGES
 

@@ -11,13 +11,13 @@ from specaudit import adapters
 from specaudit.adapters.draft import draft
 from specaudit.adapters.inventory import Inventory
 from specaudit.adapters.recognition import ANY_SUFFIX, TOOL_LIST, kind_of
-from specaudit.auditor.sources import JOURNAL
 from specaudit.cli import options
 from specaudit.cli.output import STDOUT, complain, write_output
 from specaudit.config import CONFIG_NAME
 from specaudit.errors import UsageError
-from specaudit.journal.files import STDIN, find_files
-from specaudit.report.wording import counted
+from specaudit.files import STDIN, find_files
+from specaudit.inputs import JOURNAL
+from specaudit.text import counted
 
 _MOST_WARNINGS = 20
 

@@ -5,12 +5,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from specaudit.auditor.sources import find_sources
 from specaudit.cli.output import STDOUT, complain_of, refuse_to_overwrite
 from specaudit.cli.progress import progress_bar
 from specaudit.config import load_config
 from specaudit.errors import Problem, UsageError, did_you_mean
-from specaudit.forensics.inquiry import Inquiry
+from specaudit.inputs import Inquiry, find_sources
 
 
 def require_format(name: str, formats: Collection[str]) -> None:

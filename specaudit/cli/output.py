@@ -9,9 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from specaudit.auditor.saving import replacing
 from specaudit.errors import Problem, UsageError
-from specaudit.report.look import Look, printable
+from specaudit.files import replacing
+from specaudit.report.layout import Look
+from specaudit.text import printable
 
 STDOUT = Path("-")
 COULD_NOT_AUDIT = 2  # the exit status

@@ -8,7 +8,7 @@ from specaudit.cli import options
 from specaudit.cli.inquiry import inquiry_into, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, Color, look_of, write_output
 from specaudit.errors import UsageError
-from specaudit.forensics.planning import compare_candidates, plan_as_logged, plan_for_choice
+from specaudit.plan.planning import compare_candidates, plan_as_logged, plan_for_choice
 from specaudit.plan.what_if import Choice
 from specaudit.report.plan import comparison_json, comparison_text, plan_json, plan_text
 

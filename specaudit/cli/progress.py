@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from specaudit.auditor.sources import Source
-from specaudit.journal.files import OnProgress
+from specaudit.files import OnProgress
+from specaudit.inputs import Source
 
 _QUIET_SECONDS = 0.5
 

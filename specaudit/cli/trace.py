@@ -6,14 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
-from specaudit.auditor.sources import Source
 from specaudit.cli import options
 from specaudit.cli.inquiry import inquiry_into, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, Color, look_of, write_output
-from specaudit.errors import UsageError
-from specaudit.forensics.nearest import unknown
-from specaudit.forensics.story import tell
-from specaudit.forensics.subjects import (
+from specaudit.errors import UsageError, unknown
+from specaudit.files import display_name
+from specaudit.inputs import Source
+from specaudit.report.trace import trace_json, trace_text
+from specaudit.trace.story import tell
+from specaudit.trace.subjects import (
     BranchSubject,
     EffectSubject,
     KeySubject,
@@ -21,8 +22,6 @@ from specaudit.forensics.subjects import (
     ResourceSubject,
     Subject,
 )
-from specaudit.journal.files import display_name
-from specaudit.report.trace import trace_json, trace_text
 
 
 def _option(name: str, metavar: str, help: str) -> Any:

@@ -10,9 +10,9 @@ from specaudit.graph.applications import group_applications
 from specaudit.graph.calls import Calls
 from specaudit.graph.declarations import Catalogue
 from specaudit.graph.lineage import Lineage, settle_fates
-from specaudit.graph.margins import PAGE_LINES, Margins
+from specaudit.graph.metadata import PAGE_LINES, Margins
 from specaudit.graph.model import Branch, Graph, Note, Step
-from specaudit.graph.store import Store
+from specaudit.graph.resources import Store
 from specaudit.journal import events
 from specaudit.journal.history import History
 

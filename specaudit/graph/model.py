@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 from msgspec import Struct
 
 from specaudit.graph.declarations import Declaration
-from specaudit.graph.margins import Margin, Margins
+from specaudit.graph.metadata import Margin, Margins
 from specaudit.journal.events import Outcome, Time
 
 NEVER = sys.maxsize  # the position of what has not happened

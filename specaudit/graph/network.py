@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from specaudit.graph.listings import listing_sources, while_unsettled
 from specaudit.graph.model import Branch, Fork, Graph, Unit, Write
-from specaudit.graph.sightings import listing_sources, while_unsettled
 from specaudit.graph.state import aborted_reads
 
 if TYPE_CHECKING:

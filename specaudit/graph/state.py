@@ -7,6 +7,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from specaudit.graph.lineage import Ancestry
+from specaudit.graph.listings import Sighting, listed_writes
 from specaudit.graph.model import (
     NEVER,
     Change,
@@ -18,7 +19,6 @@ from specaudit.graph.model import (
     position_of,
     same,
 )
-from specaudit.graph.sightings import Sighting, listed_writes
 
 
 class AbortedRead(NamedTuple):

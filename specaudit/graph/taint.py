@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from specaudit.graph.listings import Sighting, listed_writes, while_unsettled
 from specaudit.graph.model import Branch, Fork, Graph, Listing, Merge, Read, Write
-from specaudit.graph.sightings import Sighting, listed_writes, while_unsettled
 from specaudit.journal.events import Time, elapsed
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from specaudit.graph.declarations import Declaration
+from specaudit.graph.describe import who
 from specaudit.graph.model import Branch
 from specaudit.guard.books import Books
 from specaudit.guard.clerk import Clerk, Order
@@ -26,7 +27,6 @@ from specaudit.guard.ticket import Ticket
 from specaudit.guard.values import cost_of, digest_args, freeze, name_of
 from specaudit.journal import events
 from specaudit.journal.events import EffectClass
-from specaudit.rules.phrases import who
 
 
 class Admission:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from specaudit.errors import BadLineError
+from specaudit.files import working_folder
 from specaudit.graph.model import Step
 from specaudit.guard.errors import JournalError, SpeculationInvariantError
 from specaudit.guard.log import Log, require_own_journal
@@ -16,8 +17,8 @@ from specaudit.guard.registry import Registry
 from specaudit.guard.scope import TRUNK, Scope, scope_of_trunk_call, scope_of_unit
 from specaudit.guard.vault import Vault
 from specaudit.journal import events
-from specaudit.journal.writer import caller, working_folder
-from specaudit.rules.phrases import series
+from specaudit.journal.writer import caller
+from specaudit.text import series
 
 Value = TypeVar("Value")
 Arguments = TypeVarTuple("Arguments")

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from specaudit.graph.declarations import Declaration
+from specaudit.graph.describe import what
 from specaudit.graph.model import Attempt, Branch, Undo
 from specaudit.guard.books import Books
 from specaudit.guard.effects import FORGOTTEN, EffectSpec
@@ -18,7 +19,6 @@ from specaudit.guard.ledger import Answer, Dispatch, Slot
 from specaudit.guard.scope import TRUNK, Scope, payload_name
 from specaudit.guard.values import freeze, key_of, thaw
 from specaudit.journal import events
-from specaudit.rules.phrases import what
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from specaudit.graph.declarations import Declaration
+from specaudit.graph.describe import what, who
 from specaudit.graph.model import Attempt, Branch, Call, Undo
 from specaudit.guard.books import Books
 from specaudit.guard.clerk import Clerk, Order, receipt_of, result_of
@@ -29,7 +30,6 @@ from specaudit.guard.steps import (
 from specaudit.guard.values import thaw
 from specaudit.journal import events
 from specaudit.rules.key_scope import collision
-from specaudit.rules.phrases import what, who
 
 _ONE_SHOT = "an irreversible call is never repeated: ask the service"
 _TTL_SHARE = 0.9  # of a key's life in which it is trusted: a request takes time to arrive

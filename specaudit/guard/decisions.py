@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar, cast
 
+from specaudit.graph.describe import who
 from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Branch, Call, Fork
 from specaudit.guard.books import Books
@@ -22,7 +23,7 @@ from specaudit.guard.state import Actor, SharedState
 from specaudit.guard.steps import Steps
 from specaudit.guard.values import name_of
 from specaudit.journal import events
-from specaudit.rules.phrases import clip, series, who
+from specaudit.text import clip, series
 
 MAX_ROUNDS = 10  # of re-deriving, against other scopes that keep merging first
 

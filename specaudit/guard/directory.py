@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from specaudit.files import sync_folder
 from specaudit.guard.errors import SpeculationInvariantError
 from specaudit.guard.stores import Store, Stored
 from specaudit.guard.values import name_of
 from specaudit.guard.vault import SUFFIX, Vault
-from specaudit.journal.writer import sync_folder
 
 _MODE = 2  # bytes of a file's permissions, stored ahead of its contents
 _DEFAULT_MODE = b"\xff\xff"

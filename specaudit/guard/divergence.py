@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from specaudit.graph import Graph, GraphBuilder
+from specaudit.graph.describe import who
 from specaudit.graph.model import Branch, Read
 from specaudit.graph.taint import work_done
 from specaudit.guard.errors import Tainted
@@ -18,7 +19,7 @@ from specaudit.guard.scope import Contest, Scope
 from specaudit.journal import events
 from specaudit.plan import owed
 from specaudit.rules import RULES
-from specaudit.rules.phrases import clip, who
+from specaudit.text import clip
 
 
 class Cause(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from specaudit.graph.describe import who
 from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Branch
 from specaudit.guard.errors import BranchLostError
-from specaudit.rules.phrases import who
 
 
 def ancestry(branch: Branch) -> Iterator[Branch]:

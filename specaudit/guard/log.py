@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
+from specaudit.files import append_whole, open_to_append, sync_folder
 from specaudit.guard.errors import JournalError
 from specaudit.journal.decoding import decode_plain
 from specaudit.journal.events import FORMAT_VERSION, GUARD_SOURCE, Event, Header
-from specaudit.journal.writer import append_whole, open_to_append, sync_folder
 
 _BLIND_SPOTS = ["calls, reads and writes that did not go through the guard"]
 _BLOCK = 1 << 16

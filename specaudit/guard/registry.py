@@ -8,13 +8,13 @@ import msgspec
 from specaudit.config import Policy
 from specaudit.errors import did_you_mean
 from specaudit.graph.declarations import Catalogue, Declaration
+from specaudit.graph.describe import undo_fault
 from specaudit.guard.effects import EffectSpec
 from specaudit.guard.errors import SpeculationInvariantError
 from specaudit.guard.log import Log
 from specaudit.guard.values import name_of
 from specaudit.guard.vault import Vault
 from specaudit.journal.events import Register
-from specaudit.rules.phrases import undo_fault
 
 NO_POLICY = Policy()
 

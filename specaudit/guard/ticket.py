@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from specaudit.graph.describe import who
 from specaudit.graph.lineage import is_lost_now
 from specaudit.guard.clerk import Order
 from specaudit.guard.effects import FORGOTTEN
@@ -9,7 +10,6 @@ from specaudit.guard.errors import (
     SpeculationInvariantError,
 )
 from specaudit.guard.ledger import Answer
-from specaudit.rules.phrases import who
 
 
 class Ticket:

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specaudit.files import open_private
 from specaudit.guard.errors import JournalError
-from specaudit.journal.writer import open_private
 
 SUFFIX = ".vault"
 _FORMAT = 1

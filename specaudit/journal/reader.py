@@ -8,6 +8,7 @@ from itertools import chain, islice
 import msgspec
 
 from specaudit.errors import BadLineError, Problem
+from specaudit.files import OnProgress, display_name, read_lines
 from specaudit.journal.decoding import (
     SHALLOW_LENGTH,
     NotAnEventError,
@@ -22,7 +23,6 @@ from specaudit.journal.events import (
     Header,
     seconds,
 )
-from specaudit.journal.files import OnProgress, display_name, read_lines
 from specaudit.journal.history import Entry, EntryHistory, History
 from specaudit.journal.spelling import may_be_misspelled
 

@@ -9,16 +9,21 @@ import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from io import FileIO
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
 
 from specaudit.errors import BadLineError, did_you_mean
+from specaudit.files import (
+    MAX_LINE_LENGTH,
+    append_whole,
+    open_to_append,
+    sync_folder,
+    working_folder,
+)
 from specaudit.journal.decoding import decode
 from specaudit.journal.events import FORMAT_VERSION, EffectClass, OncePer, Outcome, Time
-from specaudit.journal.files import MAX_LINE_LENGTH
 
 if sys.platform != "win32":
     import fcntl
@@ -281,47 +286,6 @@ class JournalWriter:
             raise BadLineError("the line is too long to audit; log a digest of a large value")
         decode(line.decode())  # what the auditor would reject is refused here, where it was made
         self.append(line + b"\n")
-
-
-def open_private(path: str | os.PathLike[str], flags: int) -> int:
-    """An opener for `open` that creates a file for its owner alone."""
-    return os.open(path, flags, 0o600)
-
-
-def open_to_append(path: Path) -> FileIO:
-    """Open a journal, unbuffered. A new one is private."""
-    return FileIO(path, "a+", opener=open_private)
-
-
-def append_whole(file: FileIO, lines: bytes, end: int) -> int:
-    """Add all of these bytes or none to a file that ends at `end`, and return its new end."""
-    try:
-        written = file.write(lines)
-        while written < len(lines):
-            written += file.write(lines[written:])
-    except OSError:
-        with suppress(OSError):
-            file.truncate(end)
-        raise
-    return end + written
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the names in a folder outlive a power cut, where the system has a way to."""
-    if hasattr(os, "O_DIRECTORY"):
-        descriptor = os.open(folder, os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def working_folder() -> str:
-    """Asked once for each journal, so that `at` means the same after a `chdir`."""
-    try:
-        return os.getcwd()
-    except OSError:  # it has been removed
-        return ""
 
 
 def caller(home: str) -> str:

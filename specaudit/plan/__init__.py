@@ -2,6 +2,6 @@
 
 from specaudit.plan.owed import Plan, owed
 from specaudit.plan.state import Restore
-from specaudit.plan.surplus import Reason
+from specaudit.plan.unwanted import Reason
 
 __all__ = ["Plan", "Reason", "Restore", "owed"]

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from specaudit.graph.lineage import settle_fates
+from specaudit.graph.listings import listing_sources
 from specaudit.graph.model import (
     Application,
     Attempt,
@@ -30,12 +31,11 @@ from specaudit.graph.model import (
     Write,
     position_of,
 )
-from specaudit.graph.sightings import listing_sources
 from specaudit.graph.state import RightfulState, aborted_reads
 from specaudit.graph.taint import Work, work_done
 from specaudit.plan.fallout import Fallout
 from specaudit.plan.owed import unwanted
-from specaudit.plan.surplus import Surplus
+from specaudit.plan.unwanted import Surplus
 
 # A reader of three sides has read a loser, whichever of them wins.
 _WITNESSES = 3

@@ -7,8 +7,8 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
+from specaudit.graph.listings import Sighting, listed_writes, whenever_held
 from specaudit.graph.model import Branch, Graph, Listing, Read, Write, position_of
-from specaudit.graph.sightings import Sighting, listed_writes, whenever_held
 from specaudit.graph.taint import Tainted
 
 

@@ -10,7 +10,7 @@ from specaudit.graph.state import aborted_reads
 from specaudit.graph.taint import Tainted
 from specaudit.plan.fallout import Fallout, Rederivation
 from specaudit.plan.state import Restore, restores
-from specaudit.plan.surplus import Reason, Surplus, was_dropped
+from specaudit.plan.unwanted import Reason, Surplus, was_dropped
 
 
 class Plan(Struct):

@@ -20,7 +20,8 @@ from specaudit.errors import UsageError
 from specaudit.pytest_plugin.session import ATTACHMENT, FIXTURES
 from specaudit.pytest_plugin.settings import Settings
 from specaudit.pytest_plugin.totals import pack
-from specaudit.report.look import Look, printable
+from specaudit.report.layout import Look
+from specaudit.text import printable
 
 _RECORDINGS = pytest.StashKey[list["Recording"]]()
 

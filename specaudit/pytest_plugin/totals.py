@@ -10,8 +10,8 @@ from specaudit.auditor.api import rules_to_run
 from specaudit.auditor.gate import Gate
 from specaudit.errors import Problem, UsageError
 from specaudit.pytest_plugin.settings import Settings
-from specaudit.report.closing import grounds_text
-from specaudit.report.look import Look
+from specaudit.report.layout import Look
+from specaudit.report.summary import grounds_text
 from specaudit.report.text import errors_text, findings_text
 from specaudit.report.wording import change_remarks, verdict_sentence
 

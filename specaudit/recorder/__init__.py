@@ -48,7 +48,7 @@ def _langgraph_version() -> str:
 def _install(patches: Patches) -> None:
     # A release of LangGraph that moved what we tap must show as a gap, never as a quiet record.
     with _log.guard("everything, because this release of LangGraph could not be tapped"):
-        from specaudit.recorder import frames, graphs, retries, stores, tools
+        from specaudit.recorder.langgraph import frames, graphs, retries, stores, tools
 
         for tap in (tools.tap, graphs.tap, stores.tap, retries.tap, frames.tap):
             tap(patches, _log)

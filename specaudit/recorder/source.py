@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
-from specaudit.recorder.values import valid
+from specaudit.redact import valid
 
 _PLUMBING = ("specaudit.recorder", "langgraph.", "langchain_core.", "asyncio.", "contextlib")
 

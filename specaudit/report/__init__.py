@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from importlib import import_module
 
 from specaudit.auditor import Audit
-from specaudit.report.look import Look
+from specaudit.report.layout import Look
 
 FORMATS = ("text", "concise", "json", "html", "github", "markdown", "sarif", "junit", "gitlab")
 NEEDS_GRAPHS = {"html"}

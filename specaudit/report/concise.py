@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from specaudit.auditor import Audit
-from specaudit.report.closing import closing_text
-from specaudit.report.look import STYLES, Look, printable
+from specaudit.report.layout import STYLES, Look
+from specaudit.report.summary import closing_text
+from specaudit.text import printable
 
 
 def render(audit: Audit, look: Look) -> Iterator[str]:

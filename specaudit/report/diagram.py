@@ -8,8 +8,7 @@ from typing import Any
 import orjson
 
 from specaudit.graph.network import Network
-from specaudit.report.look import printable
-from specaudit.rules.phrases import clip, series
+from specaudit.text import clip, printable, series
 
 # Past these, Mermaid refuses to draw unless its `maxEdges` and `maxTextSize` are raised.
 MERMAID_EDGES = 500

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from specaudit.auditor import Audit
 from specaudit.errors import Problem
-from specaudit.report.closing import closing_text
-from specaudit.report.look import Look, printable
-from specaudit.report.places import Place, Places
+from specaudit.report.layout import Look
 from specaudit.report.ranking import ranked
+from specaudit.report.source_paths import Place, Places
+from specaudit.report.summary import closing_text
 from specaudit.report.text import block_text
 from specaudit.report.wording import remarks, verdict_sentence
+from specaudit.text import printable
 
 _LEVELS = {"harm": "error", "hazard": "warning"}
 _SHOWN = 10  # annotations of one level that a step shows; the rest reach only the log

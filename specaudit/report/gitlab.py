@@ -7,10 +7,11 @@ from typing import Any
 from specaudit.auditor import Audit, Finding
 from specaudit.auditor.fingerprint import digest
 from specaudit.report.json import array
-from specaudit.report.look import Look, printable
-from specaudit.report.places import Place, Places
+from specaudit.report.layout import Look
 from specaudit.report.ranking import ranked
+from specaudit.report.source_paths import Place, Places
 from specaudit.report.wording import remarks
+from specaudit.text import printable
 
 
 def render(audit: Audit, look: Look) -> Iterator[str]:

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from specaudit.auditor import Audit, Finding, Hidden, Rederive, Stale
 from specaudit.errors import Problem
-from specaudit.report.look import Look
+from specaudit.report.layout import Look
 
 VERSION = 1
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from specaudit.auditor import Audit, Finding
 from specaudit.errors import Problem
-from specaudit.report.closing import closing_text
-from specaudit.report.look import Look, printable
+from specaudit.report.layout import Look
 from specaudit.report.ranking import ranked
+from specaudit.report.summary import closing_text
 from specaudit.report.text import block_text
-from specaudit.rules.phrases import clip
+from specaudit.text import clip, printable
 
 
 class _Case(NamedTuple):

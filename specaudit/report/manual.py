@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from specaudit.report.look import STYLES, Look
+from specaudit.report.layout import STYLES, Look
 from specaudit.rules import FAMILIES, RULES, Family, Rule
 
 _KINDS = (

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from specaudit.auditor import Audit
-from specaudit.report.blocks import sections
-from specaudit.report.closing import grounds_text
-from specaudit.report.look import Look, printable
-from specaudit.report.places import Places
+from specaudit.report.grouping import sections
+from specaudit.report.layout import Look
 from specaudit.report.ranking import ranked
+from specaudit.report.source_paths import Places
+from specaudit.report.summary import grounds_text
 from specaudit.report.text import block_text, errors_text
-from specaudit.report.wording import counted, verdict_sentence
-from specaudit.rules.phrases import clip
+from specaudit.report.wording import verdict_sentence
+from specaudit.text import clip, counted, printable
 
 # GitHub drops a summary over 1 MiB. In bytes, these add up to less, with the table.
 _PROOF_BUDGET = 500_000

@@ -6,14 +6,13 @@ from typing import Any
 
 from specaudit.auditor import ProofLine
 from specaudit.errors import Problem
-from specaudit.forensics.planning import Candidate, Comparison, Owed, Supposition
-from specaudit.forensics.repairs import Repair
+from specaudit.plan.planning import Candidate, Comparison, Owed, Supposition
+from specaudit.plan.repairs import Repair
 from specaudit.report.json import VERSION, array, dumps, error_json
-from specaudit.report.look import STYLES, Look, printable
+from specaudit.report.layout import STYLES, Look
 from specaudit.report.table import table
 from specaudit.report.text import errors_text
-from specaudit.report.wording import counted
-from specaudit.rules.phrases import clip, series
+from specaudit.text import clip, counted, printable, series
 
 _HEADINGS = {
     "open": ("Open decisions", "the rest may change with them"),

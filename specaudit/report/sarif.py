@@ -9,14 +9,15 @@ from typing import Any
 from urllib.parse import quote
 
 from specaudit.auditor import Audit, ProofLine
-from specaudit.journal.files import is_url
+from specaudit.files import is_url
 from specaudit.report.json import dumps
-from specaudit.report.look import Look, printable
+from specaudit.report.layout import Look
 from specaudit.report.manual import page, rule_markdown
-from specaudit.report.places import Place, Places
 from specaudit.report.ranking import Ranked, ranked
-from specaudit.report.wording import counted, rederive_sentence, remarks, verdict_sentence
+from specaudit.report.source_paths import Place, Places
+from specaudit.report.wording import rederive_sentence, remarks, verdict_sentence
 from specaudit.rules import RULES, Rule
+from specaudit.text import counted, printable
 
 MOST_RESULTS = 5000  # all that code scanning shows
 _MOST_STEPS = 100  # of a flow, likewise

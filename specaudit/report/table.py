@@ -4,7 +4,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
-from specaudit.report.look import Look, printable
+from specaudit.report.layout import Look
+from specaudit.text import printable
 
 _WIDEST = 48  # past which a cell pushes its row out, not the whole column
 

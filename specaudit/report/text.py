@@ -7,15 +7,12 @@ from rich.cells import cell_len
 
 from specaudit.auditor import Audit, Finding, ProofLine
 from specaudit.errors import Problem
-from specaudit.report.blocks import sections
-from specaudit.report.closing import closing_text
-from specaudit.report.look import STYLES, Look, printable
-from specaudit.report.wording import (
-    counted,
-    rederive_sentence,
-)
+from specaudit.report.grouping import sections
+from specaudit.report.layout import STYLES, Look
+from specaudit.report.summary import closing_text
+from specaudit.report.wording import rederive_sentence
 from specaudit.rules import Kind
-from specaudit.rules.phrases import clip, series
+from specaudit.text import clip, counted, printable, series
 
 _MOST_ERRORS = 20  # for one file
 _WIDEST_COLUMN = 100  # past which a role follows its line rather than lining up

@@ -5,14 +5,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from specaudit.errors import Problem
-from specaudit.forensics.story import EARLIEST_DATE, Beat
 from specaudit.report.json import VERSION, dumps, error_json
-from specaudit.report.look import STYLES, Look, printable
+from specaudit.report.layout import STYLES, Look
 from specaudit.report.plan import json_list
 from specaudit.report.table import aligned, column_widths
 from specaudit.report.text import errors_text
-from specaudit.report.wording import counted
-from specaudit.rules.phrases import clip
+from specaudit.text import clip, counted, printable
+from specaudit.trace.story import EARLIEST_DATE, Beat
 
 _LATEST_DATE = 253_402_300_799  # the end of the year 9999
 

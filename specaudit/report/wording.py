@@ -8,7 +8,7 @@ from specaudit import adapters
 from specaudit.auditor import Audit, Finding, Rederive, Stale
 from specaudit.auditor.gate import BaselineChange
 from specaudit.rules import RULES
-from specaudit.rules.phrases import clip
+from specaudit.text import clip, counted
 
 _MOST_EFFECTS = 8
 _MOST_BRANCHES = 5
@@ -23,10 +23,6 @@ class Remark(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.label}: {self.text}"
-
-
-def counted(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def severity(finding: Finding) -> tuple[bool, bool]:

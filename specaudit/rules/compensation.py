@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from specaudit.graph.describe import fall_of, fell, undo_fault, what, who
 from specaudit.graph.effects import attempts_by_declaration, is_cancellation, taken_from_keepers
 from specaudit.graph.model import Application, Attempt, Graph, Step, Undo, differ, same
 from specaudit.journal.events import EffectClass
-from specaudit.rules.phrases import clip, fall_of, fell, undo_fault, what, who
 from specaudit.rules.rule import Family, Flaw
+from specaudit.text import clip
 
 family = Family(
     "compensation", "an undo is registered, idempotent, run, and aimed at the right thing"

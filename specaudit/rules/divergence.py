@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
+from specaudit.graph.describe import fall_of, fell, who
 from specaudit.graph.lineage import Ancestry
 from specaudit.graph.model import (
     Branch,
@@ -20,8 +21,8 @@ from specaudit.graph.model import (
 from specaudit.graph.state import AbortedRead, aborted_reads, is_stale, leaked_writes, lost_writes
 from specaudit.graph.taint import Taint, work_done
 from specaudit.journal.events import elapsed
-from specaudit.rules.phrases import clip, fall_of, fell, who
 from specaudit.rules.rule import Family, Flaw
+from specaudit.text import clip
 
 family = Family(
     "divergence", "a rollback is sound only if nobody who stays saw or lost anything by it"

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from specaudit.graph.describe import fall_of, fell, speculation_of, undo_fault, what, who
 from specaudit.graph.effects import abandoned, attempts_of_class, flushed_for_losers, unsent
 from specaudit.graph.model import Attempt, Graph
 from specaudit.journal.events import EffectClass
-from specaudit.rules.phrases import clip, fall_of, fell, speculation_of, undo_fault, what, who
 from specaudit.rules.rule import Family, Flaw
+from specaudit.text import clip
 
 family = Family("effect-class", "speculate only what can be deferred, deduplicated or undone")
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import msgspec
 
 from specaudit.graph.applications import key_expired
+from specaudit.graph.describe import what, who
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import NEVER, Application, Attempt, Branch, Graph, differ
 from specaudit.journal.events import EffectClass, elapsed
-from specaudit.rules.phrases import clip, series, what, who
 from specaudit.rules.rule import Family, Flaw
+from specaudit.text import clip, series
 
 family = Family("key-scope", "one intent, one key, one application")
 

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
+from specaudit.graph.describe import who
 from specaudit.graph.model import Attempt, Branch, Call, Fork, Graph, Step, Unit, Write
-from specaudit.rules.phrases import clip, series, who
 from specaudit.rules.rule import Family, Flaw
+from specaudit.text import clip, series
 
 family = Family("lifecycle", "every unit is decided, and decided once")
 

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 from specaudit.cli.app import build_app
 from specaudit.config import Policy
 from specaudit.errors import UsageError
-from specaudit.forensics.inquiry import Inquiry
-from specaudit.forensics.planning import compare_candidates, plan_as_logged, plan_for_choice
+from specaudit.inputs import Inquiry
 from specaudit.journal.reader import Journal
+from specaudit.plan.planning import compare_candidates, plan_as_logged, plan_for_choice
 from specaudit.report.plan import comparison_json, plan_json
 from tests.support import SAMPLES, line
 

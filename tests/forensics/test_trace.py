@@ -2,7 +2,7 @@
 
 import pytest
 
-from specaudit.forensics.nearest import nearest
+from specaudit.errors import nearest
 from tests.forensics.support import (
     CATALOGUE,
     DUPLICATE_NOTICE,

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 
 import specaudit
 from specaudit import report
-from specaudit.report.look import Look
+from specaudit.report.layout import Look
 from tests.gate.journals import clean, duplicate, hazard, leak
 from tests.support import CASES, line, run, write_journal
 

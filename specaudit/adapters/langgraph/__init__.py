@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from specaudit.adapters.common.mapping import journal
+from specaudit.adapters.common.transcript import Access, Call, Trail
 from specaudit.adapters.langgraph import checkpointer, record
 from specaudit.adapters.langgraph.threads import Threads
-from specaudit.adapters.mapping import journal
 from specaudit.adapters.recognition import is_sqlite
-from specaudit.adapters.trail import Access, Call, Trail
 from specaudit.config import Policy
 from specaudit.errors import Problem
-from specaudit.journal.files import display_name
+from specaudit.files import display_name
 from specaudit.journal.history import Entry
 
 SUFFIXES = (".jsonl", ".db", ".sqlite", ".sqlite3")

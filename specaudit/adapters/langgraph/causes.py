@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from specaudit.adapters import remarks
+from specaudit.adapters.common import repeat_causes
+from specaudit.adapters.common.transcript import Call, Remark
 from specaudit.adapters.langgraph.model import Frame
-from specaudit.adapters.trail import Call, Remark
 
 
 def explain(frames: Iterable[Frame]) -> None:
@@ -16,7 +16,7 @@ def explain(frames: Iterable[Frame]) -> None:
         intent = (call.actor and call.actor.unit.scope, call.deed, call.nth)
         if intent in latest:
             earlier, earlier_call = latest[intent]
-            call.remark = remarks.of_repeat(earlier_call, _cause(earlier, frame))
+            call.remark = repeat_causes.of_repeat(earlier_call, _cause(earlier, frame))
         elif frame.task and frame.task.edge.timeline.lost:
             call.remark = Remark("on a timeline that time travel or a restart left behind")
         latest[intent] = frame, call
@@ -37,15 +37,15 @@ def _cause(earlier: Frame, later: Frame) -> Remark:
     if earlier.task.edge.timeline.name != later.task.edge.timeline.name:
         rewinds = (frame.task.edge.rewind for frame in _tries(later) if frame.task)
         why = f"run again by {next(filter(None, rewinds), 'time travel')}"
-        return Remark(why, remarks.ASK_FIRST)
+        return Remark(why, repeat_causes.ASK_FIRST)
     edges = {task.edge for task in before if task}
     if any(f.task and f.task not in before and f.task.edge in edges for f in _tries(later)):
         why = f"a parallel task, {earlier.task.node}, made the same call"
-        return Remark(why, remarks.AFTER_THE_CHOICE)
+        return Remark(why, repeat_causes.AFTER_THE_CHOICE)
     if not earlier.succeeded:
-        return Remark("a retry in a later step, after the call failed", remarks.ASK_FIRST)
+        return Remark("a retry in a later step, after the call failed", repeat_causes.ASK_FIRST)
     why = "run again because the earlier step never finished, so the state does not know of it"
-    return Remark(why, remarks.APART_FROM_SIBLING)
+    return Remark(why, repeat_causes.APART_FROM_SIBLING)
 
 
 def _retry(earlier: Frame) -> Remark:
@@ -53,7 +53,7 @@ def _retry(earlier: Frame) -> Remark:
         return Remark("an equal call at the same time")
     if earlier.succeeded:
         return Remark("a retry of the code around the call", "move the call out of what is retried")
-    return Remark("a retry of the call", remarks.RETRY_REFUSALS)
+    return Remark("a retry of the call", repeat_causes.RETRY_REFUSALS)
 
 
 def _tries(frame: Frame | None) -> Iterator[Frame]:
@@ -70,20 +70,22 @@ def _rerun(first: Frame, again: Frame, call: Frame) -> Remark:
     culprit = first.culprit.call if first.culprit and first.culprit is not call else None
     sibling = culprit.tool.name if culprit else None
     if first.ending is None:
-        return Remark(f"a resume ran {node} again, after a crash", remarks.ASK_FIRST)
+        return Remark(f"a resume ran {node} again, after a crash", repeat_causes.ASK_FIRST)
     match first.ending.how:
         case "interrupted":
             why = f"a resume ran {node} again from its start, after an interrupt"
             if sibling:
-                return Remark(f"{why} in its sibling {sibling}", remarks.APART_FROM_SIBLING)
-            return Remark(why, remarks.AFTER_INTERRUPT)
+                return Remark(f"{why} in its sibling {sibling}", repeat_causes.APART_FROM_SIBLING)
+            return Remark(why, repeat_causes.AFTER_INTERRUPT)
         case "cancelled":
             failed = first.task and first.task.edge.failed
             by = f"a failed sibling, {failed}, had cancelled it" if failed else "it was cancelled"
-            return Remark(f"{ran}, after {by}", remarks.ASK_FIRST)
+            return Remark(f"{ran}, after {by}", repeat_causes.ASK_FIRST)
         case "raised":
             error = first.ending.errors[0].rpartition(".")[2] if first.ending.errors else "an error"
             after = f"a failed sibling, {sibling}" if sibling else error
-            remedy = remarks.APART_FROM_SIBLING if call.succeeded else remarks.RETRY_REFUSALS
+            remedy = (
+                repeat_causes.APART_FROM_SIBLING if call.succeeded else repeat_causes.RETRY_REFUSALS
+            )
             return Remark(f"{ran}, after {after}", remedy)
-    return Remark(f"{ran}, because its result had not been saved", remarks.ASK_FIRST)
+    return Remark(f"{ran}, because its result had not been saved", repeat_causes.ASK_FIRST)

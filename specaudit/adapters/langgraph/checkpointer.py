@@ -14,13 +14,13 @@ from typing import Any
 
 import orjson
 
+from specaudit.adapters.common.transcript import Trail
 from specaudit.adapters.langgraph.blobs import BlobError, Message, decode, messages_in, thaw
-from specaudit.adapters.trail import Trail
 from specaudit.errors import Problem
-from specaudit.journal.files import display_name
+from specaudit.files import display_name
 from specaudit.recorder.facts import Checkpoint, End, Fact, Run, ToolCall, Try
 from specaudit.recorder.failures import errors_in
-from specaudit.recorder.values import plain
+from specaudit.redact import plain
 
 NOTHING_TO_AUDIT = (
     "the checkpoints hold no result of a tool call, so there is nothing to audit; "

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from specaudit.adapters.memory import Memory, Turn
-from specaudit.adapters.speculation import FanOut
-from specaudit.adapters.tools import Ending
-from specaudit.adapters.trail import Branch, Call, Unit
+from specaudit.adapters.common.fan_outs import FanOut
+from specaudit.adapters.common.repeats import Memory, Turn
+from specaudit.adapters.common.tools import Ending
+from specaudit.adapters.common.transcript import Branch, Call, Unit
 
 # What parts a timeline from the one that it replaced.
 REPLAY = "time travel (a replay from an earlier checkpoint)"

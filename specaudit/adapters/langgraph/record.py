@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import msgspec
 
-from specaudit.adapters.jsonfiles import damage, documents
-from specaudit.adapters.trail import Trail
+from specaudit.adapters.common.json_files import damage, documents
+from specaudit.adapters.common.transcript import Trail
 from specaudit.errors import Problem
-from specaudit.journal.files import display_name
+from specaudit.files import display_name
 from specaudit.recorder.facts import RECORD_VERSION, Closed, Fact, Gap, Opened
 
 NOTHING_TO_AUDIT = (

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from specaudit.adapters.common.fan_outs import FanOut
+from specaudit.adapters.common.transcript import Decision, Place, Trail
 from specaudit.adapters.langgraph.model import Edge, Frame, Invocation, Point, Task
-from specaudit.adapters.speculation import FanOut
-from specaudit.adapters.trail import Decision, Place, Trail
 from specaudit.recorder.facts import Try
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from specaudit.adapters.trail import Access, Branch, Place
+from specaudit.adapters.common.transcript import Access, Branch, Place
 from specaudit.recorder.facts import ABSENT, StoreAccess
 
 Operation = tuple[StoreAccess, Place, Branch | None]

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from specaudit.adapters.common.repeats import Memory, Turn
+from specaudit.adapters.common.tools import NO_RESULT, Ending, by_position
+from specaudit.adapters.common.transcript import MAX_NESTING, TOO_DEEP, Place, Trail
 from specaudit.adapters.langgraph.causes import explain
 from specaudit.adapters.langgraph.model import Frame, Invocation, Task
 from specaudit.adapters.langgraph.rounds import Rounds
 from specaudit.adapters.langgraph.store import Operation, accesses
 from specaudit.adapters.langgraph.timelines import Timelines
 from specaudit.adapters.langgraph.wrappers import wrappers
-from specaudit.adapters.memory import Memory, Turn
-from specaudit.adapters.tools import NO_RESULT, Ending, by_position
-from specaudit.adapters.trail import MAX_NESTING, TOO_DEEP, Place, Trail
 from specaudit.recorder.facts import (
     Attempt,
     Checkpoint,

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from specaudit.adapters.common.repeats import Memory
+from specaudit.adapters.common.transcript import Branch, Trail
 from specaudit.adapters.langgraph.model import (
     FORK,
     NEW_INPUT,
@@ -13,8 +15,6 @@ from specaudit.adapters.langgraph.model import (
     Point,
     Thread,
 )
-from specaudit.adapters.memory import Memory
-from specaudit.adapters.trail import Branch, Trail
 from specaudit.recorder.facts import Run, Update
 
 

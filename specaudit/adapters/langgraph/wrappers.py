@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from specaudit.adapters.trail import Trail
+from specaudit.adapters.common.transcript import Trail
 from specaudit.recorder.facts import Attempt, Fact, ToolCall
 
 

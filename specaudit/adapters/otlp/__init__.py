@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from specaudit.adapters.mapping import journal
+from specaudit.adapters.common.mapping import journal
+from specaudit.adapters.common.transcript import Call, Trail
 from specaudit.adapters.otlp.sessions import Sessions
 from specaudit.adapters.otlp.spans import spans_in
-from specaudit.adapters.trail import Call, Trail
 from specaudit.config import Policy
 from specaudit.errors import Problem
-from specaudit.journal.files import display_name
+from specaudit.files import display_name
 from specaudit.journal.history import Entry
 
 SUFFIXES = (".jsonl", ".json")

@@ -1,8 +1,8 @@
 """Says why a call ran again, as far as its spans show."""
 
-from specaudit.adapters import remarks
+from specaudit.adapters.common import repeat_causes
+from specaudit.adapters.common.transcript import Remark
 from specaudit.adapters.otlp.scopes import Scope
-from specaudit.adapters.trail import Remark
 
 
 def cause(earlier: Scope, later: Scope) -> Remark:
@@ -12,25 +12,27 @@ def cause(earlier: Scope, later: Scope) -> Remark:
         if first.node.task == again.node.task:
             return _rerun(first, again, earlier)
         if first.span.trace != again.span.trace and later.session.root.was_rewound:
-            return Remark("run again by time travel", remarks.ASK_FIRST)
+            return Remark("run again by time travel", repeat_causes.ASK_FIRST)
         if first.parent is again.parent and first.node.step == again.node.step:
             why = f"a parallel task, {first.span.name}, made the same call"
-            return Remark(why, remarks.AFTER_THE_CHOICE)
+            return Remark(why, repeat_causes.AFTER_THE_CHOICE)
     if earlier.span.errors is not None:
-        return Remark("a retry, after the call failed", remarks.RETRY_REFUSALS)
+        return Remark("a retry, after the call failed", repeat_causes.RETRY_REFUSALS)
     if earlier.actor is not later.actor or earlier.span.end > later.span.start:
-        return Remark("parallel work made the same call", remarks.AFTER_THE_CHOICE)
-    return Remark("run again by work that did not know of the earlier call", remarks.ASK_FIRST)
+        return Remark("parallel work made the same call", repeat_causes.AFTER_THE_CHOICE)
+    return Remark(
+        "run again by work that did not know of the earlier call", repeat_causes.ASK_FIRST
+    )
 
 
 def _rerun(first: Scope, again: Scope, call: Scope) -> Remark:
     verb = "a retry" if first.span.trace == again.span.trace else "a resume"
     if first.span.errors is not None and call.span.errors is None:
-        why, remedy = "a failed sibling", remarks.APART_FROM_SIBLING
+        why, remedy = "a failed sibling", repeat_causes.APART_FROM_SIBLING
     elif first.span.errors is not None:
-        why, remedy = "an error", remarks.RETRY_REFUSALS
+        why, remedy = "an error", repeat_causes.RETRY_REFUSALS
     elif again.session.root.was_rewound:
-        why, remedy = "time travel", remarks.ASK_FIRST
+        why, remedy = "time travel", repeat_causes.ASK_FIRST
     else:
-        why, remedy = "an interrupt", remarks.AFTER_INTERRUPT
+        why, remedy = "an interrupt", repeat_causes.AFTER_INTERRUPT
     return Remark(f"{verb} ran {again.span.name} again, after {why}", remedy)

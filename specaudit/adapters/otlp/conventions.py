@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from specaudit.adapters.common.templates import Unreadable
+from specaudit.adapters.common.tools import NO_RESULT, Args, Ending, by_position
 from specaudit.adapters.otlp.spans import Span
-from specaudit.adapters.templates import Unreadable
-from specaudit.adapters.tools import NO_RESULT, Args, Ending, by_position
 from specaudit.journal.decoding import mend_escapes
 from specaudit.recorder.failures import errors_in
-from specaudit.recorder.values import plain
+from specaudit.redact import plain
 
 _NO_ARGS = Unreadable(
     "its span holds no arguments; turn on the instrumentation's capture of content "

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
+from specaudit.adapters.common.fan_outs import FanOut
+from specaudit.adapters.common.transcript import Place, Trail
 from specaudit.adapters.otlp import conventions
 from specaudit.adapters.otlp.scopes import Scope, Session
-from specaudit.adapters.speculation import FanOut
-from specaudit.adapters.trail import Place, Trail
-from specaudit.recorder.values import plain
+from specaudit.redact import plain
 
 
 class Rivals:

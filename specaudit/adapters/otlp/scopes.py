@@ -4,12 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from specaudit.adapters.memory import Memory, Turn
+from specaudit.adapters.common.fan_outs import FanOut
+from specaudit.adapters.common.repeats import Memory, Turn
+from specaudit.adapters.common.transcript import Branch, Call
 from specaudit.adapters.otlp.conventions import Node
 from specaudit.adapters.otlp.spans import Span
 from specaudit.adapters.otlp.steps import Steps
-from specaudit.adapters.speculation import FanOut
-from specaudit.adapters.trail import Branch, Call
 
 
 @dataclass(eq=False)

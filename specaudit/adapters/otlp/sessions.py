@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from specaudit.adapters import remarks
-from specaudit.adapters.memory import Memory, Turn
+from specaudit.adapters.common import repeat_causes
+from specaudit.adapters.common.repeats import Memory, Turn
+from specaudit.adapters.common.tools import NO_RESULT, Ending
+from specaudit.adapters.common.transcript import MAX_NESTING, TOO_DEEP, Branch, Place, Trail
 from specaudit.adapters.otlp import conventions, traces
 from specaudit.adapters.otlp.causes import cause
 from specaudit.adapters.otlp.rivals import Rivals
 from specaudit.adapters.otlp.scopes import Scope, Session
 from specaudit.adapters.otlp.spans import Span
 from specaudit.adapters.otlp.steps import Steps
-from specaudit.adapters.tools import NO_RESULT, Ending
-from specaudit.adapters.trail import MAX_NESTING, TOO_DEEP, Branch, Place, Trail
 
 _WRAPPER_DEPTH = 8  # spans between a call's outer and inner tool span
 
@@ -105,7 +105,7 @@ class Sessions:
         if call.tool.matters:
             earlier = session.seen.get((call.deed, call.nth))
             if earlier and earlier.call:
-                call.remark = remarks.of_repeat(earlier.call, cause(earlier, scope))
+                call.remark = repeat_causes.of_repeat(earlier.call, cause(earlier, scope))
             session.seen[call.deed, call.nth] = scope
         if scope.parent is None and self._session_ids and scope.span not in self._session_ids:
             self._trail.admit(f"repeats of {name} in spans that have no parent and no session")

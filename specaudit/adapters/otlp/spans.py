@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from specaudit.adapters.jsonfiles import Document, damage, documents
+from specaudit.adapters.common.json_files import Document, damage, documents
 from specaudit.errors import Problem
+from specaudit.files import OnProblem, display_name
 from specaudit.journal.events import seconds
-from specaudit.journal.files import OnProblem, display_name
 from specaudit.recorder.failures import errors_in
 
 _SPAN_ID = re.compile(r'"spanId"\s*:\s*"([^"]*)"')

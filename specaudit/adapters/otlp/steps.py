@@ -1,6 +1,6 @@
 """What each step of a traced LangGraph remembers, worked out from its tasks' step numbers."""
 
-from specaudit.adapters.memory import Memory
+from specaudit.adapters.common.repeats import Memory
 from specaudit.adapters.otlp.conventions import Node, given
 from specaudit.adapters.otlp.spans import Span
 

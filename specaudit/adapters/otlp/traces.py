@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from specaudit.adapters.common.transcript import Trail
 from specaudit.adapters.otlp import conventions
 from specaudit.adapters.otlp.spans import Span
-from specaudit.adapters.trail import Trail
 
 
 def linked(spans: list[Span], trail: Trail) -> list[Span]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from specaudit.adapters.mapping import journal
+from specaudit.adapters.common.mapping import journal
+from specaudit.adapters.common.transcript import Call, Trail
 from specaudit.adapters.temporal.histories import runs_in
 from specaudit.adapters.temporal.workflows import Workflows
-from specaudit.adapters.trail import Call, Trail
 from specaudit.config import Policy
 from specaudit.errors import Problem
-from specaudit.journal.files import display_name
+from specaudit.files import display_name
 from specaudit.journal.history import Entry
 
 SUFFIXES = (".json",)

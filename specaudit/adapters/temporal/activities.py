@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from specaudit.adapters.templates import Unreadable
+from specaudit.adapters.common.templates import Unreadable
+from specaudit.adapters.common.tools import Args, Ending
 from specaudit.adapters.temporal import payloads
 from specaudit.adapters.temporal.histories import Event
-from specaudit.adapters.tools import Args, Ending
 
 MAX_ATTEMPTS = 1000  # of one activity; the earlier ones are left out
 _NO_INPUT = Unreadable(

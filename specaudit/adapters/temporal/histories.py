@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from specaudit.adapters.jsonfiles import Document, damage, documents
+from specaudit.adapters.common.json_files import Document, damage, documents
 from specaudit.errors import Problem
+from specaudit.files import OnProblem, display_name
 from specaudit.journal.events import seconds
-from specaudit.journal.files import OnProblem, display_name
 
 _SUFFIX = "EventAttributes"
 _EVENT_ID = re.compile(r'"eventId"\s*:\s*"?(\d{1,18})')

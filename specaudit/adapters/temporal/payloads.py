@@ -5,9 +5,9 @@ from typing import Any
 
 import orjson
 
-from specaudit.adapters.templates import Unreadable
-from specaudit.adapters.tools import Args, by_position
-from specaudit.recorder.values import plain
+from specaudit.adapters.common.templates import Unreadable
+from specaudit.adapters.common.tools import Args, by_position
+from specaudit.redact import plain
 
 # Bytes that cannot be looked into, but that are equal for equal values.
 _OPAQUE = ("binary/plain", "binary/protobuf")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from specaudit.adapters.speculation import FanOut
-from specaudit.adapters.trail import Branch, Place, Trail
+from specaudit.adapters.common.fan_outs import FanOut
+from specaudit.adapters.common.transcript import Branch, Place, Trail
 from specaudit.config.policy import FIRST_COMPLETED
 
 

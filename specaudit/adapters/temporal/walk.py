@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from specaudit.adapters import remarks
-from specaudit.adapters.memory import Memory, Turn
-from specaudit.adapters.speculation import FanOut
+from specaudit.adapters.common import repeat_causes
+from specaudit.adapters.common.fan_outs import FanOut
+from specaudit.adapters.common.repeats import Memory, Turn
+from specaudit.adapters.common.transcript import Branch, Call, Place, Remark, Trail, Unit
 from specaudit.adapters.temporal import payloads
 from specaudit.adapters.temporal.activities import MAX_ATTEMPTS, Activity, Attempt, local_activity
 from specaudit.adapters.temporal.histories import ACTIVITY_CLOSINGS, CHILD_CLOSINGS, Event, Run
 from specaudit.adapters.temporal.races import Races
-from specaudit.adapters.trail import Branch, Call, Place, Remark, Trail, Unit
 
 
 class Setting(NamedTuple):
@@ -202,7 +202,7 @@ class Walk:
         earlier, seen[call.deed, call.nth] = seen.get((call.deed, call.nth)), call
         if not call.tool.matters or earlier is None:
             return None
-        return remarks.of_repeat(earlier, _cause(earlier, call, attempt, self.cause))
+        return repeat_causes.of_repeat(earlier, _cause(earlier, call, attempt, self.cause))
 
     def _actor(self, event: Event) -> Branch:
         if event.id < self._kept:
@@ -226,14 +226,14 @@ def _cause(earlier: Call, later: Call, attempt: int, begun_by: str | None) -> Re
     is_same_run = earlier.ids["run_id"] == later.ids["run_id"]
     if attempt > 1:
         again = f", in a run begun by {begun_by}" if begun_by else ""
-        remedy = remarks.STABLE_KEY if begun_by else remarks.ONE_ATTEMPT
+        remedy = repeat_causes.STABLE_KEY if begun_by else repeat_causes.ONE_ATTEMPT
         return Remark(f"a retry of the activity{again}", remedy)
     if not is_same_run and begun_by is not None:
-        return Remark(f"run again by {begun_by}", remarks.STABLE_KEY)
+        return Remark(f"run again by {begun_by}", repeat_causes.STABLE_KEY)
     if earlier.actor is not later.actor and later.actor and later.actor.unit.parent:
-        return Remark("a rival candidate made the same call", remarks.AFTER_THE_CHOICE)
+        return Remark("a rival candidate made the same call", repeat_causes.AFTER_THE_CHOICE)
     if is_same_run:
-        return Remark("a retry: the workflow scheduled it again", remarks.STABLE_KEY)
+        return Remark("a retry: the workflow scheduled it again", repeat_causes.STABLE_KEY)
     other = earlier.ids["workflow_id"]
     why = f"workflow {other} made the same call, at the same time or before it failed"
-    return Remark(why, remarks.STABLE_KEY)
+    return Remark(why, repeat_causes.STABLE_KEY)

@@ -4,10 +4,10 @@ import math
 import shlex
 from collections import defaultdict
 
-from specaudit.adapters.memory import Memory
+from specaudit.adapters.common.repeats import Memory
+from specaudit.adapters.common.transcript import Branch, Place, Trail
 from specaudit.adapters.temporal.histories import CHILD_CLOSINGS, Event, Run
 from specaudit.adapters.temporal.walk import Setting, Walk
-from specaudit.adapters.trail import Branch, Place, Trail
 
 MAX_NESTING = 100  # of child workflows
 _UNFINISHED = ("Failed", "TimedOut", "Terminated")

@@ -9,8 +9,9 @@ from string import Template
 
 from specaudit.auditor import Audit
 from specaudit.report.html.content import page_content, script_json
-from specaudit.report.look import Look, printable
+from specaudit.report.layout import Look
 from specaudit.report.wording import verdict_sentence
+from specaudit.text import printable
 
 
 def render(audit: Audit, look: Look) -> Iterator[str]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from specaudit.auditor.describe import ACTIONS, describe
 from specaudit.auditor.judge import Locate
+from specaudit.graph.describe import ACTIONS, describe, what
 from specaudit.graph.model import (
     Attempt,
     Branch,
@@ -23,9 +23,8 @@ from specaudit.graph.model import (
 )
 from specaudit.graph.network import fate_of
 from specaudit.journal.events import seconds
-from specaudit.report.look import printable
 from specaudit.report.trace import clock
-from specaudit.rules.phrases import series, what
+from specaudit.text import printable, series
 
 _VERBS: dict[type[Step], str] = {
     Fork: "forks",

@@ -9,13 +9,9 @@ from specaudit.auditor import Audit, Finding
 from specaudit.report.html.cards import shown
 from specaudit.report.html.scenes import Stage
 from specaudit.report.json import dumps
-from specaudit.report.wording import (
-    counted,
-    rederive_sentence,
-    remarks,
-    severity,
-)
+from specaudit.report.wording import rederive_sentence, remarks, severity
 from specaudit.rules import RULES
+from specaudit.text import counted
 
 MOST_FINDINGS = 1_000
 MOST_BYTES = 4_000_000  # of findings and units; the rest of the page is far below a megabyte

@@ -1,0 +1,143 @@
+"""Branches, calls and steps in the few words that findings and reports use for them."""
+
+import msgspec
+
+from specaudit.graph.declarations import Declaration
+from specaudit.graph.model import (
+    Attempt,
+    Branch,
+    Call,
+    Deferral,
+    Fork,
+    Listing,
+    Merge,
+    Note,
+    Read,
+    Result,
+    Rollback,
+    Step,
+    Undo,
+    Write,
+)
+from specaudit.text import clip, series
+
+
+def who(branch: Branch, beside: Branch | None = None) -> str:
+    """A branch's name, with as much as it takes to tell it from another."""
+    if branch.unit is None or branch.fork is None:
+        return "the trunk"
+    name = clip(branch.name)
+    if beside is None or beside is branch or beside.fork is None or beside.name != branch.name:
+        return name
+    if beside.unit is not branch.unit:
+        return f"{name} of {clip(branch.unit.name)}"
+    return f"the {'earlier' if branch.fork.position < beside.fork.position else 'later'} {name}"
+
+
+def what(call: Call) -> str:
+    """An effect, with its `intent` where it has one."""
+    name = clip(call.declaration.name)
+    return name if call.label is None else f"{name} ({clip(call.label)})"
+
+
+def fell(branch: Branch) -> str:
+    """How a lost branch was lost, to follow its name."""
+    if branch.fallen is not None and branch.fallen is not branch:
+        return f"was lost with its ancestor {who(branch.fallen, branch)}"
+    if branch.rollback is not None:
+        return "was rolled back"
+    return "was replaced by a replay" if isinstance(branch.loss, Fork) else "lost"
+
+
+def fall_of(branch: Branch) -> tuple[Step | None, str]:
+    """The line by which a branch was lost, with its role."""
+    name = who(branch.fallen or branch, branch)
+    if isinstance(branch.fall, Rollback):
+        return branch.fall, f"{name} is discarded here"
+    if isinstance(branch.fall, Fork):
+        return branch.fall, f"{name} is replaced here"
+    return branch.fall, f"{name} loses here"
+
+
+def speculation_of(step: Step) -> tuple[Step | None, str]:
+    """The fork that a speculative line acts under, with its role."""
+    return step.branch.fork, f"{who(step.branch)} is forked here"
+
+
+def undo_fault(compensator: Declaration | None) -> str:
+    """Why an effect's compensator cannot be relied on, to follow the effect's name."""
+    if compensator is None:
+        return "has no compensator"
+    state = compensator.effect_class
+    flaw = "is not registered" if state is None else f"is {state}, not idempotent"
+    return f"has a compensator, {clip(compensator.name)}, that {flaw}"
+
+
+ACTIONS: dict[type[Step], str] = {
+    Fork: "fork",
+    Merge: "merge",
+    Rollback: "rollback",
+    Attempt: "effect",
+    Deferral: "defer",
+    Undo: "compensate",
+    Result: "result",
+    Write: "write",
+    Read: "read",
+    Listing: "read",
+    Note: "note",
+}
+_MOST_ARGS = 6
+
+
+def describe(step: Step, *, show_args: bool = False) -> str:
+    """What a line says, after its actor and its type. Args are named without their values."""
+    if isinstance(step, Call):
+        call = what(step) + _args(step, show_args)
+        return call + _sent(step) if isinstance(step, Attempt) else call
+    if isinstance(step, (Write, Read)):
+        name = clip(step.resource.name)
+        return name if step.version is None else f"{name} = {clip(step.version)}"
+    if isinstance(step, Undo):
+        return what(step.attempt) + (" by hand" if step.manual else "") + _sent(step)
+    if isinstance(step, Fork):
+        return f"{clip(step.unit.name)} into {series([b.name for b in step.branches]) or 'nothing'}"
+    if isinstance(step, Merge):
+        return f"{clip(step.unit.name)} keeps {series([b.name for b in step.winners]) or 'none'}"
+    if isinstance(step, Rollback):
+        return "" if step.restored is None else f"restores {series(step.restored) or 'nothing'}"
+    if isinstance(step, Result):
+        subject = (
+            what(step.of) if isinstance(step.of, Attempt) else f"undo of {what(step.of.attempt)}"
+        )
+        return subject + _outcome(step.outcome, step.receipt)
+    return clip(step.name if isinstance(step, Listing) else getattr(step, "text", None) or "")
+
+
+def _sent(step: Attempt | Undo) -> str:
+    key = "" if step.key is None else f" key={clip(step.key)}"
+    return (
+        key
+        if step.outcome == "ok" and not step.receipt
+        else key + _outcome(step.outcome, step.receipt)
+    )
+
+
+def _outcome(outcome: str, receipt: str | None) -> str:
+    return f" → {outcome}" if receipt is None else f" → {outcome}, {clip(receipt)}"
+
+
+def _args(call: Call, show_args: bool) -> str:
+    if call.args is None:
+        return ""
+    args = msgspec.json.decode(call.args)
+    if not isinstance(args, dict):
+        return f" {_json(args)}" if show_args else " {…}"
+    shown = args if show_args else call.declaration.identity or ()
+    names = sorted(args, key=lambda name: name not in shown)
+    listed = names if show_args else names[:_MOST_ARGS]
+    parts = [f"{clip(n)}={_json(args[n])}" if n in shown else clip(n) for n in listed]
+    return f" {{{', '.join(parts + ['…'] * (len(listed) < len(names)))}}}"
+
+
+def _json(value: object) -> str:
+    return clip(msgspec.json.encode(value).decode())

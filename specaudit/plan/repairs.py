@@ -1,0 +1,319 @@
+"""A plan as users get it: plain data, each entry with what to do, why, and how to log it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from specaudit.auditor.findings import ProofLine
+from specaudit.auditor.judge import Judge, Locate, rederive
+from specaudit.graph.describe import fell, undo_fault, what, who
+from specaudit.graph.effects import attempts_of
+from specaudit.graph.model import (
+    Application,
+    Attempt,
+    Branch,
+    Call,
+    Deferral,
+    Graph,
+    Listing,
+    Step,
+    Undo,
+    Unit,
+)
+from specaudit.graph.taint import Tainted, Work, work_done
+from specaudit.plan import Restore, owed
+from specaudit.plan.manual_review import Leftover, leftovers, open_decisions
+from specaudit.plan.repair_events import Line, Logbook
+from specaudit.text import clip, series
+from specaudit.trace.consequences import reference
+
+# In the order to work through them.
+LISTS = (
+    "open",
+    "settle",
+    "compensate",
+    "redo",
+    "resend",
+    "flush",
+    "restore",
+    "rederive",
+    "cannot_undo",
+    "review",
+)
+_SETTLE_FIRST = "not before it is settled and you have planned again: it may not have happened"
+
+
+class Repair(Struct, gc=False):
+    """One entry of a plan."""
+
+    subject: ProofLine  # the line that it is about
+    facts: dict[str, Any]  # what a program needs in order to carry it out
+    task: str
+    why: str
+    caution: str | None = None
+    log: list[Line] = []  # what to append to the journal once it is done
+
+
+Repairs = dict[str, list[Repair]]  # by the names in LISTS
+
+
+class Planner:
+    """Writes the plan of one history."""
+
+    def __init__(self, graph: Graph, locate: Locate, *, show_args: bool = False) -> None:
+        self._graph = graph
+        self._locate = locate
+        self._judge = Judge("", locate, show_args=show_args)
+        self._plan = owed(graph)
+        self._book = Logbook(graph, show_args=show_args)
+        self._open = dict(open_decisions(graph))
+        self._open_scopes = {unit.scope for unit in self._open}
+        self._rerun_winners: dict[Unit | None, list[Branch]] = {}
+        for branch in (tainted.read.branch for tainted in self._plan.rederive):
+            if branch.won is not None and self._plan.discarded.get(branch) is branch:
+                self._rerun_winners.setdefault(branch.unit, []).append(branch)
+
+    def repairs(self) -> Repairs:
+        plan = self._plan
+        work = work_done(self._graph, (tainted.read.branch for tainted in plan.rederive))
+        entries: dict[str, Iterator[Repair]] = {
+            "open": (self._decide(*waiting) for waiting in self._open.items()),
+            "settle": map(self._settle, plan.settle),
+            "compensate": map(self._compensate, plan.compensate),
+            "redo": map(self._redo, plan.redo),
+            "resend": map(self._resend, plan.resend),
+            "flush": map(self._flush, plan.flush),
+            "restore": map(self._restore, plan.restore),
+            "rederive": (self._rederive(t, work[t.read.branch]) for t in plan.rederive),
+            "cannot_undo": map(self._cannot_undo, plan.cannot_undo),
+            "review": map(self._review, leftovers(self._graph, plan)),
+        }
+        return {name: list(entries[name]) for name in LISTS}
+
+    def _decide(self, unit: Unit, branches: list[Branch]) -> Repair:
+        names = [branch.name for branch in branches]
+        assert branches[0].fork is not None
+        return Repair(
+            self._at(branches[0].fork),
+            {"unit": unit.name, "branches": names},
+            f"decide {clip(unit.name)}",
+            f"{series(names)} {'is' if len(names) == 1 else 'are'} undecided, "
+            "and counted as kept here; --unit compares the candidates",
+        )
+
+    def _settle(self, application: Application) -> Repair:
+        first = application.first
+        unknown: list[Attempt] | list[Undo]
+        if not application.confirmed or application not in self._plan.maybe_undone:
+            unknown = [a for a in application.attempts if a.outcome == "unknown"]
+            question, why = "happened", f"{who(first.branch)} sent it, and no outcome is known"
+        else:
+            unknown = [undo for undo in application.undos or () if undo.outcome != "failed"]
+            question, undo = "still stands", self._ref(unknown[-1], first)
+            why = f"a kept branch relies on it, and the undo at {undo} may have worked"
+        return Repair(
+            self._at(first),
+            _facts(first, application) | {"unsettled": [sent.id for sent in unknown]},
+            f"ask whether {what(first)} {question}",
+            why,
+            log=[line for sent in unknown for line in self._book.result(sent)],
+        )
+
+    def _compensate(self, application: Application) -> Repair:
+        first, key = application.first, self._book.undo_key(application)
+        earlier = self._book.may_be_undone(application)
+        caution = None
+        if earlier is not None:
+            caution = (
+                f"first see that it still stands: the undo at {self._ref(earlier, first)} "
+                "may have worked"
+            )
+        elif not application.confirmed:
+            caution = _SETTLE_FIRST
+        elif application.keeper is None and first.intent.scope in self._open_scopes:
+            caution = "wait for the open decision if an undecided branch may still ask for it"
+        compensator = first.declaration.compensator or ""
+        return Repair(
+            self._at(first),
+            self._unwanted(application)
+            | {"compensator": compensator, "undo_key": key, "verify_first": earlier is not None},
+            f"undo {what(first)} with {clip(compensator)}{_under(key)}",
+            self._why_unwanted(application),
+            caution,
+            self._book.compensation(application, manual=False),
+        )
+
+    def _cannot_undo(self, application: Application) -> Repair:
+        first = application.first
+        return Repair(
+            self._at(first),
+            self._unwanted(application),
+            f"put {what(first)} right by hand",
+            f"{self._why_unwanted(application)}; "
+            f"{clip(first.declaration.name)} {undo_fault(first.declaration.undo)}",
+            None if application.confirmed else _SETTLE_FIRST,
+            self._book.compensation(application, manual=True),
+        )
+
+    def _redo(self, application: Application) -> Repair:
+        first, keeper, undo = (
+            application.first,
+            self._plan.holders[application],
+            application.undone_by,
+        )
+        assert undo is not None
+        why = f"{who(keeper.branch)} relies on it, but it was undone at {self._ref(undo, first)}"
+        return self._send(keeper, self._book.new_key(keeper), "send {} again", why, application)
+
+    def _resend(self, attempt: Attempt) -> Repair:
+        why = f"{who(attempt.branch)} was kept, but its call had no effect: "
+        if (undo := self._plan.fences.get(attempt)) is not None:
+            why += f"a loser's undo had fenced the key off at {self._ref(undo, attempt)}"
+        elif attempt.application is not None:
+            first = attempt.application.first
+            why += f"{what(first)} had taken the key at {self._ref(first, attempt)}"
+        repair = self._send(attempt, self._book.new_key(attempt), "send {} again", why)
+        # Calls may reach a service in another order than the journal's.
+        repair.facts["verify_first"] = undo is None
+        if undo is None and repair.caution is None:
+            repair.caution = "see which of the two the service applied; if this, send the other"
+        return repair
+
+    def _flush(self, deferral: Deferral) -> Repair:
+        tried = [a for a in attempts_of(deferral.intent) if a.outcome != "failed"]
+        why = f"{who(deferral.branch)} was kept and had queued it, but "
+        if tried and all(attempt.outcome == "unknown" for attempt in tried):
+            repair = self._send(deferral, tried[-1].key, "send {}", why + "it may never have gone")
+            repair.caution = repair.caution or "only if it turns out not to have happened"
+            return repair
+        why += "only a loser's was sent" if tried else "it was never sent"
+        repair = self._send(deferral, self._book.flush_key(deferral), "send {}", why)
+        if not attempts_of(deferral.intent) and repair.facts["send_key"]:
+            repair.caution = repair.caution or "if the orchestrator may yet flush it, use its key"
+        return repair
+
+    def _send(
+        self, call: Call, key: str | None, task: str, why: str, old: Application | None = None
+    ) -> Repair:
+        spoiled = call.branch in self._plan.discarded
+        return Repair(
+            self._at(old.first if old else call),
+            _facts(old.first if old else call, old) | {"send_key": key, "superseded": spoiled},
+            task.replace("{}", what(call)) + _under(key),
+            why,
+            f"not as it is: {who(call.branch)} is to be re-derived, and must ask for it anew"
+            if spoiled
+            else None,
+            [] if spoiled else self._book.effect(call, key),
+        )
+
+    def _restore(self, restore: Restore) -> Repair:
+        resource, held = restore.resource, restore.resource.held
+        if held is not None and held.branch.lost:
+            step, why = held, f"it holds a write of {who(held.branch)}, which {fell(held.branch)}"
+        else:
+            step = resource.kept_writes()[-1]
+            why = f"a rollback wiped the write of {who(step.branch)}, or may have"
+        if restore.version is not None:
+            target = clip(restore.version)
+        elif restore.write is not None:
+            target = f"what was written at {self._ref(restore.write, step)}"
+        else:
+            target = "what it was before the run"
+        return Repair(
+            self._at(step),
+            {"resource": resource.name, "version": restore.version},
+            f"restore {clip(resource.name)} to {target}",
+            why,
+            log=self._book.write(restore),
+        )
+
+    def _rederive(self, tainted: Tainted, work: Work) -> Repair:
+        read, via = tainted
+        branch, entry = read.branch, rederive(tainted, work)
+        if via is None:
+            name = read.name if isinstance(read, Listing) else read.resource.name
+            why = f"it read a lost branch's write in {clip(name)}"
+        else:
+            writer = who(via.branch, branch)
+            why = f"it read {clip(via.resource.name)} from {writer}, which is to be rolled back"
+        outermost = self._plan.discarded.get(branch)
+        taken_back = self._plan.taken_back.get(branch, [])
+        if outermost is None or branch.unit is None:
+            task = "redo what the trunk did after this read"
+        elif outermost is branch:
+            task = f"roll back {who(branch)} of {clip(branch.unit.name)}, and run it again"
+        else:
+            within = who(outermost, branch)
+            task = f"run {who(branch)} of {clip(branch.unit.name)} again, as part of {within}"
+        facts = {
+            name: getattr(entry, name) for name in ("unit", "branch", "lines", "seconds", "cost")
+        }
+        return Repair(
+            self._at(read),
+            facts | {"restored": {each.resource.name: each.version for each in taken_back}},
+            task,
+            why,
+            log=self._rerun(branch, taken_back) if outermost is branch else [],
+        )
+
+    def _rerun(self, branch: Branch, taken_back: list[Restore]) -> list[Line]:
+        lines = self._book.restart(branch, taken_back)
+        winners = self._rerun_winners.get(branch.unit, [])
+        # One merge for them all: an earlier one would make the others lose.
+        return lines + self._book.merge(winners) if winners[-1:] == [branch] else lines
+
+    def _review(self, leftover: Leftover) -> Repair:
+        step = leftover.flaw.step
+        call = step.attempt if isinstance(step, Undo) else step
+        resource = getattr(step, "resource", None)
+        return Repair(
+            self._at(step),
+            {
+                "rule": leftover.rule.name,
+                "effect": call.declaration.name if isinstance(call, Call) else None,
+                "resource": resource and resource.name,
+            },
+            leftover.advice,
+            leftover.flaw.message,
+        )
+
+    def _unwanted(self, application: Application) -> dict[str, Any]:
+        return _facts(application.first, application) | {"reason": self._plan.reasons[application]}
+
+    def _why_unwanted(self, application: Application) -> str:
+        branch = application.first.branch
+        match self._plan.reasons[application]:
+            case "lost" if branch.lost:
+                return f"{who(branch)} sent it and {fell(branch)}, and no kept branch shares it"
+            case "misflushed":
+                return "it was sent from a loser's queue"
+            case "cancelled":
+                return "it was cancelled, but the undo did not take"
+            case "duplicate":
+                return "it is a duplicate, and another of the same intent stays"
+        return "no kept branch shares it"
+
+    def _at(self, step: Step) -> ProofLine:
+        return self._judge.proof_line(step, role="")
+
+    def _ref(self, step: Step, beside: Step) -> str:
+        return reference(self._locate, step, beside)
+
+
+def _facts(call: Call, application: Application | None) -> dict[str, Any]:
+    attempt = call if isinstance(call, Attempt) else None
+    return {
+        "unit": call.unit and call.unit.name,
+        "branch": call.branch.name if call.branch.unit else None,
+        "effect": call.declaration.name,
+        "intent": call.label,
+        "id": attempt and attempt.id,
+        "key": attempt and attempt.key,
+        "receipt": application and application.receipt,
+    }
+
+
+def _under(key: str | None) -> str:
+    return "" if key is None else f", under the key {key}"

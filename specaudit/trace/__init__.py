@@ -1,0 +1,1 @@
+"""`specaudit trace`: the story of one line, key, resource, branch or effect."""
