@@ -95,7 +95,7 @@ class Audited(NamedTuple):
 Answer = TypeVar("Answer")
 
 
-class Inquiry(NamedTuple):
+class Inputs(NamedTuple):
     """The histories to ask. `errors` gathers what could not be read."""
 
     sources: Sequence[Source]

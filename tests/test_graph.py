@@ -93,7 +93,7 @@ def test_every_line_keeps_its_own_margin_however_long_the_journal():
     assert steps[7].ts == -62135614800
     assert (steps[200].ts.year, steps[201].ts.year) == (1, 9999)
     for number in [*range(8, 9000, 61), 8999, 0, 127, 128]:
-        assert steps[number].margin == (number, f"app.py:{number}", None, number)
+        assert steps[number].metadata == (number, f"app.py:{number}", None, number)
 
 
 def test_the_summary_counts_what_there_was_to_go_on():

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from specaudit.adapters.common.tools import KEY_NAME
-from specaudit.adapters.inventory import Inventory, Sighting
+from specaudit.adapters.inventory import Inventory, ToolUse
 
 _MOST_NAMES = 20
 _PREAMBLE = """\
@@ -53,7 +53,7 @@ def draft(inventory: Inventory) -> Iterator[str]:
         yield _EXAMPLE
 
 
-def _effect(name: str, seen: Sighting, calls_others: bool) -> list[str]:
+def _effect(name: str, seen: ToolUse, calls_others: bool) -> list[str]:
     about = [f"{_escaped(name)}({_names(seen.args)})"]
     about += [f"called {seen.calls:,} time{'s' * (seen.calls > 1)}"] if seen.calls else []
     about += [f"at {_escaped(seen.at)}"] if seen.at else []
@@ -76,7 +76,7 @@ def _effect(name: str, seen: Sighting, calls_others: bool) -> list[str]:
     return lines + [f"# {line}  # {why}" for line, why in _suggestions(seen) if seen.is_adapted]
 
 
-def _suggestions(seen: Sighting) -> Iterator[tuple[str, str]]:
+def _suggestions(seen: ToolUse) -> Iterator[tuple[str, str]]:
     keys = [name for name in seen.args if KEY_NAME.search(name)]
     if "0" in seen.args:
         yield f"params = {_list(['NAME'] * len(seen.args))}", "names for the args, in order"

@@ -6,7 +6,7 @@ from typing import Any, Protocol, cast
 
 from specaudit.adapters import load
 from specaudit.adapters.common.json_files import documents
-from specaudit.adapters.common.transcript import Call, Survey, Trail
+from specaudit.adapters.common.transcript import Call, Survey, Transcript
 from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.files import display_name
@@ -15,11 +15,11 @@ from specaudit.journal.reader import Journal
 
 
 class _LaysTrails(Protocol):
-    def trail(self, files: Sequence[str], policy: Policy) -> Trail: ...
+    def transcribe(self, files: Sequence[str], policy: Policy) -> Transcript: ...
 
 
 @dataclass
-class Sighting:
+class ToolUse:
     """What was seen of one tool."""
 
     calls: int = 0
@@ -36,17 +36,17 @@ class Sighting:
 class Inventory:
     """Tools and fan-outs, gathered from any number of files."""
 
-    tools: dict[str, Sighting] = field(default_factory=dict)
+    tools: dict[str, ToolUse] = field(default_factory=dict)
     surveys: dict[str, list[Survey]] = field(default_factory=dict)  # by format
     units: dict[str, None] = field(default_factory=dict)  # that journals fork
     problems: list[Problem] = field(default_factory=list)
 
     def add_record(self, source_format: str, files: Sequence[str]) -> None:
         """Take in one history of another tool."""
-        trail = cast(_LaysTrails, load(source_format)).trail(files, Policy())
-        self.problems += trail.problems
-        self.surveys.setdefault(source_format, []).append(trail.survey)
-        for call in trail.acts:
+        transcript = cast(_LaysTrails, load(source_format)).transcribe(files, Policy())
+        self.problems += transcript.problems
+        self.surveys.setdefault(source_format, []).append(transcript.survey)
+        for call in transcript.acts:
             if isinstance(call, Call):
                 seen = self._called(call.tool.name, call.args, call.place.at)
                 if call.ending is not None and not call.ending.unsent:
@@ -89,7 +89,7 @@ class Inventory:
             seen.hints |= tool["annotations"]
         return True
 
-    def _called(self, name: str, args: Any, at: str | None) -> Sighting:
+    def _called(self, name: str, args: Any, at: str | None) -> ToolUse:
         seen = self._tool(name)
         seen.calls += 1
         seen.at = seen.at or at
@@ -97,5 +97,5 @@ class Inventory:
             seen.args |= dict.fromkeys(args)
         return seen
 
-    def _tool(self, name: str) -> Sighting:
-        return self.tools.setdefault(name, Sighting())
+    def _tool(self, name: str) -> ToolUse:
+        return self.tools.setdefault(name, ToolUse())

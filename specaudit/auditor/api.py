@@ -9,7 +9,7 @@ from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.fleet import audit_sources
 from specaudit.auditor.gate import Gate
 from specaudit.auditor.outcome import Audit
-from specaudit.auditor.run import Request, audit_history, collector_paused
+from specaudit.auditor.run import AuditOptions, audit_history, collector_paused
 from specaudit.config import Config, FailOn, load_config
 from specaudit.errors import Problem, UsageError
 from specaudit.inputs import find_sources
@@ -44,7 +44,7 @@ def audit(
     """
     if not isinstance(config, Config):
         config = load_config(config)
-    request = request_for(config, select, ignore, show_args=show_args, any_winner=any_winner)
+    options = options_for(config, select, ignore, show_args=show_args, any_winner=any_winner)
     gate = Gate(
         config,
         baseline=open_baseline(config, baseline),
@@ -53,13 +53,13 @@ def audit(
         require_fork=require_fork,
         partial=partial,
     )
-    found = find(source, request._replace(keep_graphs=True), source_format, together=together)
+    found = find(source, options._replace(keep_graphs=True), source_format, together=together)
     return gate.apply(found)
 
 
 def find(
     source: Path | Iterable[Path] | Iterable[Event | Mapping[str, Any]],
-    request: Request,
+    options: AuditOptions,
     source_format: str | None = None,
     *,
     together: bool = False,
@@ -71,25 +71,25 @@ def find(
         problems: list[Problem] = []
         paths = [os.fspath(cast(Path, path)) for path in chain(head, items)]
         sources = find_sources(paths, problems.append, source_format, one_history=together)
-        return audit_sources(sources, request, problems)
+        return audit_sources(sources, options, problems)
     if source_format is not None:
         raise UsageError("source_format needs paths: events are taken for journal lines")
     with collector_paused():
         return audit_history(
-            Journal.from_events(cast(Iterable[Event], chain(head, items))), request
+            Journal.from_events(cast(Iterable[Event], chain(head, items))), options
         )
 
 
-def request_for(
+def options_for(
     config: Config,
     select: Iterable[str] | None,
     ignore: Iterable[str] | None,
     *,
     show_args: bool,
     any_winner: bool,
-) -> Request:
+) -> AuditOptions:
     """What the configuration asks for, with the caller's options."""
-    return Request(
+    return AuditOptions(
         policy=config,
         rules=rules_to_run(config, select, ignore),
         show_args=show_args,

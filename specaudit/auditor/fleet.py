@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from specaudit.auditor.outcome import Audit
-from specaudit.auditor.run import Request
+from specaudit.auditor.run import AuditOptions
 from specaudit.auditor.workers import WORTH_A_TASK, in_processes, in_turn, on_dask, weight
 from specaudit.errors import Problem, UsageError
 from specaudit.files import OnProgress
@@ -13,7 +13,7 @@ from specaudit.inputs import Source
 
 def audit_sources(
     sources: Sequence[Source],
-    request: Request,
+    options: AuditOptions,
     problems: Sequence[Problem] = (),
     *,
     jobs: int | None = 1,
@@ -25,16 +25,16 @@ def audit_sources(
     `problems` are those met in finding the sources.
     """
     # A graph is too large to send back, and a pipe is this process's alone.
-    tied_here = request.keep_graphs or any(source.is_stream for source in sources)
+    tied_here = options.keep_graphs or any(source.is_stream for source in sources)
     if scheduler is not None:
         if tied_here:
             raise UsageError("--scheduler cannot be used with a pipe or the html format")
-        audits = on_dask(sources, request, scheduler, progress)
+        audits = on_dask(sources, options, scheduler, progress)
     elif not tied_here and (workers := _worker_count(sources, jobs)) > 1:
-        audits = in_processes(sources, request, workers, progress)
+        audits = in_processes(sources, options, workers, progress)
     else:
-        audits = in_turn(sources, request, progress)
-    whole = Audit(errors=list(problems), rules=request.rules)
+        audits = in_turn(sources, options, progress)
+    whole = Audit(errors=list(problems), rules=options.rules)
     for audit in audits:
         whole.add(audit)
     return whole

@@ -1,4 +1,4 @@
-"""Runs the rules over a graph, and writes each flaw out as a finding."""
+"""Runs the rules over a graph, and writes each breach out as a finding."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,7 +6,7 @@ from specaudit.auditor.findings import Finding, ProofLine, Rederive
 from specaudit.graph.describe import ACTIONS, describe
 from specaudit.graph.model import Call, Fork, Graph, Listing, Merge, Read, Step, Undo, Write
 from specaudit.graph.taint import Tainted, Work
-from specaudit.rules import Flaw, Rule
+from specaudit.rules import Breach, Rule
 from specaudit.text import clip
 
 Locate = Callable[[int], tuple[str, int]]
@@ -24,33 +24,33 @@ class Judge:
 
     def findings(self, graph: Graph, rules: Iterable[Rule]) -> list[Finding]:
         """What these rules find in a closed graph, in the order of the journal."""
-        found = [self.finding(rule, flaw) for rule in rules for flaw in rule.check(graph)]
+        found = [self.finding(rule, breach) for rule in rules for breach in rule.check(graph)]
         found.sort(key=lambda finding: finding.primary.position)
         return found
 
-    def finding(self, rule: Rule, flaw: Flaw) -> Finding:
-        step = flaw.step
+    def finding(self, rule: Rule, breach: Breach) -> Finding:
+        step = breach.step
         call = step.attempt if isinstance(step, Undo) else step if isinstance(step, Call) else None
         unit = step.unit if isinstance(step, (Call, Fork, Merge)) else step.branch.unit
         if unit is None and call is not None:
             unit = call.unit
-        cause = flaw.cause or (step if call is None else call.intent)
-        related = {other: role for other, role in flaw.related if other and other is not step}
+        cause = breach.cause or (step if call is None else call.intent)
+        related = {other: role for other, role in breach.related if other and other is not step}
         return Finding(
             rule=rule.name,
             family=rule.family,
-            kind=flaw.kind or rule.kind,
-            certain=flaw.certain,
-            message=flaw.message,
-            fix=flaw.fix,
+            kind=breach.kind or rule.kind,
+            certain=breach.certain,
+            message=breach.message,
+            fix=breach.fix,
             unit=unit.name if unit else None,
             branch=step.branch.name if step.branch.unit else None,
-            effect=flaw.effect if call is None else call.declaration.name,
+            effect=breach.effect if call is None else call.declaration.name,
             resource=_resource(step),
-            primary=self.proof_line(step, flaw.role),
+            primary=self.proof_line(step, breach.role),
             related=tuple([self.proof_line(other, role) for other, role in related.items()]),
-            rederive=tuple([rederive(*each) for each in flaw.rederive or ()]),
-            rederive_complete=flaw.rederive_complete,
+            rederive=tuple([rederive(*each) for each in breach.rederive or ()]),
+            rederive_complete=breach.rederive_complete,
             history=self._history,
             cause=self._causes.setdefault(cause, len(self._causes)),
         )
@@ -60,7 +60,7 @@ class Judge:
         if detail is None:
             detail = self._details[step] = describe(step, show_args=self._show_args)
         file, line = self._locate(step.position)
-        _, at, origin, _ = step.margin
+        _, at, origin, _ = step.metadata
         actor, action = clip(step.branch.name), ACTIONS[type(step)]
         return ProofLine(file, line, role, step.position, actor, action, detail, at, origin)
 

@@ -17,7 +17,7 @@ from specaudit.journal.history import History
 from specaudit.rules import RULES
 
 
-class Request(NamedTuple):
+class AuditOptions(NamedTuple):
     """How each history is to be audited. It can be sent to another process."""
 
     policy: Policy
@@ -27,25 +27,27 @@ class Request(NamedTuple):
     keep_graphs: bool = False
 
 
-def audit_source(source: Source, request: Request, progress: OnProgress | None = None) -> Audit:
+def audit_source(
+    source: Source, options: AuditOptions, progress: OnProgress | None = None
+) -> Audit:
     with collector_paused():
-        return audit_history(source.open(request.policy, progress), request, source)
+        return audit_history(source.open(options.policy, progress), options, source)
 
 
-def audit_history(history: History, request: Request, source: Source | None = None) -> Audit:
+def audit_history(history: History, options: AuditOptions, source: Source | None = None) -> Audit:
     files = [history.name] if source is None else list(map(display_name, source.files))
-    graph = build_graph(history, request.policy)
-    judge = Judge(history.name, history.locate, show_args=request.show_args)
-    findings = judge.findings(graph, [RULES[name] for name in request.rules])
-    if request.any_winner:
-        findings = _with_near_misses(findings, graph, judge, request.rules)
+    graph = build_graph(history, options.policy)
+    judge = Judge(history.name, history.locate, show_args=options.show_args)
+    findings = judge.findings(graph, [RULES[name] for name in options.rules])
+    if options.any_winner:
+        findings = _with_near_misses(findings, graph, judge, options.rules)
     return Audit(
         findings=findings,
         errors=history.problems if source is None else source.problems(history, graph),
         summary=summarise(graph, len(files)),
-        rules=request.rules,
+        rules=options.rules,
         files=files,
-        audited=[Audited(history, graph)] if request.keep_graphs else [],
+        audited=[Audited(history, graph)] if options.keep_graphs else [],
     )
 
 
@@ -56,9 +58,9 @@ def _with_near_misses(
 
     found = {(finding.rule, finding.primary.position) for finding in findings}
     missed = {
-        (rule.name, flaw.step.position): judge.finding(rule, flaw)
-        for rule, flaw in near_misses(graph, rules)
-        if (rule.name, flaw.step.position) not in found
+        (rule.name, breach.step.position): judge.finding(rule, breach)
+        for rule, breach in near_misses(graph, rules)
+        if (rule.name, breach.step.position) not in found
     }
     return sorted([*findings, *missed.values()], key=lambda finding: finding.primary.position)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from specaudit.auditor.findings import ProofLine
 from specaudit.auditor.outcome import Audit
-from specaudit.auditor.run import Request, audit_source
+from specaudit.auditor.run import AuditOptions, audit_source
 from specaudit.errors import Problem, UsageError
 from specaudit.files import OnProgress, display_name, is_url
 from specaudit.inputs import Source
@@ -26,34 +26,34 @@ def weight(source: Source) -> int:
 
 
 def in_turn(
-    sources: Sequence[Source], request: Request, progress: OnProgress | None = None
+    sources: Sequence[Source], options: AuditOptions, progress: OnProgress | None = None
 ) -> Iterator[Audit]:
     for index, source in enumerate(sources):
-        if index and not request.keep_graphs:
+        if index and not options.keep_graphs:
             gc.collect(0)  # the last graph, which was built with the collector paused
-        yield audit_source(source, request, progress)
+        yield audit_source(source, options, progress)
 
 
 def in_processes(
-    sources: Sequence[Source], request: Request, workers: int, progress: OnProgress | None
+    sources: Sequence[Source], options: AuditOptions, workers: int, progress: OnProgress | None
 ) -> Iterator[Audit]:
     pending = _batches(sources, workers)
     while pending:
         finished = 0
-        for audits in _until_a_death(pending, request, workers):
+        for audits in _until_a_death(pending, options, workers):
             yield from audits
             if progress:
                 progress(sum(source.size for source in pending[finished]))
             finished += 1
         # Any running batch may have killed the pool. Going alone tells whether this one did.
         for source in pending[finished] if finished < len(pending) else ():
-            alone = list(_until_a_death([[source]], request, 1))
+            alone = list(_until_a_death([[source]], options, 1))
             yield alone[0][0] if alone else _fatal(source)
         pending = pending[finished + 1 :]
 
 
 def on_dask(
-    sources: Sequence[Source], request: Request, scheduler: str, progress: OnProgress | None
+    sources: Sequence[Source], options: AuditOptions, scheduler: str, progress: OnProgress | None
 ) -> Iterator[Audit]:
     try:
         from distributed import Client, KilledWorker
@@ -64,7 +64,7 @@ def on_dask(
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot reach the Dask scheduler: {error}") from None
     with client:
-        task = partial(_audit_afar, request=request, folder=os.getcwd())
+        task = partial(_audit_afar, options=options, folder=os.getcwd())
 
         def collect(future: Any) -> Audit | None:
             try:
@@ -102,7 +102,7 @@ def _batches(sources: Sequence[Source], workers: int) -> list[list[Source]]:
 
 
 def _until_a_death(
-    batches: list[list[Source]], request: Request, workers: int
+    batches: list[list[Source]], options: AuditOptions, workers: int
 ) -> Iterator[list[Audit]]:
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
@@ -110,22 +110,22 @@ def _until_a_death(
     quiet = (signal.SIGINT, signal.SIG_DFL)
     pool = ProcessPoolExecutor(workers, initializer=signal.signal, initargs=quiet)
     try:
-        yield from pool.map(partial(_audit_batch, request=request), batches)
+        yield from pool.map(partial(_audit_batch, options=options), batches)
     except BrokenProcessPool:
         return
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _audit_batch(sources: Sequence[Source], request: Request) -> list[Audit]:
+def _audit_batch(sources: Sequence[Source], options: AuditOptions) -> list[Audit]:
     gc.collect(0)
-    return list(in_turn(sources, request))
+    return list(in_turn(sources, options))
 
 
-def _audit_afar(source: Source, request: Request, folder: str) -> Audit:
+def _audit_afar(source: Source, options: AuditOptions, folder: str) -> Audit:
     """A worker has its own working folder, yet findings must name files as the user did."""
     paths = [file if is_url(file) else os.path.join(folder, file) for file in source.files]
-    audit = audit_source(source._replace(files=paths), request)
+    audit = audit_source(source._replace(files=paths), options)
     names = dict(zip(audit.files, map(display_name, source.files), strict=True))
 
     def renamed(line: ProofLine) -> ProofLine:

@@ -9,13 +9,20 @@ import typer
 
 from specaudit import report
 from specaudit.auditor import Audit
-from specaudit.auditor.api import request_for
+from specaudit.auditor.api import options_for
 from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.fleet import audit_sources
 from specaudit.auditor.gate import Gate
 from specaudit.cli import options
 from specaudit.cli.destinations import Destination, destinations
-from specaudit.cli.output import STDOUT, Color, complain, look_of, refuse_to_overwrite, write_output
+from specaudit.cli.output import (
+    STDOUT,
+    Color,
+    complain,
+    layout_of,
+    refuse_to_overwrite,
+    write_output,
+)
 from specaudit.cli.progress import progress_bar
 from specaudit.config import load_config
 from specaudit.errors import Problem, UsageError
@@ -117,9 +124,9 @@ def check(
     """
     reports = destinations(formats or (), output)
     config = load_config(config_file)
-    request = request_for(config, select, ignore, show_args=show_args, any_winner=any_winner)
+    audit_options = options_for(config, select, ignore, show_args=show_args, any_winner=any_winner)
     if any(each.format in report.NEEDS_GRAPHS for each in reports):
-        request = request._replace(keep_graphs=True)
+        audit_options = audit_options._replace(keep_graphs=True)
     if no_baseline and update_baseline:
         raise UsageError("--no-baseline and --update-baseline cannot be used together")
     baseline = None if no_baseline else open_baseline(config, baseline_file, create=update_baseline)
@@ -139,7 +146,7 @@ def check(
     gc.disable()  # for good: the process ends before a collection could pay off
     with progress_bar(sources) as progress:
         found = audit_sources(
-            sources, request, problems, jobs=jobs, scheduler=scheduler, progress=progress
+            sources, audit_options, problems, jobs=jobs, scheduler=scheduler, progress=progress
         )
     saved = not update_baseline or _update_baseline(gate, found)
     audit = gate.apply(found)
@@ -163,9 +170,9 @@ def _write_reports(audit: Audit, reports: list[Destination], color: Color) -> bo
     written = []
     for name, output in reports:
         # --color is for the log, and for a file only where that is the one report.
-        look = look_of(output, color if output == STDOUT or len(reports) == 1 else Color.NEVER)
+        layout = layout_of(output, color if output == STDOUT or len(reports) == 1 else Color.NEVER)
         try:
-            write_output(report.render(name, audit, look), None if output == STDOUT else output)
+            write_output(report.render(name, audit, layout), None if output == STDOUT else output)
         except UsageError as error:
             complain(str(error))
         else:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from specaudit.cli import options
-from specaudit.cli.output import Color, look_of, write_output
+from specaudit.cli.output import Color, layout_of, write_output
 from specaudit.report import manual
 from specaudit.rules import FAMILIES, RULES, rules_named
 
@@ -27,10 +27,10 @@ def explain(
       specaudit explain aborted-read
     """
     rules = list(RULES.values()) if rule is None else rules_named(rule)
-    look = look_of(None, color)
+    layout = layout_of(None, color)
     if markdown:
         write_output(manual.markdown(rules))
     elif len(rules) == 1:
-        write_output(manual.page(rules[0], look))
+        write_output(manual.page(rules[0], layout))
     else:
-        write_output(manual.overview(dict.fromkeys(FAMILIES[r.family] for r in rules), look))
+        write_output(manual.overview(dict.fromkeys(FAMILIES[r.family] for r in rules), layout))

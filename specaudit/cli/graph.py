@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 from specaudit.cli import options
-from specaudit.cli.inquiry import inquiry_into, require_format
+from specaudit.cli.inputs import open_inputs, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, STDOUT, complain, complain_of, write_output
 from specaudit.errors import unknown
 from specaudit.graph.network import Network, network_of
-from specaudit.inputs import Inquiry, Source
+from specaudit.inputs import Inputs, Source
 from specaudit.journal.history import History
 from specaudit.report.diagram import FORMATS, MERMAID_CHARACTERS, MERMAID_EDGES
 
@@ -46,25 +46,25 @@ def graph(
     if graph_format is None:
         graph_format = _BY_SUFFIX.get((output or STDOUT).suffix.lower(), "mermaid")
     require_format(graph_format, FORMATS)
-    with inquiry_into(paths, source_format, together, config_file, output) as inquiry:
-        network = _network(inquiry, unit)
+    with open_inputs(paths, source_format, together, config_file, output) as inputs:
+        network = _network(inputs, unit)
     pieces = list(FORMATS[graph_format](network))
-    if len(network.nodes) > len(inquiry.sources) or not inquiry.errors:
+    if len(network.nodes) > len(inputs.sources) or not inputs.errors:
         write_output(pieces, output)
     if output in (None, STDOUT):
-        complain_of(inquiry.errors)
+        complain_of(inputs.errors)
     too_large = len(network.edges) > MERMAID_EDGES or sum(map(len, pieces)) > MERMAID_CHARACTERS
     if graph_format == "mermaid" and too_large:
         complain("this is more than Mermaid draws by default; try --unit, or --format dot", "note")
-    raise typer.Exit(COULD_NOT_AUDIT if inquiry.errors else 0)
+    raise typer.Exit(COULD_NOT_AUDIT if inputs.errors else 0)
 
 
-def _network(inquiry: Inquiry, unit: str | None) -> Network:
+def _network(inputs: Inputs, unit: str | None) -> Network:
     known: dict[str, None] = {}
-    several = len(inquiry.sources) > 1
+    several = len(inputs.sources) > 1
 
     def network_in(source: Source, history: History) -> Network:
-        speculation = inquiry.read(source, history).graph
+        speculation = inputs.read(source, history).graph
         if unit is not None and unit not in speculation.units:
             known.update(dict.fromkeys(speculation.units))
             return Network({}, [])
@@ -75,7 +75,7 @@ def _network(inquiry: Inquiry, unit: str | None) -> Network:
         return network
 
     whole = Network({}, [])
-    for nodes, edges in inquiry.ask(network_in):
+    for nodes, edges in inputs.ask(network_in):
         whole.nodes.update(nodes)
         whole.edges.extend(edges)
     if unit is not None and not whole.nodes:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from specaudit.errors import Problem, UsageError
 from specaudit.files import replacing
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.text import printable
 
 STDOUT = Path("-")
@@ -25,7 +25,7 @@ class Color(StrEnum):
     NEVER = "never"
 
 
-def look_of(output: Path | None, color: Color = Color.AUTO) -> Look:
+def layout_of(output: Path | None, color: Color = Color.AUTO) -> Layout:
     """What the destination can show. `auto` follows NO_COLOR and FORCE_COLOR."""
     to_stdout = output in (None, STDOUT)
     terminal = to_stdout and sys.stdout.isatty()
@@ -33,7 +33,7 @@ def look_of(output: Path | None, color: Color = Color.AUTO) -> Look:
     capable = forced or (terminal and os.getenv("TERM") != "dumb")
     by_default = capable and not os.getenv("NO_COLOR")
     width = os.get_terminal_size(sys.stdout.fileno()).columns if terminal else None
-    return Look(by_default if color is Color.AUTO else color is Color.ALWAYS, width or None)
+    return Layout(by_default if color is Color.AUTO else color is Color.ALWAYS, width or None)
 
 
 def write_output(pieces: Iterable[str], output: Path | None = None) -> None:

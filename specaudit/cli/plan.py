@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from specaudit.cli import options
-from specaudit.cli.inquiry import inquiry_into, require_format
-from specaudit.cli.output import COULD_NOT_AUDIT, Color, look_of, write_output
+from specaudit.cli.inputs import open_inputs, require_format
+from specaudit.cli.output import COULD_NOT_AUDIT, Color, layout_of, write_output
 from specaudit.errors import UsageError
 from specaudit.plan.planning import compare_candidates, plan_as_logged, plan_for_choice
 from specaudit.plan.what_if import Choice
@@ -49,22 +49,24 @@ def plan(
       specaudit plan run.jsonl --unit plan-1 --winner B --format json
     """
     require_format(report_format, ("text", "json"))
-    as_json, look = report_format == "json", look_of(output, color)
+    as_json, layout = report_format == "json", layout_of(output, color)
     choice = _choice(units or [], winners or [], no_winner)
-    with inquiry_into(paths, source_format, together, config_file, output) as inquiry:
-        errors, owes = inquiry.errors, False
+    with open_inputs(paths, source_format, together, config_file, output) as inputs:
+        errors, owes = inputs.errors, False
         if choice and not (winners or no_winner):
-            table = compare_candidates(inquiry, *choice)
+            table = compare_candidates(inputs, *choice)
             report = (
-                comparison_json(table, errors) if as_json else comparison_text(table, errors, look)
+                comparison_json(table, errors)
+                if as_json
+                else comparison_text(table, errors, layout)
             )
         else:
             if choice:
-                owed = plan_for_choice(inquiry, choice, show_args=show_args)
+                owed = plan_for_choice(inputs, choice, show_args=show_args)
             else:
-                owed = plan_as_logged(inquiry, show_args=show_args)
+                owed = plan_as_logged(inputs, show_args=show_args)
             owes = any(owed.repairs.values())
-            report = plan_json(owed, errors) if as_json else plan_text(owed, errors, look)
+            report = plan_json(owed, errors) if as_json else plan_text(owed, errors, layout)
     write_output(report, output)
     raise typer.Exit(COULD_NOT_AUDIT if errors else int(owes))
 

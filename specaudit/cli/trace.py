@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from specaudit.cli import options
-from specaudit.cli.inquiry import inquiry_into, require_format
-from specaudit.cli.output import COULD_NOT_AUDIT, Color, look_of, write_output
+from specaudit.cli.inputs import open_inputs, require_format
+from specaudit.cli.output import COULD_NOT_AUDIT, Color, layout_of, write_output
 from specaudit.errors import UsageError, unknown
 from specaudit.files import display_name
 from specaudit.inputs import Source
@@ -72,15 +72,15 @@ def trace(
         subjects.append(EffectSubject(effect, [_arg(arg) for arg in args or ()]))
     if len(subjects) + (line is not None) != 1:
         raise UsageError("give one of --line, --key, --resource, --branch, --unit and --effect")
-    with inquiry_into(paths, source_format, together, config_file, output) as inquiry:
-        subject = subjects[0] if line is None else _line(line, inquiry.sources)
-        beats = tell(inquiry, subject, show_args=show_args)
+    with open_inputs(paths, source_format, together, config_file, output) as inputs:
+        subject = subjects[0] if line is None else _line(line, inputs.sources)
+        beats = tell(inputs, subject, show_args=show_args)
     if report_format == "json":
-        write_output(trace_json(subject.title, beats, inquiry.errors), output)
+        write_output(trace_json(subject.title, beats, inputs.errors), output)
     else:
-        look = look_of(output, color)
-        write_output(trace_text(subject.title, beats, inquiry.errors, look), output)
-    raise typer.Exit(COULD_NOT_AUDIT if inquiry.errors else 0)
+        layout = layout_of(output, color)
+        write_output(trace_text(subject.title, beats, inputs.errors, layout), output)
+    raise typer.Exit(COULD_NOT_AUDIT if inputs.errors else 0)
 
 
 def _arg(text: str) -> tuple[str, str]:

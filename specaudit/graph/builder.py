@@ -10,9 +10,9 @@ from specaudit.graph.applications import group_applications
 from specaudit.graph.calls import Calls
 from specaudit.graph.declarations import Catalogue
 from specaudit.graph.lineage import Lineage, settle_fates
-from specaudit.graph.metadata import PAGE_LINES, Margins
+from specaudit.graph.metadata import PAGE_LINES, PackedMetadata
 from specaudit.graph.model import Branch, Graph, Note, Step
-from specaudit.graph.resources import Store
+from specaudit.graph.resources import Resources
 from specaudit.journal import events
 from specaudit.journal.history import History
 
@@ -35,11 +35,11 @@ class GraphBuilder:
     """Takes events in order. `close` may be called at any point, and again after more events."""
 
     def __init__(self, policy: Policy) -> None:
-        graph = self.graph = Graph(trunk=Branch("trunk", None, None, None, Margins()))
+        graph = self.graph = Graph(trunk=Branch("trunk", None, None, None, PackedMetadata()))
         self.catalogue = Catalogue(policy)
         self._lineage = Lineage(graph)
         self.actor = self._lineage.actor
-        calls, store = Calls(graph, self.catalogue), Store(graph)
+        calls, store = Calls(graph, self.catalogue), Resources(graph)
         # The lines that a branch makes. The others are about a unit, or about the journal.
         self._acts: dict[type, Callable[[int, Any, Branch], Step]] = {
             events.Effect: calls.attempt,
@@ -77,8 +77,8 @@ class GraphBuilder:
         self, lines: Iterable[tuple[int, events.Event]]
     ) -> tuple[int, BadLineError] | None:
         acts, actor, keep = self._acts, self.actor, self.graph.steps.append
-        margins = self.graph.trunk.margins
-        recent = margins.recent
+        packed = self.graph.trunk.packed
+        recent = packed.recent
         for position, line in lines:
             try:
                 if (act := acts.get(type(line))) is not None:
@@ -93,7 +93,7 @@ class GraphBuilder:
                 return position, error
             recent[position] = line
             if len(recent) == PAGE_LINES:
-                margins.pack()
+                packed.pack()
         return None
 
     def _add_preamble(self, line: events.Event) -> None:

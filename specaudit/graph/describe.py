@@ -40,23 +40,23 @@ def what(call: Call) -> str:
     return name if call.label is None else f"{name} ({clip(call.label)})"
 
 
-def fell(branch: Branch) -> str:
+def how_lost(branch: Branch) -> str:
     """How a lost branch was lost, to follow its name."""
-    if branch.fallen is not None and branch.fallen is not branch:
-        return f"was lost with its ancestor {who(branch.fallen, branch)}"
+    if branch.first_lost_ancestor is not None and branch.first_lost_ancestor is not branch:
+        return f"was lost with its ancestor {who(branch.first_lost_ancestor, branch)}"
     if branch.rollback is not None:
         return "was rolled back"
-    return "was replaced by a replay" if isinstance(branch.loss, Fork) else "lost"
+    return "was replaced by a replay" if isinstance(branch.own_loss, Fork) else "lost"
 
 
-def fall_of(branch: Branch) -> tuple[Step | None, str]:
+def loss_of(branch: Branch) -> tuple[Step | None, str]:
     """The line by which a branch was lost, with its role."""
-    name = who(branch.fallen or branch, branch)
-    if isinstance(branch.fall, Rollback):
-        return branch.fall, f"{name} is discarded here"
-    if isinstance(branch.fall, Fork):
-        return branch.fall, f"{name} is replaced here"
-    return branch.fall, f"{name} loses here"
+    name = who(branch.first_lost_ancestor or branch, branch)
+    if isinstance(branch.lost_at, Rollback):
+        return branch.lost_at, f"{name} is discarded here"
+    if isinstance(branch.lost_at, Fork):
+        return branch.lost_at, f"{name} is replaced here"
+    return branch.lost_at, f"{name} loses here"
 
 
 def speculation_of(step: Step) -> tuple[Step | None, str]:

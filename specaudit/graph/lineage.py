@@ -60,12 +60,12 @@ class Lineage:
         for name in map(sys.intern, line.branches):
             if name in named:
                 replayed = named[name]
-                if replayed.won is None and replayed.loss is None:
-                    replayed.loss = fork
+                if replayed.won is None and replayed.own_loss is None:
+                    replayed.own_loss = fork
             else:
                 unit_of[name] = None if name in unit_of else unit
-            branch = named[name] = Branch(name, unit, fork, parent, parent.margins)
-            branch.doubt = branch if speculative else parent.doubt
+            branch = named[name] = Branch(name, unit, fork, parent, parent.packed)
+            branch.undecided_ancestor = branch if speculative else parent.undecided_ancestor
             branches.append(branch)
         if unit.contenders is None:
             unit.contenders = branches.copy()
@@ -80,11 +80,11 @@ class Lineage:
         winners = tuple([self.actor(line.unit, name) for name in line.winners])
         merge = Merge(position, parent, unit, winners)
         for branch in winners:
-            if branch.won is None and branch.loss is None:
+            if branch.won is None and branch.own_loss is None:
                 branch.won = merge
         for branch in unit.contenders or ():
-            if branch.won is None and branch.loss is None:
-                branch.loss = merge
+            if branch.won is None and branch.own_loss is None:
+                branch.own_loss = merge
         unit.contenders = None
         unit.last_merge = merge
         self._graph.merges.append(merge)
@@ -125,7 +125,7 @@ class Lineage:
 
 def is_lost_now(branch: Branch | None) -> bool:
     """As `Branch.lost`, but with no closing of the graph."""
-    while branch is not None and branch.loss is None:
+    while branch is not None and branch.own_loss is None:
         branch = branch.parent
     return branch is not None
 
@@ -134,11 +134,11 @@ def settle_fates(graph: Graph) -> None:
     """Work out which branches are lost and which are survivors. A parent precedes its children."""
     for fork in graph.forks:
         parent = fork.branch
-        doomed_at = parent.fall.position if parent.lost and parent.fall else NEVER
+        doomed_at = parent.lost_at.position if parent.lost and parent.lost_at else NEVER
         for branch in fork.branches:
-            loss, won = branch.loss, branch.won
+            loss, won = branch.own_loss, branch.won
             first = loss is not None and loss.position < doomed_at
-            branch.fallen = branch if first else parent.fallen
+            branch.first_lost_ancestor = branch if first else parent.first_lost_ancestor
             lost = branch.lost = first or parent.lost
             branch.survivor = not lost and won is not None and parent.survivor
             branch.settled_at = NEVER if won is None else max(won.position, parent.settled_at)

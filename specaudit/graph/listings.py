@@ -40,7 +40,7 @@ class Folders(Generic[Item]):
 Spans = Callable[[Write, int, int], list[tuple[int, int]]]
 
 
-class Sighting(NamedTuple):
+class ListedWrite(NamedTuple):
     """`readers[low:high]` saw this write."""
 
     write: Write
@@ -58,7 +58,9 @@ def while_unsettled(write: Write, start: int, end: int) -> list[tuple[int, int]]
     return [(start, end if write.branch.lost else min(end, write.branch.settled_at))]
 
 
-def listed_writes(graph: Graph, spans: Spans, *, by_losers_too: bool = False) -> Iterator[Sighting]:
+def listed_writes(
+    graph: Graph, spans: Spans, *, by_losers_too: bool = False
+) -> Iterator[ListedWrite]:
     """The writes that kept branches' listings saw.
 
     `spans` takes a write and the stretch of lines over which its resource held it, and gives the
@@ -78,7 +80,7 @@ def listed_writes(graph: Graph, spans: Spans, *, by_losers_too: bool = False) ->
                     low = bisect_left(listings, start, key=position_of)
                     if low < len(listings) and listings[low].position < end:
                         high = bisect_left(listings, end, low, key=position_of)
-                        yield Sighting(holding[0], listings, low, high)
+                        yield ListedWrite(holding[0], listings, low, high)
 
 
 def _holdings(resource: Resource) -> Iterator[tuple[Write, int, int]]:
@@ -105,9 +107,9 @@ def listing_sources(
 
     All the pairs would be the square of a wide fork: take what you need, before the next listing.
     """
-    by_folder: dict[int, list[Sighting]] = defaultdict(list)
-    for sighting in listed_writes(graph, spans, by_losers_too=True):
-        by_folder[id(sighting.readers)].append(sighting)
+    by_folder: dict[int, list[ListedWrite]] = defaultdict(list)
+    for seen in listed_writes(graph, spans, by_losers_too=True):
+        by_folder[id(seen.readers)].append(seen)
     for sightings in by_folder.values():
         arrivals: dict[int, list[Write]] = defaultdict(list)
         departures: dict[int, list[Write]] = defaultdict(list)

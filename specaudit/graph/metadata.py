@@ -14,20 +14,20 @@ from specaudit.journal.events import Event, Time, seconds
 PAGE_LINES = 128
 
 
-class Margin(NamedTuple):
+class Metadata(NamedTuple):
     ts: Time | None = None
     at: str | None = None
     origin: str | None = None
     cost: float | None = None
 
 
-_margin_of = attrgetter(*Margin._fields)
+_metadata_of = attrgetter(*Metadata._fields)
 _pack = msgpack.Encoder().encode
 _unpack_page = msgpack.Decoder(tuple[list[int], list[Raw]]).decode
-_unpack_line = msgpack.Decoder(Margin).decode
+_unpack_line = msgpack.Decoder(Metadata).decode
 
 
-class Margins:
+class PackedMetadata:
     """Add lines to `recent`, in order, and `pack` once it has `PAGE_LINES` of them."""
 
     def __init__(self) -> None:
@@ -40,24 +40,24 @@ class Margins:
         positions = list(self.recent)
         start = positions[0]
         offsets = [position - start for position in positions]  # a byte each, not five
-        margins = list(map(_margin_of, self.recent.values()))
+        packed = list(map(_metadata_of, self.recent.values()))
         try:
-            page = _pack((offsets, margins))
+            page = _pack((offsets, packed))
         except OverflowError:  # a time whose zone puts it before the year 1, or after 9999
-            page = _pack((offsets, [(ts and seconds(ts), *rest) for ts, *rest in margins]))
+            page = _pack((offsets, [(ts and seconds(ts), *rest) for ts, *rest in packed]))
         self._starts.append(start)
         self._pages.append(page)
         self.recent.clear()
 
-    def __getitem__(self, position: int) -> Margin:
+    def __getitem__(self, position: int) -> Metadata:
         if position in self.recent:
-            return Margin(*_margin_of(self.recent[position]))
+            return Metadata(*_metadata_of(self.recent[position]))
         if position not in self._unpacked:
             if len(self._unpacked) > 64 * PAGE_LINES:
                 self._unpacked.clear()
             index = bisect_right(self._starts, position) - 1
-            offsets, margins = _unpack_page(self._pages[index])
+            offsets, packed = _unpack_page(self._pages[index])
             self._unpacked.update(
-                zip(map(self._starts[index].__add__, offsets), margins, strict=True)
+                zip(map(self._starts[index].__add__, offsets), packed, strict=True)
             )
         return _unpack_line(self._unpacked[position])

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 from msgspec import Struct
 
 from specaudit.graph.declarations import Declaration
-from specaudit.graph.metadata import Margin, Margins
+from specaudit.graph.metadata import Metadata, PackedMetadata
 from specaudit.journal.events import Outcome, Time
 
 NEVER = sys.maxsize  # the position of what has not happened
@@ -45,10 +45,11 @@ class Branch(Struct, eq=False):
     unit: Unit | None
     fork: Fork | None
     parent: Branch | None
-    margins: Margins  # of the whole history
-    doubt: Branch | None = None  # the nearest speculative ancestor or self not known to have won
+    packed: PackedMetadata  # of the whole history
+    # The nearest of it and its ancestors that is speculative and not known to have won.
+    undecided_ancestor: Branch | None = None
     won: Merge | None = None
-    loss: Step | None = None  # the merge, rollback or replayed fork by which it itself lost
+    own_loss: Step | None = None  # the merge, rollback or replayed fork by which it itself lost
     rollback: Rollback | None = None  # its first
     to_undo: list[Write | Branch] | None = None  # what a rollback would take back
 
@@ -56,24 +57,24 @@ class Branch(Struct, eq=False):
     lost: bool = False
     survivor: bool = True
     settled_at: int = 0  # when it and all its ancestors had won
-    fallen: Branch | None = None  # of it and its ancestors, the first to lose
+    first_lost_ancestor: Branch | None = None  # of it and its ancestors, the first to lose
 
     @property
-    def fall(self) -> Step | None:
+    def lost_at(self) -> Step | None:
         """The line by which it became lost."""
-        return None if self.fallen is None else self.fallen.loss
+        return None if self.first_lost_ancestor is None else self.first_lost_ancestor.own_loss
 
     def in_doubt(self) -> bool:
         """Whether a line of this branch, made now, is speculative."""
-        doubt = self.doubt
+        doubt = self.undecided_ancestor
         if doubt is None or doubt.won is None:
             return doubt is not None
         passed = [self]
         while doubt is not None and doubt.won is not None:
             passed.append(doubt)
-            doubt = doubt.parent and doubt.parent.doubt
+            doubt = doubt.parent and doubt.parent.undecided_ancestor
         for branch in passed:  # a win is for good, so no later call walks this way again
-            branch.doubt = doubt
+            branch.undecided_ancestor = doubt
         return doubt is not None
 
 
@@ -84,24 +85,24 @@ class Step(Struct, eq=False):
     branch: Branch  # who acted
 
     @property
-    def margin(self) -> Margin:
-        return self.branch.margins[self.position]
+    def metadata(self) -> Metadata:
+        return self.branch.packed[self.position]
 
     @property
     def ts(self) -> Time | None:
-        return self.margin.ts
+        return self.metadata.ts
 
     @property
     def at(self) -> str | None:
-        return self.margin.at
+        return self.metadata.at
 
     @property
     def origin(self) -> str | None:
-        return self.margin.origin
+        return self.metadata.origin
 
     @property
     def cost(self) -> float | None:
-        return self.margin.cost
+        return self.metadata.cost
 
 
 class Fork(Step):

@@ -21,7 +21,7 @@ _NOTHING: dict[str, str | None] = {}  # what most rollbacks restore; never chang
 _SHORT = 8  # writes that are quicker to scan than to index
 
 
-class Store:
+class Resources:
     """Records writes, reads and what rollbacks do to them."""
 
     def __init__(self, graph: Graph) -> None:
@@ -79,8 +79,8 @@ class Store:
             self._undo_writes(rollback)
         if branch.rollback is None:
             branch.rollback = rollback
-            if branch.loss is None:
-                branch.loss = rollback
+            if branch.own_loss is None:
+                branch.own_loss = rollback
         self._graph.rollbacks.append(rollback)
         return rollback
 

@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from specaudit.graph.lineage import Ancestry
-from specaudit.graph.listings import Sighting, listed_writes
+from specaudit.graph.listings import ListedWrite, listed_writes
 from specaudit.graph.model import (
     NEVER,
     Change,
@@ -120,26 +120,26 @@ def aborted_reads(graph: Graph) -> Iterator[AbortedRead]:
             return [(start, end)]
         return [(start, min(end, safe_from)), (max(start, safe_until), end)]
 
-    by_folder: dict[int, list[Sighting]] = defaultdict(list)
-    for sighting in listed_writes(graph, harmful_spans):
-        by_folder[id(sighting.readers)].append(sighting)
-    for sightings in by_folder.values():
-        yield from _one_per_listing(sightings)
+    by_folder: dict[int, list[ListedWrite]] = defaultdict(list)
+    for seen in listed_writes(graph, harmful_spans):
+        by_folder[id(seen.readers)].append(seen)
+    for listed in by_folder.values():
+        yield from _one_per_listing(listed)
 
 
 def _trusted_span(write: Write) -> tuple[int, int]:
     """When the writer and all its ancestors had won, and none was yet rolled back."""
     writer = write.branch
-    return writer.settled_at, NEVER if writer.fall is None else writer.fall.position
+    return writer.settled_at, NEVER if writer.lost_at is None else writer.lost_at.position
 
 
-def _one_per_listing(sightings: list[Sighting]) -> Iterator[AbortedRead]:
-    sightings.sort(key=lambda sighting: sighting.low, reverse=True)
+def _one_per_listing(listed: list[ListedWrite]) -> Iterator[AbortedRead]:
+    listed.sort(key=lambda seen: seen.low, reverse=True)
     current: list[tuple[int, int, Write]] = []
-    for index, listing in enumerate(sightings[0].readers):
-        while sightings and sightings[-1].low <= index:
-            write, _, _, high = sightings.pop()
-            heappush(current, (high, len(sightings), write))
+    for index, listing in enumerate(listed[0].readers):
+        while listed and listed[-1].low <= index:
+            write, _, _, high = listed.pop()
+            heappush(current, (high, len(listed), write))
         while current and current[0][0] <= index:
             heappop(current)
         if current:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from specaudit.graph.listings import Sighting, listed_writes, while_unsettled
+from specaudit.graph.listings import ListedWrite, listed_writes, while_unsettled
 from specaudit.graph.model import Branch, Fork, Graph, Listing, Merge, Read, Write
 from specaudit.journal.events import Time, elapsed
 
@@ -34,13 +34,13 @@ class Taint:
 
     def __init__(self, graph: Graph) -> None:
         # By branch and in order: its writes that others saw, and its children that have some.
-        self._outlets: dict[Branch, list[tuple[int, Sighting | Branch]]] = defaultdict(list)
-        for sighting in _undecided_sightings(graph):
-            self._add_outlet(sighting.write.branch, sighting.write.position, sighting)
+        self._outlets: dict[Branch, list[tuple[int, ListedWrite | Branch]]] = defaultdict(list)
+        for seen in _undecided_sightings(graph):
+            self._add_outlet(seen.write.branch, seen.write.position, seen)
         for outlets in self._outlets.values():
             outlets.sort(key=lambda outlet: outlet[0])
 
-    def _add_outlet(self, branch: Branch, position: int, outlet: Sighting | Branch) -> None:
+    def _add_outlet(self, branch: Branch, position: int, outlet: ListedWrite | Branch) -> None:
         # The trunk has none: what it writes is never undecided.
         while (fork := branch.fork) is not None:
             known = branch in self._outlets
@@ -65,13 +65,13 @@ class Taint:
     def _walk(self, bad: Read | Listing) -> Iterator[Tainted | None]:
         """Yields once for each piece of work, in the order of the journal."""
         order = count()
-        queue: list[tuple[int, int, Tainted | Sighting | Branch]]
+        queue: list[tuple[int, int, Tainted | ListedWrite | Branch]]
         queue = [(bad.position, next(order), Tainted(bad, None))]
         opened: set[Branch] = set()
         visited: dict[int, int] = {}  # how far into each list of readers
         while queue:
             position, _, item = heappop(queue)
-            if isinstance(item, Sighting):
+            if isinstance(item, ListedWrite):
                 low = max(item.low, visited.get(id(item.readers), 0))
                 visited[id(item.readers)] = max(low, item.high)
                 for index in range(low, item.high):
@@ -86,13 +86,13 @@ class Taint:
                 outlets = self._outlets[branch]
                 for index in range(bisect_left(outlets, (position,)), len(outlets)):
                     start, outlet = outlets[index]
-                    if isinstance(outlet, Sighting):
+                    if isinstance(outlet, ListedWrite):
                         start = outlet.readers[outlet.low].position
                     heappush(queue, (start, next(order), outlet))
                     yield None
 
 
-def _undecided_sightings(graph: Graph) -> Iterator[Sighting]:
+def _undecided_sightings(graph: Graph) -> Iterator[ListedWrite]:
     for read in graph.reads:
         source = read.source
         if (
@@ -101,7 +101,7 @@ def _undecided_sightings(graph: Graph) -> Iterator[Sighting]:
             and source.branch.settled_at > read.position
             and not (source.branch.lost or read.branch.lost)
         ):
-            yield Sighting(source, [read], 0, 1)
+            yield ListedWrite(source, [read], 0, 1)
 
     def while_undecided(write: Write, start: int, end: int) -> list[tuple[int, int]]:
         return [] if write.branch.lost else while_unsettled(write, start, end)
@@ -118,7 +118,7 @@ def work_done(graph: Graph, branches: Iterable[Branch]) -> dict[Branch, Work]:
             continue
         done = work[step.branch]
         done.lines += 1
-        ts, _, _, cost = step.margin
+        ts, _, _, cost = step.metadata
         if cost is not None:
             done.cost = (done.cost or 0) + cost
         if ts is not None:

@@ -96,8 +96,8 @@ def _faults(graph: Graph, earlier: dict[str, Cause]) -> Iterator[tuple[Branch, C
         fate = "must itself be re-derived" if redone else "is not being kept"
         name = who(writer, read.branch)
         yield read.branch, Cause(f"it read {clip(read.resource.name)} from {name}, which {fate}")
-    for flaw in RULES["lost-update"].check(graph):
-        yield flaw.step.branch, Cause(flaw.message, clash=True)
+    for breach in RULES["lost-update"].check(graph):
+        yield breach.step.branch, Cause(breach.message, clash=True)
 
 
 def _writers_first(graph: Graph, contest: Contest, causes: dict[str, Cause]) -> list[str]:

@@ -39,7 +39,7 @@ def signature(branch: Branch) -> dict[str, Any]:
 
 def require_alive(branch: Branch) -> None:
     if is_lost_now(branch):
-        fate = "has lost" if branch.loss else "was lost with the branch that forked it"
+        fate = "has lost" if branch.own_loss else "was lost with the branch that forked it"
         raise BranchLostError(
             f"{who(branch)} of {unit_name(branch)} {fate}, and can do nothing more"
         )

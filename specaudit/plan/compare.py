@@ -35,13 +35,13 @@ from specaudit.graph.state import RightfulState, aborted_reads
 from specaudit.graph.taint import Work, work_done
 from specaudit.plan.fallout import Fallout
 from specaudit.plan.owed import unwanted
-from specaudit.plan.unwanted import Surplus
+from specaudit.plan.unwanted import Unwanted
 
 # A reader of three sides has read a loser, whichever of them wins.
 _WITNESSES = 3
 
 
-class Price(NamedTuple):
+class Cost(NamedTuple):
     """The lengths of a plan's lists, and the work that its `rederive` throws away."""
 
     compensate: int
@@ -61,13 +61,13 @@ class _Side(Struct):
     suspect_reads: list[Read] = []  # of what is lost when none wins
 
 
-def compare(graph: Graph, unit: Unit, candidates: Iterable[Branch | None]) -> list[Price]:
+def compare(graph: Graph, unit: Unit, candidates: Iterable[Branch | None]) -> list[Cost]:
     """The price of each, or of no winner for None. The graph ends with a merge that keeps none."""
     comparison = _Comparison(graph, unit)
     counts = [comparison.count(candidate) for candidate in candidates]
     work = work_done(graph, {branch for _, branches in counts for branch in branches})
     return [
-        Price(undo[True], undo[False], len(branches), total(work[b] for b in branches))
+        Cost(undo[True], undo[False], len(branches), total(work[b] for b in branches))
         for undo, branches in counts
     ]
 
@@ -91,7 +91,7 @@ class _Comparison:
         self._sides: dict[Branch, _Side] = defaultdict(_Side)
         self._sort_into_sides(unit)
         self._outside_reads = self._sort_suspect_reads()
-        self._surplus = Surplus(graph)
+        self._surplus = Unwanted(graph)
         self._unwanted = unwanted(graph, self._surplus)
         self._undoable = Counter(a.first.declaration.safely_undone for a in self._unwanted)
         self._held: dict[Intent, list[Application]] = {}
@@ -211,11 +211,11 @@ class _Comparison:
     @contextmanager
     def _revived(self, candidate: Branch | None, side: _Side) -> Iterator[None]:
         with ExitStack() as undo:
-            if candidate is not None and candidate.loss is self._merge:
+            if candidate is not None and candidate.own_loss is self._merge:
                 subtree = replace(self._graph, forks=side.forks)
                 undo.callback(settle_fates, subtree)
                 _set(undo, candidate, "won", self._merge)
-                _set(undo, candidate, "loss", None)
+                _set(undo, candidate, "own_loss", None)
                 settle_fates(subtree)
             for call in side.calls:
                 if isinstance(call, Attempt) and call.outcome != "failed" and not call.branch.lost:

@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
-from specaudit.graph.listings import Sighting, listed_writes, whenever_held
+from specaudit.graph.listings import ListedWrite, listed_writes, whenever_held
 from specaudit.graph.model import Branch, Graph, Listing, Read, Write, position_of
 from specaudit.graph.taint import Tainted
 
@@ -33,9 +33,9 @@ class Fallout:
         for read in graph.reads:
             if read.source is not None and read.source.branch is not read.branch:
                 self._reads_of[read.source.branch].append(read)
-        self._sightings_of: dict[Branch, list[Sighting]] = defaultdict(list)
-        for sighting in listed_writes(graph, whenever_held, by_losers_too=True):
-            self._sightings_of[sighting.write.branch].append(sighting)
+        self._sightings_of: dict[Branch, list[ListedWrite]] = defaultdict(list)
+        for seen in listed_writes(graph, whenever_held, by_losers_too=True):
+            self._sightings_of[seen.write.branch].append(seen)
         self._kept_listings = _by_folder(x for x in graph.listings if not x.branch.lost)
 
     def of(
@@ -69,10 +69,10 @@ class Fallout:
         for read in self._reads_of.get(writer, ()):
             if not read.branch.lost:
                 yield read, read.source
-        for sighting in self._sightings_of.get(writer, ()):
-            for listing in unvisited.take(sighting):
+        for seen in self._sightings_of.get(writer, ()):
+            for listing in unvisited.take(seen):
                 if listing.branch is not writer:
-                    yield listing, sighting.write
+                    yield listing, seen.write
 
 
 class _Listings:
@@ -82,8 +82,8 @@ class _Listings:
         self._indexes = indexes
         self._left: dict[str, list[Listing]] = {}
 
-    def take(self, sighting: Sighting) -> list[Listing]:
-        first, last = sighting.readers[sighting.low], sighting.readers[sighting.high - 1]
+    def take(self, seen: ListedWrite) -> list[Listing]:
+        first, last = seen.readers[seen.low], seen.readers[seen.high - 1]
         assert isinstance(first, Listing)
         if first.name not in self._left:
             listings = (x for index in self._indexes for x in index.get(first.name, ()))

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from specaudit.graph.model import Attempt, Branch, Graph, Undo, Unit, Write
 from specaudit.plan.owed import Plan
 from specaudit.plan.unwanted import was_dropped
-from specaudit.rules import RULES, Flaw, Rule
+from specaudit.rules import RULES, Breach, Rule
 
 
-class Leftover(NamedTuple):
+class ManualReview(NamedTuple):
     rule: Rule
-    flaw: Flaw
+    breach: Breach
     advice: str
 
 
@@ -22,17 +22,17 @@ def open_decisions(graph: Graph) -> Iterator[tuple[Unit, list[Branch]]]:
             yield unit, undecided
 
 
-def leftovers(graph: Graph, plan: Plan) -> list[Leftover]:
+def manual_reviews(graph: Graph, plan: Plan) -> list[ManualReview]:
     """The harms that no list of the plan mends, in the order of the journal."""
     restored = {restore.write for restore in plan.restore}
 
-    def stays_overwritten(flaw: Flaw) -> bool:
-        write = flaw.step
+    def stays_overwritten(breach: Breach) -> bool:
+        write = breach.step
         return isinstance(write, Write) and not (
             write in restored or write.branch in plan.discarded
         )
 
-    unmended: dict[str, tuple[Callable[[Flaw], bool], str]] = {
+    unmended: dict[str, tuple[Callable[[Breach], bool], str]] = {
         "double-compensation": (lambda _: True, "reverse the second undo, if it took effect"),
         "duplicate-effect": (
             _unsafely_undone,
@@ -43,19 +43,19 @@ def leftovers(graph: Graph, plan: Plan) -> list[Leftover]:
         "lost-write": (stays_overwritten, "merge the wiped write into what was written since"),
     }
     found = [
-        Leftover(RULES[name], flaw, advice)
+        ManualReview(RULES[name], breach, advice)
         for name, (is_left, advice) in unmended.items()
-        for flaw in RULES[name].check(graph)
-        if is_left(flaw)
+        for breach in RULES[name].check(graph)
+        if is_left(breach)
     ]
-    return sorted(found, key=lambda leftover: leftover.flaw.step.position)
+    return sorted(found, key=lambda review: review.breach.step.position)
 
 
-def _unsafely_undone(flaw: Flaw) -> bool:
+def _unsafely_undone(breach: Breach) -> bool:
     """A duplicate that no longer stands is in no list, though its undo was one more message."""
-    return any(isinstance(step, Undo) for step, _ in flaw.related)
+    return any(isinstance(step, Undo) for step, _ in breach.related)
 
 
-def _first_args_stand(flaw: Flaw) -> bool:
-    attempt = flaw.step
+def _first_args_stand(breach: Breach) -> bool:
+    attempt = breach.step
     return isinstance(attempt, Attempt) and not (attempt.branch.lost or was_dropped(attempt))

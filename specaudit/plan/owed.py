@@ -10,7 +10,7 @@ from specaudit.graph.state import aborted_reads
 from specaudit.graph.taint import Tainted
 from specaudit.plan.fallout import Fallout, Rederivation
 from specaudit.plan.state import Restore, restores
-from specaudit.plan.unwanted import Reason, Surplus, was_dropped
+from specaudit.plan.unwanted import Reason, Unwanted, was_dropped
 
 
 class Plan(Struct):
@@ -34,7 +34,7 @@ class Plan(Struct):
 
 def owed(graph: Graph) -> Plan:
     """The repairs that a closed graph calls for. An undecided branch counts as kept."""
-    surplus = Surplus(graph)
+    surplus = Unwanted(graph)
     reasons = unwanted(graph, surplus)
     newest_first = sorted(reasons, key=lambda a: a.first.position, reverse=True)
     taken = {a: holder for a, _, _ in taken_from_keepers(graph) if (holder := surplus.holder(a))}
@@ -78,7 +78,7 @@ def owed(graph: Graph) -> Plan:
     )
 
 
-def unwanted(graph: Graph, surplus: Surplus) -> dict[Application, Reason]:
+def unwanted(graph: Graph, surplus: Unwanted) -> dict[Application, Reason]:
     """Standing applications that no kept branch wants, or that are one too many."""
     suspects = dict.fromkeys(
         application.first.intent

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from specaudit.errors import UsageError, unknown
 from specaudit.graph.model import NEVER, Branch
-from specaudit.inputs import Answer, Inquiry, Source
+from specaudit.inputs import Answer, Inputs, Source
 from specaudit.journal.events import GUARD_SOURCE
 from specaudit.journal.history import History
-from specaudit.plan.compare import Price, compare
+from specaudit.plan.compare import Cost, compare
 from specaudit.plan.repairs import LISTS, Planner, Repairs
-from specaudit.plan.what_if import Choice, Rehearsal
+from specaudit.plan.what_if import Choice, Replay
 from specaudit.text import clip
 
 # Candidates that were pruned early each have a moment of their own, and each moment costs a pass
@@ -23,7 +23,7 @@ _LEAVE_IT_TO_THE_GUARD = (
 )
 
 
-class Supposition(NamedTuple):
+class WhatIf(NamedTuple):
     """Where a history was stopped, to be decided as asked."""
 
     file: str
@@ -33,7 +33,7 @@ class Supposition(NamedTuple):
 
 class Owed(NamedTuple):
     repairs: Repairs
-    suppositions: list[Supposition]
+    what_ifs: list[WhatIf]
     blind_spots: list[str]
 
 
@@ -42,7 +42,7 @@ class Candidate(NamedTuple):
     fate: str | None  # in the journal
     file: str
     line: int | None  # before which it is priced; None at the end
-    price: Price | None  # None where that would have taken too long
+    price: Cost | None  # None where that would have taken too long
 
 
 class Comparison(NamedTuple):
@@ -51,40 +51,40 @@ class Comparison(NamedTuple):
     candidates: list[Candidate]
 
 
-def plan_as_logged(inquiry: Inquiry, *, show_args: bool) -> Owed:
+def plan_as_logged(inputs: Inputs, *, show_args: bool) -> Owed:
     def owed_by(source: Source, history: History) -> Owed:
-        graph = inquiry.read(source, history).graph
+        graph = inputs.read(source, history).graph
         repairs = Planner(graph, history.locate, show_args=show_args).repairs()
         if GUARD_SOURCE in graph.sources:
             for repair in chain.from_iterable(repairs.values()):
                 repair.log, repair.caution = [], _LEAVE_IT_TO_THE_GUARD
         return Owed(repairs, [], list(graph.blind_spots))
 
-    return _joined(inquiry.ask(owed_by))
+    return _joined(inputs.ask(owed_by))
 
 
-def plan_for_choice(inquiry: Inquiry, choice: Choice, *, show_args: bool) -> Owed:
+def plan_for_choice(inputs: Inputs, choice: Choice, *, show_args: bool) -> Owed:
     """The plan of each history that has these units, had they been decided so."""
 
-    def owed_by(rehearsal: Rehearsal) -> Owed:
-        moment = min(rehearsal.timelines[unit].moment(names) for unit, names in choice.items())
-        with rehearsal.supposing(moment, choice) as graph:
-            repairs = Planner(graph, rehearsal.locate, show_args=show_args).repairs()
+    def owed_by(replay: Replay) -> Owed:
+        moment = min(replay.timelines[unit].moment(names) for unit, names in choice.items())
+        with replay.supposing(moment, choice) as graph:
+            repairs = Planner(graph, replay.locate, show_args=show_args).repairs()
         if moment != NEVER:
             for repair in chain.from_iterable(repairs.values()):
                 repair.log = []  # the journal went another way
-        supposition = Supposition(*_place(rehearsal, moment), choice)
-        return Owed(repairs, [supposition], list(graph.blind_spots))
+        what_if = WhatIf(*_place(replay, moment), choice)
+        return Owed(repairs, [what_if], list(graph.blind_spots))
 
-    return _joined(_rehearse(inquiry, choice, owed_by))
-
-
-def compare_candidates(inquiry: Inquiry, unit: str) -> list[Comparison]:
-    return _rehearse(inquiry, {unit: ()}, lambda rehearsal: _comparison(rehearsal, unit))
+    return _joined(_replay_each(inputs, choice, owed_by))
 
 
-def _comparison(rehearsal: Rehearsal, unit: str) -> Comparison:
-    timeline = rehearsal.timelines[unit]
+def compare_candidates(inputs: Inputs, unit: str) -> list[Comparison]:
+    return _replay_each(inputs, {unit: ()}, lambda replay: _comparison(replay, unit))
+
+
+def _comparison(replay: Replay, unit: str) -> Comparison:
+    timeline = replay.timelines[unit]
     branches: dict[str | None, Branch | None] = dict(
         [*timeline.unit.branches.items(), (None, None)]
     )
@@ -92,47 +92,47 @@ def _comparison(rehearsal: Rehearsal, unit: str) -> Comparison:
     names_at: dict[int, list[str | None]] = defaultdict(list)
     for name, moment in moments.items():
         names_at[moment].append(name)
-    prices: dict[str | None, Price] = {}
-    for moment in sorted(names_at)[-1 - _TABLE_EFFORT // rehearsal.length :]:
-        with rehearsal.supposing(moment, {unit: ()}) as graph:
+    prices: dict[str | None, Cost] = {}
+    for moment in sorted(names_at)[-1 - _TABLE_EFFORT // replay.length :]:
+        with replay.supposing(moment, {unit: ()}) as graph:
             named = graph.units[unit].branches
             candidates = [None if name is None else named[name] for name in names_at[moment]]
             priced = compare(graph, graph.units[unit], candidates)
         prices.update(zip(names_at[moment], priced, strict=True))
     rows = [
-        Candidate(name, _decision(b), *_place(rehearsal, moments[name]), prices.get(name))
+        Candidate(name, _decision(b), *_place(replay, moments[name]), prices.get(name))
         for name, b in branches.items()
     ]
-    return Comparison(rehearsal.name, unit, rows)
+    return Comparison(replay.name, unit, rows)
 
 
 def _decision(branch: Branch | None) -> str | None:
     if branch is None:
         return None
-    return "lost" if branch.loss else "won" if branch.won else "undecided"
+    return "lost" if branch.own_loss else "won" if branch.won else "undecided"
 
 
-def _rehearse(
-    inquiry: Inquiry, choice: Choice, question: Callable[[Rehearsal], Answer]
+def _replay_each(
+    inputs: Inputs, choice: Choice, question: Callable[[Replay], Answer]
 ) -> list[Answer]:
     """Asks each history that has all the names of a choice. Every one is read to its end."""
     units: dict[str, None] = {}
     branches: dict[str, dict[str, None]] = {unit: {} for unit in choice}
 
-    def rehearse(source: Source, history: History) -> Answer | None:
-        rehearsal = Rehearsal(history, inquiry.policy, list(choice))
-        named = {unit: t.unit.branches for unit, t in rehearsal.timelines.items()}
+    def ask_replay(source: Source, history: History) -> Answer | None:
+        replay = Replay(history, inputs.policy, list(choice))
+        named = {unit: t.unit.branches for unit, t in replay.timelines.items()}
         has_all = all(u in named and named[u].keys() >= set(names) for u, names in choice.items())
-        answer = question(rehearsal) if has_all else None
-        rehearsal.advance()
-        inquiry.errors.extend(source.problems(history, rehearsal.graph))
+        answer = question(replay) if has_all else None
+        replay.advance()
+        inputs.errors.extend(source.problems(history, replay.graph))
         if not has_all:
-            units.update(dict.fromkeys(rehearsal.graph.units))
+            units.update(dict.fromkeys(replay.graph.units))
             for unit, names in named.items():
                 branches[unit].update(dict.fromkeys(names))
         return answer
 
-    if answers := [answer for answer in inquiry.ask(rehearse) if answer is not None]:
+    if answers := [answer for answer in inputs.ask(ask_replay) if answer is not None]:
         return answers
     for unit, winners in choice.items():
         if unit not in units:
@@ -143,15 +143,15 @@ def _rehearse(
     raise UsageError("no one history has all of these units and branches; try --together")
 
 
-def _place(rehearsal: Rehearsal, moment: int) -> tuple[str, int | None]:
-    return (rehearsal.name, None) if moment == NEVER else rehearsal.locate(moment)
+def _place(replay: Replay, moment: int) -> tuple[str, int | None]:
+    return (replay.name, None) if moment == NEVER else replay.locate(moment)
 
 
 def _joined(parts: Iterable[Owed]) -> Owed:
     whole = Owed({name: [] for name in LISTS}, [], [])
-    for repairs, suppositions, blind_spots in parts:
+    for repairs, what_ifs, blind_spots in parts:
         for name, entries in repairs.items():
             whole.repairs[name] += entries
-        whole.suppositions.extend(suppositions)
+        whole.what_ifs.extend(what_ifs)
         whole.blind_spots.extend(spot for spot in blind_spots if spot not in whole.blind_spots)
     return whole

@@ -14,7 +14,7 @@ from specaudit.plan.state import Restore
 Line = dict[str, Any]
 
 
-class Logbook:
+class RepairEvents:
     """Gives no line where the journal has no name for what the line would have to name."""
 
     def __init__(self, graph: Graph, *, show_args: bool) -> None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from specaudit.auditor.findings import ProofLine
 from specaudit.auditor.judge import Judge, Locate, rederive
-from specaudit.graph.describe import fell, undo_fault, what, who
+from specaudit.graph.describe import how_lost, undo_fault, what, who
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import (
     Application,
@@ -23,8 +23,8 @@ from specaudit.graph.model import (
 )
 from specaudit.graph.taint import Tainted, Work, work_done
 from specaudit.plan import Restore, owed
-from specaudit.plan.manual_review import Leftover, leftovers, open_decisions
-from specaudit.plan.repair_events import Line, Logbook
+from specaudit.plan.manual_review import ManualReview, manual_reviews, open_decisions
+from specaudit.plan.repair_events import Line, RepairEvents
 from specaudit.text import clip, series
 from specaudit.trace.consequences import reference
 
@@ -66,7 +66,7 @@ class Planner:
         self._locate = locate
         self._judge = Judge("", locate, show_args=show_args)
         self._plan = owed(graph)
-        self._book = Logbook(graph, show_args=show_args)
+        self._book = RepairEvents(graph, show_args=show_args)
         self._open = dict(open_decisions(graph))
         self._open_scopes = {unit.scope for unit in self._open}
         self._rerun_winners: dict[Unit | None, list[Branch]] = {}
@@ -87,7 +87,7 @@ class Planner:
             "restore": map(self._restore, plan.restore),
             "rederive": (self._rederive(t, work[t.read.branch]) for t in plan.rederive),
             "cannot_undo": map(self._cannot_undo, plan.cannot_undo),
-            "review": map(self._review, leftovers(self._graph, plan)),
+            "review": map(self._review, manual_reviews(self._graph, plan)),
         }
         return {name: list(entries[name]) for name in LISTS}
 
@@ -211,7 +211,10 @@ class Planner:
     def _restore(self, restore: Restore) -> Repair:
         resource, held = restore.resource, restore.resource.held
         if held is not None and held.branch.lost:
-            step, why = held, f"it holds a write of {who(held.branch)}, which {fell(held.branch)}"
+            step, why = (
+                held,
+                f"it holds a write of {who(held.branch)}, which {how_lost(held.branch)}",
+            )
         else:
             step = resource.kept_writes()[-1]
             why = f"a rollback wiped the write of {who(step.branch)}, or may have"
@@ -264,19 +267,19 @@ class Planner:
         # One merge for them all: an earlier one would make the others lose.
         return lines + self._book.merge(winners) if winners[-1:] == [branch] else lines
 
-    def _review(self, leftover: Leftover) -> Repair:
-        step = leftover.flaw.step
+    def _review(self, review: ManualReview) -> Repair:
+        step = review.breach.step
         call = step.attempt if isinstance(step, Undo) else step
         resource = getattr(step, "resource", None)
         return Repair(
             self._at(step),
             {
-                "rule": leftover.rule.name,
+                "rule": review.rule.name,
                 "effect": call.declaration.name if isinstance(call, Call) else None,
                 "resource": resource and resource.name,
             },
-            leftover.advice,
-            leftover.flaw.message,
+            review.advice,
+            review.breach.message,
         )
 
     def _unwanted(self, application: Application) -> dict[str, Any]:
@@ -286,7 +289,7 @@ class Planner:
         branch = application.first.branch
         match self._plan.reasons[application]:
             case "lost" if branch.lost:
-                return f"{who(branch)} sent it and {fell(branch)}, and no kept branch shares it"
+                return f"{who(branch)} sent it and {how_lost(branch)}, and no kept branch shares it"
             case "misflushed":
                 return "it was sent from a loser's queue"
             case "cancelled":

@@ -19,7 +19,7 @@ def was_dropped(attempt: Attempt) -> bool:
     )
 
 
-class Surplus:
+class Unwanted:
     """Judges applications by the fates that their holders have when it is asked."""
 
     def __init__(self, graph: Graph) -> None:

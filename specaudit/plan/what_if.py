@@ -48,7 +48,7 @@ class Timeline:
             self.record_work(step.position, step.branch)
 
     def record_work(self, position: int, actor: Branch) -> None:
-        if actor in self._side and self._side[actor].loss is None:
+        if actor in self._side and self._side[actor].own_loss is None:
             self._work.append(position)
 
     def moment(self, names: Sequence[str]) -> int:
@@ -61,13 +61,13 @@ class Timeline:
         start = max((b.fork.position for b in winners if b.fork), default=self._last_fork)
         end = _first_after(self._merges, start)
         for branch in winners:
-            if branch.won is None and branch.loss is not None:
-                if branch.loss.position < start:
+            if branch.won is None and branch.own_loss is not None:
+                if branch.own_loss.position < start:
                     raise UsageError(
                         f"{branch.name!r} was lost before another of these winners was forked, "
                         "so they were never candidates together"
                     )
-                end = min(end, branch.loss.position)
+                end = min(end, branch.own_loss.position)
         if end == NEVER:
             return NEVER
         last_work = self._work[bisect_left(self._work, end) - 1]
@@ -79,7 +79,7 @@ def _first_after(positions: list[int], position: int) -> int:
     return positions[index] if index < len(positions) else NEVER
 
 
-class Rehearsal(History):
+class Replay(History):
     """Holds a history's events, since where to stop depends on what comes after."""
 
     def __init__(self, history: History, policy: Policy, units: Sequence[str]) -> None:
@@ -122,7 +122,7 @@ class Rehearsal(History):
                 )
         units = [graph.units[name] for name in choice]
         before = [(unit, unit.contenders, unit.last_merge) for unit in units]
-        undecided = [b for unit in units for b in unit.contenders or () if b.loss is None]
+        undecided = [b for unit in units for b in unit.contenders or () if b.own_loss is None]
         position = min(moment, self._end)
         for name, winners in choice.items():
             Lineage(graph).merge(position, events.Merge(unit=name, winners=list(winners)))
@@ -133,7 +133,7 @@ class Rehearsal(History):
             for unit, contenders, last_merge in before:
                 unit.contenders, unit.last_merge = contenders, last_merge
             for branch in undecided:
-                branch.won = branch.loss = None
+                branch.won = branch.own_loss = None
 
 
 def _timelines(

@@ -12,7 +12,7 @@ import pytest
 
 from specaudit import report
 from specaudit.auditor import Audit
-from specaudit.auditor.api import find, request_for
+from specaudit.auditor.api import find, options_for
 from specaudit.auditor.fingerprint import digest
 from specaudit.auditor.gate import Gate
 from specaudit.config import FailOn
@@ -20,7 +20,7 @@ from specaudit.errors import UsageError
 from specaudit.pytest_plugin.session import ATTACHMENT, FIXTURES
 from specaudit.pytest_plugin.settings import Settings
 from specaudit.pytest_plugin.totals import pack
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.text import printable
 
 _RECORDINGS = pytest.StashKey[list["Recording"]]()
@@ -50,7 +50,7 @@ class Recording:
         self._source_format = source_format
         self._size: int | None = None
         self._updating = settings.updating
-        self._request = request_for(
+        self._request = options_for(
             settings.config,
             marker.select,
             marker.ignore,
@@ -76,7 +76,7 @@ class Recording:
         audit = self._gate.apply(self.found)
         if audit.ok or (self._updating and not audit.errors):
             return ""
-        return "".join(report.render("text", audit, Look(width=100)))
+        return "".join(report.render("text", audit, Layout(width=100)))
 
 
 class Recorder:

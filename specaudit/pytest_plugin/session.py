@@ -41,8 +41,8 @@ class Session:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = self._config
-        rehearsal = any(config.getoption(name, False) for name in ("collectonly", "setuponly"))
-        if not (self._audits or self._expected) or rehearsal or hasattr(config, "workerinput"):
+        replay = any(config.getoption(name, False) for name in ("collectonly", "setuponly"))
+        if not (self._audits or self._expected) or replay or hasattr(config, "workerinput"):
             return
         from specaudit.pytest_plugin.extent import asks_for_every_test
         from specaudit.pytest_plugin.totals import close

@@ -10,12 +10,12 @@ from specaudit.auditor.api import rules_to_run
 from specaudit.auditor.gate import Gate
 from specaudit.errors import Problem, UsageError
 from specaudit.pytest_plugin.settings import Settings
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.report.summary import grounds_text
 from specaudit.report.text import errors_text, findings_text
 from specaudit.report.wording import change_remarks, verdict_sentence
 
-_LOOK = Look(width=100)
+_LOOK = Layout(width=100)
 
 
 class _Packed(msgspec.Struct):

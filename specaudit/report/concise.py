@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from specaudit.auditor import Audit
-from specaudit.report.layout import STYLES, Look
+from specaudit.report.layout import STYLES, Layout
 from specaudit.report.summary import closing_text
 from specaudit.text import printable
 
 
-def render(audit: Audit, look: Look) -> Iterator[str]:
+def render(audit: Audit, layout: Layout) -> Iterator[str]:
     for finding in audit.findings:
-        label = look.paint(f"{finding.kind}[{finding.rule}]", STYLES[finding.kind])
+        label = layout.paint(f"{finding.kind}[{finding.rule}]", STYLES[finding.kind])
         yield f"{printable(finding.file)}:{finding.line}: {label}: {printable(finding.message)}\n"
     for error in audit.errors:
-        label = look.paint("error", STYLES["error"])
+        label = layout.paint("error", STYLES["error"])
         yield f"{printable(error.place)}: {label}: {printable(error.message)}\n"
-    yield from closing_text(audit, look._replace(width=None))
+    yield from closing_text(audit, layout._replace(width=None))

@@ -96,8 +96,8 @@ def dot(network: Network) -> Iterator[str]:
     for tail, head, data in network.edges:
         details = ""
         if data["kind"] == "read-from":
-            look = f'color="{_HARM}", penwidth=2.5' if data["aborted"] else "style=dotted"
-            details = f' [label="{_dot_text(_edge_label(data))}", {look}]'
+            layout = f'color="{_HARM}", penwidth=2.5' if data["aborted"] else "style=dotted"
+            details = f' [label="{_dot_text(_edge_label(data))}", {layout}]'
         yield f"  {ids[tail]} -> {ids[head]}{details};\n"
     yield "}\n"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from specaudit.auditor import Audit
 from specaudit.errors import Problem
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.report.ranking import ranked
 from specaudit.report.source_paths import Place, Places
 from specaudit.report.summary import closing_text
@@ -21,7 +21,7 @@ _DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY = _DATA | str.maketrans({":": "%3A", ",": "%2C"})
 
 
-def render(audit: Audit, look: Look) -> Iterator[str]:
+def render(audit: Audit, layout: Layout) -> Iterator[str]:
     places = Places()
     yield from _errors(audit.errors[:_LEADING_ERRORS], places)
     written: Counter[str] = Counter()
@@ -30,14 +30,14 @@ def render(audit: Audit, look: Look) -> Iterator[str]:
         written[level] += 1
         message = f"{printable(finding.message)} ({printable(finding.file)}:{finding.line})"
         if written[level] <= _SHOWN:
-            _, *proof = block_text([finding], Look())
+            _, *proof = block_text([finding], Layout())
             message = f"{printable(finding.message)}\n{''.join(proof)}"
         yield _command(level, title, message, places.of(finding.primary))
     yield from _errors(audit.errors[_LEADING_ERRORS:], places)
     if audit.hidden or audit.stale or max(written.values(), default=0) > _SHOWN:
         lines = [verdict_sentence(audit), *map(str, remarks(audit))]
         yield _command("notice", f"specaudit: {audit.verdict}", "\n".join(map(printable, lines)))
-    yield from closing_text(audit, look._replace(width=None))
+    yield from closing_text(audit, layout._replace(width=None))
 
 
 def _errors(errors: Iterable[Problem], places: Places) -> Iterator[str]:

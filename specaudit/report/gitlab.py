@@ -7,14 +7,14 @@ from typing import Any
 from specaudit.auditor import Audit, Finding
 from specaudit.auditor.fingerprint import digest
 from specaudit.report.json import array
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.report.ranking import ranked
 from specaudit.report.source_paths import Place, Places
 from specaudit.report.wording import remarks
 from specaudit.text import printable
 
 
-def render(audit: Audit, look: Look) -> Iterator[str]:
+def render(audit: Audit, layout: Layout) -> Iterator[str]:
     yield from array(_issues(audit))
     yield "\n"
 

@@ -8,12 +8,12 @@ from msgspec.structs import asdict
 
 from specaudit.auditor import Audit, Finding, Hidden, Rederive, Stale
 from specaudit.errors import Problem
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 
 VERSION = 1
 
 
-def render(audit: Audit, look: Look) -> Iterator[str]:
+def render(audit: Audit, layout: Layout) -> Iterator[str]:
     yield f'{{"version":{VERSION},"verdict":"{audit.verdict}","fail_on":"{audit.fail_on}",\n'
     yield '"findings":'
     yield from array(map(finding_json, audit.findings))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from specaudit.auditor import Audit, Finding
 from specaudit.errors import Problem
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.report.ranking import ranked
 from specaudit.report.summary import closing_text
 from specaudit.report.text import block_text
@@ -20,7 +20,7 @@ class _Case(NamedTuple):
     subject: Finding | Problem | None = None
 
 
-def render(audit: Audit, look: Look) -> Iterator[str]:
+def render(audit: Audit, layout: Layout) -> Iterator[str]:
     suites = _suites(audit)
     totals = _totals([case for cases in suites.values() for case in cases])
     del totals["skipped"]  # which the schema allows only on a suite
@@ -35,7 +35,7 @@ def render(audit: Audit, look: Look) -> Iterator[str]:
             yield _case(case, name if names[name] == 1 else f"{name} #{names[name]}", file)
         if index == len(suites):
             # Jenkins and GitLab would take `[[ATTACHMENT|path]]` here for a file to publish.
-            closing = "".join(closing_text(audit, Look())).replace("[[ATTACH", "[\\[ATTACH")
+            closing = "".join(closing_text(audit, Layout())).replace("[[ATTACH", "[\\[ATTACH")
             yield f"    <system-out>{escape(closing, quote=False)}</system-out>\n"
         yield "  </testsuite>\n"
     yield "</testsuites>\n"
@@ -73,7 +73,7 @@ def _case(case: _Case, name: str, file: str) -> str:
     if isinstance(case.subject, Problem):
         kind, text = "error", printable(str(case.subject))
     else:
-        kind, text = case.subject.kind, "".join(block_text([case.subject], Look()))
+        kind, text = case.subject.kind, "".join(block_text([case.subject], Layout()))
     start = f"<{case.outcome}{_attributes(type=kind, message=case.subject.message)}>"
     return f"{head}>{start}{escape(text, quote=False)}</{case.outcome}></testcase>\n"
 

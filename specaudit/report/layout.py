@@ -16,7 +16,7 @@ STYLES = {
 }
 
 
-class Look(NamedTuple):
+class Layout(NamedTuple):
     """What the destination can show."""
 
     color: bool = False

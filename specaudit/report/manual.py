@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from specaudit.report.layout import STYLES, Look
+from specaudit.report.layout import STYLES, Layout
 from specaudit.rules import FAMILIES, RULES, Family, Rule
 
 _KINDS = (
@@ -14,27 +14,27 @@ _KINDS = (
 )
 
 
-def overview(families: Iterable[Family], look: Look) -> Iterator[str]:
+def overview(families: Iterable[Family], layout: Layout) -> Iterator[str]:
     """A line a rule."""
     width = max(map(len, RULES))
     for family in families:
-        yield look.labelled(family.name, family.invariant)
+        yield layout.labelled(family.name, family.invariant)
         for rule in family.rules:
-            kind = look.paint(f"{rule.kind:6}", STYLES[rule.kind])
+            kind = layout.paint(f"{rule.kind:6}", STYLES[rule.kind])
             yield f"  {rule.name:{width}}  {kind}  {rule.manual.summary}\n"
         yield "\n"
-    yield _fill(f"{_KINDS} `specaudit explain RULE` shows one rule's manual.", look) + "\n"
+    yield _fill(f"{_KINDS} `specaudit explain RULE` shows one rule's manual.", layout) + "\n"
 
 
-def page(rule: Rule, look: Look) -> Iterator[str]:
+def page(rule: Rule, layout: Layout) -> Iterator[str]:
     """One rule's manual."""
     manual = rule.manual
-    yield look.labelled(f"{rule.kind}[{rule.name}]", manual.summary, STYLES[rule.kind])
-    yield look.labelled("family", f"{rule.family} ({FAMILIES[rule.family].invariant})", "dim")
+    yield layout.labelled(f"{rule.kind}[{rule.name}]", manual.summary, STYLES[rule.kind])
+    yield layout.labelled("family", f"{rule.family} ({FAMILIES[rule.family].invariant})", "dim")
     for paragraph in manual.body.split("\n\n"):
-        yield f"\n{_fill(paragraph, look)}\n"
+        yield f"\n{_fill(paragraph, layout)}\n"
     for title, journal in (("This fails:", manual.failing), ("This passes:", manual.fixed)):
-        yield f"\n{look.paint(title, 'bold')}\n{textwrap.indent(journal, '  ')}"
+        yield f"\n{layout.paint(title, 'bold')}\n{textwrap.indent(journal, '  ')}"
 
 
 def markdown(rules: Iterable[Rule]) -> Iterator[str]:
@@ -64,5 +64,7 @@ def rule_markdown(rule: Rule) -> str:
     )
 
 
-def _fill(paragraph: str, look: Look | None = None) -> str:
-    return textwrap.fill(paragraph, min((look and look.width) or 100, 100), break_on_hyphens=False)
+def _fill(paragraph: str, layout: Layout | None = None) -> str:
+    return textwrap.fill(
+        paragraph, min((layout and layout.width) or 100, 100), break_on_hyphens=False
+    )

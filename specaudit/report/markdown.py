@@ -7,7 +7,7 @@ from itertools import islice
 
 from specaudit.auditor import Audit
 from specaudit.report.grouping import sections
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.report.ranking import ranked
 from specaudit.report.source_paths import Places
 from specaudit.report.summary import grounds_text
@@ -19,11 +19,11 @@ from specaudit.text import clip, counted, printable
 _PROOF_BUDGET = 500_000
 _LIST_BUDGET = 100_000  # for the errors, and again for the closing lines
 _MOST_ROWS = 50
-_LOOK = Look(width=110)  # code does not wrap by itself
+_LOOK = Layout(width=110)  # code does not wrap by itself
 _BACKTICKS = re.compile("`+")
 
 
-def render(audit: Audit, look: Look) -> Iterator[str]:
+def render(audit: Audit, layout: Layout) -> Iterator[str]:
     sentence = verdict_sentence(audit)
     yield f"## specaudit: {audit.verdict}\n\n{sentence[0].upper()}{sentence[1:]}.\n\n"
     if audit.errors:

@@ -6,10 +6,10 @@ from typing import Any
 
 from specaudit.auditor import ProofLine
 from specaudit.errors import Problem
-from specaudit.plan.planning import Candidate, Comparison, Owed, Supposition
+from specaudit.plan.planning import Candidate, Comparison, Owed, WhatIf
 from specaudit.plan.repairs import Repair
 from specaudit.report.json import VERSION, array, dumps, error_json
-from specaudit.report.layout import STYLES, Look
+from specaudit.report.layout import STYLES, Layout
 from specaudit.report.table import table
 from specaudit.report.text import errors_text
 from specaudit.text import clip, counted, printable, series
@@ -32,34 +32,34 @@ _HEADINGS = {
 }
 
 
-def plan_text(owed: Owed, errors: Sequence[Problem], look: Look) -> Iterator[str]:
-    for supposition in owed.suppositions:
-        yield look.labelled("what if", _supposed(supposition), "bold cyan") + "\n"
+def plan_text(owed: Owed, errors: Sequence[Problem], layout: Layout) -> Iterator[str]:
+    for what_if in owed.what_ifs:
+        yield layout.labelled("what if", _supposed(what_if), "bold cyan") + "\n"
     for name, repairs in owed.repairs.items():
         if repairs:
-            yield look.labelled(
+            yield layout.labelled(
                 *_HEADINGS[name], STYLES["harm"] if name == "cannot_undo" else "bold"
             )
             for repair in repairs:
-                yield from _checklist_item(repair, look)
+                yield from _checklist_item(repair, layout)
             yield "\n"
-    yield from errors_text(errors, look)
+    yield from errors_text(errors, layout)
     counts = [f"{len(r):,} {name.replace('_', ' ')}" for name, r in owed.repairs.items() if r]
     if errors:
         incomplete = (
             f"{counted(len(errors), 'error')}, so this plan is incomplete: do not act on it"
         )
-        yield look.labelled("error", incomplete, STYLES["error"])
+        yield layout.labelled("error", incomplete, STYLES["error"])
     elif counts:
-        yield look.labelled("owed", ", ".join(counts), STYLES["fail"])
+        yield layout.labelled("owed", ", ".join(counts), STYLES["fail"])
     else:
-        yield look.labelled("owed", "nothing, and no decision is open", STYLES["pass"])
+        yield layout.labelled("owed", "nothing, and no decision is open", STYLES["pass"])
     for blind_spot in owed.blind_spots:
-        yield look.labelled("blind spot", blind_spot, "dim")
+        yield layout.labelled("blind spot", blind_spot, "dim")
 
 
-def _supposed(supposition: Supposition) -> str:
-    file, line, choice = supposition
+def _supposed(what_if: WhatIf) -> str:
+    file, line, choice = what_if
     decided = " and ".join(
         f"{series(winners) or 'no branch'} had won {clip(unit)}" for unit, winners in choice.items()
     )
@@ -68,21 +68,21 @@ def _supposed(supposition: Supposition) -> str:
     return f"{decided}, just before {file}:{line}; that line and all after it are left out"
 
 
-def _checklist_item(repair: Repair, look: Look) -> Iterator[str]:
+def _checklist_item(repair: Repair, layout: Layout) -> Iterator[str]:
     task = repair.task
     if (lines := repair.facts.get("lines")) is not None:
         task += f" ({_work(lines, repair.facts['seconds'], repair.facts['cost'])})"
-    yield f"  [ ] {look.paint(printable(task), 'bold')}\n"
+    yield f"  [ ] {layout.paint(printable(task), 'bold')}\n"
     subject = repair.subject
-    yield look.labelled(f"{subject.file}:{subject.line}", _said(subject), "blue", indent=6)
+    yield layout.labelled(f"{subject.file}:{subject.line}", _said(subject), "blue", indent=6)
     for label, where in (("at", subject.at), ("in", subject.origin)):
         if where is not None:
-            yield look.labelled(label, where[:400], "blue", indent=6)
-    yield look.labelled("why", repair.why, "blue", indent=6)
+            yield layout.labelled(label, where[:400], "blue", indent=6)
+    yield layout.labelled("why", repair.why, "blue", indent=6)
     if repair.caution is not None:
-        yield look.labelled("caution", repair.caution, STYLES["hazard"], indent=6)
+        yield layout.labelled("caution", repair.caution, STYLES["hazard"], indent=6)
     for line in repair.log:
-        yield f"      {look.paint(f'log: {_one_line_json(line)}', 'dim')}\n"
+        yield f"      {layout.paint(f'log: {_one_line_json(line)}', 'dim')}\n"
 
 
 def _said(line: ProofLine) -> str:
@@ -107,7 +107,7 @@ def _work(lines: int, seconds: float | None, cost: float | None) -> str:
 
 
 def plan_json(owed: Owed, errors: Sequence[Problem]) -> Iterator[str]:
-    what_if = [{"file": f, "line": n, "winners": choice} for f, n, choice in owed.suppositions]
+    what_if = [{"file": f, "line": n, "winners": choice} for f, n, choice in owed.what_ifs]
     yield f'{{"version":{VERSION}'
     for name, repairs in owed.repairs.items():
         yield from json_list(name, map(_repair_json, repairs))
@@ -131,19 +131,19 @@ def _repair_json(repair: Repair) -> dict[str, Any]:
 
 
 def comparison_text(
-    comparisons: Sequence[Comparison], errors: Sequence[Problem], look: Look
+    comparisons: Sequence[Comparison], errors: Sequence[Problem], layout: Layout
 ) -> Iterator[str]:
     header = ["winner", "in the journal", "to undo", "cannot undo", "re-derive", "at a cost of"]
     for history, unit, candidates in comparisons:
-        yield look.labelled(history, f"what each winner of {clip(unit)} would leave owed") + "\n"
+        yield layout.labelled(history, f"what each winner of {clip(unit)} would leave owed") + "\n"
         usual = candidates[-1]
         rows = [_row(candidate, usual) for candidate in candidates]
-        yield from table(header, rows, look, right={2, 3, 4})
-        yield "\n" + look.labelled("as of", _as_of(usual), "dim")
+        yield from table(header, rows, layout, right={2, 3, 4})
+        yield "\n" + layout.labelled("as of", _as_of(usual), "dim")
         if any(candidate.price is None for candidate in candidates):
-            yield look.labelled("?", "pruned early in a long run; ask with --winner", "dim")
-        yield look.labelled("next", "add --winner NAME, or --no-winner, for its checklist", "dim")
-    yield from errors_text(errors, look)
+            yield layout.labelled("?", "pruned early in a long run; ask with --winner", "dim")
+        yield layout.labelled("next", "add --winner NAME, or --no-winner, for its checklist", "dim")
+    yield from errors_text(errors, layout)
 
 
 def _row(candidate: Candidate, usual: Candidate) -> list[str]:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from specaudit.auditor import Audit, ProofLine
 from specaudit.files import is_url
 from specaudit.report.json import dumps
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.report.manual import page, rule_markdown
 from specaudit.report.ranking import Ranked, ranked
 from specaudit.report.source_paths import Place, Places
@@ -28,7 +28,7 @@ _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 Json = dict[str, Any]
 
 
-def render(audit: Audit, look: Look) -> Iterator[str]:
+def render(audit: Audit, layout: Layout) -> Iterator[str]:
     places = Places()
     shown = ranked(audit.findings)[:MOST_RESULTS]
     left_out = len(audit.findings) - len(shown)
@@ -59,7 +59,7 @@ def _rule(rule: Rule) -> Json:
         "name": rule.name.title().replace("-", ""),
         "shortDescription": {"text": manual.summary},
         "fullDescription": {"text": f"{manual.summary} {first_paragraph}"[:_LONGEST_DESCRIPTION]},
-        "help": {"text": "".join(page(rule, Look())), "markdown": rule_markdown(rule)},
+        "help": {"text": "".join(page(rule, Layout())), "markdown": rule_markdown(rule)},
         "defaultConfiguration": {"level": _LEVELS[rule.kind]},
         "properties": {"tags": [rule.family, rule.kind], "problem.severity": _LEVELS[rule.kind]},
     }

@@ -4,21 +4,21 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.text import printable
 
 _WIDEST = 48  # past which a cell pushes its row out, not the whole column
 
 
 def table(
-    header: Sequence[str], rows: Iterable[Sequence[str]], look: Look, right: Container[int] = ()
+    header: Sequence[str], rows: Iterable[Sequence[str]], layout: Layout, right: Container[int] = ()
 ) -> Iterator[str]:
     """`right` has the numbers of the columns that line up on their right."""
     cells = [header, *([printable(cell) for cell in row] for row in rows)]
     widths = column_widths(cells)
     for number, row in enumerate(cells):
         text = "  " + aligned(row, widths, right).rstrip()
-        yield f"{text if number else look.paint(text, 'bold')}\n"
+        yield f"{text if number else layout.paint(text, 'bold')}\n"
 
 
 def column_widths(rows: Iterable[Sequence[str]]) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from specaudit.errors import Problem
 from specaudit.report.json import VERSION, dumps, error_json
-from specaudit.report.layout import STYLES, Look
+from specaudit.report.layout import STYLES, Layout
 from specaudit.report.plan import json_list
 from specaudit.report.table import aligned, column_widths
 from specaudit.report.text import errors_text
@@ -17,28 +17,28 @@ _LATEST_DATE = 253_402_300_799  # the end of the year 9999
 
 
 def trace_text(
-    title: str, beats: Sequence[Beat], errors: Sequence[Problem], look: Look
+    title: str, beats: Sequence[Beat], errors: Sequence[Problem], layout: Layout
 ) -> Iterator[str]:
     with_units = len({beat.unit for beat in beats} - {None}) > 1
     timed = any(beat.time is not None for beat in beats)
     rows = [_cells(beat, with_unit=with_units, timed=timed) for beat in beats]
     widths = column_widths(rows)
-    margin = " " * (widths[0] + 2) + look.paint(" │", "blue") + "     "
+    margin = " " * (widths[0] + 2) + layout.paint(" │", "blue") + "     "
     file = None
     for beat, (number, *cells) in zip(beats, rows, strict=True):
         if beat.file != file:
-            yield ("\n" if file else "") + look.paint(printable(beat.file), "bold") + "\n"
+            yield ("\n" if file else "") + layout.paint(printable(beat.file), "bold") + "\n"
             file = beat.file
         text = f"{aligned(cells, widths[1:])}  {printable(beat.detail)}".rstrip()
-        gutter = look.paint(f"  {number:>{widths[0]}} │", "blue")
-        yield f"{gutter} {look.paint(text, 'dim') if beat.context else text}\n"
-        yield from (f"{margin}{remark}\n" for remark in _remarks(beat, look))
+        gutter = layout.paint(f"  {number:>{widths[0]}} │", "blue")
+        yield f"{gutter} {layout.paint(text, 'dim') if beat.context else text}\n"
+        yield from (f"{margin}{remark}\n" for remark in _remarks(beat, layout))
     yield "\n"
-    yield from errors_text(errors, look)
+    yield from errors_text(errors, layout)
     findings = sum(len(beat.findings) for beat in beats)
     files = counted(len({beat.file for beat in beats}), "file")
     told = f"{counted(len(beats), 'step')} in {files}, with {counted(findings, 'finding')}"
-    yield look.labelled(title, told + ("; errors left it incomplete" if errors else ""))
+    yield layout.labelled(title, told + ("; errors left it incomplete" if errors else ""))
 
 
 def _cells(beat: Beat, *, with_unit: bool, timed: bool) -> list[str]:
@@ -49,14 +49,14 @@ def _cells(beat: Beat, *, with_unit: bool, timed: bool) -> list[str]:
     return [str(beat.line), *([clock(beat.time)] if timed else []), actor, beat.action]
 
 
-def _remarks(beat: Beat, look: Look) -> Iterator[str]:
+def _remarks(beat: Beat, layout: Layout) -> Iterator[str]:
     if beat.led_to:
-        yield look.paint(printable(f"→ {'; '.join(beat.led_to)}"), "cyan")
+        yield layout.paint(printable(f"→ {'; '.join(beat.led_to)}"), "cyan")
     for label, where in (("at", beat.at), ("in", beat.origin)):
         if where is not None:
-            yield look.paint(printable(f"{label} {where[:400]}"), "dim")
+            yield layout.paint(printable(f"{label} {where[:400]}"), "dim")
     for rule, kind, message in beat.findings:
-        yield f"{look.paint(f'{kind}[{rule}]', STYLES[kind])}: {printable(message)}"
+        yield f"{layout.paint(f'{kind}[{rule}]', STYLES[kind])}: {printable(message)}"
 
 
 def clock(time: float | None) -> str:

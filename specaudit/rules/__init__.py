@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from specaudit.errors import UsageError, did_you_mean
 from specaudit.rules import compensation, divergence, effect_class, key_scope, lifecycle
-from specaudit.rules.rule import Family, Flaw, Kind, Rule
+from specaudit.rules.rule import Breach, Family, Kind, Rule
 
-__all__ = ["FAMILIES", "RULES", "Family", "Flaw", "Kind", "Rule", "choose_rules", "rules_named"]
+__all__ = ["FAMILIES", "RULES", "Breach", "Family", "Kind", "Rule", "choose_rules", "rules_named"]
 
 FAMILIES: dict[str, Family] = {
     module.family.name: module.family

@@ -26,31 +26,31 @@ from specaudit.graph.model import (
     same,
 )
 from specaudit.graph.state import RightfulState, is_stale
-from specaudit.rules import RULES, Flaw, Rule
-from specaudit.rules.choices import MOST_NAMED, Contest, Contests, Winners
+from specaudit.rules import RULES, Breach, Rule
+from specaudit.rules.choices import MOST_NAMED, Choices, OpenChoice, Winners
 from specaudit.text import clip
 
 Related = list[tuple[Step | None, str]]
 
 
-def near_misses(graph: Graph, rules: Collection[str]) -> Iterator[tuple[Rule, Flaw]]:
+def near_misses(graph: Graph, rules: Collection[str]) -> Iterator[tuple[Rule, Breach]]:
     """What these rules would have found, had other branches won."""
-    contests = Contests(graph)
+    choices = Choices(graph)
     for name, question in _QUESTIONS:
-        if name in rules and contests.of:
-            yield from ((RULES[name], flaw) for flaw in question(graph, contests))
+        if name in rules and choices.of:
+            yield from ((RULES[name], breach) for breach in question(graph, choices))
 
 
 def _near_miss(
     step: Step, winners: Winners, harm: str, role: str, related: Related, fix: str
-) -> Flaw:
+) -> Breach:
     choices = " and ".join(
         f"{clip(b.name)}{' alone' if b.won else ''} won {clip(b.unit.name)}"
         for b in winners
         if b.unit
     )
-    decision = winners[0].won or winners[0].loss
-    return Flaw(
+    decision = winners[0].won or winners[0].own_loss
+    return Breach(
         step=step,
         certain=False,  # so that harm which did happen is shown first
         message=f"had {choices}, {harm}",
@@ -60,14 +60,14 @@ def _near_miss(
     )
 
 
-def _orphaned_effects(graph: Graph, contests: Contests) -> Iterator[Flaw]:
+def _orphaned_effects(graph: Graph, choices: Choices) -> Iterator[Breach]:
     for application in graph.applications:
         first = application.first
         if not first.speculative or first.intent.fulfilled is not application:
             continue
         if first.declaration.compensable or first.declaration.safely_undone:
             continue
-        if winners := _indifferent_winners(application, contests):
+        if winners := _indifferent_winners(application, choices):
             yield _near_miss(
                 first,
                 winners,
@@ -79,47 +79,47 @@ def _orphaned_effects(graph: Graph, contests: Contests) -> Iterator[Flaw]:
             )
 
 
-def _indifferent_winners(application: Application, contests: Contests) -> Winners:
+def _indifferent_winners(application: Application, choices: Choices) -> Winners:
     """Winners under which nobody who asked for it is kept, if there are such."""
     sent_at = application.first.position
-    # A branch is covered if it asked, or if every candidate of a contest under it is covered.
-    covered: dict[Contest, set[Branch]] = defaultdict(set)
-    contest_under: dict[Branch | None, Contest] = {}
+    # A branch is covered if it asked, or if every candidate of a choice under it is covered.
+    covered: dict[OpenChoice, set[Branch]] = defaultdict(set)
+    choice_under: dict[Branch | None, OpenChoice] = {}
     for call in application.first.intent.calls:
-        branch = contests.pivot(call.branch, sent_at)
-        while branch is not None and contests.is_open(branch, sent_at):
-            contest = contests.of[branch]
-            if branch in covered[contest]:
+        branch = choices.pivot(call.branch, sent_at)
+        while branch is not None and choices.is_open(branch, sent_at):
+            choice = choices.of[branch]
+            if branch in covered[choice]:
                 break
-            covered[contest].add(branch)
-            parent = contests.pivot(branch.parent, sent_at)
-            if len(covered[contest]) < contest.size_at(sent_at):
-                contest_under[parent] = contest
+            covered[choice].add(branch)
+            parent = choices.pivot(branch.parent, sent_at)
+            if len(covered[choice]) < choice.size_at(sent_at):
+                choice_under[parent] = choice
                 break
             branch = parent
         if branch is None:
             return ()
     kept = [branch for branches in covered.values() for branch in branches if not branch.lost]
     winners: list[Branch] = []
-    next_contest = contests.of[min(kept, key=depth)] if kept else None
-    while next_contest is not None and len(winners) < MOST_NAMED:
-        winners.append(next_contest.other_than(covered[next_contest]))
-        next_contest = contest_under.get(winners[-1])
-        if next_contest and len(covered[next_contest]) == next_contest.size_at(sent_at):
+    next_choice = choices.of[min(kept, key=depth)] if kept else None
+    while next_choice is not None and len(winners) < MOST_NAMED:
+        winners.append(next_choice.other_than(covered[next_choice]))
+        next_choice = choice_under.get(winners[-1])
+        if next_choice and len(covered[next_choice]) == next_choice.size_at(sent_at):
             break
     return tuple(winners)
 
 
-def _duplicate_effects(graph: Graph, contests: Contests) -> Iterator[Flaw]:
+def _duplicate_effects(graph: Graph, choices: Choices) -> Iterator[Breach]:
     for intent in graph.intents:
         if intent.applications is None or len(intent.applications) == 1:
             continue
         standing: dict[Branch, Application] = {}  # until the clean-up after the branch's loss
         for application in intent.applications:
             again, branch = application.first, application.first.branch
-            if not (branch.lost and (winners := contests.to_keep(again))):
+            if not (branch.lost and (winners := choices.to_keep(again))):
                 continue
-            if contests.worked_after(application.undone_at, branch, alone=True):
+            if choices.worked_after(application.undone_at, branch, alone=True):
                 continue
             earlier = standing.setdefault(branch, application)
             if earlier is not application and earlier.undone_at > again.position:
@@ -133,7 +133,7 @@ def _duplicate_effects(graph: Graph, contests: Contests) -> Iterator[Flaw]:
                 )
 
 
-def _undone_winners(graph: Graph, contests: Contests) -> Iterator[Flaw]:
+def _undone_winners(graph: Graph, choices: Choices) -> Iterator[Breach]:
     asked_again: dict[Intent, dict[Branch, Application | None]] = {}
     for application in graph.applications:
         undo, intent = application.undone_by, application.first.intent
@@ -141,13 +141,13 @@ def _undone_winners(graph: Graph, contests: Contests) -> Iterator[Flaw]:
             continue
         for holder in application.attempts:
             branch = holder.branch
-            if branch.fall is None or branch.fall.position < undo.position:
+            if branch.lost_at is None or branch.lost_at.position < undo.position:
                 continue
-            winners = contests.to_keep(holder)
+            winners = choices.to_keep(holder)
             # Where the undo was for its own attempt, or an ancestor's, it cancelled on purpose.
-            if not winners or contests.ancestry.descends(branch, undo.attempt.branch):
+            if not winners or choices.ancestry.descends(branch, undo.attempt.branch):
                 continue
-            if holder.outcome == "failed" or not contests.worked_after(undo.position, winners[0]):
+            if holder.outcome == "failed" or not choices.worked_after(undo.position, winners[0]):
                 continue
             if intent not in asked_again:
                 asked_again[intent] = {a.branch: a.application for a in attempts_of(intent)}
@@ -163,7 +163,7 @@ def _undone_winners(graph: Graph, contests: Contests) -> Iterator[Flaw]:
                 break
 
 
-def _aborted_reads(graph: Graph, contests: Contests) -> Iterator[Flaw]:
+def _aborted_reads(graph: Graph, choices: Choices) -> Iterator[Breach]:
     by_name = (
         (read, (source,))
         for read in graph.reads
@@ -173,15 +173,15 @@ def _aborted_reads(graph: Graph, contests: Contests) -> Iterator[Flaw]:
     )
     versions = _Versions()
     for read, sources in chain(by_name, listing_sources(graph, while_unsettled)):
-        if contests.to_keep(read) is None:
+        if choices.to_keep(read) is None:
             continue
         for source in sources:
             writer = source.branch
             trusted = writer.settled_at < read.position and not (
-                writer.fall and writer.fall.position < read.position
+                writer.lost_at and writer.lost_at.position < read.position
             )
-            winners = None if trusted else contests.to_part(read, writer)
-            if winners and writer.lost and contests.was_replaced(winners[-1]):
+            winners = None if trusted else choices.to_part(read, writer)
+            if winners and writer.lost and choices.was_replaced(winners[-1]):
                 break  # it was derived again, as the rule asks
             if winners and not versions.belongs_anyway(source, read):
                 reader = "it" if winners == (read.branch,) else who(read.branch, writer)
@@ -217,16 +217,16 @@ class _Versions:
         return self._rightful.agrees_with(source, source.position)
 
 
-def _wiped_writes(graph: Graph, contests: Contests) -> Iterator[Flaw]:
+def _wiped_writes(graph: Graph, choices: Choices) -> Iterator[Breach]:
     for resource in graph.resources.values():
         last_of: dict[Branch, Write] = {}
         for change in resource.changes or ():
             write, rollback = change.write, change.rollback
-            fall = write.branch.fall
+            fall = write.branch.lost_at
             if not change.vanished or fall is None or fall.position <= change.position:
                 continue
-            winners = contests.to_keep(write)
-            if not winners or not contests.worked_after(change.position, winners[0]):
+            winners = choices.to_keep(write)
+            if not winners or not choices.worked_after(change.position, winners[0]):
                 continue
             last_of = last_of or {w.branch: w for w in resource.writes}
             if last_of[write.branch] is write:
@@ -241,7 +241,7 @@ def _wiped_writes(graph: Graph, contests: Contests) -> Iterator[Flaw]:
                 )
 
 
-def _unspared_writes(graph: Graph, contests: Contests) -> Iterator[Flaw]:
+def _unspared_writes(graph: Graph, choices: Choices) -> Iterator[Breach]:
     overwrites = [
         (later, earlier)
         for resource in graph.resources.values()
@@ -254,7 +254,7 @@ def _unspared_writes(graph: Graph, contests: Contests) -> Iterator[Flaw]:
         and earlier.branch.settled_at > later.position
     ]
     for later, earlier in sorted(overwrites, key=lambda pair: pair[0].position):
-        if winners := contests.to_part(later, earlier.branch):
+        if winners := choices.to_part(later, earlier.branch):
             yield _near_miss(
                 later,
                 winners,
@@ -270,16 +270,16 @@ def _unspared_writes(graph: Graph, contests: Contests) -> Iterator[Flaw]:
             )
 
 
-def _lost_updates(graph: Graph, contests: Contests) -> Iterator[Flaw]:
+def _lost_updates(graph: Graph, choices: Choices) -> Iterator[Breach]:
     for resource in graph.resources.values():
         if len(resource.writes) == 1:
             continue
         for base, earlier, later in _overwrites_by_losers(resource):
-            sides = contests.ancestry.sides(later.branch, earlier.branch)
-            rivals = sides is not None and contests.are_rivals(*sides)
-            if rivals or not is_stale(base, earlier, contests.ancestry):
+            sides = choices.ancestry.sides(later.branch, earlier.branch)
+            rivals = sides is not None and choices.are_rivals(*sides)
+            if rivals or not is_stale(base, earlier, choices.ancestry):
                 continue
-            if winners := contests.to_keep(later):
+            if winners := choices.to_keep(later):
                 victim = who(earlier.branch, later.branch)
                 yield _near_miss(
                     later,
@@ -310,7 +310,7 @@ def _overwrites_by_losers(resource: Resource) -> Iterator[tuple[Read, Write, Wri
             yield base, earlier, step
 
 
-_QUESTIONS: list[tuple[str, Callable[[Graph, Contests], Iterator[Flaw]]]] = [
+_QUESTIONS: list[tuple[str, Callable[[Graph, Choices], Iterator[Breach]]]] = [
     ("orphaned-effect", _orphaned_effects),
     ("duplicate-effect", _duplicate_effects),
     ("undone-winner", _undone_winners),

@@ -29,7 +29,7 @@ MOST_NAMED = 3  # winners that one finding names
 Winners = tuple[Branch, ...]  # who would have had to win, outermost first
 
 
-class Contest(Struct, eq=False):
+class OpenChoice(Struct, eq=False):
     """The speculative branches that one merge chose among, in the order they were decided."""
 
     candidates: list[Branch]
@@ -45,21 +45,21 @@ class Contest(Struct, eq=False):
         return next(b for b in reversed(self.candidates) if b not in excluded)
 
 
-class Contests:
+class Choices:
     """A branch that a replay replaced is no candidate: its name stands for the new one."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.ancestry = Ancestry()
-        self.of: dict[Branch, Contest] = {}
+        self.of: dict[Branch, OpenChoice] = {}
         self._open_until: dict[Branch, int] = {}  # while it and a rival were both undecided
         for candidates in _rounds(graph):
             candidates.sort(key=_decided_at)
             last_fork = max(branch.fork.position for branch in candidates if branch.fork)
-            contest = Contest(candidates, list(map(_decided_at, candidates)), last_fork)
-            runner_up = contest.decided_at[-2] if len(candidates) > 1 else 0
-            for branch, decided_at in zip(candidates, contest.decided_at, strict=True):
-                self.of[branch] = contest
+            choice = OpenChoice(candidates, list(map(_decided_at, candidates)), last_fork)
+            runner_up = choice.decided_at[-2] if len(candidates) > 1 else 0
+            for branch, decided_at in zip(candidates, choice.decided_at, strict=True):
+                self.of[branch] = choice
                 self._open_until[branch] = min(decided_at, runner_up)
         self._shortcuts: dict[Branch, Branch | None] = {}
         self._asked_at = 0
@@ -77,7 +77,7 @@ class Contests:
             self._shortcuts.clear()
         self._asked_at = position
         passed = []
-        while branch is not None and branch.loss is None and not self.is_open(branch, position):
+        while branch is not None and branch.own_loss is None and not self.is_open(branch, position):
             passed.append(branch)
             branch = self._shortcuts.get(branch, branch.parent)
         self._shortcuts.update(dict.fromkeys(passed, branch))
@@ -86,9 +86,9 @@ class Contests:
     def to_keep(self, step: Step) -> Winners | None:
         """What it would take to keep the branch that made a step; None if no choice could."""
         branch = step.branch
-        if branch.fall is None:
+        if branch.lost_at is None:
             return ()
-        if branch.fall.position < step.position:
+        if branch.lost_at.position < step.position:
             return None
         lost = []
         while branch.lost and branch not in self._revivals and branch.parent is not None:
@@ -96,7 +96,7 @@ class Contests:
             branch = branch.parent
         winners = self._revivals.get(branch, ())
         for branch in reversed(lost):
-            if winners is not None and branch.loss is not None:
+            if winners is not None and branch.own_loss is not None:
                 could_win = branch in self.of and branch.won is None
                 winners = (*winners, branch)[:MOST_NAMED] if could_win else None
             self._revivals[branch] = winners
@@ -108,7 +108,7 @@ class Contests:
         if pivot is None or self.ancestry.descends(step.branch, pivot):
             return None
         winners = self.to_keep(step)
-        if winners is None or pivot.loss is not None:
+        if winners is None or pivot.own_loss is not None:
             return winners
         sides = self.ancestry.sides(step.branch, pivot)
         if sides is not None and self.are_rivals(sides[0], pivot):
@@ -126,11 +126,13 @@ class Contests:
         """Whether a loser or a rival still worked after a line, which was then no clean-up."""
         work = self._work.get(loser if alone else self.of.get(loser), [])
         index = bisect_left(work, position + 1)
-        return index < len(work) and loser.fall is not None and work[index] < loser.fall.position
+        return (
+            index < len(work) and loser.lost_at is not None and work[index] < loser.lost_at.position
+        )
 
     @cached_property
-    def _work(self) -> dict[Branch | Contest | None, list[int]]:
-        work: dict[Branch | Contest | None, list[int]] = defaultdict(list)
+    def _work(self) -> dict[Branch | OpenChoice | None, list[int]]:
+        work: dict[Branch | OpenChoice | None, list[int]] = defaultdict(list)
         for step in self._graph.steps:
             if isinstance(step, _WORK) and step.branch in self.of:
                 work[step.branch].append(step.position)
@@ -154,5 +156,5 @@ def _rounds(graph: Graph) -> Iterator[list[Branch]]:
 
 
 def _decided_at(branch: Branch) -> int:
-    decision = branch.won or branch.loss
+    decision = branch.won or branch.own_loss
     return NEVER if decision is None else decision.position

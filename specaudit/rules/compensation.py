@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from specaudit.graph.describe import fall_of, fell, undo_fault, what, who
+from specaudit.graph.describe import how_lost, loss_of, undo_fault, what, who
 from specaudit.graph.effects import attempts_by_declaration, is_cancellation, taken_from_keepers
 from specaudit.graph.model import Application, Attempt, Graph, Step, Undo, differ, same
 from specaudit.journal.events import EffectClass
-from specaudit.rules.rule import Family, Flaw
+from specaudit.rules.rule import Breach, Family
 from specaudit.text import clip
 
 family = Family(
@@ -18,7 +18,7 @@ _MOST_RIVALS = 64  # kinds of undo of one application that a later one is compar
 
 
 @family.rule("hazard")
-def unsafe_compensator(graph: Graph) -> Iterator[Flaw]:
+def unsafe_compensator(graph: Graph) -> Iterator[Breach]:
     """An effect's undo is missing, unregistered or not idempotent.
 
     An undo gets retried after timeouts and crashes, so it must be safe to repeat. A "please ignore
@@ -51,7 +51,7 @@ def unsafe_compensator(graph: Graph) -> Iterator[Flaw]:
             name, compensator, role = step.declaration.name, step.declaration.undo, "speculated"
         if name not in named:
             named.add(name)
-            yield Flaw(
+            yield Breach(
                 step=step,
                 message=f"{clip(name)} is {role}, but it {undo_fault(compensator)}",
                 role=f"{role} with no safe undo",
@@ -61,7 +61,7 @@ def unsafe_compensator(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("hazard")
-def blind_compensation(graph: Graph) -> Iterator[Flaw]:
+def blind_compensation(graph: Graph) -> Iterator[Breach]:
     """An undo is sent for an effect that is not known to have happened.
 
     It may undo what never happened, such as a refund with no charge, or the slow effect may land
@@ -89,7 +89,7 @@ def blind_compensation(graph: Graph) -> Iterator[Flaw]:
             continue
         if undo.outcome != "failed" and not undo.fenced:
             state = "had failed" if attempt.application is None else "is not known to have landed"
-            yield Flaw(
+            yield Breach(
                 step=undo,
                 message=f"{who(undo.branch)} undid {what(attempt)}, which {state}",
                 role="undone blindly",
@@ -99,7 +99,7 @@ def blind_compensation(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("harm")
-def double_compensation(graph: Graph) -> Iterator[Flaw]:
+def double_compensation(graph: Graph) -> Iterator[Breach]:
     """One application is undone twice.
 
     Two compensations of it did not fail, and nothing shows that the service took them for one:
@@ -138,7 +138,7 @@ def double_compensation(graph: Graph) -> Iterator[Flaw]:
                 certain = (
                     differ(rival.receipt, undo.receipt) and rival.outcome == undo.outcome == "ok"
                 )
-                yield Flaw(
+                yield Breach(
                     step=undo,
                     certain=certain,
                     message=f"{what(undo.attempt)} {'was' if certain else 'may have been'} "
@@ -152,7 +152,7 @@ def double_compensation(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("harm")
-def missing_compensation(graph: Graph) -> Iterator[Flaw]:
+def missing_compensation(graph: Graph) -> Iterator[Breach]:
     """An effect that should have been undone still stands.
 
     A `compensable` application stands though only lost branches hold it, or though a kept branch
@@ -184,25 +184,25 @@ def missing_compensation(graph: Graph) -> Iterator[Flaw]:
             continue
         certain = application.confirmed and all(undo.outcome != "unknown" for undo in undos)
         if application.keeper is None:
-            subject = f"{who(first.branch)} {fell(first.branch)}, but its {what(first)}"
+            subject = f"{who(first.branch)} {how_lost(first.branch)}, but its {what(first)}"
         elif undos := [undo for undo in undos if is_cancellation(undo)]:
             subject = f"{who(undos[-1].branch)} cancelled {what(first)}, but it"
             certain = certain and undos[-1].branch.survivor
         else:
             continue
         reason, related, fix = _why_it_stands(undos[-1] if undos else None)
-        yield Flaw(
+        yield Breach(
             step=first,
             certain=certain,
             message=f"{subject} {'still stands' if certain else 'may still stand'}: {reason}",
             role="done here",
-            related=related if application.keeper else [fall_of(first.branch), *related],
+            related=related if application.keeper else [loss_of(first.branch), *related],
             fix=f"undo it now; from now on, {fix}",
         )
 
 
 @family.rule("harm")
-def undone_winner(graph: Graph) -> Iterator[Flaw]:
+def undone_winner(graph: Graph) -> Iterator[Breach]:
     """An undo takes away what a kept branch relies on.
 
     Branches that share a key share one application, and a loser's clean-up takes it from the
@@ -252,7 +252,7 @@ def undone_winner(graph: Graph) -> Iterator[Flaw]:
                     f"that {victim} still relies on"
                 )
                 fix = "compensate after the merge, and only what no winner holds"
-            yield Flaw(
+            yield Breach(
                 step=undo,
                 certain=certain,
                 message=story,

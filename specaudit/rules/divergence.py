@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from specaudit.graph.describe import fall_of, fell, who
+from specaudit.graph.describe import how_lost, loss_of, who
 from specaudit.graph.lineage import Ancestry
 from specaudit.graph.model import (
     Branch,
@@ -21,7 +21,7 @@ from specaudit.graph.model import (
 from specaudit.graph.state import AbortedRead, aborted_reads, is_stale, leaked_writes, lost_writes
 from specaudit.graph.taint import Taint, work_done
 from specaudit.journal.events import elapsed
-from specaudit.rules.rule import Family, Flaw
+from specaudit.rules.rule import Breach, Family
 from specaudit.text import clip
 
 family = Family(
@@ -34,7 +34,7 @@ _LEAST_EFFORT, _MOST_EFFORT = 6, 2000
 
 
 @family.rule("harm")
-def aborted_read(graph: Graph) -> Iterator[Flaw]:
+def aborted_read(graph: Graph) -> Iterator[Breach]:
     """A kept branch read what a lost branch wrote.
 
     The rollback took the value back, but not what the reader made of it. Each read is followed to
@@ -70,14 +70,14 @@ def aborted_read(graph: Graph) -> Iterator[Flaw]:
     spreads = [taint.spread(aborted.read, effort) for aborted in found]
     work = work_done(graph, (t.read.branch for tainted, _ in spreads for t in tainted))
     for aborted, (tainted, complete) in zip(found, spreads, strict=True):
-        flaw = _aborted_read(aborted)
-        flaw.rederive = [(each, work[each.read.branch]) for each in tainted]
-        flaw.rederive_complete = complete
-        yield flaw
+        breach = _aborted_read(aborted)
+        breach.rederive = [(each, work[each.read.branch]) for each in tainted]
+        breach.rederive_complete = complete
+        yield breach
 
 
 @family.rule("harm")
-def leaked_write(graph: Graph) -> Iterator[Flaw]:
+def leaked_write(graph: Graph) -> Iterator[Breach]:
     """A lost branch's write is still there at the end.
 
     A merge undoes nothing: only a rollback makes writes vanish. The write was never rolled back,
@@ -99,9 +99,11 @@ def leaked_write(graph: Graph) -> Iterator[Flaw]:
     """
     for write in leaked_writes(graph):
         writer = write.branch
-        rollback = writer.rollback or (writer.fall if isinstance(writer.fall, Rollback) else None)
+        rollback = writer.rollback or (
+            writer.lost_at if isinstance(writer.lost_at, Rollback) else None
+        )
         comeback = [c.rollback for c in write.resource.changes or () if c.write is write][-1:]
-        related: list[tuple[Step | None, str]] = [fall_of(writer)]
+        related: list[tuple[Step | None, str]] = [loss_of(writer)]
         if comeback:
             reason, fix = "a later rollback brought it back", "roll branches back newest first"
             related.append((comeback[0], "brought back here"))
@@ -115,9 +117,9 @@ def leaked_write(graph: Graph) -> Iterator[Flaw]:
         else:
             reason, fix = "the rollback missed it", "have a rollback restore all that was written"
             related.insert(0, (rollback, "not restored here"))
-        yield Flaw(
+        yield Breach(
             step=write,
-            message=f"{who(writer)} {fell(writer)}, but {clip(write.resource.name)} still holds "
+            message=f"{who(writer)} {how_lost(writer)}, but {clip(write.resource.name)} still holds "
             f"its write: {reason}",
             role="written here, and still there",
             related=related,
@@ -127,7 +129,7 @@ def leaked_write(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("harm")
-def lost_write(graph: Graph) -> Iterator[Flaw]:
+def lost_write(graph: Graph) -> Iterator[Breach]:
     """A rollback wipes a kept branch's write.
 
     Either the engine restored more than the loser's own writes, or it rolled back an earlier write
@@ -153,7 +155,7 @@ def lost_write(graph: Graph) -> Iterator[Flaw]:
     for write, change in lost_writes(graph):
         wiped, loser = change.write is write, change.rollback.branch
         certain = wiped and write.branch.survivor
-        yield Flaw(
+        yield Breach(
             step=write,
             certain=certain,
             message=f"the rollback of {who(loser, write.branch)} "
@@ -171,7 +173,7 @@ def lost_write(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("harm")
-def lost_update(graph: Graph) -> Iterator[Flaw]:
+def lost_update(graph: Graph) -> Iterator[Breach]:
     """One kept write overwrites another that its writer never saw.
 
     Either two branches of one unit wrote the resource before either had won, and the later side
@@ -203,7 +205,7 @@ def lost_update(graph: Graph) -> Iterator[Flaw]:
                 yield _lost_update(earlier, later, base if stale else None)
 
 
-def _aborted_read(aborted: AbortedRead) -> Flaw:
+def _aborted_read(aborted: AbortedRead) -> Breach:
     read, source, others = aborted
     reader, writer = who(read.branch, source.branch), who(source.branch, read.branch)
     certain = isinstance(read, Read) and same(read.version, source.version) and read.branch.survivor
@@ -222,15 +224,15 @@ def _aborted_read(aborted: AbortedRead) -> Flaw:
     prevention = f"or buffer {writer}'s writes until it wins"
     if rollback is not None and source.position < rollback.position < read.position:
         prevention = "and have a rollback reach every copy and cache of what was written"
-    return Flaw(
+    return Breach(
         step=read,
         certain=certain,
         message=f"{subject} {'read' if certain else 'may have read'} {seen} "
-        f"and {writer} {fell(source.branch)}",
+        f"and {writer} {how_lost(source.branch)}",
         role="seen here" if wait is None else f"seen here, {wait:,.1f} s later",
         related=[
             (source, f"{writer} wrote it"),
-            (rollback, "taken back here") if rollback else fall_of(source.branch),
+            (rollback, "taken back here") if rollback else loss_of(source.branch),
         ],
         fix=f"{repair}, {prevention}",
         cause=source.branch,
@@ -271,11 +273,11 @@ def _raced(earlier: Write, later: Write, between: list[Read], ancestry: Ancestry
     )
 
 
-def _lost_update(earlier: Write, later: Write, base: Read | None) -> Flaw:
+def _lost_update(earlier: Write, later: Write, base: Read | None) -> Breach:
     versioned = differ(earlier.version, later.version) and not (base and base.version is None)
     certain = versioned and earlier.branch.survivor and later.branch.survivor
     victim = who(earlier.branch, later.branch)
-    return Flaw(
+    return Breach(
         step=later,
         certain=certain,
         message=f"{who(later.branch, earlier.branch)} "

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from specaudit.graph.describe import fall_of, fell, speculation_of, undo_fault, what, who
+from specaudit.graph.describe import how_lost, loss_of, speculation_of, undo_fault, what, who
 from specaudit.graph.effects import abandoned, attempts_of_class, flushed_for_losers, unsent
 from specaudit.graph.model import Attempt, Graph
 from specaudit.journal.events import EffectClass
-from specaudit.rules.rule import Family, Flaw
+from specaudit.rules.rule import Breach, Family
 from specaudit.text import clip
 
 family = Family("effect-class", "speculate only what can be deferred, deduplicated or undone")
@@ -15,7 +15,7 @@ _DEFER_IT = "have branches only queue it (`defer`), and send the winner's after 
 
 
 @family.rule("hazard")
-def unregistered_effect(graph: Graph) -> Iterator[Flaw]:
+def unregistered_effect(graph: Graph) -> Iterator[Breach]:
     """A branch attempts an effect that has no class.
 
     An effect that nobody classed is never assumed safe: every other rule takes it for
@@ -38,7 +38,7 @@ def unregistered_effect(graph: Graph) -> Iterator[Flaw]:
         name = attempt.declaration.name
         if attempt.branch is not graph.trunk and name not in named:
             named.add(name)
-            yield Flaw(
+            yield Breach(
                 step=attempt,
                 message=f"{who(attempt.branch)} called {clip(name)}, which has no class, "
                 "so it counts as irreversible",
@@ -50,7 +50,7 @@ def unregistered_effect(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("hazard")
-def irreversible_effect(graph: Graph) -> Iterator[Flaw]:
+def irreversible_effect(graph: Graph) -> Iterator[Breach]:
     """A branch attempts an irreversible effect before it has won.
 
     Nothing can take the effect back if the branch loses. That this branch happened to win, or that
@@ -72,7 +72,7 @@ def irreversible_effect(graph: Graph) -> Iterator[Flaw]:
     """
     for attempt in attempts_of_class(graph, EffectClass.IRREVERSIBLE):
         if attempt.speculative:
-            yield Flaw(
+            yield Breach(
                 step=attempt,
                 message=f"{who(attempt.branch)} sent {what(attempt)}, which cannot be undone, "
                 "while it could still lose",
@@ -83,7 +83,7 @@ def irreversible_effect(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("hazard")
-def early_flush(graph: Graph) -> Iterator[Flaw]:
+def early_flush(graph: Graph) -> Iterator[Breach]:
     """A deferred effect is sent before its branch has won.
 
     A `deferred` effect is safe only because it waits in a queue until the merge.
@@ -105,7 +105,7 @@ def early_flush(graph: Graph) -> Iterator[Flaw]:
     """
     for attempt in attempts_of_class(graph, EffectClass.DEFERRED):
         if attempt.speculative:
-            yield Flaw(
+            yield Breach(
                 step=attempt,
                 message=f"{who(attempt.branch)} sent {what(attempt)} while it could still lose, "
                 "though it is a deferred effect",
@@ -116,7 +116,7 @@ def early_flush(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("hazard")
-def unsafe_reach(graph: Graph) -> Iterator[Flaw]:
+def unsafe_reach(graph: Graph) -> Iterator[Breach]:
     """Speculative branches are able to call an effect that is unsafe to speculate.
 
     The fork's `reach` lists an effect that is unregistered, `irreversible`, or `compensable`
@@ -143,14 +143,14 @@ def unsafe_reach(graph: Graph) -> Iterator[Flaw]:
                 continue
             named.add(effect.name)
             if effect.compensable:
-                flaw = undo_fault(effect.undo)
+                breach = undo_fault(effect.undo)
             else:
-                flaw = "cannot be undone" if effect.effect_class else "has no class"
-            yield Flaw(
+                breach = "cannot be undone" if effect.effect_class else "has no class"
+            yield Breach(
                 step=fork,
                 effect=effect.name,
                 message=f"the branches of {clip(fork.unit.name)} are speculative, yet they can "
-                f"call {clip(effect.name)}, which {flaw}",
+                f"call {clip(effect.name)}, which {breach}",
                 role="forked with it in reach",
                 fix="take it out of the branches' tools, or make it deferred, idempotent, or "
                 "compensable with an idempotent undo",
@@ -158,7 +158,7 @@ def unsafe_reach(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("harm")
-def orphaned_effect(graph: Graph) -> Iterator[Flaw]:
+def orphaned_effect(graph: Graph) -> Iterator[Breach]:
     """Something that only a loser wanted was done, and stands.
 
     Either only lost branches hold an application that is not `compensable`, and no kept branch
@@ -183,14 +183,14 @@ def orphaned_effect(graph: Graph) -> Iterator[Flaw]:
         first = application.first
         if not first.declaration.compensable and first.intent.fulfilled is None:
             name = who(first.branch)
-            yield Flaw(
+            yield Breach(
                 step=first,
                 certain=application.confirmed,
-                message=f"{name} {fell(first.branch)}, but its {what(first)} "
+                message=f"{name} {how_lost(first.branch)}, but its {what(first)} "
                 f"{'stands' if application.confirmed else 'may stand'}, "
                 "and no kept branch asked for it",
                 role="sent here",
-                related=[fall_of(first.branch)],
+                related=[loss_of(first.branch)],
                 fix=f"put it right by hand; from now on, {_DEFER_IT}"
                 if first.speculative
                 else "put it right by hand; from now on, give it a compensator and run that "
@@ -199,19 +199,19 @@ def orphaned_effect(graph: Graph) -> Iterator[Flaw]:
     for application, deferral in flushed_for_losers(graph):
         first = application.first
         certain = application.confirmed and first.branch.survivor
-        yield Flaw(
+        yield Breach(
             step=first,
             certain=certain,
             message=f"{who(first.branch)} {'sent' if certain else 'may have sent'} {what(first)} "
-            f"from the queue of {who(deferral.branch, first.branch)}, which {fell(deferral.branch)}",
+            f"from the queue of {who(deferral.branch, first.branch)}, which {how_lost(deferral.branch)}",
             role="flushed here",
-            related=[(deferral, "queued only by a loser"), fall_of(deferral.branch)],
+            related=[(deferral, "queued only by a loser"), loss_of(deferral.branch)],
             fix="keep a queue per branch, and flush only the winners'",
         )
 
 
 @family.rule("harm")
-def dropped_effect(graph: Graph) -> Iterator[Flaw]:
+def dropped_effect(graph: Graph) -> Iterator[Breach]:
     """A survivor queued an effect that was never sent.
 
     No attempt of the deferred intent ended `ok`, or only a loser's that was undone, so something
@@ -243,7 +243,7 @@ def dropped_effect(graph: Graph) -> Iterator[Flaw]:
             fate, role = "only a loser sent it, and that was undone", "sent by a loser"
         else:
             fate, role = "it may never have been sent", "tried, with no known outcome"
-        yield Flaw(
+        yield Breach(
             step=deferral,
             certain=certain,
             message=f"{who(deferral.branch)} queued {what(deferral)} and did not lose, but {fate}",

@@ -10,7 +10,7 @@ from specaudit.graph.describe import what, who
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import NEVER, Application, Attempt, Branch, Graph, differ
 from specaudit.journal.events import EffectClass, elapsed
-from specaudit.rules.rule import Family, Flaw
+from specaudit.rules.rule import Breach, Family
 from specaudit.text import clip, series
 
 family = Family("key-scope", "one intent, one key, one application")
@@ -22,7 +22,7 @@ _SHARED_KEY_WARNING = (
 
 
 @family.rule("hazard")
-def missing_key(graph: Graph) -> Iterator[Flaw]:
+def missing_key(graph: Graph) -> Iterator[Breach]:
     """A speculative attempt has no idempotency key.
 
     An `idempotent` or `compensable` effect is safe to speculate only under a key: without one, the
@@ -44,7 +44,7 @@ def missing_key(graph: Graph) -> Iterator[Flaw]:
     """
     for attempt in graph.attempts:
         if attempt.key is None and attempt.speculative and attempt.declaration.needs_key:
-            yield Flaw(
+            yield Breach(
                 step=attempt,
                 message=f"{who(attempt.branch)} sent {what(attempt)} with no key while speculative",
                 role="no key",
@@ -54,7 +54,7 @@ def missing_key(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("hazard")
-def unstable_key(graph: Graph) -> Iterator[Flaw]:
+def unstable_key(graph: Graph) -> Iterator[Breach]:
     """A branch repeats a call under a new key.
 
     The earlier attempt did not certainly fail and has not been undone, so the service may apply
@@ -74,7 +74,7 @@ def unstable_key(graph: Graph) -> Iterator[Flaw]:
     """
     for attempt, earlier in graph.ask(_changed_keys):
         if earlier.branch is attempt.branch:
-            yield Flaw(
+            yield Breach(
                 step=attempt,
                 message=f"{who(attempt.branch)} sent {what(attempt)} again under a new key",
                 role="a new key for the same intent",
@@ -84,7 +84,7 @@ def unstable_key(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("hazard")
-def branch_scoped_key(graph: Graph) -> Iterator[Flaw]:
+def branch_scoped_key(graph: Graph) -> Iterator[Breach]:
     """A key depends on the branch that sends it.
 
     Either two branches sent one intent under different keys, or a speculative attempt's key spells
@@ -112,7 +112,7 @@ def branch_scoped_key(graph: Graph) -> Iterator[Flaw]:
     for attempt, earlier in graph.ask(_changed_keys):
         if earlier.branch is not attempt.branch:
             reported.add(attempt)
-            yield Flaw(
+            yield Breach(
                 step=attempt,
                 message=f"{who(earlier.branch, attempt.branch)} and "
                 f"{who(attempt.branch, earlier.branch)} sent {what(attempt)} under different keys",
@@ -122,7 +122,7 @@ def branch_scoped_key(graph: Graph) -> Iterator[Flaw]:
             )
     for attempt in _keys_that_name_their_branch(graph):
         if attempt not in reported:
-            yield Flaw(
+            yield Breach(
                 step=attempt,
                 message=f"{who(attempt.branch)}'s key for {what(attempt)} spells out the branch's "
                 "name, so no sibling can share it",
@@ -132,7 +132,7 @@ def branch_scoped_key(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("harm")
-def key_collision(graph: Graph) -> Iterator[Flaw]:
+def key_collision(graph: Graph) -> Iterator[Breach]:
     """Two different requests are sent under one key.
 
     The later call differs from the first in its args, `intent` or scope, so the service dropped or
@@ -161,7 +161,7 @@ def key_collision(graph: Graph) -> Iterator[Flaw]:
             difference, fix = clash
             lost = attempt.branch.lost
             certain = lost or (first.outcome == "ok" and attempt.branch.survivor)
-            yield Flaw(
+            yield Breach(
                 step=attempt,
                 kind="hazard" if lost else None,
                 certain=certain,
@@ -175,7 +175,7 @@ def key_collision(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("harm")
-def duplicate_effect(graph: Graph) -> Iterator[Flaw]:
+def duplicate_effect(graph: Graph) -> Iterator[Breach]:
     """What was meant to happen once happened again.
 
     An application started while an earlier one of the same intent stood, and no idempotent
@@ -219,7 +219,7 @@ def _right_key(attempt: Attempt) -> str:
     return f"one key made of the scope and the intent, such as {clip(scope)}:{clip(attempt.label)}"
 
 
-def _duplicate(earlier: Application, later: Application) -> Flaw:
+def _duplicate(earlier: Application, later: Application) -> Breach:
     first, again = earlier.first, later.first
     declaration = again.declaration
     certain = earlier.confirmed and later.confirmed
@@ -251,7 +251,7 @@ def _duplicate(earlier: Application, later: Application) -> Flaw:
     by = f"twice by {who(first.branch)}"
     if first.branch is not again.branch:
         by = f"by {who(first.branch, again.branch)} and again by {who(again.branch, first.branch)}"
-    return Flaw(
+    return Breach(
         step=again,
         certain=certain,
         message=f"{what(again)} {'was' if certain else 'may have been'} done {by}: {cause}",

@@ -6,14 +6,14 @@ from itertools import islice
 
 from specaudit.graph.describe import who
 from specaudit.graph.model import Attempt, Branch, Call, Fork, Graph, Step, Unit, Write
-from specaudit.rules.rule import Family, Flaw
+from specaudit.rules.rule import Breach, Family
 from specaudit.text import clip, series
 
 family = Family("lifecycle", "every unit is decided, and decided once")
 
 
 @family.rule("hazard")
-def conflicting_decision(graph: Graph) -> Iterator[Flaw]:
+def conflicting_decision(graph: Graph) -> Iterator[Breach]:
     """A branch both wins and loses.
 
     Either a merge names a winner that has already lost or been rolled back, in which case it stays
@@ -34,13 +34,13 @@ def conflicting_decision(graph: Graph) -> Iterator[Flaw]:
     """
     for merge in graph.merges:
         for winner in merge.winners:
-            if winner.loss is not None and winner.loss.position < merge.position:
-                yield Flaw(
+            if winner.own_loss is not None and winner.own_loss.position < merge.position:
+                yield Breach(
                     step=merge,
                     message=f"the merge of {clip(merge.unit.name)} keeps {who(winner)}, "
                     "which was already lost",
                     role=f"{who(winner)} is named a winner",
-                    related=[(winner.loss, f"{who(winner)} is lost here")],
+                    related=[(winner.own_loss, f"{who(winner)} is lost here")],
                     fix="store the decision before acting on it, so that a replay makes the same "
                     "one; to bring a branch back, fork it again",
                 )
@@ -52,7 +52,7 @@ def conflicting_decision(graph: Graph) -> Iterator[Flaw]:
         fork = branch.fork
         decided_at = (fork.unit.last_merge or branch.won).position
         if fork.speculative and not fork.branch.lost and decided_at < rollback.position:
-            yield Flaw(
+            yield Breach(
                 step=rollback,
                 message=f"{who(branch)} had won {clip(fork.unit.name)}, but was rolled back, "
                 "and no later merge replaced it",
@@ -63,7 +63,7 @@ def conflicting_decision(graph: Graph) -> Iterator[Flaw]:
 
 
 @family.rule("hazard")
-def unresolved_unit(graph: Graph) -> Iterator[Flaw]:
+def unresolved_unit(graph: Graph) -> Iterator[Breach]:
     """The journal ends before a unit is decided.
 
     A branch has neither won nor lost, so nobody knows whether its effects and writes should stand.
@@ -88,7 +88,7 @@ def unresolved_unit(graph: Graph) -> Iterator[Flaw]:
     in_doubt = _left_in_doubt(graph) if undecided else {}
     for unit, (fork, names) in undecided.items():
         steps = in_doubt.get(unit, {})
-        yield Flaw(
+        yield Breach(
             step=fork,
             message=f"the journal ends with {series(names)} of "
             f"{clip(unit.name)} undecided" + (f"; in doubt: {series(steps)}" if steps else ""),

@@ -14,7 +14,7 @@ from specaudit.graph.taint import Tainted, Work
 Kind = Literal["harm", "hazard"]
 
 
-class Flaw(Struct, kw_only=True):
+class Breach(Struct, kw_only=True):
     """One breach of a rule, as a short proof over steps of the graph."""
 
     step: Step
@@ -25,12 +25,14 @@ class Flaw(Struct, kw_only=True):
     certain: bool = True
     kind: Kind | None = None  # where it is not the rule's own
     effect: str | None = None  # where the step does not say
-    cause: object = None  # flaws with one cause are shown together; by default, the step's intent
+    cause: object = (
+        None  # breaches with one cause are shown together; by default, the step's intent
+    )
     rederive: list[tuple[Tainted, Work]] | None = None
     rederive_complete: bool = True
 
 
-Check = Callable[[Graph], Iterator[Flaw]]
+Check = Callable[[Graph], Iterator[Breach]]
 
 
 class Manual(NamedTuple):

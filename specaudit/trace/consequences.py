@@ -30,7 +30,7 @@ def reference(locate: Locate, step: Step, beside: Step) -> str:
     return f"line {line}" if file == locate(beside.position)[0] else f"{file}:{line}"
 
 
-class Sequels:
+class Consequences:
     """What came of a step, in a few words each."""
 
     def __init__(self, graph: Graph, locate: Locate) -> None:

@@ -15,11 +15,11 @@ from specaudit.graph.model import (
     position_of,
 )
 from specaudit.graph.network import fate_of
-from specaudit.inputs import Audited, Inquiry, Source
+from specaudit.inputs import Audited, Inputs, Source
 from specaudit.journal.events import seconds
 from specaudit.journal.history import History
-from specaudit.rules import RULES, Flaw, Kind, Rule
-from specaudit.trace.consequences import Sequels
+from specaudit.rules import RULES, Breach, Kind, Rule
+from specaudit.trace.consequences import Consequences
 from specaudit.trace.subjects import Subject
 
 EARLIEST_DATE = 1e8  # a smaller time counts from the start of its own run, not from 1970
@@ -51,15 +51,15 @@ class Beat(Struct, gc=False):
     origin: str | None
 
 
-def tell(inquiry: Inquiry, subject: Subject, *, show_args: bool) -> list[Beat]:
+def tell(inputs: Inputs, subject: Subject, *, show_args: bool) -> list[Beat]:
     """The story across all the histories. Raises `UsageError` if none has the subject."""
 
     def story_of(source: Source, history: History) -> list[Beat]:
-        audited = inquiry.read(source, subject.watch(history))
+        audited = inputs.read(source, subject.watch(history))
         steps = set(subject.steps(audited))
         return _story(audited, steps, show_args) if steps else []
 
-    stories = list(filter(None, inquiry.ask(story_of)))
+    stories = list(filter(None, inputs.ask(story_of)))
     if not stories:
         raise subject.not_found()
     if all((story[0].time or 0) > EARLIEST_DATE for story in stories) and len(stories) > 1:
@@ -78,13 +78,13 @@ def _story(audited: Audited, own: set[Step], show_args: bool) -> list[Beat]:
     history, graph = audited
     verdicts: dict[Step, list[Verdict]] = defaultdict(list)
     steps = own | _decisions(own)
-    for rule, flaw in _flaws_about(graph, own):
-        verdicts[flaw.step].append(Verdict(rule.name, flaw.kind or rule.kind, flaw.message))
-        steps.update([flaw.step, *(step for step, _ in flaw.related if step)])
-    sequels = Sequels(graph, history.locate)
+    for rule, breach in _breaches_about(graph, own):
+        verdicts[breach.step].append(Verdict(rule.name, breach.kind or rule.kind, breach.message))
+        steps.update([breach.step, *(step for step, _ in breach.related if step)])
+    consequences = Consequences(graph, history.locate)
     beats = []
     for step in sorted(steps, key=position_of):
-        (ts, at, origin, _), branch = step.margin, step.branch
+        (ts, at, origin, _), branch = step.metadata, step.branch
         beats.append(
             Beat(
                 *history.locate(step.position),
@@ -94,7 +94,7 @@ def _story(audited: Audited, own: set[Step], show_args: bool) -> list[Beat]:
                 fate=fate_of(branch),
                 action=ACTIONS[type(step)],
                 detail=describe(step, show_args=show_args),
-                led_to=sequels.of(step),
+                led_to=consequences.of(step),
                 findings=verdicts.get(step, []),
                 context=step not in own,
                 at=at,
@@ -107,11 +107,11 @@ def _story(audited: Audited, own: set[Step], show_args: bool) -> list[Beat]:
 def _decisions(steps: Iterable[Step]) -> set[Step]:
     """The lines that made the actors and sealed their fates."""
     actors = {step.branch for step in steps}
-    return {line for b in actors for line in (b.fork, b.won, b.fall) if line is not None}
+    return {line for b in actors for line in (b.fork, b.won, b.lost_at) if line is not None}
 
 
-def _flaws_about(graph: Graph, own: set[Step]) -> Iterator[tuple[Rule, Flaw]]:
+def _breaches_about(graph: Graph, own: set[Step]) -> Iterator[tuple[Rule, Breach]]:
     for rule in RULES.values():
-        for flaw in rule.check(graph):
-            if flaw.step in own or any(step in own for step, _ in flaw.related):
-                yield rule, flaw
+        for breach in rule.check(graph):
+            if breach.step in own or any(step in own for step, _ in breach.related):
+                yield rule, breach

@@ -267,8 +267,8 @@ def _thread(graph: Graph, calls: Iterable[Call]) -> list[Step]:
         thread.update(application.attempts if application else ())
     for intent in {call.intent for call in thread}:
         thread.update(intent.calls)
-    sequels = (step for step in graph.steps if type(step) in (Undo, Result))
-    return [*thread, *(s for s in sequels if _call_of(cast(Undo | Result, s)) in thread)]
+    consequences = (step for step in graph.steps if type(step) in (Undo, Result))
+    return [*thread, *(s for s in consequences if _call_of(cast(Undo | Result, s)) in thread)]
 
 
 def _life_of(resource: Resource) -> Iterator[Step]:
@@ -279,7 +279,7 @@ def _life_of(resource: Resource) -> Iterator[Step]:
 
 def _lifecycle(branches: Iterable[Branch]) -> Iterator[Step]:
     for branch in branches:
-        yield from filter(None, (branch.fork, branch.won, branch.fall, branch.rollback))
+        yield from filter(None, (branch.fork, branch.won, branch.lost_at, branch.rollback))
 
 
 def _exchanges(graph: Graph, steps: Iterable[Step]) -> Iterator[Step]:
@@ -296,12 +296,12 @@ def _listed(graph: Graph, own: Collection[Step]) -> Iterator[Step]:
     """The same through listings, for writes that were in doubt or lost when they were listed."""
     reached: dict[int, int] = {}  # how far into each folder's listings
     own_indexes: dict[int, list[int]] = {}
-    sightings = (
+    listed = (
         sorted(listed_writes(graph, while_unsettled, by_losers_too=True), key=lambda s: s.low)
         if own
         else []
     )
-    for write, readers, low, high in sightings:
+    for write, readers, low, high in listed:
         folder = id(readers)
         if folder not in own_indexes:
             own_indexes[folder] = [index for index, reader in enumerate(readers) if reader in own]

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from specaudit.cli.app import build_app
 from specaudit.config import Policy
 from specaudit.errors import UsageError
-from specaudit.inputs import Inquiry
+from specaudit.inputs import Inputs
 from specaudit.journal.reader import Journal
 from specaudit.plan.planning import compare_candidates, plan_as_logged, plan_for_choice
 from specaudit.report.plan import comparison_json, plan_json
@@ -67,7 +67,7 @@ class _InMemory(NamedTuple):
 
 def plan_of(events, choice=None):
     """As `plan --format json --show-args` gives it."""
-    inquiry = Inquiry([_InMemory(events)], Policy(), [])
+    inquiry = Inputs([_InMemory(events)], Policy(), [])
     if choice is None:
         owed = plan_as_logged(inquiry, show_args=True)
     else:
@@ -76,7 +76,7 @@ def plan_of(events, choice=None):
 
 
 def candidates_of(events, unit):
-    table = compare_candidates(Inquiry([_InMemory(events)], Policy(), []), unit)
+    table = compare_candidates(Inputs([_InMemory(events)], Policy(), []), unit)
     return json.loads("".join(comparison_json(table, [])))["candidates"]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specaudit.adapters.common.templates import UnresolvedError, fill, paths
-from specaudit.adapters.common.transcript import Branch, Decision, Place, Start, Trail
+from specaudit.adapters.common.transcript import Branch, Decision, Place, Start, Transcript
 from specaudit.config.policy import ALL_COMPLETED, FIRST_COMPLETED
 from specaudit.errors import Problem
 from specaudit.redact import text
@@ -14,16 +14,16 @@ from specaudit.redact import text
 class FanOut:
     """Gathers candidates and signs of a winner. `conclude` then gives the decision."""
 
-    def __init__(self, trail: Trail, table: str, parent: Branch, place: Place) -> None:
+    def __init__(self, transcript: Transcript, table: str, parent: Branch, place: Place) -> None:
         self.table = table
-        self.entry = trail.policy.speculation[table]
-        self.unit = trail.unit(f"{parent.unit.scope}/{table}", parent)
+        self.entry = transcript.policy.speculation[table]
+        self.unit = transcript.unit(f"{parent.unit.scope}/{table}", parent)
         self.candidates: dict[str, Branch] = {}
         self.verdict: tuple[Place, list[str]] | None = None
-        self._trail = trail
+        self._transcript = transcript
         self._place = place
         self._doubt = "nothing that it reads was set after the candidates ran"
-        trail.survey.declared.add(table)
+        transcript.survey.declared.add(table)
 
     @property
     def by_completion(self) -> bool:
@@ -46,7 +46,7 @@ class FanOut:
         self.candidates[name] = Branch(self.unit, name)
         return Start(place, self.candidates[name])
 
-    def admit(self, place: Place, node: str, index: int | None, given: Any) -> Start:
+    def add_candidate(self, place: Place, node: str, index: int | None, given: Any) -> Start:
         """A new candidate in a graph. By default it has its node's name, or else its number."""
         default = node if index is None or node != self.table else str(index)
         if default in self.candidates:
@@ -103,20 +103,24 @@ class FanOut:
         return Decision(place, self.unit)
 
     def _complain(self, place: Place, message: str) -> None:
-        self._trail.complain(place, f"[speculation.{self.table}]: {message}")
+        self._transcript.complain(place, f"[speculation.{self.table}]: {message}")
 
 
-def question_unused_tables(trail: Trail) -> None:
+def question_unused_tables(transcript: Transcript) -> None:
     """A misspelled table would let candidates pass for plain parallel work."""
-    plain = {n.lower(): n for n in trail.survey.fan_outs if trail.policy.fan_out(n) is None}
-    for table in trail.policy.speculation:
-        if table in trail.survey.declared:
+    plain = {
+        n.lower(): n for n in transcript.survey.fan_outs if transcript.policy.fan_out(n) is None
+    }
+    for table in transcript.policy.speculation:
+        if table in transcript.survey.declared:
             continue
         if near := difflib.get_close_matches(table.lower(), plain, n=1, cutoff=0.8):
             message = f"[speculation.{table}] matches nothing (did you mean {plain[near[0]]!r}?)"
-            trail.report(Problem(trail.file, None, message))
+            transcript.report(Problem(transcript.file, None, message))
         else:
-            trail.admit(f"[speculation.{table}]: nothing of that name ran in this record")
+            transcript.add_blind_spot(
+                f"[speculation.{table}]: nothing of that name ran in this record"
+            )
 
 
 def _begins_in(path: str, known: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""The policy layer: a trail of acts becomes journal lines."""
+"""The policy layer: a transcript of acts becomes journal lines."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from specaudit.adapters.common.transcript import (
     Place,
     Return,
     Start,
-    Trail,
+    Transcript,
     Unit,
 )
 from specaudit.adapters.common.undoing import Undoable
@@ -43,19 +43,21 @@ from specaudit.journal.history import Entry
 from specaudit.redact import digest, text
 
 
-def journal(trail: Trail) -> Iterator[Entry | Problem]:
-    """The journal of a trail, after whatever could not be made out."""
-    entries = _Mapper(trail).map()
-    yield from trail.problems
+def journal(transcript: Transcript) -> Iterator[Entry | Problem]:
+    """The journal of a transcript, after whatever could not be made out."""
+    entries = _Mapper(transcript).map()
+    yield from transcript.problems
     if entries:
-        header = Header(version=FORMAT_VERSION, source=trail.source, blind_spots=trail.blind_spots)
+        header = Header(
+            version=FORMAT_VERSION, source=transcript.source, blind_spots=transcript.blind_spots
+        )
         yield Entry(entries[0].file, 1, header)
         yield from entries
 
 
 class _Mapper:
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
         self._entries: list[Entry] = []
         self._registered: set[str] = set()
         self._forked: set[tuple[Unit, str]] = set()
@@ -69,15 +71,15 @@ class _Mapper:
         self._unmatched: Counter[str] = Counter()
 
     def map(self) -> list[Entry]:
-        for act in sorted(self._trail.acts, key=lambda act: act.place.order):
+        for act in sorted(self._transcript.acts, key=lambda act: act.place.order):
             self._act(act)
         for unit, place in self._last_seen.items():
             self._merge(place._replace(origin=f"the end of {unit.name}", at=None), unit)
         for name, count in self._unmatched.items():
-            self._trail.admit(
+            self._transcript.add_blind_spot(
                 f"what {count:,} of the calls of {name} undid: no earlier call matches their args"
             )
-        question_unused_tables(self._trail)
+        question_unused_tables(self._transcript)
         return self._entries
 
     def _act(self, act: Act) -> None:
@@ -163,7 +165,7 @@ class _Mapper:
             return intent
         # To repeat a call under its key is to ask for the same thing, not for a second one.
         scope = call.actor.unit.scope if call.actor else None
-        return self._intents_by_key.setdefault((scope, *call.deed[:2], key), intent)
+        return self._intents_by_key.setdefault((scope, *call.call_key[:2], key), intent)
 
     def _access(
         self, place: Place, call: Call, kind: type[Event], field: str, version: str | None
@@ -201,7 +203,7 @@ class _Mapper:
         if "result" in roots and not _returned(call):
             return None
         if field == "key" and "args" not in roots:
-            self._trail.admit(
+            self._transcript.add_blind_spot(
                 f"the key of {call.tool.name}: the policy asserts that it is {template}, "
                 "and the record does not show it"
             )
@@ -215,12 +217,12 @@ class _Mapper:
             value = fill(template, known)
         except UnresolvedError as error:
             where = f"[effects.{call.tool.name}]: {field} = {template!r}"
-            self._trail.complain(call.place, f"{where} does not resolve: {error}")
+            self._transcript.complain(call.place, f"{where} does not resolve: {error}")
             return None
         return None if value in (None, "") and field in ("key", "receipt") else text(value)
 
     def _register(self, place: Place, tool: Tool) -> None:
-        entry = self._trail.tool(tool.effect).entry
+        entry = self._transcript.tool(tool.effect).entry
         if tool.effect in self._registered or entry.effect_class is None:
             return
         self._registered.add(tool.effect)
@@ -236,7 +238,7 @@ class _Mapper:
         )
         self._entries.append(Entry(place.file, place.line, declared))
         if entry.compensator is not None:
-            self._register(place, self._trail.tool(entry.compensator))
+            self._register(place, self._transcript.tool(entry.compensator))
 
     def _emit(self, place: Place, actor: Branch | None, kind: type[Event], **fields: Any) -> None:
         if actor is not None:

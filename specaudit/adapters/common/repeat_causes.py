@@ -3,7 +3,7 @@
 A rule's fix speaks of journals. The remedies here say the same in a framework's own terms.
 """
 
-from specaudit.adapters.common.transcript import Call, Place, Remark
+from specaudit.adapters.common.transcript import Call, Cause, Place
 
 AFTER_INTERRUPT = "move the call after the interrupt(), or into a node or @task of its own"
 APART_FROM_SIBLING = "give the call a node, a @task or a Send of its own"
@@ -17,16 +17,16 @@ ONE_ATTEMPT = (
 STABLE_KEY = "send a key made of the workflow id and what the call means, or ask the service first"
 
 
-def of_repeat(earlier: Call, cause: Remark) -> Remark:
+def of_repeat(earlier: Call, cause: Cause) -> Cause:
     """The cause, with its remedy only if the repeat can do harm and no key could be the cure."""
     entry = earlier.tool.entry
     is_harmless = earlier.outcome == "failed" or entry.key or entry.keyless
-    return Remark(cause.why) if is_harmless else cause
+    return Cause(cause.why) if is_harmless else cause
 
 
 def told(call: Call) -> Place:
     """The call's place, with why it ran again and why its outcome is in doubt."""
-    why, remedy = call.remark or (None, None)
+    why, remedy = call.cause or (None, None)
     remarks = "; ".join(filter(None, (why, _fate(call), remedy and f"to avoid it, {remedy}")))
     return call.place._replace(origin=f"{call.place.origin}: {remarks}") if remarks else call.place
 

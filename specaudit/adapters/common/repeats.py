@@ -10,7 +10,7 @@ from typing import Any
 
 from specaudit.adapters.common.transcript import Call
 
-_Deed = tuple[str, str, str]
+_CallKey = tuple[str, str, str]
 _Done = tuple[int, frozenset[int]]  # every number below the first, and these beside
 _NOTHING: _Done = (0, frozenset())
 
@@ -21,26 +21,26 @@ class Turn:
     def __init__(self, *, exact: bool = False) -> None:
         # If it is not known to be one turn, a new id may be a second try at a call that failed.
         self._exact = exact
-        self._numbers: dict[tuple[_Deed, str], int] = {}
-        self._held: defaultdict[_Deed, set[int]] = defaultdict(set)
-        self._lowest: dict[_Deed, int] = {}
+        self._numbers: dict[tuple[_CallKey, str], int] = {}
+        self._held: defaultdict[_CallKey, set[int]] = defaultdict(set)
+        self._lowest: dict[_CallKey, int] = {}
 
-    def claim(self, deed: _Deed, call_id: str, done: _Done) -> int:
+    def claim(self, call_key: _CallKey, call_id: str, done: _Done) -> int:
         """The number of the call with this id."""
-        held = self._held[deed]
-        if (deed, call_id) not in self._numbers:
-            number = max(done[0], self._lowest.get(deed, 0))
+        held = self._held[call_key]
+        if (call_key, call_id) not in self._numbers:
+            number = max(done[0], self._lowest.get(call_key, 0))
             while number in held or number in done[1]:
                 number += 1
-            self._numbers[deed, call_id] = self._lowest[deed] = number
-        held.add(self._numbers[deed, call_id])
-        return self._numbers[deed, call_id]
+            self._numbers[call_key, call_id] = self._lowest[call_key] = number
+        held.add(self._numbers[call_key, call_id])
+        return self._numbers[call_key, call_id]
 
     def release(self, call: Call) -> None:
         """Let another id take the number of a call that failed or was forgotten."""
         if not self._exact:
-            self._held[call.deed].discard(call.nth)
-            self._lowest[call.deed] = min(call.nth, self._lowest[call.deed])
+            self._held[call.call_key].discard(call.nth)
+            self._lowest[call.call_key] = min(call.nth, self._lowest[call.call_key])
 
 
 class Memory:
@@ -51,7 +51,7 @@ class Memory:
     def __init__(self, known: Any = None, lane: str = "") -> None:
         self._known = known
         self._lane = lane
-        self._learned: list[tuple[_Deed, int]] = []
+        self._learned: list[tuple[_CallKey, int]] = []
         self._claims: dict[Call, Turn] = {}
 
     def copy(self) -> "Memory":
@@ -61,15 +61,15 @@ class Memory:
     def number(self, call: Call, turn: Turn | None = None, call_id: str | None = None) -> None:
         """Give a call its number."""
         call.lane = self._lane
-        done = _get(self._known, call.deed)
+        done = _get(self._known, call.call_key)
         call.nth = done[0]
         if turn is not None and call_id is not None:
-            call.nth = turn.claim(call.deed, call_id, done)
+            call.nth = turn.claim(call.call_key, call_id, done)
             self._claims[call] = turn
 
     def inside(self, call: Call) -> "Memory":
         """The memory of the calls that this call makes."""
-        if call.nth > _get(self._known, call.deed)[0]:
+        if call.nth > _get(self._known, call.call_key)[0]:
             # Two equal calls in one turn are both meant, and so is all that each of them does.
             return Memory(self._known, f"{self._lane} in {call.tool.name} #{call.nth + 1}")
         return self.copy()
@@ -77,18 +77,18 @@ class Memory:
     def settle(self, call: Call) -> None:
         """Take note of how a call ended."""
         if call.outcome == "ok":
-            self._learn(call.deed, call.nth)
+            self._learn(call.call_key, call.nth)
         elif call in self._claims:
             self._claims.pop(call).release(call)
 
     def assume(self, call: Call) -> None:
         """Take a call for done, however it ended."""
-        self._learn(call.deed, call.nth)
+        self._learn(call.call_key, call.nth)
 
     def absorb(self, other: "Memory") -> None:
         """Learn what the other learned since it was copied."""
-        for deed, number in other._learned:
-            self._learn(deed, number)
+        for call_key, number in other._learned:
+            self._learn(call_key, number)
         self._claims.update(other._claims)
 
     def discard(self) -> None:
@@ -97,15 +97,15 @@ class Memory:
             call, turn = self._claims.popitem()
             turn.release(call)
 
-    def _learn(self, deed: _Deed, number: int) -> None:
-        self._learned.append((deed, number))
-        floor, others = _get(self._known, deed)
+    def _learn(self, call_key: _CallKey, number: int) -> None:
+        self._learned.append((call_key, number))
+        floor, others = _get(self._known, call_key)
         if number >= floor:
             numbers = {number, *others}
             while floor in numbers:
                 numbers.remove(floor)
                 floor += 1
-            self._known = _put(self._known, deed, (floor, frozenset(numbers)), _SHIFTS)
+            self._known = _put(self._known, call_key, (floor, frozenset(numbers)), _SHIFTS)
 
 
 # Any checkpoint can be returned to, so each keeps its own map. They share all but what changed:
@@ -114,17 +114,17 @@ _SHIFTS = (0, 4, 8, 12)
 _WIDTH = 16
 
 
-def _get(node: Any, deed: _Deed) -> _Done:
-    code = hash(deed)
+def _get(node: Any, call_key: _CallKey) -> _Done:
+    code = hash(call_key)
     for shift in _SHIFTS:
         node = node and node[(code >> shift) % _WIDTH]
-    return node.get(deed, _NOTHING) if node else _NOTHING
+    return node.get(call_key, _NOTHING) if node else _NOTHING
 
 
-def _put(node: Any, deed: _Deed, done: _Done, shifts: tuple[int, ...]) -> Any:
+def _put(node: Any, call_key: _CallKey, done: _Done, shifts: tuple[int, ...]) -> Any:
     if not shifts:
-        return {**(node or {}), deed: done}
+        return {**(node or {}), call_key: done}
     children = list(node or [None] * _WIDTH)
-    index = (hash(deed) >> shifts[0]) % _WIDTH
-    children[index] = _put(children[index], deed, done, shifts[1:])
+    index = (hash(call_key) >> shifts[0]) % _WIDTH
+    children[index] = _put(children[index], call_key, done, shifts[1:])
     return tuple(children)

@@ -1,4 +1,4 @@
-"""What a run did, in terms that every framework shares. Each adapter lays a trail of acts."""
+"""What a run did, in terms that every framework shares. Each adapter lays a transcript of acts."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -58,7 +58,7 @@ class Branch:
         return (winners is not None and self.name not in winners) or bool(parent and parent.lost)
 
 
-class Remark(NamedTuple):
+class Cause(NamedTuple):
     """Why a call ran again or was left behind, and what would prevent that."""
 
     why: str
@@ -78,10 +78,10 @@ class Call:
     nth: int = 0  # how many equal calls were meant before it
     lane: str = ""  # which of several equal calls in one turn it was made inside
     ending: Ending | None = None
-    remark: Remark | None = None
+    cause: Cause | None = None
 
     @property
-    def deed(self) -> tuple[str, str, str]:
+    def call_key(self) -> tuple[str, str, str]:
         """What equal calls have in common."""
         return self.tool.effect, self.identity, self.lane
 
@@ -139,7 +139,7 @@ class Survey:
         self.fan_outs.setdefault(name, list(given) if isinstance(given, dict) else [])
 
 
-class Trail:
+class Transcript:
     """The acts of one history, and what could not be made out."""
 
     def __init__(self, source: str, file: str, policy: Policy) -> None:
@@ -166,7 +166,7 @@ class Trail:
         """The same, but only at the first place that gives this message."""
         self._problems.setdefault(message, Problem(place.file, place.line, message))
 
-    def admit(self, blind_spot: str) -> None:
+    def add_blind_spot(self, blind_spot: str) -> None:
         """Note something that the record cannot show."""
         if blind_spot not in self.blind_spots:
             self.blind_spots.append(blind_spot)
@@ -193,7 +193,7 @@ class Trail:
         ids: dict[str, Any],
         stand_in: str | None = None,
     ) -> Call:
-        """A call, not yet on the trail. `stand_in` identifies it if its arguments are unknown."""
+        """A call that is not yet added. `stand_in` identifies it if its arguments are unknown."""
         tool = self.tool(name)
         args = tool.name_args(args)
         needs_args = tool.entry.identity is not None or tool.entry.once_per == "history"

@@ -50,7 +50,7 @@ class Undoable:
             del keys[1:]  # a candidate that undoes twice does not reach for a rival's
         standing = next(filter(None, map(self._standing, keys)), None)
         # A retry of an undo aims where it did before, unless the effect has been sent again.
-        same_undo = (_circles(undo, lost=False)[0], undo.deed, undo.nth)
+        same_undo = (_circles(undo, lost=False)[0], undo.call_key, undo.nth)
         earlier, calls_then = self._aims.get(same_undo, (None, 0))
         if earlier and (standing is None or self._order[standing] < calls_then):
             return earlier

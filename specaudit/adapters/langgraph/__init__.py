@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from specaudit.adapters.common.mapping import journal
-from specaudit.adapters.common.transcript import Access, Call, Trail
+from specaudit.adapters.common.transcript import Access, Call, Transcript
 from specaudit.adapters.langgraph import checkpointer, record
 from specaudit.adapters.langgraph.threads import Threads
 from specaudit.adapters.recognition import is_sqlite
@@ -18,21 +18,21 @@ ONE_HISTORY = False
 
 def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
     """The journal of these records."""
-    return journal(trail(files, policy))
+    return journal(transcribe(files, policy))
 
 
-def trail(files: Sequence[str], policy: Policy) -> Trail:
+def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
     """What the graphs did. Several files are taken in the order in which they begin."""
-    laid = Trail("langgraph", display_name(files[0]), policy)
+    transcript = Transcript("langgraph", display_name(files[0]), policy)
     sources = [checkpointer if is_sqlite(file) else record for file in files]
     read_files = [
-        (display_name(file), list(source.facts(file, laid)))
+        (display_name(file), list(source.facts(file, transcript)))
         for file, source in zip(files, sources, strict=True)
     ]
-    threads = Threads(laid)
+    threads = Threads(transcript)
     for name, facts in sorted(read_files, key=lambda one: (one[1] and one[1][0][1].ts) or 0):
         threads.follow(name, facts)
     threads.finish()
-    if not laid.problems and all(type(act) not in (Call, Access) for act in laid.acts):
-        laid.report(Problem(laid.file, None, sources[0].NOTHING_TO_AUDIT))
-    return laid
+    if not transcript.problems and all(type(act) not in (Call, Access) for act in transcript.acts):
+        transcript.report(Problem(transcript.file, None, sources[0].NOTHING_TO_AUDIT))
+    return transcript

@@ -14,7 +14,7 @@ from typing import Any
 
 import orjson
 
-from specaudit.adapters.common.transcript import Trail
+from specaudit.adapters.common.transcript import Transcript
 from specaudit.adapters.langgraph.blobs import BlobError, Message, decode, messages_in, thaw
 from specaudit.errors import Problem
 from specaudit.files import display_name
@@ -61,18 +61,20 @@ class _Writes:
     values: list[tuple[str, Any]] = field(default_factory=list)
 
 
-def facts(path: str, trail: Trail) -> _Facts:
+def facts(path: str, transcript: Transcript) -> _Facts:
     """Each fact, with the number of the row that shows it. The user's files stay as they were."""
     for blind_spot in _BLIND_SPOTS:
-        trail.admit(blind_spot)
+        transcript.add_blind_spot(blind_spot)
     try:
         with ExitStack() as stack:
-            yield from _Reader(_connect(path, stack), trail).facts()
+            yield from _Reader(_connect(path, stack), transcript).facts()
     except BlobError as error:
-        trail.report(Problem(display_name(path), None, f"{error}; use `specaudit record` instead"))
+        transcript.report(
+            Problem(display_name(path), None, f"{error}; use `specaudit record` instead")
+        )
     except (sqlite3.Error, OSError, ValueError, TypeError, AttributeError, LookupError) as error:
         message = f"cannot read it as the database of LangGraph's SqliteSaver: {error}"
-        trail.report(Problem(display_name(path), None, message))
+        transcript.report(Problem(display_name(path), None, message))
 
 
 def _connect(path: str, stack: ExitStack) -> sqlite3.Connection:
@@ -87,9 +89,9 @@ def _connect(path: str, stack: ExitStack) -> sqlite3.Connection:
 
 
 class _Reader:
-    def __init__(self, database: sqlite3.Connection, trail: Trail) -> None:
+    def __init__(self, database: sqlite3.Connection, transcript: Transcript) -> None:
         self._database = database
-        self._trail = trail
+        self._transcript = transcript
         self._ids = map(str, count())
         self._saved: dict[tuple[str, str | None], _Saved] = {}
         self._asked: dict[tuple[str, str], tuple[str | None, dict[str, Any]]] = {}
@@ -119,7 +121,7 @@ class _Reader:
             if outer_saved := self._saved.get((saved.thread, holder)):
                 outer_saved.subgraphs.setdefault(saved.namespace, []).append(saved)
             else:
-                self._trail.admit("subgraphs whose parent's checkpoint was not saved")
+                self._transcript.add_blind_spot("subgraphs whose parent's checkpoint was not saved")
         for checkpoints in roots.values():
             yield from self._graph(checkpoints, None)
 
@@ -162,12 +164,14 @@ class _Reader:
             yield from self._calls(start.thread, start, writes, frame, has_subgraph)
             stopped = until is None and (not writes.values or _has_stopped(writes))
             yield writes.row, End(of=frame, how="interrupted" if stopped else "returned")
-            if self._trail.policy.speculation:
+            if self._transcript.policy.speculation:
                 state |= {k: plain(thaw(v)) for k, v in writes.values if "message" not in k}
 
     def _unsaved_steps(self, start: _Saved | None, end: _Saved, run: str) -> _Facts:
         """Under `durability="exit"`, or after pruning, only the new messages show what ran."""
-        self._trail.admit("subgraphs and fan-outs in steps whose checkpoints were not kept")
+        self._transcript.add_blind_spot(
+            "subgraphs and fan-outs in steps whose checkpoints were not kept"
+        )
         frame = next(self._ids)
         yield end.row, Try(id=frame, run=run, task=end.id, node=_UNNAMED)
         writes = _Writes(end.row, None, list(self._channels(end).items()))
@@ -214,7 +218,7 @@ class _Reader:
                     fact.node = node
                     if not messages_in([value for _, value in writes.values]):
                         fact.index, fact.input = int(index), plain(thaw(given))
-        elif writes.path is None and writes.values and self._trail.policy.speculation:
+        elif writes.path is None and writes.values and self._transcript.policy.speculation:
             raise BlobError("this database does not name its tasks' nodes, as [speculation] needs")
         return fact
 
@@ -234,7 +238,9 @@ class _Reader:
             self._note_requests(thread, messages_in(held, last=len(answers) + 50))
         for answer in answers:
             if (thread, answer["tool_call_id"]) not in self._asked:
-                self._trail.admit("tool results whose request is not in the checkpoints")
+                self._transcript.add_blind_spot(
+                    "tool results whose request is not in the checkpoints"
+                )
                 continue
             message, request = self._asked[thread, answer["tool_call_id"]]
             secrets: list[str] = []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from specaudit.adapters.common.json_files import damage, documents
-from specaudit.adapters.common.transcript import Trail
+from specaudit.adapters.common.transcript import Transcript
 from specaudit.errors import Problem
 from specaudit.files import display_name
 from specaudit.recorder.facts import RECORD_VERSION, Closed, Fact, Gap, Opened
@@ -16,22 +16,24 @@ NOTHING_TO_AUDIT = (
 )
 
 
-def facts(path: str, trail: Trail) -> Iterator[tuple[int, Fact]]:
+def facts(path: str, transcript: Transcript) -> Iterator[tuple[int, Fact]]:
     """Each fact with its line. What the recorder says that it missed is reported."""
     name = display_name(path)
-    trail.admit("what nodes do outside LangChain tools and the Store, unless marked node = true")
+    transcript.add_blind_spot(
+        "what nodes do outside LangChain tools and the Store, unless marked node = true"
+    )
     unclosed: dict[str, int] = {}
     has_begun = False
-    for value, _, line in documents(path, trail.report):
+    for value, _, line in documents(path, transcript.report):
         try:
             if not has_begun and not (isinstance(value, dict) and value.get("fact") == "opened"):
                 raise ValueError("this is not the start of a record from `specaudit record`")
             fact = _fact(value)
         except msgspec.ValidationError as error:
-            trail.report(Problem(name, line, f"the fact is damaged: {damage(error)}"))
+            transcript.report(Problem(name, line, f"the fact is damaged: {damage(error)}"))
             continue
         except ValueError as error:
-            trail.report(Problem(name, line, str(error)))
+            transcript.report(Problem(name, line, str(error)))
             return
         has_begun = True
         if isinstance(fact, Opened):
@@ -39,11 +41,13 @@ def facts(path: str, trail: Trail) -> Iterator[tuple[int, Fact]]:
         elif isinstance(fact, Closed):
             unclosed.pop(fact.of, None)
         elif isinstance(fact, Gap):
-            trail.report(Problem(name, line, f"the recorder missed {fact.what}"))
+            transcript.report(Problem(name, line, f"the recorder missed {fact.what}"))
         else:
             yield line, fact
     if unclosed:
-        trail.admit("the end of a recording: its process was killed, or is still running")
+        transcript.add_blind_spot(
+            "the end of a recording: its process was killed, or is still running"
+        )
 
 
 def _fact(value: object) -> Fact:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from specaudit.adapters.common.fan_outs import FanOut
-from specaudit.adapters.common.transcript import Decision, Place, Trail
+from specaudit.adapters.common.transcript import Decision, Place, Transcript
 from specaudit.adapters.langgraph.model import Edge, Frame, Invocation, Point, Task
 from specaudit.recorder.facts import Try
 
@@ -18,29 +18,29 @@ class _Choice(NamedTuple):
 class Rounds:
     """A winner is settled only at the end, since time travel can take a choice back."""
 
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
         self._all: list[FanOut] = []
         self._choices: defaultdict[FanOut, list[_Choice]] = defaultdict(list)
         self._ends: dict[FanOut, Place] = {}
 
-    def admit(self, task: Task, fact: Try, place: Place, spawner: Frame | None) -> None:
+    def add_candidate(self, task: Task, fact: Try, place: Place, spawner: Frame | None) -> None:
         """Make a new task a candidate, if the policy says that it is one."""
-        edge, table = task.edge, self._trail.policy.fan_out(fact.node)
+        edge, table = task.edge, self._transcript.policy.fan_out(fact.node)
         if fact.index is not None:
             if fact.node in edge.sent:
-                self._trail.survey.saw_fan_out(fact.node, fact.input)
+                self._transcript.survey.saw_fan_out(fact.node, fact.input)
             edge.sent.add(fact.node)
         if table is None:
             return
         key = (table, spawner and spawner.task)
         fan_out = edge.fan_outs.get(key)
         if fan_out is None:
-            fan_out = FanOut(self._trail, table, task.candidate or edge.timeline, place)
+            fan_out = FanOut(self._transcript, table, task.candidate or edge.timeline, place)
             edge.fan_outs[key] = fan_out
             self._all.append(fan_out)
-        start = fan_out.admit(place, fact.node, fact.index, fact.input)
-        self._trail.acts.append(start)
+        start = fan_out.add_candidate(place, fact.node, fact.index, fact.input)
+        self._transcript.acts.append(start)
         task.candidate, task.fan_out = start.branch, fan_out
 
     def reached(self, point: Point, state: dict[str, Any] | None, place: Place) -> None:

@@ -1,4 +1,4 @@
-"""Follows a record's facts, and lays the trail of calls that they amount to."""
+"""Follows a record's facts, and lays the transcript of calls that they amount to."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from specaudit.adapters.common.repeats import Memory, Turn
 from specaudit.adapters.common.tools import NO_RESULT, Ending, by_position
-from specaudit.adapters.common.transcript import MAX_NESTING, TOO_DEEP, Place, Trail
+from specaudit.adapters.common.transcript import MAX_NESTING, TOO_DEEP, Place, Transcript
 from specaudit.adapters.langgraph.causes import explain
 from specaudit.adapters.langgraph.model import Frame, Invocation, Task
 from specaudit.adapters.langgraph.rounds import Rounds
@@ -38,10 +38,10 @@ class _TooDeepError(ValueError):
 class Threads:
     """Every thread of one history."""
 
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
-        self._timelines = Timelines(trail)
-        self._rounds = Rounds(trail)
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._timelines = Timelines(transcript)
+        self._rounds = Rounds(transcript)
         self._store: list[Operation] = []
         self._runs: dict[str, Invocation] = {}
         self._frames: dict[str, Frame] = {}
@@ -54,7 +54,7 @@ class Threads:
 
     def follow(self, file: str, facts: Sequence[tuple[int, Fact]]) -> None:
         """Take in one file's facts."""
-        self._wrappers.update(wrappers((fact for _, fact in facts), self._trail))
+        self._wrappers.update(wrappers((fact for _, fact in facts), self._transcript))
         handlers: dict[type, Callable[[Any], None]] = {
             Run: self._run,
             Checkpoint: self._checkpoint,
@@ -71,23 +71,25 @@ class Threads:
             try:
                 handlers[type(fact)](fact)
             except _DanglingError:
-                self._trail.complain(
+                self._transcript.complain(
                     self._here,
                     "this belongs to a run whose start is not in the record: lines were lost, "
                     "or recording began inside a running graph",
                 )
             except _TooDeepError:
-                self._trail.complain(self._here, TOO_DEEP)
+                self._transcript.complain(self._here, TOO_DEEP)
                 return
 
     def finish(self) -> None:
         """Now that each thread's newest checkpoint is known, settle who won and what repeats."""
         kept = self._timelines.finish()
-        self._trail.acts += self._rounds.decisions(kept)
-        self._trail.acts += accesses(self._store)
+        self._transcript.acts += self._rounds.decisions(kept)
+        self._transcript.acts += accesses(self._store)
         called = {frame.call.tool.name for frame in self._calls if frame.call}
-        for node in sorted(self._nodes.intersection(self._trail.policy.effects) - called):
-            self._trail.admit(f"the node {node}, whose [effects] table lacks node = true")
+        for node in sorted(self._nodes.intersection(self._transcript.policy.effects) - called):
+            self._transcript.add_blind_spot(
+                f"the node {node}, whose [effects] table lacks node = true"
+            )
         explain(self._calls)
 
     def _run(self, fact: Run) -> None:
@@ -125,14 +127,14 @@ class Threads:
             task = Task(fact.task, fact.node, edge, candidate, is_spawned=spawner is not None)
             edge.tasks[fact.task] = task
             self._nodes.add(fact.node)
-            self._rounds.admit(task, fact, self._place(task, fact.at), spawner)
+            self._rounds.add_candidate(task, fact, self._place(task, fact.at), spawner)
         elif task.latest is not None:
             task.latest.memory.discard()
             if fact.at is not None:
-                self._trail.survey.rerun_nodes[fact.node] = fact.at
+                self._transcript.survey.rerun_nodes[fact.node] = fact.at
         frame = Frame(parent, memory.copy(), run, task, is_try=True)
         self._frames[fact.id] = task.latest = frame
-        if self._trail.tool(fact.node).entry.node:
+        if self._transcript.tool(fact.node).entry.node:
             args = {} if fact.input is None else by_position([fact.input])
             own_id = fact.task if fact.index is not None else None
             self._call(frame, frame, fact.node, args, fact.at, (None, own_id))
@@ -142,13 +144,13 @@ class Threads:
         frame = self._frames[fact.id] = parent.inner()
         asked = (fact.message, fact.call_id) if fact.call_id else parent.asked
         if caller := parent.tool_call:
-            self._trail.survey.callers.add(caller.tool.name)
+            self._transcript.survey.callers.add(caller.tool.name)
         if (fact.tool, fact.at) in self._wrappers:
             frame.asked = asked
             return
         self._call(frame, parent, fact.tool, fact.args, fact.at, asked)
-        if fact.adrift and not self._trail.tool(fact.tool).is_pure:
-            self._trail.complain(
+        if fact.adrift and not self._transcript.tool(fact.tool).is_pure:
+            self._transcript.complain(
                 self._here,
                 f"{fact.tool!r} ran on a worker thread that belongs to no task, so its repeats "
                 "cannot be judged; hand the worker contextvars.copy_context().run with each job",
@@ -175,11 +177,13 @@ class Threads:
             thread, checkpoint = task.edge.start.thread.id, task.edge.start.id
             ids |= {"thread_id": thread, "checkpoint_id": checkpoint}
             ids |= {"task_id": task.id, "node": task.node}
-        call = frame.call = self._trail.call(self._place(task, at), frame.actor, name, args, ids)
+        call = frame.call = self._transcript.call(
+            self._place(task, at), frame.actor, name, args, ids
+        )
         caller.memory.number(call, self._turn(frame, message) if call_id else None, call_id)
         if frame is not caller:
             frame.memory = caller.memory.inside(call)
-        self._trail.acts.append(call)
+        self._transcript.acts.append(call)
         self._calls.append(frame)
 
     def _turn(self, frame: Frame, message: str | None) -> Turn | None:
@@ -201,7 +205,7 @@ class Threads:
         holder = frame.parent if not frame.is_try and frame.parent else frame
         if frame.call is not None:
             place = self._place(frame.task, frame.call.place.at)
-            self._trail.end(frame.call, place, frame.ending)
+            self._transcript.end(frame.call, place, frame.ending)
             holder.memory.settle(frame.call)
         if frame.succeeded:
             self._hand_back(frame)

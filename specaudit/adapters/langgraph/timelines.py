@@ -3,7 +3,7 @@
 from collections import Counter
 
 from specaudit.adapters.common.repeats import Memory
-from specaudit.adapters.common.transcript import Branch, Trail
+from specaudit.adapters.common.transcript import Branch, Transcript
 from specaudit.adapters.langgraph.model import (
     FORK,
     NEW_INPUT,
@@ -21,8 +21,8 @@ from specaudit.recorder.facts import Run, Update
 class Timelines:
     """The checkpoints of every thread in a history."""
 
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
         self._threads: list[Thread] = []
         self._by_id: dict[str | None, Thread] = {}
         self._points: dict[tuple[str | None, str], Point] = {}
@@ -139,11 +139,13 @@ class Timelines:
         point = Point(fact.start, thread, caller.memory.copy() if caller else Memory())
         if fact.start is not None:
             self._points[fact.thread, fact.start] = point
-            self._trail.admit("what a thread did before it was recorded, which a resume may repeat")
+            self._transcript.add_blind_spot(
+                "what a thread did before it was recorded, which a resume may repeat"
+            )
         return point
 
     def _new_thread(self, name: str | None) -> Thread:
-        unit = self._trail.unit("a run with no thread" if name is None else f"thread {name}")
+        unit = self._transcript.unit("a run with no thread" if name is None else f"thread {name}")
         self._threads.append(Thread(name, unit))
         self._by_id[name] = self._threads[-1]
         return self._threads[-1]

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from specaudit.adapters.common.transcript import Trail
+from specaudit.adapters.common.transcript import Transcript
 from specaudit.recorder.facts import Attempt, Fact, ToolCall
 
 
-def wrappers(facts: Iterable[Fact], trail: Trail) -> Iterator[tuple[str, str | None]]:
+def wrappers(facts: Iterable[Fact], transcript: Transcript) -> Iterator[tuple[str, str | None]]:
     """The name and source line of each such tool."""
     calls: dict[str | None, ToolCall] = {}  # by the id of the call, or of an attempt inside it
     for fact in facts:
@@ -16,5 +16,5 @@ def wrappers(facts: Iterable[Fact], trail: Trail) -> Iterator[tuple[str, str | N
             calls[fact.id], outer = fact, calls.get(fact.frame)
             if outer is None or (outer.tool, outer.at) == (fact.tool, fact.at):
                 continue
-            if trail.tool(outer.tool).effect == trail.tool(fact.tool).effect:
+            if transcript.tool(outer.tool).effect == transcript.tool(fact.tool).effect:
                 yield outer.tool, outer.at

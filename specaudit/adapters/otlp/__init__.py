@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from specaudit.adapters.common.mapping import journal
-from specaudit.adapters.common.transcript import Call, Trail
+from specaudit.adapters.common.transcript import Call, Transcript
 from specaudit.adapters.otlp.sessions import Sessions
 from specaudit.adapters.otlp.spans import spans_in
 from specaudit.config import Policy
@@ -22,15 +22,21 @@ _NO_TOOL_SPAN = (
 
 def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
     """The journal of these traces."""
-    return journal(trail(files, policy))
+    return journal(transcribe(files, policy))
 
 
-def trail(files: Sequence[str], policy: Policy) -> Trail:
+def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
     """What the traced agents did."""
-    laid = Trail("otlp", display_name(files[0]), policy)
-    laid.admit("spans that never ended (a crash) or were sampled out, and calls with no tool span")
-    laid.admit("which timeline a rewind abandoned, and so the effects that only it wanted")
-    Sessions(laid).follow([span for file in files for span in spans_in(file, laid.report)])
-    if not laid.problems and not any(isinstance(act, Call) for act in laid.acts):
-        laid.report(Problem(laid.file, None, _NO_TOOL_SPAN))
-    return laid
+    transcript = Transcript("otlp", display_name(files[0]), policy)
+    transcript.add_blind_spot(
+        "spans that never ended (a crash) or were sampled out, and calls with no tool span"
+    )
+    transcript.add_blind_spot(
+        "which timeline a rewind abandoned, and so the effects that only it wanted"
+    )
+    Sessions(transcript).follow(
+        [span for file in files for span in spans_in(file, transcript.report)]
+    )
+    if not transcript.problems and not any(isinstance(act, Call) for act in transcript.acts):
+        transcript.report(Problem(transcript.file, None, _NO_TOOL_SPAN))
+    return transcript

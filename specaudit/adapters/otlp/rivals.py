@@ -3,23 +3,23 @@
 from collections import defaultdict
 
 from specaudit.adapters.common.fan_outs import FanOut
-from specaudit.adapters.common.transcript import Place, Trail
+from specaudit.adapters.common.transcript import Place, Transcript
 from specaudit.adapters.otlp import conventions
-from specaudit.adapters.otlp.scopes import Scope, Session
+from specaudit.adapters.otlp.scopes import Context, Session
 from specaudit.redact import plain
 
 
 class Rivals:
     """Candidates are the children of one span or, in LangGraph, the tasks of one step."""
 
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
         self._all: list[FanOut] = []
         self._ends: dict[FanOut, Place] = {}
         # For each graph, the latest round that each `winner` template speaks of.
         self._awaiting: defaultdict[tuple[Session, str], dict[str, FanOut]] = defaultdict(dict)
 
-    def start(self, scope: Scope, name: str, place: Place) -> None:
+    def start(self, scope: Context, name: str, place: Place) -> None:
         """Make a span a candidate, if the policy says that it is one."""
         span, node, parent = scope.span, scope.node, scope.parent
         if parent is None:
@@ -27,23 +27,23 @@ class Rivals:
         parent.running[span.name] = parent.running.get(span.name, 0) + 1
         has_twin = bool(node.position) if node else parent.running[span.name] > 1
         if has_twin and name != "tools":
-            self._trail.survey.saw_fan_out(name, conventions.given(span))
-        table = self._trail.policy.fan_out(name)
+            self._transcript.survey.saw_fan_out(name, conventions.given(span))
+        table = self._transcript.policy.fan_out(name)
         if table is None or (parent.fan_out and parent.fan_out.table == table):
             return
         key = (table, node.step if node else None)
         if key not in parent.fan_outs:
-            parent.fan_outs[key] = FanOut(self._trail, table, scope.actor, place)
+            parent.fan_outs[key] = FanOut(self._transcript, table, scope.actor, place)
             self._all.append(parent.fan_outs[key])
         fan_out = scope.fan_out = parent.fan_outs[key]
         if node is not None:
             self._awaiting[scope.session, node.graph][fan_out.entry.winner] = fan_out
         index = node.position if node and node.position is not None else len(fan_out.candidates)
-        start = fan_out.admit(place, name, index, plain(conventions.given(span)))
-        self._trail.acts.append(start)
+        start = fan_out.add_candidate(place, name, index, plain(conventions.given(span)))
+        self._transcript.acts.append(start)
         scope.actor = start.branch
 
-    def end(self, scope: Scope, place: Place, *, succeeded: bool) -> None:
+    def end(self, scope: Context, place: Place, *, succeeded: bool) -> None:
         """A later node's output names the winner, or the output of the span around the rivals."""
         if scope.parent and scope.span.name in scope.parent.running:
             scope.parent.running[scope.span.name] -= 1
@@ -63,9 +63,9 @@ class Rivals:
     def conclude(self) -> None:
         """Decide every round that can be decided."""
         decisions = [fan_out.conclude(self._ends.get(fan_out)) for fan_out in self._all]
-        self._trail.acts += filter(None, decisions)
+        self._transcript.acts += filter(None, decisions)
 
-    def _passed_on(self, scope: Scope, node: conventions.Node) -> dict[str, FanOut]:
+    def _passed_on(self, scope: Context, node: conventions.Node) -> dict[str, FanOut]:
         """The rounds that this task's graph awaits, with any that its subgraph left undecided."""
         awaiting = self._awaiting[scope.session, node.graph]
         inner = self._awaiting.get((scope.session, f"{node.graph}|{node.task}".lstrip("|")), {})

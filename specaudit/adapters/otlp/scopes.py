@@ -20,28 +20,28 @@ class Session:
     branch: Branch
     root: Steps = field(default_factory=lambda: Steps(Memory()))
     graphs: dict[str, Steps] = field(default_factory=dict)
-    tries: dict[str, "Scope"] = field(default_factory=dict)  # each task's latest
+    tries: dict[str, "Context"] = field(default_factory=dict)  # each task's latest
     asked: dict[str, tuple[Turn, Any]] = field(default_factory=dict)  # by call id
     turns: defaultdict[Branch, Turn] = field(default_factory=lambda: defaultdict(Turn))
-    seen: dict[object, "Scope"] = field(default_factory=dict)  # each intent's latest call
+    seen: dict[object, "Context"] = field(default_factory=dict)  # each intent's latest call
 
 
 @dataclass(eq=False)
-class Scope:
+class Context:
     """A span, as the place where calls are made."""
 
     span: Span
     session: Session
-    parent: "Scope | None"
+    parent: "Context | None"
     memory: Memory
     actor: Branch
     depth: int = 0
     node: Node | None = None
-    task: "Scope | None" = None  # the innermost try of a LangGraph task around it
+    task: "Context | None" = None  # the innermost try of a LangGraph task around it
     graph: Steps | None = None  # where a task's results go
     fan_out: FanOut | None = None  # if it is a candidate
     call: Call | None = None
     secrets: list[str] = field(default_factory=list)
-    saved: list["Scope"] = field(default_factory=list)  # its `@task`s that never ran again
+    saved: list["Context"] = field(default_factory=list)  # its `@task`s that never ran again
     running: dict[str, int] = field(default_factory=dict)  # its open children, by name
     fan_outs: dict[tuple[str, int | None], FanOut] = field(default_factory=dict)  # by table, step

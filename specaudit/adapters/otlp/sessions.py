@@ -1,4 +1,4 @@
-"""Follows spans in time, and lays the trail of the tool calls among them."""
+"""Follows spans in time, and lays the transcript of the tool calls among them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from specaudit.adapters.common import repeat_causes
 from specaudit.adapters.common.repeats import Memory, Turn
 from specaudit.adapters.common.tools import NO_RESULT, Ending
-from specaudit.adapters.common.transcript import MAX_NESTING, TOO_DEEP, Branch, Place, Trail
+from specaudit.adapters.common.transcript import MAX_NESTING, TOO_DEEP, Branch, Place, Transcript
 from specaudit.adapters.otlp import conventions, traces
 from specaudit.adapters.otlp.causes import cause
 from specaudit.adapters.otlp.rivals import Rivals
-from specaudit.adapters.otlp.scopes import Scope, Session
+from specaudit.adapters.otlp.scopes import Context, Session
 from specaudit.adapters.otlp.spans import Span
 from specaudit.adapters.otlp.steps import Steps
 
@@ -20,37 +20,39 @@ _WRAPPER_DEPTH = 8  # spans between a call's outer and inner tool span
 class Sessions:
     """Every conversation of one history."""
 
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
         self._sessions: dict[str, Session] = {}
         self._session_ids: dict[Span, str] = {}  # by root
-        self._scopes: dict[Span, Scope] = {}
+        self._scopes: dict[Span, Context] = {}
         self._wrappers: set[Span] = set()
         self._tries: Counter[str] = Counter()  # of each LangGraph task
-        self._rivals = Rivals(trail)
+        self._rivals = Rivals(transcript)
         self._order = 0
 
     def follow(self, spans: list[Span]) -> None:
         """Take in all the spans."""
-        spans = traces.linked(spans, self._trail)
-        self._session_ids = traces.conversations(spans, self._trail)
+        spans = traces.linked(spans, self._transcript)
+        self._session_ids = traces.conversations(spans, self._transcript)
         self._tries = Counter(node.task for node in map(conventions.node, spans) if node)
         self._wrappers = set(filter(None, map(_wrapper_of, spans)))
         for self._order, (_, _, is_end, span) in enumerate(sorted(traces.moments(spans))):
             (self._end if is_end else self._start)(span)
             if self._scopes[span].depth > MAX_NESTING:
-                self._trail.complain(self._place(span, ""), TOO_DEEP)
+                self._transcript.complain(self._place(span, ""), TOO_DEEP)
                 return
         for span in spans:
             if span not in self._scopes:
-                self._trail.complain(self._place(span, ""), "these spans are each other's parents")
+                self._transcript.complain(
+                    self._place(span, ""), "these spans are each other's parents"
+                )
         self._rivals.conclude()
 
     def _start(self, span: Span) -> None:
         parent = self._scopes[span.parent] if span.parent else None
         session = parent.session if parent else self._session(span)
         memory = (parent.memory if parent else session.root.memory).copy()
-        scope = Scope(span, session, parent, memory, parent.actor if parent else session.branch)
+        scope = Context(span, session, parent, memory, parent.actor if parent else session.branch)
         self._scopes[span], scope.depth = scope, parent.depth + 1 if parent else 0
         scope.node, scope.task = conventions.node(span), parent and parent.task
         earlier = self._enter_task(scope, scope.node) if scope.node else None
@@ -64,7 +66,7 @@ class Sessions:
         if name is not None and span not in self._wrappers:
             self._call(scope, name)
 
-    def _enter_task(self, scope: Scope, node: conventions.Node) -> Scope | None:
+    def _enter_task(self, scope: Context, node: conventions.Node) -> Context | None:
         """Returns the task's previous try, if it has one."""
         session, outer = scope.session, scope.task
         scope.task = scope
@@ -84,7 +86,7 @@ class Sessions:
                 scope.memory.absorb(spawned.memory)
         return earlier
 
-    def _call(self, scope: Scope, name: str) -> None:
+    def _call(self, scope: Context, name: str) -> None:
         session, layers = scope.session, list(self._layers(scope.span))
         call_id = next(filter(None, map(conventions.call_id, layers)), None)
         turn, asked_args = session.asked.get(call_id or "", (session.turns[scope.actor], None))
@@ -97,24 +99,28 @@ class Sessions:
         ids["trace_id"] = scope.span.trace
         stand_in = call_id and f"call {call_id}"
         place = self._place(scope.span, session.branch.unit.name, scope.task)
-        call = scope.call = self._trail.call(place, scope.actor, name, args, ids, stand_in)
+        call = scope.call = self._transcript.call(place, scope.actor, name, args, ids, stand_in)
         if call.identity == stand_in and call.tool.matters:
-            self._trail.admit(f"repeats of {name} under a new call id: its spans hold no arguments")
+            self._transcript.add_blind_spot(
+                f"repeats of {name} under a new call id: its spans hold no arguments"
+            )
         self._caller(scope).number(call, turn, call_id)
         scope.memory = self._caller(scope).inside(call)
         if call.tool.matters:
-            earlier = session.seen.get((call.deed, call.nth))
+            earlier = session.seen.get((call.call_key, call.nth))
             if earlier and earlier.call:
-                call.remark = repeat_causes.of_repeat(earlier.call, cause(earlier, scope))
-            session.seen[call.deed, call.nth] = scope
+                call.cause = repeat_causes.of_repeat(earlier.call, cause(earlier, scope))
+            session.seen[call.call_key, call.nth] = scope
         if scope.parent is None and self._session_ids and scope.span not in self._session_ids:
-            self._trail.admit(f"repeats of {name} in spans that have no parent and no session")
+            self._transcript.add_blind_spot(
+                f"repeats of {name} in spans that have no parent and no session"
+            )
         outer = scope.parent
         while outer and outer.call is None:
             outer = outer.parent
         if outer and outer.call:
-            self._trail.survey.callers.add(outer.call.tool.name)
-        self._trail.acts.append(call)
+            self._transcript.survey.callers.add(outer.call.tool.name)
+        self._transcript.acts.append(call)
 
     def _end(self, span: Span) -> None:
         scope = self._scopes[span]
@@ -124,7 +130,7 @@ class Sessions:
         session.asked |= {call_id: (turn, args) for call_id, args in conventions.requests(span)}
         succeeded = span.errors is None
         if scope.call is not None:
-            self._trail.end(scope.call, place, self._ending(scope))
+            self._transcript.end(scope.call, place, self._ending(scope))
             self._caller(scope).settle(scope.call)
             succeeded = scope.call.outcome == "ok"
         self._rivals.end(scope, place, succeeded=succeeded)
@@ -136,7 +142,7 @@ class Sessions:
         if scope.graph is not session.root:
             self._caller(scope).absorb(scope.memory)
 
-    def _ending(self, scope: Scope) -> Ending:
+    def _ending(self, scope: Context) -> Ending:
         endings = [conventions.ending(layer, scope.secrets) for layer in self._layers(scope.span)]
         ending = endings[0]
         if ending.how != "returned" or ending.result is not NO_RESULT:
@@ -153,7 +159,7 @@ class Sessions:
             return Ending("interrupted")
         return endings[-1] if endings[-1].how == "returned" else ending
 
-    def _caller(self, scope: Scope) -> Memory:
+    def _caller(self, scope: Context) -> Memory:
         return scope.parent.memory if scope.parent else scope.session.root.memory
 
     def _layers(self, span: Span | None) -> Iterator[Span]:
@@ -166,10 +172,12 @@ class Sessions:
         named = self._session_ids.get(span)
         name = f"session {named}" if named else f"trace {span.trace}"
         if name not in self._sessions:
-            self._sessions[name] = Session(named or span.trace, Branch.kept(self._trail.unit(name)))
+            self._sessions[name] = Session(
+                named or span.trace, Branch.kept(self._transcript.unit(name))
+            )
         return self._sessions[name]
 
-    def _place(self, span: Span, unit: str, task: Scope | None = None) -> Place:
+    def _place(self, span: Span, unit: str, task: Context | None = None) -> Place:
         where = [unit, f"trace {span.trace}", f"span {span.id}"]
         if task is not None:
             where.append(f"node {task.span.name}")

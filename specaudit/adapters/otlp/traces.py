@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from specaudit.adapters.common.transcript import Trail
+from specaudit.adapters.common.transcript import Transcript
 from specaudit.adapters.otlp import conventions
 from specaudit.adapters.otlp.spans import Span
 
 
-def linked(spans: list[Span], trail: Trail) -> list[Span]:
+def linked(spans: list[Span], transcript: Transcript) -> list[Span]:
     """The spans, each with its parent and children. One that was exported twice counts once."""
     by_id = {(span.trace, span.id): span for span in spans}
     for span in by_id.values():
@@ -15,17 +15,17 @@ def linked(spans: list[Span], trail: Trail) -> list[Span]:
             span.parent = parent
             parent.children.append(span)
         elif span.parent_id is not None:
-            trail.admit("the parents of some spans, which are not in these files")
+            transcript.add_blind_spot("the parents of some spans, which are not in these files")
     return list(by_id.values())
 
 
-def conversations(spans: list[Span], trail: Trail) -> dict[Span, str]:
+def conversations(spans: list[Span], transcript: Transcript) -> dict[Span, str]:
     """The conversation of each root that has one. A tree that serves several is split up."""
     named: dict[Span, str] = {}
     by_trace: dict[str, str] = {}
     roots = sorted((span for span in spans if span.parent is None), key=lambda span: span.start)
     for root in roots:
-        heads = list(_heads(root, trail))
+        heads = list(_heads(root, transcript))
         if heads:
             named[root] = heads[0][1]
             by_trace.setdefault(root.trace, named[root])
@@ -36,7 +36,7 @@ def conversations(spans: list[Span], trail: Trail) -> dict[Span, str]:
     return {root: by_trace[root.trace] for root in roots if root.trace in by_trace} | named
 
 
-def _heads(root: Span, trail: Trail) -> Iterator[tuple[Span, str, bool]]:
+def _heads(root: Span, transcript: Transcript) -> Iterator[tuple[Span, str, bool]]:
     """The outermost spans that name a conversation, and whether each may be taken on its own.
 
     A sub-agent or a candidate may have an id of its own, and still works for its caller.
@@ -45,7 +45,7 @@ def _heads(root: Span, trail: Trail) -> Iterator[tuple[Span, str, bool]]:
     while waiting:
         span, is_free = waiting.pop()
         tool = conventions.tool_name(span)
-        is_free = is_free and trail.policy.fan_out(tool or span.name) is None
+        is_free = is_free and transcript.policy.fan_out(tool or span.name) is None
         if name := conventions.session_id(span):
             yield span, name, is_free
         else:

@@ -3,15 +3,15 @@
 from typing import Any
 
 from specaudit.adapters.common.fan_outs import FanOut
-from specaudit.adapters.common.transcript import Branch, Place, Trail
+from specaudit.adapters.common.transcript import Branch, Place, Transcript
 from specaudit.config.policy import FIRST_COMPLETED
 
 
 class Races:
     """The speculative fan-outs of one run. A history does not say where a round ends."""
 
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
         self._all: list[FanOut] = []
         self._current: dict[str, FanOut] = {}
         self._has_finisher: set[FanOut] = set()
@@ -28,13 +28,13 @@ class Races:
             if is_decided or fan_out.name_for(place, known, known["id"]) in fan_out.candidates:
                 self._ends[fan_out], fan_out = place, None
         if fan_out is None:
-            fan_out = self._current[table] = FanOut(self._trail, table, parent, place)
+            fan_out = self._current[table] = FanOut(self._transcript, table, parent, place)
             self._all.append(fan_out)
         name = fan_out.name_for(place, known, known["id"])
         if name in fan_out.candidates and not self._running[fan_out]:
             return self._set_running(fan_out, name)
         start = fan_out.enter(place, name)
-        self._trail.acts.append(start)
+        self._transcript.acts.append(start)
         return self._set_running(fan_out, start.branch.name)
 
     def _set_running(self, fan_out: FanOut, name: str) -> tuple[FanOut, Branch]:
@@ -61,4 +61,4 @@ class Races:
                 winners = [] if result is None else fan_out.winners_in(result)
                 fan_out.offer(self._ends.get(fan_out, end), winners)
             if decision := fan_out.conclude(end):
-                self._trail.acts.append(decision)
+                self._transcript.acts.append(decision)

@@ -1,4 +1,4 @@
-"""Walks one run's events, and lays the trail of its activities' attempts."""
+"""Walks one run's events, and lays the transcript of its activities' attempts."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from specaudit.adapters.common import repeat_causes
 from specaudit.adapters.common.fan_outs import FanOut
 from specaudit.adapters.common.repeats import Memory, Turn
-from specaudit.adapters.common.transcript import Branch, Call, Place, Remark, Trail, Unit
+from specaudit.adapters.common.transcript import Branch, Call, Cause, Place, Transcript, Unit
 from specaudit.adapters.temporal import payloads
 from specaudit.adapters.temporal.activities import MAX_ATTEMPTS, Activity, Attempt, local_activity
 from specaudit.adapters.temporal.histories import ACTIVITY_CLOSINGS, CHILD_CLOSINGS, Event, Run
@@ -46,19 +46,25 @@ class Walk:
     """One run. The prefix that a reset copied is remembered, and not counted again."""
 
     def __init__(
-        self, trail: Trail, family: Family, run: Run, setting: Setting, start: Memory, kept: float
+        self,
+        transcript: Transcript,
+        family: Family,
+        run: Run,
+        setting: Setting,
+        start: Memory,
+        kept: float,
     ) -> None:
         self.start = start
         self.memory = start.copy()
         self.cause: str | None = None
-        self._trail = trail
+        self._transcript = transcript
         self._family = family
         self._run = run
         self._setting = setting
         self._kept = kept  # the id of the first event that a reset threw away
         self._own = run.reset.id if run.reset else 0
         self._turn = Turn()
-        self._races = Races(trail)
+        self._races = Races(transcript)
         self._rivals: defaultdict[str, list[_Work]] = defaultdict(list)  # each table's last round
         self._open: dict[int, _Work] = {}
         self._running: Counter[str] = Counter()
@@ -76,7 +82,9 @@ class Walk:
                 self._attempted(work, work.activity.attempts(None), None)
         last, closing = self._run.events[-1], self._run.closing
         if closing is None:
-            self._trail.admit("the attempts so far of activities in runs that are still open")
+            self._transcript.add_blind_spot(
+                "the attempts so far of activities in runs that are still open"
+            )
         returned = {"Completed": last.attributes.result, "ContinuedAsNew": last.attributes.input}
         result = {"result": payloads.value(returned[closing])} if closing in returned else None
         self._races.conclude(self._place(last) if closing else None, result)
@@ -94,10 +102,10 @@ class Walk:
             work = self._open[event.id] = self._begin(event, given.workflow_type.name, ids)
             work.memory = self.memory.copy()
         elif event.kind == "nexusOperationScheduled":
-            self._trail.admit("Nexus operations")
+            self._transcript.add_blind_spot("Nexus operations")
         elif event is self._run.reset:
-            if any(self._trail.policy.fan_out(work.name) for work in self._open.values()):
-                self._trail.admit("the new winner of a race that a reset cut in two")
+            if any(self._transcript.policy.fan_out(work.name) for work in self._open.values()):
+                self._transcript.add_blind_spot("the new winner of a race that a reset cut in two")
         elif event.kind == "workflowTaskStarted":
             self._follows_start, self._has_started = self._has_started, False
         elif work is not None:
@@ -124,10 +132,10 @@ class Walk:
     def _begin(self, event: Event, name: str, ids: dict[str, Any]) -> _Work:
         """Start an activity or a child, as a candidate if the policy says that it is one."""
         work, place = _Work(name, self._actor(event), None), self._place(event)
-        table = self._trail.policy.fan_out(name)
+        table = self._transcript.policy.fan_out(name)
         if table is not None or self._running[name]:
             given = payloads.value(event.attributes.input)
-            self._trail.survey.saw_fan_out(name, given)
+            self._transcript.survey.saw_fan_out(name, given)
         self._running[name] += 1
         if table is None:
             self._races.move_on(place)
@@ -159,7 +167,7 @@ class Walk:
         is_local = event.kind == "markerRecorded"
         stand_in = f"local, in {self._run.workflow_id}" if is_local else None
         place = self._place(event)
-        call = self._trail.call(place, work.actor, activity.name, activity.args, ids, stand_in)
+        call = self._transcript.call(place, work.actor, activity.name, activity.args, ids, stand_in)
         # Rivals that make the same call mean one call. Any other two were both asked for.
         self.memory.number(call, None if work.fan_out else self._turn, str(event.id))
         work.activity, work.call = activity, call
@@ -184,22 +192,24 @@ class Walk:
             return
         last = attempts[-1].number
         if last > MAX_ATTEMPTS:
-            self._trail.admit(f"all but the last {MAX_ATTEMPTS:,} attempts of {work.name}")
+            self._transcript.add_blind_spot(
+                f"all but the last {MAX_ATTEMPTS:,} attempts of {work.name}"
+            )
         if (closed or self._run.closing) and model.tool.matters and _is_uncounted(attempts[-1]):
-            self._trail.admit(
+            self._transcript.add_blind_spot(
                 f"how often {work.name} was tried: it was given up, and no attempt is recorded"
             )
         for number, event, ending in attempts:
             place = self._place(event, f", attempt {number} of {last}" if last > 1 else "")
             call = replace(model, place=place, ids={**model.ids, "attempt": number}, ending=ending)
-            call.remark = self._remark(call, number)
-            self._trail.acts.append(call)
+            call.cause = self._remark(call, number)
+            self._transcript.acts.append(call)
         if closed is not None and call.ending is not None:
-            self._trail.end(call, self._place(closed), call.ending)
+            self._transcript.end(call, self._place(closed), call.ending)
 
-    def _remark(self, call: Call, attempt: int) -> Remark | None:
+    def _remark(self, call: Call, attempt: int) -> Cause | None:
         seen = self._setting.seen
-        earlier, seen[call.deed, call.nth] = seen.get((call.deed, call.nth)), call
+        earlier, seen[call.call_key, call.nth] = seen.get((call.call_key, call.nth)), call
         if not call.tool.matters or earlier is None:
             return None
         return repeat_causes.of_repeat(earlier, _cause(earlier, call, attempt, self.cause))
@@ -222,18 +232,18 @@ def _is_uncounted(last: Attempt) -> bool:
     return last.event.kind == "activityTaskScheduled" and not (last.ending and last.ending.unsent)
 
 
-def _cause(earlier: Call, later: Call, attempt: int, begun_by: str | None) -> Remark:
+def _cause(earlier: Call, later: Call, attempt: int, begun_by: str | None) -> Cause:
     is_same_run = earlier.ids["run_id"] == later.ids["run_id"]
     if attempt > 1:
         again = f", in a run begun by {begun_by}" if begun_by else ""
         remedy = repeat_causes.STABLE_KEY if begun_by else repeat_causes.ONE_ATTEMPT
-        return Remark(f"a retry of the activity{again}", remedy)
+        return Cause(f"a retry of the activity{again}", remedy)
     if not is_same_run and begun_by is not None:
-        return Remark(f"run again by {begun_by}", repeat_causes.STABLE_KEY)
+        return Cause(f"run again by {begun_by}", repeat_causes.STABLE_KEY)
     if earlier.actor is not later.actor and later.actor and later.actor.unit.parent:
-        return Remark("a rival candidate made the same call", repeat_causes.AFTER_THE_CHOICE)
+        return Cause("a rival candidate made the same call", repeat_causes.AFTER_THE_CHOICE)
     if is_same_run:
-        return Remark("a retry: the workflow scheduled it again", repeat_causes.STABLE_KEY)
+        return Cause("a retry: the workflow scheduled it again", repeat_causes.STABLE_KEY)
     other = earlier.ids["workflow_id"]
     why = f"workflow {other} made the same call, at the same time or before it failed"
-    return Remark(why, repeat_causes.STABLE_KEY)
+    return Cause(why, repeat_causes.STABLE_KEY)

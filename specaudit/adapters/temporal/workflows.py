@@ -5,7 +5,7 @@ import shlex
 from collections import defaultdict
 
 from specaudit.adapters.common.repeats import Memory
-from specaudit.adapters.common.transcript import Branch, Place, Trail
+from specaudit.adapters.common.transcript import Branch, Place, Transcript
 from specaudit.adapters.temporal.histories import CHILD_CLOSINGS, Event, Run
 from specaudit.adapters.temporal.walk import Setting, Walk
 
@@ -16,8 +16,8 @@ _UNFINISHED = ("Failed", "TimedOut", "Terminated")
 class Workflows:
     """All the runs that were given."""
 
-    def __init__(self, trail: Trail, runs: list[Run]) -> None:
-        self._trail = trail
+    def __init__(self, transcript: Transcript, runs: list[Run]) -> None:
+        self._transcript = transcript
         # The same run may have been exported twice; the later export has more of it.
         self._runs = {run.id: run for run in sorted(runs, key=lambda run: len(run.events))}
         self._chains: defaultdict[str, list[Run]] = defaultdict(list)
@@ -52,7 +52,7 @@ class Workflows:
         chain = self._chains[_first_run_id(first)]
         if self._depth >= MAX_NESTING:
             message = f"child workflows are nested deeper than the limit of {MAX_NESTING}"
-            self._trail.complain(Place(parent.file, started.line, None, ""), message)
+            self._transcript.complain(Place(parent.file, started.line, None, ""), message)
         elif first not in self._walks:
             self._depth += 1
             self._walk(chain, setting, memory)
@@ -66,12 +66,14 @@ class Workflows:
     def _root(self, runs: list[Run]) -> None:
         first = runs[0]
         if (parent := first.started.parent_workflow_execution) is not None:
-            if self._trail.policy.fan_out(first.started.workflow_type.name) is not None:
+            if self._transcript.policy.fan_out(first.started.workflow_type.name) is not None:
                 self._lacks(
                     first, first.events[0], "its parent's", parent.workflow_id, parent.run_id
                 )
-            self._trail.admit("the parents of child workflows that were given without them")
-        unit = self._trail.unit(f"workflow {first.workflow_id}")
+            self._transcript.add_blind_spot(
+                "the parents of child workflows that were given without them"
+            )
+        unit = self._transcript.unit(f"workflow {first.workflow_id}")
         self._walk(runs, Setting(Branch.kept(unit), unit, {}), Memory())
 
     def _walk(self, runs: list[Run], setting: Setting, memory: Memory) -> None:
@@ -81,7 +83,7 @@ class Workflows:
         for run in runs:
             self._check_links(run, runs)
             start, cause = self._start_of(run, previous, memory)
-            walk = Walk(self._trail, self, run, setting, start, kept.get(run, 0))
+            walk = Walk(self._transcript, self, run, setting, start, kept.get(run, 0))
             self._walks[run] = walk
             walk.follow(cause)
             previous = run
@@ -145,7 +147,7 @@ class Workflows:
         command = ["temporal", "workflow", "show", "-w", workflow_id or run.workflow_id]
         command += [*(["-r", run_id] if run_id else []), "-o", "json"]
         message = f"{whose} history is missing or incomplete; export it: {shlex.join(command)}"
-        self._trail.complain(Place(run.file, event.line, None, ""), message)
+        self._transcript.complain(Place(run.file, event.line, None, ""), message)
 
 
 def _first_run_id(run: Run) -> str:

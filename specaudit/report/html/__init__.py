@@ -9,12 +9,12 @@ from string import Template
 
 from specaudit.auditor import Audit
 from specaudit.report.html.content import page_content, script_json
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from specaudit.report.wording import verdict_sentence
 from specaudit.text import printable
 
 
-def render(audit: Audit, look: Look) -> Iterator[str]:
+def render(audit: Audit, layout: Layout) -> Iterator[str]:
     """Users' text goes in only as JSON, and the script only ever makes text nodes of it."""
     style, script = _asset("page.css"), _asset("picture.js") + _asset("page.js")
     yield Template(_asset("page.html")).substitute(

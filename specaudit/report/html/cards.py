@@ -48,7 +48,7 @@ def shown(text: str, most: int = 400) -> str:
 
 def lane(branch: Branch, rows: Mapping[Step, int], columns: Mapping[Branch, int]) -> dict[str, Any]:
     """`start` and `end` are rows, where its fork and its last decision are drawn."""
-    end = branch.rollback or branch.fall if branch.lost else branch.won
+    end = branch.rollback or branch.lost_at if branch.lost else branch.won
     return {
         "name": shown(branch.name, 80),
         "unit": branch.unit and shown(branch.unit.name, 80),

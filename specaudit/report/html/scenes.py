@@ -150,7 +150,7 @@ class Scene:
         """The proof, the forks and decisions, and what led to the proof's lines or came of them."""
         steps: list[Step | None] = [*self._proof]
         for branch in self.lanes:
-            steps += branch.fork, branch.won, branch.loss, branch.rollback, branch.fall
+            steps += branch.fork, branch.won, branch.own_loss, branch.rollback, branch.lost_at
         for step in self._proof:
             if isinstance(step, Attempt) and step.application is not None:
                 steps += (step.application.undos or [])[:2]

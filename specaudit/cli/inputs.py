@@ -9,7 +9,7 @@ from specaudit.cli.output import STDOUT, complain_of, refuse_to_overwrite
 from specaudit.cli.progress import progress_bar
 from specaudit.config import load_config
 from specaudit.errors import Problem, UsageError, did_you_mean
-from specaudit.inputs import Inquiry, find_sources
+from specaudit.inputs import Inputs, find_sources
 
 
 def require_format(name: str, formats: Collection[str]) -> None:
@@ -19,13 +19,13 @@ def require_format(name: str, formats: Collection[str]) -> None:
 
 
 @contextmanager
-def inquiry_into(
+def open_inputs(
     paths: list[str],
     source_format: str | None,
     together: bool,
     config_file: Path | None,
     output: Path | None,
-) -> Iterator[Inquiry]:
+) -> Iterator[Inputs]:
     policy = load_config(config_file)
     errors: list[Problem] = []
     sources = find_sources(paths, errors.append, source_format, one_history=together)
@@ -34,7 +34,7 @@ def inquiry_into(
     gc.disable()  # for good: the process ends before a collection could pay off
     try:
         with progress_bar(sources) as progress:
-            yield Inquiry(sources, policy, errors, progress)
+            yield Inputs(sources, policy, errors, progress)
     except UsageError:
         complain_of(errors)  # they may well be why a name is unknown
         raise
