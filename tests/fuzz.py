@@ -17,7 +17,7 @@ with atheris.instrument_imports(include=["specaudit"]):
     from specaudit import adapters, report
     from specaudit.config import load_config
     from specaudit.plan import owed
-    from specaudit.report.layout import Look
+    from specaudit.report.layout import Layout
 
     list(map(adapters.load, adapters.FORMATS))
 
@@ -90,7 +90,7 @@ def main(reader, *flags):
                 path.write_bytes(part)
             result = specaudit.audit(paths, config=config, source_format=reader, any_winner=True)
             for name in ("text", "json"):
-                "".join(report.render(name, result, Look())).encode()
+                "".join(report.render(name, result, Layout())).encode()
             for _, graph in result.audited:
                 owed(graph)
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 import specaudit
-from tests.forensics.repairer import Repairer
-from tests.forensics.support import entries, lines_of, load, plan_of
+from tests.incidents import entries, lines_of, load, plan_of
+from tests.plan.repairer import Repairer
 from tests.simulator import Bug, simulate
 from tests.support import CASES
 

@@ -7,7 +7,7 @@ import pytest
 
 import specaudit
 
-CASES = sorted((Path(__file__).parent / "cases").glob("*.jsonl"))
+CASES = sorted((Path(__file__).parent.parent / "cases").glob("*.jsonl"))
 
 
 def expected(case):

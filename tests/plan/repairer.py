@@ -1,6 +1,6 @@
 """Carries a plan out against the simulated services and store, knowing only what it says."""
 
-from tests.forensics.support import entries, plan_of
+from tests.incidents import entries, plan_of
 from tests.simulator.branches import Branch
 from tests.simulator.services import Call
 

@@ -13,9 +13,11 @@ from markdown_it import MarkdownIt
 
 import specaudit
 from specaudit import report
-from specaudit.report.layout import Look
-from tests.gate.journals import clean, duplicate, hazard, leak
+from specaudit.report.layout import Layout
+from tests.faulty_journals import clean, duplicate, hazard, leak
 from tests.support import CASES, line, run, write_journal
+
+pytestmark = pytest.mark.usefixtures("project")
 
 CI_FORMATS = ("github", "markdown", "sarif", "junit", "gitlab")
 TEXT_FORMATS = ("text", "concise", "json", *CI_FORMATS)
@@ -26,7 +28,7 @@ HOSTILE = (
 
 
 def render(name, source, **options):
-    return "".join(report.render(name, specaudit.audit(source, **options), Look()))
+    return "".join(report.render(name, specaudit.audit(source, **options), Layout()))
 
 
 def annotations(log):
@@ -209,7 +211,7 @@ def test_a_flood_stays_within_the_hosts_limits_and_says_what_is_left_out():
     flood = [call for number in range(5100) for call in duplicate(f"{'é' * 200}{number}")]
     header = line("journal", version=1, blind_spots=[f"{n} {'`' * 999}" for n in range(600)])
     audit = specaudit.audit([header, *flood, *leak()])
-    summary, sarif = ("".join(report.render(name, audit, Look())) for name in ("markdown", "sarif"))
+    summary, sarif = ("".join(report.render(name, audit, Layout())) for name in ("markdown", "sarif"))
     assert len(summary.encode()) < 1 << 20
     assert "more findings" in summary
     (found,) = json.loads(sarif)["runs"]

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 import specaudit
-from tests.forensics.support import (
+from tests.incidents import (
     CATALOGUE,
     DUPLICATE_NOTICE,
     STALE_OVERRIDE,

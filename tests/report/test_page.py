@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.forensics.support import (
+from tests.incidents import (
     CATALOGUE,
     DUPLICATE_NOTICE,
     STALE_OVERRIDE,

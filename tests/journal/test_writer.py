@@ -62,7 +62,7 @@ def test_at_starts_from_where_the_journal_was_opened(opener, tmp_path, monkeypat
         return lines(journal)[-1]["at"].rpartition(":")[0]
 
     assert places(tmp_path, ROOT) == __file__
-    assert places(ROOT, tmp_path) == "tests/guard/test_writer.py"
+    assert places(ROOT, tmp_path) == "tests/journal/test_writer.py"
 
 
 def test_args_that_json_has_no_form_for_stay_comparable(journal):

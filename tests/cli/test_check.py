@@ -12,10 +12,13 @@ import specaudit
 from specaudit import report
 from specaudit.cli.app import COMMANDS
 from specaudit.cli.output import write_output
-from tests.gate.journals import clean, duplicate, leak
+from tests.faulty_journals import clean, duplicate, leak
 from tests.support import COMMAND, line, program, run, write_journal
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX pipes and limits")
+pytestmark = [
+    pytest.mark.usefixtures("project"),
+    pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX pipes and limits"),
+]
 
 
 @pytest.fixture

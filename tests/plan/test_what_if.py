@@ -3,7 +3,7 @@
 import pytest
 
 import specaudit
-from tests.forensics.support import (
+from tests.incidents import (
     CATALOGUE,
     STALE_OVERRIDE,
     candidates_of,

@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.gate.journals import clean, duplicate, hazard
+from tests.faulty_journals import clean, duplicate, hazard
 from tests.support import ROOT, program, write_journal
+
+pytestmark = pytest.mark.usefixtures("project")
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text(encoding="utf-8"))
 STEPS = {step["id"]: step for step in ACTION["runs"]["steps"]}

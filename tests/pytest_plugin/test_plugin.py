@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("project")
+
 PRELUDE = """
 import uuid, pytest
 

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import specaudit
-from tests.gate.journals import check_json, clean, collision, duplicate, hazard, leak
+from tests.faulty_journals import check_json, clean, collision, duplicate, hazard, leak
 from tests.support import run, write_journal
+
+pytestmark = pytest.mark.usefixtures("project")
 
 BASELINE = Path("baseline.json")
 KEPT = Path(__file__).parent / "kept"

@@ -7,7 +7,9 @@ import pytest
 import specaudit
 from specaudit.auditor.fingerprint import fault_of
 from specaudit.auditor.patterns import effect_pattern, name_pattern, unit_pattern
-from tests.gate.journals import leak
+from tests.faulty_journals import leak
+
+pytestmark = pytest.mark.usefixtures("project")
 
 LOWER, DIGITS = string.ascii_lowercase, string.digits
 BASE62 = string.ascii_letters + DIGITS

@@ -90,7 +90,7 @@ def test_a_bad_option_raises():
 
 def test_an_audit_leaves_the_collector_on_and_can_be_collected():
     audit = specaudit.audit(INCIDENT)
-    held_by_every_branch = weakref.ref(audit.audited[0].graph.trunk.margins)
+    held_by_every_branch = weakref.ref(audit.audited[0].graph.trunk.packed)
     del audit
     assert gc.isenabled()
     gc.collect()

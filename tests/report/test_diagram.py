@@ -10,7 +10,7 @@ import networkx as nx
 import pytest
 
 import specaudit
-from tests.forensics.support import (
+from tests.incidents import (
     DUPLICATE_NOTICE,
     STALE_OVERRIDE,
     command,

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import specaudit
-from tests.gate.journals import check_json, clean, duplicate, hazard, leak
+from tests.faulty_journals import check_json, clean, duplicate, hazard, leak
 from tests.support import line, run, write_journal
+
+pytestmark = pytest.mark.usefixtures("project")
 
 TODAY = datetime.now(UTC).date()
 

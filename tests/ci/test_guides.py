@@ -4,12 +4,16 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from specaudit.auditor.patterns import name_pattern
 from specaudit.config import Config, Ignore
 from specaudit.report import FORMATS
-from tests.gate.journals import check_json, leak
+from tests.faulty_journals import check_json, leak
 from tests.guides import follow, run_step
 from tests.support import ROOT, SAMPLES, write_journal
+
+pytestmark = pytest.mark.usefixtures("project")
 
 DOCS = ROOT / "docs"
 

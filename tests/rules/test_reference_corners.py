@@ -3,8 +3,8 @@
 import pytest
 
 from tests import reference
+from tests.rules.test_reference import audited
 from tests.support import line
-from tests.test_reference import audited
 
 
 def pay(**fields):

@@ -3,7 +3,7 @@
 import pytest
 
 from specaudit.errors import nearest
-from tests.forensics.support import (
+from tests.incidents import (
     CATALOGUE,
     DUPLICATE_NOTICE,
     STALE_OVERRIDE,

@@ -6,7 +6,7 @@ import pytest
 
 import specaudit
 from specaudit import report
-from specaudit.report.layout import Look
+from specaudit.report.layout import Layout
 from tests.support import ROOT
 
 SPANS = json.loads((ROOT / "tests/adapters/data/otlp/retry.jsonl").read_text())
@@ -16,7 +16,7 @@ def audited(tmp_path, content, source_format="otlp"):
     (tmp_path / "export.json").write_bytes(content)
     audit = specaudit.audit(tmp_path / "export.json", source_format=source_format, show_args=True)
     for name in report.FORMATS:
-        "".join(report.render(name, audit, Look())).encode()
+        "".join(report.render(name, audit, Layout())).encode()
     return audit
 
 
