@@ -24,6 +24,7 @@ class EffectPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True
     ignore_args: list[str] | None = None
     fenced: bool | None = None
     once_per: OncePer | None = None
+    repeatable: bool | None = None
 
     # How an adapter turns a framework's calls into journal lines.
     identity: list[str] | None = None
