@@ -12,10 +12,14 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from specaudit.pytest_plugin.session import FIXTURES, Session, uses_a_fixture
-
 if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
     from specaudit.journal.writer import JournalWriter
+
+FIXTURES = ("specaudit_journal", "specaudit_langgraph", "specaudit_path")
+ATTACHMENT = "specaudit_audits"  # the attribute of a test's last report that holds its audits
+_OPTIONS_THAT_NEED_RECORDS = ("specaudit_journals", "specaudit_update_baseline")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,12 +41,12 @@ def pytest_configure(config: pytest.Config) -> None:
         "specaudit(require_effects, require_fork, fail_on, select, ignore, any_winner, show_args): "
         "how this test's journal is audited.",
     )
-    config.pluginmanager.register(Session(config), Session.NAME)
+    config.pluginmanager.register(Session(config), "specaudit-session")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     marked = any(marker.name == "specaudit" for marker in item.own_markers)
-    if marked and not uses_a_fixture(item):
+    if marked and not _uses_a_fixture(item):
         message = f"the test is marked `specaudit`, but uses none of {', '.join(FIXTURES)}"
         pytest.fail(message, pytrace=False)
 
@@ -75,6 +79,55 @@ def specaudit_langgraph(request: pytest.FixtureRequest) -> Iterator[Path]:
 def _audited(
     request: pytest.FixtureRequest, source_format: str | None
 ) -> AbstractContextManager[Path]:
-    from specaudit.pytest_plugin.recording import Recorder
+    from specaudit.pytest_plugin.audits import AuditHooks
 
-    return Recorder.of(request.config).audited(request, source_format)
+    return AuditHooks.of(request.config).audited(request, source_format)
+
+
+def _uses_a_fixture(item: pytest.Item) -> bool:
+    return any(name in FIXTURES for name in getattr(item, "fixturenames", ()))
+
+
+class Session:
+    """Collects the tests' audits, and ends the run with the gate over all of them."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._audits: dict[str, list[str | None]] = {}  # by test, so that a rerun counts once
+        self._expected = any(map(config.getoption, _OPTIONS_THAT_NEED_RECORDS))
+        self._deselected = False
+        self._closing = ""
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        # If every such test is then skipped, the requirements must still be checked.
+        self._expected = self._expected or _uses_a_fixture(item)
+
+    def pytest_deselected(self) -> None:
+        self._deselected = True
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if audits := getattr(report, ATTACHMENT, None):
+            self._audits[report.nodeid] = audits
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        config = self._config
+        dry_run = any(config.getoption(name, False) for name in ("collectonly", "setuponly"))
+        if not (self._audits or self._expected) or dry_run or hasattr(config, "workerinput"):
+            return
+        from specaudit.pytest_plugin.totals import asks_for_every_test, close
+
+        passed = session.exitstatus == pytest.ExitCode.OK
+        finished = session.exitstatus <= pytest.ExitCode.TESTS_FAILED and not session.shouldfail
+        self._closing, failed = close(
+            config,
+            [audit for audits in self._audits.values() for audit in audits],
+            whole=finished and not self._deselected and asks_for_every_test(config),
+            passed=passed,
+        )
+        if failed and passed:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        if self._closing:
+            terminalreporter.section("specaudit")
+            terminalreporter.write(self._closing)

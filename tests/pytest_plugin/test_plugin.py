@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.slow]
 
 PRELUDE = """
 import uuid, pytest
@@ -141,7 +141,7 @@ def test_a_run_that_does_not_use_it_loads_nothing_but_the_hooks():
 import sys
 def test_it():
     assert {name for name in sys.modules if name.startswith(("specaudit", "msgspec"))} == {
-        "specaudit", "specaudit.pytest_plugin", "specaudit.pytest_plugin.session"
+        "specaudit", "specaudit.pytest_plugin"
     }
 """)
     Path("specaudit.toml").write_text("not TOML")

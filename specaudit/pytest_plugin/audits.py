@@ -11,19 +11,54 @@ import msgspec
 import pytest
 
 from specaudit import report
-from specaudit.auditor import Audit
+from specaudit.auditor import Audit, Finding, Summary
 from specaudit.auditor.api import find, options_for
+from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.fingerprint import digest
 from specaudit.auditor.gate import Gate
-from specaudit.config import FailOn
-from specaudit.errors import UsageError
-from specaudit.pytest_plugin.session import ATTACHMENT, FIXTURES
-from specaudit.pytest_plugin.settings import Settings
-from specaudit.pytest_plugin.totals import pack
+from specaudit.config import FailOn, load_config
+from specaudit.errors import Problem, UsageError
+from specaudit.pytest_plugin import ATTACHMENT, FIXTURES
 from specaudit.report.layout import Layout
 from specaudit.text import printable
 
-_RECORDINGS = pytest.StashKey[list["Recording"]]()
+LAYOUT = Layout(width=100)
+_FILES = pytest.StashKey[list["AuditedFile"]]()
+
+
+class Settings:
+    """The run's configuration and baseline, found from the folder where pytest started."""
+
+    def __init__(self, run: pytest.Config) -> None:
+        started_in = run.invocation_params.dir
+
+        def path(option: str) -> Path | None:
+            given: str | None = run.getoption(option)
+            return None if given is None else started_in / Path(given).expanduser()
+
+        start = started_in if started_in.is_relative_to(run.rootpath) else run.rootpath
+        self.config = load_config(path("specaudit_config"), start)
+        self.updating: bool = run.getoption("specaudit_update_baseline")
+        self.baseline = open_baseline(self.config, path("specaudit_baseline"), create=self.updating)
+        self.fail_on: FailOn | None = run.getoption("specaudit_fail_on")
+        self.journals = path("specaudit_journals")
+
+
+class PackedAudit(msgspec.Struct):
+    """What the gate over the whole run needs of one test's audit."""
+
+    findings: list[Finding]
+    errors: list[Problem]
+    summary: Summary
+    files: list[str]
+
+
+def pack(found: Audit | None) -> str | None:
+    """An audit as text that any pytest report can carry. None stands for a test cut short."""
+    if found is None:
+        return None
+    packed = PackedAudit(found.findings, found.errors, found.summary, found.files)
+    return msgspec.json.encode(packed).decode()
 
 
 class Marker(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,7 +73,7 @@ class Marker(msgspec.Struct, forbid_unknown_fields=True):
     show_args: bool = False
 
 
-class Recording:
+class AuditedFile:
     """A file that a test writes."""
 
     def __init__(
@@ -50,7 +85,7 @@ class Recording:
         self._source_format = source_format
         self._size: int | None = None
         self._updating = settings.updating
-        self._request = options_for(
+        self._options = options_for(
             settings.config,
             marker.select,
             marker.ignore,
@@ -66,60 +101,60 @@ class Recording:
             partial=True,
         )
 
-    def complaint(self) -> str:
+    def failure(self) -> str:
         """The report of an audit that fails, or nothing. A file that has not grown is not read."""
         size = self.path.stat().st_size if self.path.exists() else 0
         if size == self._size:
             return ""
         self._size = size
-        self.found = find(self.path, self._request, self._source_format)
+        self.found = find(self.path, self._options, self._source_format)
         audit = self._gate.apply(self.found)
         if audit.ok or (self._updating and not audit.errors):
             return ""
-        return "".join(report.render("text", audit, Layout(width=100)))
+        return "".join(report.render("text", audit, LAYOUT))
 
 
-class Recorder:
+class AuditHooks:
     """The hooks that audit tests. They are registered when the first test needs them."""
 
-    _NAME = "specaudit-recorder"
+    _NAME = "specaudit-audits"
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     @classmethod
-    def of(cls, config: pytest.Config) -> "Recorder":
-        recorder: Recorder | None = config.pluginmanager.get_plugin(cls._NAME)
-        if recorder is None:
+    def of(cls, config: pytest.Config) -> "AuditHooks":
+        hooks: AuditHooks | None = config.pluginmanager.get_plugin(cls._NAME)
+        if hooks is None:
             with _usage_errors():
-                recorder = cls(Settings(config))
-            config.pluginmanager.register(recorder, cls._NAME)
-        return recorder
+                hooks = cls(Settings(config))
+            config.pluginmanager.register(hooks, cls._NAME)
+        return hooks
 
     @contextmanager
     def audited(self, request: pytest.FixtureRequest, source_format: str | None) -> Iterator[Path]:
         """A fresh path. What was written since the test's body ended is audited on the way out."""
         path = self._fresh_path(request, source_format)
         with _usage_errors():
-            recording = Recording(path, source_format, self._settings, _marker(request.node))
-        request.node.stash.setdefault(_RECORDINGS, []).append(recording)
+            file = AuditedFile(path, source_format, self._settings, _marker(request.node))
+        request.node.stash.setdefault(_FILES, []).append(file)
         yield path
-        if recording.body_passed:
-            _judge([recording])
+        if file.body_passed:
+            _judge([file])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         try:
             result = yield
         except (Exception, pytest.fail.Exception):
-            for recording in item.stash.get(_RECORDINGS, ()):
+            for file in item.stash.get(_FILES, ()):
                 # The test's own failure comes first, but the audit may explain it.
-                if complaint := recording.complaint():
-                    item.add_report_section("call", "specaudit", complaint)
-                recording.found = None
+                if failure := file.failure():
+                    item.add_report_section("call", "specaudit", failure)
+                file.found = None
             raise
         if not _written_in_teardown(item):
-            _judge(item.stash.get(_RECORDINGS, []))
+            _judge(item.stash.get(_FILES, []))
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -127,16 +162,16 @@ class Recorder:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         outcome = yield
-        recordings = item.stash.get(_RECORDINGS, [])
-        for recording in recordings if outcome.when == "call" else ():
-            recording.body_passed = outcome.passed
+        files = item.stash.get(_FILES, [])
+        for file in files if outcome.when == "call" else ():
+            file.body_passed = outcome.passed
             if outcome.skipped and not hasattr(outcome, "wasxfail"):
-                recording.found = None  # unittest's skip is no exception, so it was audited
-        if recordings and outcome.when == "teardown":
+                file.found = None  # unittest's skip is no exception, so it was audited
+        if files and outcome.when == "teardown":
             # On the report, because that is what reaches the main process under xdist.
-            packed = [pack(each.found) for each in recordings]
+            packed = [pack(each.found) for each in files]
             setattr(outcome, ATTACHMENT, packed)
-            del item.stash[_RECORDINGS]
+            del item.stash[_FILES]
         return outcome
 
     def _fresh_path(self, request: pytest.FixtureRequest, source_format: str | None) -> Path:
@@ -151,11 +186,11 @@ class Recorder:
         return path
 
 
-def _judge(recordings: list[Recording]) -> None:
+def _judge(files: list[AuditedFile]) -> None:
     with _usage_errors():
-        complaints = "".join(recording.complaint() for recording in recordings)
-    if complaints:
-        _fail(complaints)
+        failures = "".join(file.failure() for file in files)
+    if failures:
+        _fail(failures)
 
 
 def _written_in_teardown(item: pytest.Item) -> bool:
