@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from specaudit.auditor import Audit
 from specaudit.errors import Problem
+from specaudit.report.grouping import ranked
 from specaudit.report.layout import Layout
-from specaudit.report.ranking import ranked
 from specaudit.report.source_paths import Place, Places
-from specaudit.report.summary import closing_text
+from specaudit.report.summary import closing_text, remarks, verdict_sentence
 from specaudit.report.text import block_text
-from specaudit.report.wording import remarks, verdict_sentence
 from specaudit.text import printable
 
 _LEVELS = {"harm": "error", "hazard": "warning"}

@@ -6,11 +6,11 @@ from typing import Any
 
 from specaudit.auditor import Audit, Finding
 from specaudit.auditor.fingerprint import digest
+from specaudit.report.grouping import ranked
 from specaudit.report.json import array
 from specaudit.report.layout import Layout
-from specaudit.report.ranking import ranked
 from specaudit.report.source_paths import Place, Places
-from specaudit.report.wording import remarks
+from specaudit.report.summary import remarks
 from specaudit.text import printable
 
 

@@ -1,11 +1,11 @@
-"""Findings gathered for a reader: one block a cause, and repeats folded into a count."""
+"""Findings in a reader's order: worst first, one block a cause, and repeats folded."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from specaudit.auditor import Finding
-from specaudit.report.wording import severity
+from specaudit.auditor.fingerprint import Fault, fault_of
 
 _PER_RULE_IN_BLOCK = 3
 _EXAMPLES = 3  # blocks shown for one kind of fault
@@ -48,3 +48,34 @@ def _fold(blocks: list[list[Finding]]) -> Section:
             )
             (section.blocks[-1] if fits else section.folded).append(finding)
     return section
+
+
+class Ranked(NamedTuple):
+    finding: Finding
+    fault: Fault
+    number: int  # 1 for the worst finding of its fault, 2 for the next
+
+    @property
+    def identity(self) -> str:
+        """Unique in a report, and the same in a fresh recording."""
+        return f"{self.fault.fingerprint}:{self.number}"
+
+
+def ranked(findings: Iterable[Finding]) -> list[Ranked]:
+    """Harm before hazards. Within each, every kind of fault comes once before any comes again."""
+    seen: Counter[Fault] = Counter()
+    numbered = []
+    for finding in worst_first(findings):
+        fault = fault_of(finding)
+        seen[fault] += 1
+        numbered.append(Ranked(finding, fault, seen[fault]))
+    return sorted(numbered, key=lambda each: (each.finding.kind != "harm", each.number))
+
+
+def severity(finding: Finding) -> tuple[bool, bool]:
+    """Sorts certain harm first, then possible harm, then hazards."""
+    return finding.kind != "harm", not finding.certain
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=severity)

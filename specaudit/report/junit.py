@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from specaudit.auditor import Audit, Finding
 from specaudit.errors import Problem
+from specaudit.report.grouping import ranked
 from specaudit.report.layout import Layout
-from specaudit.report.ranking import ranked
 from specaudit.report.summary import closing_text
 from specaudit.report.text import block_text
 from specaudit.text import clip, printable

@@ -6,13 +6,11 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from specaudit.auditor import Audit
-from specaudit.report.grouping import sections
+from specaudit.report.grouping import ranked, sections
 from specaudit.report.layout import Layout
-from specaudit.report.ranking import ranked
 from specaudit.report.source_paths import Places
-from specaudit.report.summary import grounds_text
+from specaudit.report.summary import grounds_text, verdict_sentence
 from specaudit.report.text import block_text, errors_text
-from specaudit.report.wording import verdict_sentence
 from specaudit.text import clip, counted, printable
 
 # GitHub drops a summary over 1 MiB. In bytes, these add up to less, with the table.

@@ -10,12 +10,12 @@ from urllib.parse import quote
 
 from specaudit.auditor import Audit, ProofLine
 from specaudit.files import is_url
+from specaudit.report.grouping import Ranked, ranked
 from specaudit.report.json import dumps
 from specaudit.report.layout import Layout
 from specaudit.report.manual import page, rule_markdown
-from specaudit.report.ranking import Ranked, ranked
 from specaudit.report.source_paths import Place, Places
-from specaudit.report.wording import rederive_sentence, remarks, verdict_sentence
+from specaudit.report.summary import rederive_sentence, remarks, verdict_sentence
 from specaudit.rules import RULES, Rule
 from specaudit.text import counted, printable
 

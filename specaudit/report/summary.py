@@ -1,10 +1,125 @@
-"""The last lines of a report that people read."""
+"""What every format says beside its findings: the verdict, and what it rests on."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from specaudit.auditor import Audit
+from specaudit import adapters
+from specaudit.auditor import Audit, Finding, Rederive, Stale
+from specaudit.auditor.gate import BaselineChange
 from specaudit.report.layout import STYLES, Layout
-from specaudit.report.wording import coverage_sentence, remarks, verdict_sentence
+from specaudit.rules import RULES
+from specaudit.text import clip, counted
+
+_MOST_EFFECTS = 8
+_MOST_BRANCHES = 5
+
+
+class Remark(NamedTuple):
+    """What a reader must know beside the findings, and the file that it comes from."""
+
+    label: str
+    text: str
+    file: str
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.text}"
+
+
+def by_kind(findings: Iterable[Finding]) -> str:
+    """`2 harms and 1 hazard`, or nothing for no findings."""
+    kinds = Counter(finding.kind for finding in findings)
+    return " and ".join(counted(kinds[kind], kind) for kind in ("harm", "hazard") if kinds[kind])
+
+
+def verdict_sentence(audit: Audit) -> str:
+    """What was found, in how much."""
+    summary = audit.summary
+    rules = counted(len(audit.rules), "rule")
+    if len(audit.rules) < len(RULES):
+        rules = f"{len(audit.rules)} of {len(RULES)} rules"
+    found = by_kind(audit.findings) or ("nothing new" if audit.hidden else "nothing")
+    where = f" of {summary.files:,} files" if summary.files > 1 else ""
+    sentence = f"{rules} found {found} in {counted(summary.events, 'event')}{where}"
+    if audit.hidden:
+        sentence += f"; {audit.hidden_count:,} hidden"
+    if not all(map(audit.fails, audit.findings)):
+        sentence += "; only harm fails the gate"
+    if not audit.errors:
+        return sentence
+    errors = counted(len(audit.errors), "error")
+    return (
+        f"{errors}, so the audit is incomplete; {sentence}"
+        if summary.events
+        else (f"{errors}; nothing was audited")
+    )
+
+
+def coverage_sentence(audit: Audit) -> str:
+    """What the audit had to go on."""
+    summary = audit.summary
+    calls = Counter(summary.calls)
+    named = [f"{clip(name)} {count:,}" for name, count in calls.most_common(_MOST_EFFECTS)]
+    if len(calls) > _MOST_EFFECTS:
+        named.append(counted(len(calls) - _MOST_EFFECTS, "more effect"))
+    parts = [
+        f"{counted(summary.units, 'unit')}, {counted(summary.branches, 'branch', 'branches')}",
+        f"{counted(calls.total(), 'call')} ({', '.join(named)})" if calls else "no calls",
+        f"{counted(summary.writes, 'write')}, {counted(summary.reads, 'read')}"
+        if summary.writes or summary.reads
+        else "no reads or writes",
+    ]
+    # No adapter can give `reach`, so its absence says nothing of a framework's run.
+    if summary.forks_without_reach and set(summary.sources).isdisjoint(adapters.FORMATS):
+        parts.append(f"{counted(summary.forks_without_reach, 'fork')} without `reach`")
+    return "; ".join(parts)
+
+
+def remarks(audit: Audit) -> Iterator[Remark]:
+    """What was hidden, which entries hide nothing any more, and the blind spots."""
+    for by, file, entry, findings in audit.hidden:
+        source = f"the baseline {file}" if by == "baseline" else f"[[ignore]] {entry}"
+        yield Remark("hidden", f"{by_kind(findings)}, by {source}", file)
+    for stale in audit.stale:
+        yield Remark("expired" if stale.expired else "stale", _stale_sentence(stale), stale.file)
+    for blind_spot in audit.summary.blind_spots:
+        yield Remark("blind spot", blind_spot, next(iter(audit.files), ""))
+
+
+def _stale_sentence(stale: Stale) -> str:
+    if stale.by == "baseline":
+        return f"{stale.entry} no longer occurs; update the baseline {stale.file} to drop it"
+    if stale.expired:
+        return f"[[ignore]] {stale.entry} ended on {stale.expired}, and hides nothing now"
+    return f"[[ignore]] {stale.entry} matches nothing; remove it from {stale.file}"
+
+
+def change_remarks(change: BaselineChange) -> Iterator[Remark]:
+    """What an update did to the baseline."""
+    for label, entries in (("added", change.added), ("removed", change.removed)):
+        yield from (Remark(label, str(entry), change.name) for entry in entries)
+    holds = counted(change.size, "kind of fault", "kinds of fault")
+    yield Remark("baseline", f"{change.name} holds {holds}", change.name)
+
+
+def rederive_sentence(branches: Sequence[Rederive], *, complete: bool = True) -> str:
+    """Who must be run again, in order, and what that costs."""
+    parts = [rederive_phrase(branch) for branch in branches[:_MOST_BRANCHES]]
+    if len(branches) > _MOST_BRANCHES or not complete:
+        parts.append("more (`specaudit plan` lists all)")
+    return ", then ".join(parts)
+
+
+def rederive_phrase(branch: Rederive) -> str:
+    work = [counted(branch.lines, "line")]
+    if branch.seconds is not None:
+        work.append(f"{round(branch.seconds, 1):,.10g} s")
+    if branch.cost is not None:
+        work.append(f"cost {branch.cost:,.10g}")
+    phrase = f"{'the trunk' if branch.branch is None else clip(branch.branch)} ({', '.join(work)})"
+    if branch.read_from is None or branch.resource is None:
+        return phrase
+    return f"{phrase}, which read {clip(branch.read_from)}'s {clip(branch.resource)}"
 
 
 def closing_text(audit: Audit, layout: Layout) -> Iterator[str]:

@@ -9,8 +9,7 @@ from specaudit.auditor import Audit, Finding, ProofLine
 from specaudit.errors import Problem
 from specaudit.report.grouping import sections
 from specaudit.report.layout import STYLES, Layout
-from specaudit.report.summary import closing_text
-from specaudit.report.wording import rederive_sentence
+from specaudit.report.summary import closing_text, rederive_sentence
 from specaudit.rules import Kind
 from specaudit.text import clip, counted, printable, series
 

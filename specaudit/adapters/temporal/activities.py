@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.tools import Args, Ending
-from specaudit.adapters.temporal import payloads
-from specaudit.adapters.temporal.histories import Event
+from specaudit.adapters.temporal.histories import Event, arguments_in, errors_in, value_in
 
 MAX_ATTEMPTS = 1000  # of one activity; the earlier ones are left out
 _NO_INPUT = Unreadable(
@@ -38,7 +37,7 @@ class Activity:
     def scheduled_by(cls, event: Event) -> "Activity":
         """The activity that this event schedules."""
         given, secrets = event.attributes, list[str]()
-        args = payloads.arguments(given.input, secrets)
+        args = arguments_in(given.input, secrets)
         return cls(given.activity_type.name, given.activity_id, args, event, secrets)
 
     def attempts(self, closed: Event | None) -> list[Attempt]:
@@ -52,14 +51,14 @@ class Activity:
 
     def _ending(self, closed: Event) -> Ending:
         if closed.kind == "activityTaskCompleted":
-            return Ending("returned", payloads.value(closed.attributes.result, self.secrets))
+            return Ending("returned", value_in(closed.attributes.result, self.secrets))
         if closed.kind == "activityTaskCanceled":
             return Ending("cancelled")
         failure = closed.attributes.failure or {}
         timeout = str(failure.get("timeoutFailureInfo")).replace("_", "").lower()
         # With no cause, there was no earlier attempt either: no worker ever took it.
         unsent = "scheduletostart" in timeout and not (self.started or failure.get("cause"))
-        return Ending("raised", errors=payloads.errors(failure), unsent=unsent)
+        return Ending("raised", errors=errors_in(failure), unsent=unsent)
 
 
 def local_activity(marker: Event, counted: dict[str, int]) -> tuple[Activity, list[Attempt]] | None:
@@ -69,7 +68,7 @@ def local_activity(marker: Event, counted: dict[str, int]) -> tuple[Activity, li
         return None
     if not isinstance(details, dict):
         details = {}
-    about: dict[str, Any] = {name.lower(): payloads.value(held) for name, held in details.items()}
+    about: dict[str, Any] = {name.lower(): value_in(held) for name, held in details.items()}
     if isinstance(about.get("data"), dict):
         about |= {name.lower().replace("_", ""): held for name, held in about["data"].items()}
     if isinstance(about.get("meta"), dict):  # Java's
@@ -77,12 +76,12 @@ def local_activity(marker: Event, counted: dict[str, int]) -> tuple[Activity, li
     name = about.get("activitytype") or about.get("type")
     if not isinstance(name, str) or isinstance(name, Unreadable):
         name = "(a local activity whose marker cannot be decoded)"
-    args = payloads.arguments(details["input"]) if "input" in details else _NO_INPUT
+    args = arguments_in(details["input"]) if "input" in details else _NO_INPUT
     activity = Activity(name, str(about.get("activityid", marker.id)), args, marker, [])
     last = about["attempt"] if isinstance(about.get("attempt"), int) else 1
     ending = Ending("returned", about.get("result"))
     if marker.attributes.failure is not None:
-        ending = Ending("raised", errors=payloads.errors(marker.attributes.failure))
+        ending = Ending("raised", errors=errors_in(marker.attributes.failure))
     # After a long back-off the attempts go on in another marker, which counts on from this one.
     first = counted.pop(name, 0) + 1 if last > counted.get(name, last) else 1
     if about.get("backoff"):
@@ -91,7 +90,7 @@ def local_activity(marker: Event, counted: dict[str, int]) -> tuple[Activity, li
 
 
 def _earlier(event: Event, first: int, last: int, last_failure: Any) -> list[Attempt]:
-    known = Ending("raised", errors=payloads.errors(last_failure))
+    known = Ending("raised", errors=errors_in(last_failure))
     return [
         Attempt(number, event, known if number == last - 1 else Ending("raised"))
         for number in range(max(first, last - MAX_ATTEMPTS + 1), last)

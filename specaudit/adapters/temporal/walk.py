@@ -1,4 +1,4 @@
-"""Walks one run's events, and lays the transcript of its activities' attempts."""
+"""Goes through one run's events, and adds its activities' attempts to the transcript."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
@@ -8,10 +8,15 @@ from specaudit.adapters.common import repeat_causes
 from specaudit.adapters.common.fan_outs import FanOut
 from specaudit.adapters.common.repeats import Memory, Turn
 from specaudit.adapters.common.transcript import Branch, Call, Cause, Place, Transcript, Unit
-from specaudit.adapters.temporal import payloads
 from specaudit.adapters.temporal.activities import MAX_ATTEMPTS, Activity, Attempt, local_activity
-from specaudit.adapters.temporal.histories import ACTIVITY_CLOSINGS, CHILD_CLOSINGS, Event, Run
-from specaudit.adapters.temporal.races import Races
+from specaudit.adapters.temporal.histories import (
+    ACTIVITY_CLOSINGS,
+    CHILD_CLOSINGS,
+    Event,
+    Run,
+    value_in,
+)
+from specaudit.config.policy import FIRST_COMPLETED
 
 
 class Setting(NamedTuple):
@@ -86,7 +91,7 @@ class Walk:
                 "the attempts so far of activities in runs that are still open"
             )
         returned = {"Completed": last.attributes.result, "ContinuedAsNew": last.attributes.input}
-        result = {"result": payloads.value(returned[closing])} if closing in returned else None
+        result = {"result": value_in(returned[closing])} if closing in returned else None
         self._races.conclude(self._place(last) if closing else None, result)
 
     def _event(self, event: Event) -> None:
@@ -134,7 +139,7 @@ class Walk:
         work, place = _Work(name, self._actor(event), None), self._place(event)
         table = self._transcript.policy.fan_out(name)
         if table is not None or self._running[name]:
-            given = payloads.value(event.attributes.input)
+            given = value_in(event.attributes.input)
             self._transcript.survey.saw_fan_out(name, given)
         self._running[name] += 1
         if table is None:
@@ -247,3 +252,60 @@ def _cause(earlier: Call, later: Call, attempt: int, begun_by: str | None) -> Ca
     other = earlier.ids["workflow_id"]
     why = f"workflow {other} made the same call, at the same time or before it failed"
     return Cause(why, repeat_causes.STABLE_KEY)
+
+
+class Races:
+    """The speculative fan-outs of one run. A history does not say where a round ends."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._all: list[FanOut] = []
+        self._current: dict[str, FanOut] = {}
+        self._has_finisher: set[FanOut] = set()
+        self._running: dict[FanOut, int] = {}
+        self._ends: dict[FanOut, Place] = {}
+
+    def enter(
+        self, table: str, parent: Branch, place: Place, known: dict[str, Any], *, follows_on: bool
+    ) -> tuple[FanOut, Branch]:
+        """A candidate starts. It `follows_on` if the run was only waiting for a rival to start."""
+        fan_out = self._current.get(table)
+        if fan_out is not None and fan_out in self._has_finisher:
+            is_decided = fan_out.entry.winner == FIRST_COMPLETED and not follows_on
+            if is_decided or fan_out.name_for(place, known, known["id"]) in fan_out.candidates:
+                self._ends[fan_out], fan_out = place, None
+        if fan_out is None:
+            fan_out = self._current[table] = FanOut(self._transcript, table, parent, place)
+            self._all.append(fan_out)
+        name = fan_out.name_for(place, known, known["id"])
+        if name in fan_out.candidates and not self._running[fan_out]:
+            return self._set_running(fan_out, name)
+        start = fan_out.enter(place, name)
+        self._transcript.acts.append(start)
+        return self._set_running(fan_out, start.branch.name)
+
+    def _set_running(self, fan_out: FanOut, name: str) -> tuple[FanOut, Branch]:
+        self._running[fan_out] = self._running.get(fan_out, 0) + 1
+        return fan_out, fan_out.candidates[name]
+
+    def leave(self, fan_out: FanOut, candidate: Branch, place: Place, *, completed: bool) -> None:
+        """A candidate ends."""
+        self._running[fan_out] -= 1
+        if completed:
+            self._has_finisher.add(fan_out)
+            fan_out.completed(place, candidate)
+
+    def move_on(self, place: Place) -> None:
+        """The run does something else, so a round that has a finisher takes no more candidates."""
+        for table, fan_out in list(self._current.items()):
+            if fan_out in self._has_finisher:
+                self._ends[self._current.pop(table)] = place
+
+    def conclude(self, end: Place | None, result: dict[str, Any] | None) -> None:
+        """Decide every round. `end` is where the run closed; `result`, what it completed with."""
+        for fan_out in self._all:
+            if end is not None and not fan_out.by_completion:
+                winners = [] if result is None else fan_out.winners_in(result)
+                fan_out.offer(self._ends.get(fan_out, end), winners)
+            if decision := fan_out.conclude(end):
+                self._transcript.acts.append(decision)
