@@ -1,11 +1,12 @@
 """What no record says by itself: each effect's class, and which fan-outs are speculative."""
 
 import re
-from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct, field
 
+from specaudit.config.globs import GlobIndex
 from specaudit.journal.events import EffectClass, OncePer, Seconds
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
@@ -69,7 +70,7 @@ class SpeculationPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only
             )
 
 
-class Policy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
+class Policy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True, dict=True):
     """The catalogue of effects, and the speculative fan-outs."""
 
     effects: dict[str, EffectPolicy] = {}
@@ -88,17 +89,23 @@ class Policy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
         """The entry of that exact name, else the longest glob that matches, else None."""
         if name in self.effects:
             return self.effects[name]
-        globs = [glob for glob in self.effects if fnmatchcase(name, glob)]
+        globs = self._effect_globs.matching(name)
         return self.effects[max(globs, key=len)] if globs else None
 
     def fan_out(self, member: str) -> str | None:
         """The name of the `[speculation]` table that makes this node or type a candidate."""
         if member in self.speculation:
             return member
-        for name, entry in self.speculation.items():
-            if any(fnmatchcase(member, glob) for glob in entry.among or [name]):
-                return name
-        return None
+        return next(iter(self._member_globs.matching(member)), None)
+
+    @cached_property
+    def _effect_globs(self) -> GlobIndex[str]:
+        return GlobIndex((glob, glob) for glob in self.effects)
+
+    @cached_property
+    def _member_globs(self) -> GlobIndex[str]:
+        tables = self.speculation.items()
+        return GlobIndex((glob, name) for name, entry in tables for glob in entry.among or [name])
 
 
 def _check_template(name: str, template: str | None) -> None:
