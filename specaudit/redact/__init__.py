@@ -1,0 +1,29 @@
+"""What may be kept of a user's values, and what may be shown.
+
+- To write a value to a record, use `plain`. A secret becomes a keyed digest, and the key is not in
+  the record.
+- To compare values in memory, use `comparable`.
+- To show a text or a result, use `mask` or `masked`. Secrets and digests become `[secret]`.
+
+A `digest` has no key, so whoever sees one can guess a short value from it. It is never shown.
+"""
+
+from specaudit.redact.digests import DIGEST, digest, key_id, keyed_digest, text, valid
+from specaudit.redact.secrets import is_secret, mask, masked
+from specaudit.redact.values import comparable, fields_of, plain, shown
+
+__all__ = [
+    "DIGEST",
+    "comparable",
+    "digest",
+    "fields_of",
+    "is_secret",
+    "key_id",
+    "keyed_digest",
+    "mask",
+    "masked",
+    "plain",
+    "shown",
+    "text",
+    "valid",
+]

@@ -1,0 +1,181 @@
+"""Any value as plain JSON, so that equal values stay equal and secrets stay out."""
+
+import dataclasses
+import re
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from specaudit.redact.digests import digest, keyed_digest, text, valid
+from specaudit.redact.secrets import MASK, is_card_number, is_secret, mask, replace_secrets
+
+MAX_TEXT = 512  # characters of a text, past which only its digest is kept
+MAX_ITEMS = 200  # the same, for the items of a list
+MAX_DEPTH = 24
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_SMALLEST_CARD = 10**13
+
+
+def plain(value: Any, secrets: list[str] | None = None) -> Any:
+    """`value` as JSON data that is safe to write to a record.
+
+    `secrets` gathers the hidden texts, and hides echoes of them: give one list to a call's args
+    and to its result.
+    """
+    return _Redactor(keyed_digest, [] if secrets is None else secrets).flatten(value)
+
+
+def comparable(value: Any, secrets: list[str] | None = None) -> Any:
+    """As `plain`, for what is only held in memory. It is quicker, and needs no key."""
+    return _Flattener(digest, [] if secrets is None else secrets).flatten(value)
+
+
+def shown(value: Any, name: str = "") -> str:
+    """A value as JSON text for a report. `name` is that of the arg which holds it."""
+    if is_secret(name):
+        return MASK
+    return mask(msgspec.json.encode(_Masker(lambda _: MASK, []).flatten(value)).decode())
+
+
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """The named parts of a mapping, a dataclass or a pydantic model."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value) if hasattr(type(value), "model_fields") else None
+
+
+class _Flattener:
+    """Makes JSON data, with a digest in place of each value that is named like a secret."""
+
+    def __init__(self, hide: Callable[[Any], str], secrets: list[str]) -> None:
+        self._digest = hide
+        self._secrets = secrets
+        self._inside: set[int] = set()
+
+    def flatten(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            return self._text(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            is_card = _SMALLEST_CARD < value < 1000 * _SMALLEST_CARD and is_card_number(str(value))
+            return self._hide(str(value)) if is_card else value
+        if kind is float:
+            return self.flatten(int(value)) if value.is_integer() else value
+        if id(value) in self._inside or len(self._inside) >= MAX_DEPTH:
+            return "..."
+        self._inside.add(id(value))
+        try:
+            return self._composite(value)
+        finally:
+            self._inside.remove(id(value))
+
+    def _text(self, value: str) -> Any:
+        value = valid(value)
+        # Tools pass and return JSON as text, and a policy needs to reach into it.
+        if value.startswith(("{", "[")):
+            with suppress(msgspec.DecodeError, RecursionError):
+                return self.flatten(msgspec.json.decode(value))
+        return self._digest(value) if len(value) > MAX_TEXT else self._short_text(value)
+
+    def _short_text(self, value: str) -> str:
+        for secret in self._secrets:
+            if secret in value:
+                value = value.replace(secret, self._digest(secret))
+        return value
+
+    def _composite(self, value: Any) -> Any:
+        if (fields := fields_of(value)) is not None:
+            named = {self._name(name): item for name, item in fields.items()}
+            hidden = {name: self._hide(item) for name, item in named.items() if is_secret(name)}
+            return {name: hidden.get(name) or self.flatten(item) for name, item in named.items()}
+        if isinstance(value, list | tuple | deque | set | frozenset):
+            items = [self.flatten(item) for item in value]
+            if isinstance(value, set | frozenset):
+                items.sort(key=text)
+            return items if len(items) <= MAX_ITEMS else digest(items)
+        return self._other(value)
+
+    def _name(self, name: object) -> str:
+        return valid(str(name))
+
+    def _other(self, value: Any) -> Any:
+        if isinstance(value, Enum):
+            return self.flatten(value.value)
+        if isinstance(value, date | time):
+            return value.isoformat()  # as it comes back from a store that keeps JSON
+        if isinstance(value, str | timedelta | Decimal | UUID | PurePath):
+            return self._text(str(value))
+        if isinstance(value, int | float):
+            return self.flatten(float(value) if isinstance(value, float) else int(value))
+        if isinstance(value, bytes | bytearray):
+            return self._digest(value)
+        if hasattr(type(value), "get_secret_value"):
+            return self._hide(value.get_secret_value())
+        return f"{type(value).__name__} {self._digest(valid(_ADDRESS.sub('', repr(value))))}"
+
+    def _hide(self, value: Any) -> str | None:
+        if value is None:
+            return None
+        if not isinstance(value, str):
+            return self._digest(self.flatten(value))
+        # A shorter text would turn up inside others by chance.
+        is_new = value not in self._secrets
+        if is_new and 6 <= len(value) <= MAX_TEXT and len(self._secrets) < MAX_ITEMS:
+            self._secrets.append(valid(value))
+        return self._digest(valid(value))
+
+
+class _Redactor(_Flattener):
+    """Also finds secrets by their shape, inside any text, and by their place in a list."""
+
+    def _short_text(self, value: str) -> str:
+        value = replace_secrets(value, lambda secret: self._hide(secret) or "")
+        return super()._short_text(value)
+
+    def _name(self, name: object) -> str:
+        return _safe_name(super()._name(name))
+
+    def _composite(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            value = [
+                self._hide(item) if _announces_secret(before, len(value)) else item
+                for before, item in zip([None, *value], value, strict=False)
+            ]
+        elif isinstance(value, dict) and "value" in value and is_secret(str(value.get("name"))):
+            value = {**value, "value": self._hide(value["value"])}  # a header, or a variable
+        return super()._composite(value)
+
+
+class _Masker(_Redactor):
+    """Leaves each text whole, for a person to read."""
+
+    def _text(self, value: str) -> str:
+        return self._short_text(valid(value))
+
+    def _name(self, name: object) -> str:
+        return mask(valid(str(name)))
+
+
+@lru_cache(maxsize=4096)
+def _safe_name(name: str) -> str:
+    return replace_secrets(name, keyed_digest)
+
+
+def _announces_secret(item: object, length: int) -> bool:
+    """Whether this is the name in a pair such as a header, or an option in a command's words."""
+    if not isinstance(item, str) or not re.fullmatch(r"[\w-]{1,64}", item):
+        return False
+    return item in ("-u", "--user") or ((length == 2 or item.startswith("--")) and is_secret(item))
