@@ -2,6 +2,7 @@
 
 - To write a value to a record, use `plain`. A secret becomes a keyed digest, and the key is not in
   the record.
+- To write a journal's args, use `digest_args`, or `as_given` where the user chose what to log.
 - To compare values in memory, use `comparable`.
 - To show a text or a result, use `mask` or `masked`. Secrets and digests become `[secret]`.
 
@@ -10,12 +11,14 @@ A `digest` has no key, so whoever sees one can guess a short value from it. It i
 
 from specaudit.redact.digests import DIGEST, digest, key_id, keyed_digest, text, valid
 from specaudit.redact.secrets import is_secret, mask, masked
-from specaudit.redact.values import comparable, fields_of, plain, shown
+from specaudit.redact.values import as_given, comparable, digest_args, fields_of, plain, shown
 
 __all__ = [
     "DIGEST",
+    "as_given",
     "comparable",
     "digest",
+    "digest_args",
     "fields_of",
     "is_secret",
     "key_id",

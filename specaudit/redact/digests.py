@@ -12,12 +12,12 @@ import msgspec
 KEY_VARIABLE = "SPECAUDIT_KEY"
 # The last form is the intent in a journal that release 0.1 converted.
 DIGEST = re.compile(r"\b(?:(?:sha256|hmac):[0-9a-f]{16}|(?<=args )[0-9a-f]{12})\b")
-_encode = msgspec.json.Encoder(order="sorted").encode
+encode = msgspec.json.Encoder(order="sorted").encode
 
 
 def text(value: Any) -> str:
     """Plain data as text. A number is its digits, so 5 and "5" are one name."""
-    return value if isinstance(value, str) else _encode(value).decode()
+    return value if isinstance(value, str) else encode(value).decode()
 
 
 def valid(string: str) -> str:

@@ -1,9 +1,10 @@
 """Any value as plain JSON, so that equal values stay equal and secrets stay out."""
 
 import dataclasses
+import math
 import re
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -15,7 +16,7 @@ from uuid import UUID
 
 import msgspec
 
-from specaudit.redact.digests import digest, keyed_digest, text, valid
+from specaudit.redact.digests import digest, encode, keyed_digest, text, valid
 from specaudit.redact.secrets import MASK, is_card_number, is_secret, mask, replace_secrets
 
 MAX_TEXT = 512  # characters of a text, past which only its digest is kept
@@ -44,6 +45,53 @@ def shown(value: Any, name: str = "") -> str:
     if is_secret(name):
         return MASK
     return mask(msgspec.json.encode(_Masker(lambda _: MASK, []).flatten(value)).decode())
+
+
+def as_given(value: Any) -> Any:
+    """`value` with nothing hidden, in a form that every process writes alike and JSON can hold."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value if math.isfinite(value) else str(value)
+    if isinstance(value, dict):
+        return {name: as_given(item) for name, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(as_given, value), key=repr)
+    return [as_given(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def digest_args(args: object, salt: bytes) -> dict[str, str] | str:
+    """Args with every value hidden: each top-level name, with a salted digest of its value.
+
+    A guard compares these with those that it stored before a restart, so they must never change.
+    """
+    if args is None:
+        return {}
+    if isinstance(args, Mapping) and all(isinstance(name, str) for name in args):
+        return {name: _salted(value, salt) for name, value in args.items()}
+    return _salted(args, salt)
+
+
+def _salted(value: object, salt: bytes) -> str:
+    import hashlib
+
+    try:
+        data = value
+        if type(value) not in (str, int):
+            data = msgspec.to_builtins(value, str_keys=True, order="deterministic", enc_hook=_parts)
+        encoded = encode(as_given(data))
+    except Exception:  # it has no JSON form; a false difference is refused, so this errs safely
+        import pickle
+
+        encoded = pickle.dumps(value, 5)
+    return hashlib.blake2b(encoded, digest_size=8, key=salt).hexdigest()
+
+
+def _parts(value: Any) -> object:
+    """What pickle would rebuild an object from. Unlike a pickle, equal parts are equal here."""
+    if hasattr(value, "__qualname__") and not hasattr(value, "__self__"):  # a class or function
+        return [value.__module__, value.__qualname__]
+    recipe = value.__reduce_ex__(4)
+    parts = [recipe] if isinstance(recipe, str) else recipe
+    return [list(part) if isinstance(part, Iterator) else part for part in parts]
 
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
