@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 from specaudit.auditor import Finding
@@ -10,6 +11,9 @@ from specaudit.auditor.fingerprint import Fault, fault_of
 _PER_RULE_IN_BLOCK = 3
 _EXAMPLES = 3  # blocks shown for one kind of fault
 _KINDS = 12  # kinds of fault shown for one set of rules
+
+_rule_of = attrgetter("rule")
+_statement_of = attrgetter("history", "cause", "kind", "rule", "message", "fix")
 
 
 class Section(NamedTuple):
@@ -22,12 +26,20 @@ class Section(NamedTuple):
 def sections(findings: Iterable[Finding]) -> list[Section]:
     """Every finding, either in a block or folded. The worst section comes first."""
     blocks: dict[tuple[str, int], list[Finding]] = defaultdict(list)
-    for finding in sorted(findings, key=severity):
+    for finding in worst_first(findings):
         blocks[finding.history, finding.cause].append(finding)
     by_rules: dict[frozenset[str], list[list[Finding]]] = defaultdict(list)
     for block in blocks.values():
-        by_rules[frozenset([finding.rule for finding in block])].append(block)
-    return [_fold(alike) for alike in by_rules.values()]
+        by_rules[frozenset(map(_rule_of, block))].append(block)
+    return [_fold(same_rules) for same_rules in by_rules.values()]
+
+
+def repeats(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Findings that say the same about one cause, such as the retries of one call, together."""
+    groups: dict[object, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        groups[_statement_of(finding)].append(finding)
+    return list(groups.values())
 
 
 def _fold(blocks: list[list[Finding]]) -> Section:
@@ -41,12 +53,11 @@ def _fold(blocks: list[list[Finding]]) -> Section:
         examples[kind] += 1
         section.blocks.append([])
         shown: Counter[tuple[str, str | None]] = Counter()
-        for finding in block:
-            shown[finding.rule, finding.effect] += 1
-            fits = (
-                shown[finding.rule, finding.effect] <= _PER_RULE_IN_BLOCK and len(shown) <= _KINDS
-            )
-            (section.blocks[-1] if fits else section.folded).append(finding)
+        for same in repeats(block):
+            topic = same[0].rule, same[0].effect
+            shown[topic] += 1
+            fits = shown[topic] <= _PER_RULE_IN_BLOCK and len(shown) <= _KINDS
+            (section.blocks[-1] if fits else section.folded).extend(same)
     return section
 
 

@@ -1,81 +1,122 @@
 """JUnit XML: a suite a file, a case a finding or error, and a passing case for a file with none."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from html import escape
+from itertools import chain
 from typing import NamedTuple
 
-from specaudit.auditor import Audit, Finding
-from specaudit.errors import Problem
+from specaudit.auditor import Audit
 from specaudit.report.grouping import ranked
 from specaudit.report.layout import Layout
 from specaudit.report.summary import closing_text
 from specaudit.report.text import block_text
-from specaudit.text import clip, printable
+from specaudit.text import clip, counted, printable
+
+MOST_FINDINGS = 5000
+_MOST_ERRORS = 1000
+# GitLab drops a file over 30 MB. With the XML around them, these bytes add up to less.
+_CASES_BUDGET = 24_000_000
+_LONGEST_TEXT = 100_000  # characters, each of which XML spells in at most six bytes
+_SUITE_SIZE = 120
+_REST = "left out of this report"
 
 
 class _Case(NamedTuple):
-    name: str
-    outcome: str | None = None  # the element inside it; a passing case has none
-    subject: Finding | Problem | None = None
+    file: str
+    outcome: str | None  # the element inside it; a passing case has none
+    xml: str
 
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
     suites = _suites(audit)
-    totals = _totals([case for cases in suites.values() for case in cases])
+    totals = _totals(chain.from_iterable(suites.values()))
     del totals["skipped"]  # which the schema allows only on a suite
     yield '<?xml version="1.0" encoding="UTF-8"?>\n'
     yield f"<testsuites{_attributes(name='specaudit', **totals)}>\n"
-    names: Counter[str] = Counter()
     for index, (file, cases) in enumerate(suites.items(), 1):
         yield f"  <testsuite{_attributes(name=file, **_totals(cases))}>\n"
-        for case in cases:
-            name = printable(f"{file}: {case.name}")
-            names[name] += 1
-            yield _case(case, name if names[name] == 1 else f"{name} #{names[name]}", file)
+        yield from (case.xml for case in cases)
         if index == len(suites):
-            # Jenkins and GitLab would take `[[ATTACHMENT|path]]` here for a file to publish.
-            closing = "".join(closing_text(audit, Layout())).replace("[[ATTACH", "[\\[ATTACH")
-            yield f"    <system-out>{escape(closing, quote=False)}</system-out>\n"
+            closing = "".join(closing_text(audit, Layout()))
+            yield f"    <system-out>{_text(closing)}</system-out>\n"
         yield "  </testsuite>\n"
     yield "</testsuites>\n"
 
 
 def _suites(audit: Audit) -> dict[str, list[_Case]]:
+    """As many cases as fit, the worst first, and a last suite that counts the others."""
+    failing = [finding.file for finding in audit.findings if audit.fails(finding)]
+    unsound = {*failing, *(error.file for error in audit.errors)}
+    passing = [file for file in dict.fromkeys(audit.files) if file not in unsound]
+    left_out: Counter[str | None] = Counter(
+        {
+            "error": len(audit.errors),
+            "failure": len(failing),
+            "skipped": len(audit.findings) - len(failing),
+            None: len(passing),
+        }
+    )
     suites: dict[str, list[_Case]] = defaultdict(list, {file: [] for file in audit.files})
-    for error in audit.errors:
-        suites[error.file].append(_Case("could not be audited", "error", error))
-    for finding, fault, _ in ranked(audit.findings):
+    room = _CASES_BUDGET
+    for case in _cases(audit, passing):
+        room -= len(case.xml.encode())
+        if not suites[case.file]:
+            room -= _SUITE_SIZE + len(_attributes(name=case.file).encode())
+        if room < 0:
+            break
+        suites[case.file].append(case)
+        left_out[case.outcome] -= 1
+    nouns = {"error": "error", "failure": "finding", "skipped": "hazard", None: "passing file"}
+    for outcome, number in (+left_out).items():
+        message = f"{counted(number, f'more {nouns[outcome]}')}; --format concise lists them all"
+        suites[_REST].append(_case(_REST, f"{nouns[outcome]}s", outcome, "rest", message, message))
+    return {file: cases for file, cases in suites.items() if cases}
+
+
+def _cases(audit: Audit, passing: list[str]) -> Iterator[_Case]:
+    seen: Counter[tuple[str, str]] = Counter()
+
+    def unique(file: str, name: str) -> str:
+        seen[file, name] += 1
+        return name if seen[file, name] == 1 else f"{name} #{seen[file, name]}"
+
+    for error in audit.errors[:_MOST_ERRORS]:
+        name, text = unique(error.file, "could not be audited"), printable(str(error))
+        yield _case(error.file, name, "error", "error", error.message[:1000], text[:2000])
+    for finding, fault, _ in ranked(audit.findings)[:MOST_FINDINGS]:
+        name = unique(finding.file, f"{fault.rule} ({clip(fault.pattern)})")
         outcome = "failure" if audit.fails(finding) else "skipped"
-        suites[finding.file].append(
-            _Case(f"{fault.rule} ({clip(fault.pattern)})", outcome, finding)
-        )
-    for cases in suites.values():
-        if all(case.outcome == "skipped" for case in cases):
-            cases.append(_Case("passes"))
-    return suites
+        proof = "".join(block_text([finding], Layout()))
+        yield _case(finding.file, name, outcome, finding.kind, finding.message, proof)
+    yield from (_case(file, "passes", None) for file in passing)
 
 
-def _totals(cases: list[_Case]) -> dict[str, int]:
+def _case(
+    file: str, name: str, outcome: str | None, kind: str = "", message: str = "", text: str = ""
+) -> _Case:
+    head = f"    <testcase{_attributes(name=f'{file}: {name}', classname=file)}"
+    if outcome is None:
+        return _Case(file, None, f"{head}/>\n")
+    inner = f"<{outcome}{_attributes(type=kind, message=message)}>{_text(text)}</{outcome}>"
+    return _Case(file, outcome, f"{head}>{inner}</testcase>\n")
+
+
+def _totals(cases: Iterable[_Case]) -> dict[str, int]:
     outcomes = Counter(case.outcome for case in cases)
     return {
-        "tests": len(cases),
+        "tests": outcomes.total(),
         "failures": outcomes["failure"],
         "errors": outcomes["error"],
         "skipped": outcomes["skipped"],
     }
 
 
-def _case(case: _Case, name: str, file: str) -> str:
-    head = f"    <testcase{_attributes(name=name, classname=file)}"
-    if case.subject is None:
-        return f"{head}/>\n"
-    if isinstance(case.subject, Problem):
-        kind, text = "error", printable(str(case.subject))
-    else:
-        kind, text = case.subject.kind, "".join(block_text([case.subject], Layout()))
-    start = f"<{case.outcome}{_attributes(type=kind, message=case.subject.message)}>"
-    return f"{head}>{start}{escape(text, quote=False)}</{case.outcome}></testcase>\n"
+def _text(text: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[:_LONGEST_TEXT]}\n… cut short here; --format concise has the rest"
+    # Jenkins and GitLab would take `[[ATTACHMENT|path]]` for a file to publish.
+    return escape(text.replace("[[ATTACH", "[\\[ATTACH"), quote=False)
 
 
 def _attributes(**values: object) -> str:

@@ -2,18 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from rich.cells import cell_len
 
 from specaudit.auditor import Audit, Finding, ProofLine
 from specaudit.errors import Problem
-from specaudit.report.grouping import sections
+from specaudit.report.grouping import repeats, sections, severity
 from specaudit.report.layout import STYLES, Layout
 from specaudit.report.summary import closing_text, rederive_sentence
-from specaudit.rules import Kind
 from specaudit.text import clip, counted, printable, series
 
 _MOST_ERRORS = 20  # for one file
+_MOST_REPEATS = 3  # of one finding, whose lines are all in the proof
 _WIDEST_COLUMN = 100  # past which a role follows its line rather than lining up
 
 
@@ -33,25 +34,49 @@ def findings_text(findings: Sequence[Finding], layout: Layout) -> Iterator[str]:
 
 
 def block_text(block: Sequence[Finding], layout: Layout) -> Iterator[str]:
-    """Findings that share a cause: their messages, then one proof, then what to do."""
-    lead = block[0]
-    alike: dict[tuple[Kind, str, str], list[str]] = {}
-    for finding in block:
-        place = f"line {finding.line}" if finding.file == lead.file else finding.place
-        alike.setdefault((finding.kind, finding.rule, finding.message), []).append(place)
-    for (kind, rule, message), places in alike.items():
-        if len(block) > 1:
-            times = f"{len(places)} times, at " if len(places) > 1 else ""
-            message += f" ({times}{series(dict.fromkeys(places))})"
-        yield layout.labelled(f"{kind}[{rule}]", message, STYLES[kind])
+    """Findings that share a cause. The worst leads, with the proof; each has its own fix."""
+    groups, lead = repeats(block), block[0]
+    fixes = list(dict.fromkeys(same[0].fix for same in groups))
+    groups.sort(key=lambda same: (severity(same[0]), fixes.index(same[0].fix)))
+    yield _headline(groups[0], layout)
     unit = "" if lead.unit is None else f" (unit {clip(lead.unit)})"
     yield f"  {layout.paint('-->', 'blue')} {printable(lead.place + unit)}\n"
-    yield from _proof(block, layout)
-    for finding in {f.rederive: f for f in block if f.rederive}.values():
-        sentence = rederive_sentence(finding.rederive, complete=finding.rederive_complete)
-        yield layout.labelled("re-derive", sentence, "bold cyan", indent=2)
-    for fix in dict.fromkeys(finding.fix for finding in block):
-        yield layout.labelled("fix", fix, "bold green", indent=2)
+    yield from _proof([finding for same in groups for finding in _examples(same)], layout)
+    yield from _advice(groups[0], None, layout, indent=2)
+    for above, same in pairwise(groups):
+        yield _headline(same, layout, under=lead)
+        yield from _advice(same, above[0], layout, indent=4)
+
+
+def _headline(same: list[Finding], layout: Layout, under: Finding | None = None) -> str:
+    first, file = same[0], (under or same[0]).file
+    message = first.message
+    if under or len(same) > 1:
+        places = dict.fromkeys(
+            f"line {finding.line}" if finding.file == file else finding.place
+            for finding in _examples(same)
+        )
+        if len(same) > _MOST_REPEATS:
+            message += f" ({len(same):,} times; the first and the last are shown)"
+        else:
+            message += f" ({f'{len(same)} times, at ' if len(same) > 1 else ''}{series(places)})"
+    label = f"{first.kind}[{first.rule}]"
+    return layout.labelled(label, message, STYLES[first.kind], indent=2 if under else 0)
+
+
+def _examples(same: list[Finding]) -> list[Finding]:
+    return same if len(same) <= _MOST_REPEATS else [same[0], same[-1]]
+
+
+def _advice(
+    same: list[Finding], above: Finding | None, layout: Layout, indent: int
+) -> Iterator[str]:
+    for finding in {f.rederive: f for f in _examples(same) if f.rederive}.values():
+        if above is None or finding.rederive != above.rederive:
+            sentence = rederive_sentence(finding.rederive, complete=finding.rederive_complete)
+            yield layout.labelled("re-derive", sentence, "bold cyan", indent)
+    fix = "the same" if above is not None and above.fix == same[0].fix else same[0].fix
+    yield layout.labelled("fix", fix, "bold green", indent)
 
 
 def errors_text(errors: Sequence[Problem], layout: Layout) -> Iterator[str]:

@@ -110,6 +110,7 @@ def test_junit_fits_its_schema(hostile):
     [(clean(), 0), (duplicate(), 1), ([*duplicate(), line("oops")], 2)],
     ids=["pass", "fail", "error"],
 )
+@pytest.mark.slow
 def test_one_run_writes_every_format_as_a_run_of_its_own_would(events, status):
     journal = write_journal(Path("run.jsonl"), events)
     result = run("check", journal, *(f"--format={name}=out.{name}" for name in TEXT_FORMATS))
@@ -207,12 +208,29 @@ def test_junit_names_are_unique_and_only_what_fails_the_gate_fails(hostile):
     assert len({case.get("name") for case in root.iter("testcase")}) == int(root.get("tests"))
 
 
+@pytest.mark.slow
 def test_a_flood_stays_within_the_hosts_limits_and_says_what_is_left_out():
     flood = [call for number in range(5100) for call in duplicate(f"{'é' * 200}{number}")]
     header = line("journal", version=1, blind_spots=[f"{n} {'`' * 999}" for n in range(600)])
     audit = specaudit.audit([header, *flood, *leak()])
-    summary, sarif = ("".join(report.render(name, audit, Layout())) for name in ("markdown", "sarif"))
+    summary, sarif = (
+        "".join(report.render(name, audit, Layout())) for name in ("markdown", "sarif")
+    )
     assert len(summary.encode()) < 1 << 20
     assert "more findings" in summary
     (found,) = json.loads(sarif)["runs"]
     assert (len(found["results"]), found["properties"]["leftOut"]) == (5000, 101)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("calls", "origin"), [(6000, ""), (3000, '"' * 400)])
+def test_junit_stays_under_gitlabs_limit_and_a_file_left_out_never_passes(calls, origin):
+    wide = {"origin": origin.replace('"', "&"), "at": origin.replace('"', "&"), "key": origin}
+    flood = [call for number in range(calls) for call in duplicate(f"e{number}{origin}", **wide)]
+    files = [write_journal(Path("flood"), flood), write_journal(Path("hazard"), hazard())]
+    audit = specaudit.audit(files)
+    xml = "".join(report.render("junit", audit, Layout()))
+    assert len(xml.encode()) < 30_000_000
+    *_, rest = failures = list(ElementTree.fromstring(xml).iter("failure"))
+    assert rest.get("message").startswith(f"{len(audit.findings) - len(failures) + 1:,} more")
+    assert "passes" not in xml

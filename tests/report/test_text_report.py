@@ -7,7 +7,10 @@ import subprocess
 
 import pytest
 
+from specaudit.rules import RULES
 from tests.support import CASES, COMMAND, SAMPLES, line, run, write_journal
+
+pytestmark = pytest.mark.slow
 
 CAPTURE = line("register", effect="capture", class_="irreversible")
 
@@ -30,7 +33,7 @@ def test_a_finding_is_a_short_proof():
         "which read B's scratch/plan",
         "  fix: roll B back and fork it again before the merge, or buffer A's writes until it wins",
         "",
-        "fail: 22 rules found 1 harm in 10 events",
+        f"fail: {len(RULES)} rules found 1 harm in 10 events",
         "checked: 1 unit, 3 branches; no calls; 2 writes, 2 reads; 1 fork without `reach`",
     ]
 
@@ -39,16 +42,23 @@ def test_a_clean_run_from_standard_input_says_what_was_checked():
     result = run("check", "-", input=(SAMPLES / "clean-run.jsonl").read_text())
     assert result.returncode == 0
     verdict, checked = result.stdout.splitlines()
-    assert verdict == "pass: 22 rules found nothing in 23 events"
+    assert verdict == f"pass: {len(RULES)} rules found nothing in 23 events"
     assert "hold_seat 4" in checked
 
 
 def test_findings_of_one_intent_share_a_block_with_the_harm_first():
     text = run("check", SAMPLES / "incident-duplicate-notice.jsonl").stdout
     assert text.count("-->") == 1
-    assert re.findall(r"^(\w+)\[", text, re.MULTILINE) == ["harm", "hazard", "hazard", "hazard"]
-    assert "undone-winner" in text
-    assert 'once_per = "branch"' in text
+    assert re.findall(r"^ *(?:\w+\[[\w-]+\]|fix: \w+ \w+)", text, re.MULTILINE) == [
+        "harm[duplicate-effect]",
+        "  fix: send every",
+        "  hazard[branch-scoped-key]",
+        "    fix: leave the",
+        "  hazard[branch-scoped-key]",
+        "    fix: the same",
+        "  hazard[unsafe-compensator]",
+        "    fix: give it",
+    ]
 
 
 def test_harm_comes_before_an_earlier_hazard():
@@ -56,12 +66,15 @@ def test_harm_comes_before_an_earlier_hazard():
     assert text.index("harm[leaked-write]") < text.index("hazard[missing-key]")
 
 
-@pytest.mark.parametrize("intents", [1, 5000], ids=["one intent", "many intents"])
-def test_a_repeated_fault_is_folded(tmp_path, intents):
+@pytest.mark.parametrize(
+    ("intents", "count"), [(1, "(9,999 times"), (5000, "and: 4,997 more duplicate-effect")]
+)
+def test_a_repeated_fault_is_folded(tmp_path, intents, count):
     calls = [line("effect", effect="capture", intent=f"pay-{n % intents}") for n in range(10_000)]
     text = report(tmp_path, [CAPTURE, *calls])
     assert len(text.splitlines()) < 30
-    assert f"{10_000 - intents - 3:,} more duplicate-effect" in text
+    assert count in text
+    assert ("\nand: " in text) == (intents > 1)
 
 
 def test_args_are_named_without_their_values_unless_asked_for(tmp_path):
