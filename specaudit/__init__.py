@@ -1,46 +1,32 @@
-"""Audit the journals of speculative agent runs for what a rollback did not take back."""
+"""Audit the journals of speculative agent runs for what a rollback did not take back.
 
+`__init__.pyi` lists the public names. Each is imported on first use, because pytest loads our
+plugin, and so this package, on every run.
+"""
+
+import os
+from functools import cache
 from importlib import import_module
 
 __version__ = "0.1.0"
 
-# Imported on first use: pytest loads our plugin, and so this package, on every run.
-# Type checkers read `__init__.pyi`.
-_NAMES = {
-    "auditor": ["Audit", "Finding", "audit"],
-    "config": ["Config"],
-    "errors": ["Problem", "UsageError"],
-    "guard": [
-        "Branch",
-        "BranchLostError",
-        "Debt",
-        "EffectSpec",
-        "JournalError",
-        "NotAppliedError",
-        "OutcomeUnknownError",
-        "OwedError",
-        "Request",
-        "SpeculationError",
-        "SpeculationGuard",
-        "SpeculationInvariantError",
-        "SpeculativeDivergenceError",
-        "Tainted",
-        "Ticket",
-        "Unit",
-    ],
-    "journal.events": ["EffectClass"],
-    "journal.writer": ["JournalWriter"],
-    "recorder": ["record"],
-}
-_HOMES = {name: home for home, names in _NAMES.items() for name in names}
-__all__ = sorted(_HOMES)
+
+@cache
+def _modules() -> dict[str, str]:
+    """The module of each public name, from the stub's `from MODULE import NAME as NAME` lines."""
+    with open(os.path.join(__path__[0], "__init__.pyi"), encoding="utf-8") as stub:
+        imports = [line.split() for line in stub if line.startswith("from specaudit.")]
+    return {words[3]: words[1] for words in imports}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name == "__all__":
+        return sorted(_modules())
+    if name not in _modules():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(_modules()[name]), name)
+    return value
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_HOMES]
+    return list({**globals(), **_modules()})

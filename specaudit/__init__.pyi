@@ -1,7 +1,12 @@
-# What `__init__.py` imports on first use.
+# The public names, one a line. `__init__.py` reads this list too.
 
 from specaudit.auditor import Audit as Audit
 from specaudit.auditor import Finding as Finding
+from specaudit.auditor import Hidden as Hidden
+from specaudit.auditor import ProofLine as ProofLine
+from specaudit.auditor import Rederive as Rederive
+from specaudit.auditor import Stale as Stale
+from specaudit.auditor import Summary as Summary
 from specaudit.auditor import audit as audit
 from specaudit.config import Config as Config
 from specaudit.errors import Problem as Problem

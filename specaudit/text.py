@@ -7,9 +7,9 @@ from itertools import islice
 _LONGEST = 120
 
 
-def clip(text: str) -> str:
+def clip(text: str, longest: int = _LONGEST) -> str:
     """A user's name, cut where it would drown the sentence."""
-    return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 21]}…{text[-20:]}"
+    return text if len(text) <= longest else f"{text[: longest - 21]}…{text[-20:]}"
 
 
 def series(names: Collection[str], most: int = 4) -> str:
@@ -35,3 +35,13 @@ def printable(text: str) -> str:
     if "::" in text or "##" in text:
         text = _LOG_COMMAND.sub(lambda match: f"{match[0]}\\", text)
     return text
+
+
+def work_phrase(lines: int, seconds: float | None, cost: float | None) -> str:
+    """`3 lines, 15 s, cost 1,800`, without what is not known."""
+    parts = [counted(lines, "line")]
+    if seconds is not None:
+        parts.append(f"{round(seconds, 1):,.10g} s")
+    if cost is not None:
+        parts.append(f"cost {cost:,.10g}")
+    return ", ".join(parts)

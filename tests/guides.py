@@ -54,6 +54,7 @@ def run_step(command, shown, unstated=(0,)):
         check=False,
     )
     pattern = ".*".join(re.escape(part.strip()) for part in (shown or "...").split("..."))
+    pattern = re.sub(r"\d+(?=\\ rules)", r"\\d+", pattern)  # a new rule must not break every page
     assert re.fullmatch(pattern, result.stdout.strip(), re.DOTALL), f"$ {command}{result.stdout}"
     assert result.returncode in _statuses(shown, unstated), f"$ {command}{result.stdout}"
 

@@ -85,6 +85,7 @@ class _Writer:
             "key_ttl": self.rarely(0, 2, 5, rate=0.25),
             "ignore_args": self.rarely(["nonce"], rate=0.3),
             "once_per": self.rarely("unit", "branch", "history", rate=0.3),
+            "repeatable": self.rarely(True),
         }
         return self.declarations[effect]
 
@@ -149,7 +150,8 @@ class _Writer:
         name = call.get("branch", "A")
         spelled = self.rarely(f"u1:{name}", f"pay-{name}", f"pay{name}", f"#{name}", "u1:A", "")
         key = self.maybe("key", "k1", "k1", "k2") if spelled is None else spelled
-        return {**call, "key": key, **self.attempt("effect")}
+        cause = self.rarely({"rerun_by": "a resume"}, rate=0.05)
+        return {**call, "key": key, "cause": cause, **self.attempt("effect")}
 
     def compensate(self):
         if not self.ids["effect"]:
@@ -181,7 +183,11 @@ class _Writer:
 
     def write(self):
         version = self.maybe("version", "0", "1", "2", "3")
-        return {**self.who(), "resource": self.rng.choice(self.resources), "version": version}
+        resource = (self.rng.choice(self.resources)).replace(
+            "/", self.rarely("/./", "/e/../") or "/", 1
+        )
+        outcome = self.rarely("failed", "unknown", rate=0.05)
+        return {**self.who(), "resource": resource, "version": version, "outcome": outcome}
 
     def read(self):
         return self.write() | (self.rarely({"resource": "d/"}, {"resource": "d/e/"}) or {})

@@ -5,6 +5,7 @@ sentence. It takes valid journals only, and shares no code with the auditor.
 """
 
 import json
+import posixpath
 import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -52,6 +53,10 @@ class Branch:
     @property
     def survivor(self):
         return self.kept and all(b.won != NEVER for b in self.lineage)
+
+    @property
+    def lost_at(self):
+        return min(self.beaten, self.rolled_back)
 
     def speculative_at(self, n):
         return any(b.fork.speculative is not False and b.won > n for b in self.lineage)
@@ -126,6 +131,12 @@ class History:
         self.parent_of, self.scope_of = {}, {}
         for n, event in enumerate(journal, 1):
             line = Line(n, event)
+            if line.type == "write" and line.failed:
+                continue
+            if line.resource:
+                line.resource = posixpath.normpath(line.resource) + "/" * line.resource.endswith(
+                    "/"
+                )
             line.actor = self.trunk if line.type == "fork" else self.actor(line)
             if hasattr(self, f"on_{line.type}"):
                 getattr(self, f"on_{line.type}")(line)
@@ -203,13 +214,13 @@ class History:
 
     def on_effect(self, line):
         self.on_defer(line)
-        line.key = line.key or None
+        line.empty_key, line.key = line.key == "", line.key or None
         settle(line, line)
 
     def on_compensate(self, line):
         line.target = self.referent(line, "effect")
         line.how = BY_HAND if line.manual else self.compensator(line.target.declaration, line.n)
-        line.key = line.key or None
+        line.empty_key, line.key = line.key == "", line.key or None
         settle(line, line)
 
     def on_result(self, line):
@@ -474,20 +485,66 @@ def branch_scoped_key(h):
     yield from first_of_each(spelled)
 
 
+def empty_key(h):
+    yield from (a.n for a in h.attempts if a.empty_key and a.keyed)
+    for undo in h.undos:
+        takes_keys = undo.how.get("class") not in (None, "irreversible") and not is_keyless(
+            undo.how
+        )
+        if undo.empty_key and takes_keys and not undo.manual:
+            yield undo.n
+
+
+def is_rerun(h, attempt):
+    """Whether the key's first unit was aborted before this attempt, and the key is still free."""
+    app = attempt.app
+    loser = min(reversed(app.first.actor.lineage), key=lambda b: b.lost_at, default=None)
+    if loser is None or loser.lost_at > attempt.n:
+        return False
+    rivals = {b.name: b for b in h.branches if b.unit == loser.unit}.values()
+    holders = [a for a in app.attempts if a.kept and not a.failed]
+    heir = next((a for a in holders if a.actor.survivor), last(holders))
+    taken = heir and heir.n < attempt.n and differ(heir.scope, attempt.scope)
+    return not any(rival.kept for rival in rivals) and not taken
+
+
 def key_collision(h):
     for a in h.attempts:
         if a.keyed and a.app and same(a.key, (first := a.app.first).key):
-            pairs = (a.args, first.args), (a.intent, first.intent), (a.scope, first.scope)
-            if any(differ(*pair) for pair in pairs):
+            pairs = (a.args, first.args), (a.intent, first.intent)
+            elsewhere = differ(a.scope, first.scope) and not is_rerun(h, a)
+            if elsewhere or any(differ(*pair) for pair in pairs):
                 yield a.n
+
+
+def overlap(earlier, later):
+    undos = earlier.undone_by(NEVER) + later.undone_by(NEVER)
+    return not earlier.undone_by(later.first.n) and not any(is_idempotent(u.how) for u in undos)
 
 
 def duplicate_effect(h):
     for earlier, later in combinations(h.applications, 2):
-        undos = earlier.undone_by(NEVER) + later.undone_by(NEVER)
-        overlap = earlier.first.goal == later.first.goal and not earlier.undone_by(later.first.n)
-        if overlap and not any(is_idempotent(undo.how) for undo in undos):
+        if earlier.first.goal == later.first.goal and overlap(earlier, later):
             yield later.first.n
+
+
+def repeated_effect(h):
+    firsts = {app.first.goal: app for app in reversed(h.applications) if app.first.intent is None}
+    for earlier, later in combinations(sorted(firsts.values(), key=lambda app: app.first.n), 2):
+        again = later.first
+        equal = earlier.first.goal[:3] == again.goal[:3] and again.one_shot
+        cached = earlier.receipts and earlier.receipts == later.receipts
+        meant = again.declaration.get("repeatable")
+        if equal and overlap(earlier, later) and not cached and not meant:
+            yield again.n
+
+
+def unsafe_resume(h):
+    for a in h.attempts:
+        standing = [app.first for app in h.applications if app.first.goal == a.goal and app.stands]
+        safe = a.keyless or (a.keyed and a.key) or a.declaration.get("repeatable")
+        if (a.cause or {}).get("rerun_by") and standing == [a] and not safe:
+            yield a.n
 
 
 # compensation
@@ -504,6 +561,12 @@ def unsafe_compensator(h):
 def blind_compensation(h):
     risky = [u for u in h.undos if not u.failed and not u.how.get("fenced")]
     return [u.n for u in risky if not u.app or not any(a.ok for a in u.app.attempts)]
+
+
+def false_failure(h):
+    for sent in h.attempts + h.undos:
+        known = [(n, outcome) for n, outcome in sent.news.items() if outcome != "unknown"]
+        yield from (n for (_, was), (n, now) in pairwise(known) if (was, now) == ("failed", "ok"))
 
 
 def double_compensation(h):
@@ -539,13 +602,30 @@ def undone_winner(h):
 # divergence
 
 
+def draft_author(h, read, write):
+    """The undecided candidate of the reader's that alone, in its unit, wrote that resource."""
+    sides = {b for w in h.writes(write.resource) for b in w.actor.lineage if b.parent is read.actor}
+    for side in sides.intersection(write.actor.lineage):
+        alone = [b for b in sides if b.unit == side.unit] == [side]
+        if alone and side.fork.speculative is not False and min(side.won, side.lost_at) > read.n:
+            return side
+    return None
+
+
+def is_judging(h, read, write):
+    author = draft_author(h, read, write)
+    by_name = [r for r in h.all("read") if r.actor is read.actor and not r.resource.endswith("/")]
+    authors = {draft_author(h, r, source) for r in by_name for source in h.sources(r)}
+    return author and len([b for b in authors if b and b.unit == author.unit]) > 1
+
+
 def aborted_read(h):
     for read in h.all("read"):
         for write in h.sources(read):
             committed = all(b.won < read.n < b.rolled_back for b in write.actor.lineage)
             harmless = same(write.version, h.belongs(write.resource, read.n))
             if read.kept and not write.kept and not committed and not harmless:
-                yield read.n
+                yield from [] if is_judging(h, read, write) else [read.n]
 
 
 def leaked_write(h):
@@ -622,6 +702,7 @@ RULES = [
     *(unregistered_effect, irreversible_effect, early_flush, unsafe_reach),
     *(orphaned_effect, dropped_effect),
     *(missing_key, unstable_key, branch_scoped_key, key_collision, duplicate_effect),
+    *(empty_key, repeated_effect, unsafe_resume, false_failure),
     *(unsafe_compensator, blind_compensation, double_compensation),
     *(missing_compensation, undone_winner),
     *(aborted_read, leaked_write, lost_write, lost_update),

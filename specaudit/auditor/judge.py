@@ -10,21 +10,25 @@ from specaudit.rules import Breach, Rule
 from specaudit.text import clip
 
 Locate = Callable[[int], tuple[str, int]]
+_CAUSE_LENGTH = 400
 
 
 class Judge:
     """Writes the findings of one history."""
 
-    def __init__(self, history: str, locate: Locate, *, show_args: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, history: str, locate: Locate, *, show_args: bool = False
+    ) -> None:
+        self._graph = graph
         self._history = history
         self._locate = locate
         self._show_args = show_args
         self._causes: dict[object, int] = {}
         self._details: dict[Step, str] = {}
 
-    def findings(self, graph: Graph, rules: Iterable[Rule]) -> list[Finding]:
+    def findings(self, rules: Iterable[Rule]) -> list[Finding]:
         """What these rules find in a closed graph, in the order of the journal."""
-        found = [self.finding(rule, breach) for rule in rules for breach in rule.check(graph)]
+        found = [self.finding(rule, breach) for rule in rules for breach in rule.check(self._graph)]
         found.sort(key=lambda finding: finding.primary.position)
         return found
 
@@ -34,15 +38,19 @@ class Judge:
         unit = step.unit if isinstance(step, (Call, Fork, Merge)) else step.branch.unit
         if unit is None and call is not None:
             unit = call.unit
-        cause = breach.cause or (step if call is None else call.intent)
+        cause = breach.group or (step if call is None else call.intent)
         related = {other: role for other, role in breach.related if other and other is not step}
+        message, fix = breach.message, breach.fix
+        if (stated := self._graph.causes.get(step)) is not None:
+            message = f"{message}; {clip(stated.why, _CAUSE_LENGTH)}" if stated.why else message
+            fix = f"{clip(stated.remedy, _CAUSE_LENGTH)}; or {fix}" if stated.remedy else fix
         return Finding(
             rule=rule.name,
             family=rule.family,
             kind=breach.kind or rule.kind,
             certain=breach.certain,
-            message=breach.message,
-            fix=breach.fix,
+            message=message,
+            fix=fix,
             unit=unit.name if unit else None,
             branch=step.branch.name if step.branch.unit else None,
             effect=breach.effect if call is None else call.declaration.name,

@@ -37,8 +37,8 @@ def audit_source(
 def audit_history(history: History, options: AuditOptions, source: Source | None = None) -> Audit:
     files = [history.name] if source is None else list(map(display_name, source.files))
     graph = build_graph(history, options.policy)
-    judge = Judge(history.name, history.locate, show_args=options.show_args)
-    findings = judge.findings(graph, [RULES[name] for name in options.rules])
+    judge = Judge(graph, history.name, history.locate, show_args=options.show_args)
+    findings = judge.findings([RULES[name] for name in options.rules])
     if options.any_winner:
         findings = _with_near_misses(findings, graph, judge, options.rules)
     return Audit(

@@ -6,7 +6,17 @@ from typing import Generic, TypeVar
 from specaudit.errors import BadLineError
 from specaudit.graph.declarations import Catalogue
 from specaudit.graph.intents import Intents
-from specaudit.graph.model import NEVER, Attempt, Branch, Deferral, Graph, Intent, Result, Undo
+from specaudit.graph.model import (
+    NEVER,
+    Attempt,
+    Branch,
+    Deferral,
+    Graph,
+    Intent,
+    Result,
+    Step,
+    Undo,
+)
 from specaudit.journal import events
 
 Sent = TypeVar("Sent", Attempt, Undo)
@@ -21,12 +31,15 @@ class Calls:
         self._intents = Intents(graph)
         self._attempt_ids: _Ids[Attempt] = _Ids()
         self._undo_ids: _Ids[Undo] = _Ids()
+        self._failures: dict[Attempt | Undo, Step] = {}  # the line that said so
 
     def attempt(self, position: int, line: events.Effect, actor: Branch) -> Attempt:
         declaration = self._catalogue[line.effect]
         key, outcome = line.key or None, line.outcome or "ok"
         if line.args is None:
             _require_args(line, keyless=declaration.keyless and not declaration.pure)
+        cause = line.cause
+        repeated = self._attempt_named(cause.repeats, actor) if cause and cause.repeats else None
         if declaration.pure:
             args, intent = None, _pure_intent(line.intent)
         else:
@@ -65,6 +78,8 @@ class Calls:
             intent.calls.append(attempt)
             if line.intent is None and outcome == "ok":
                 self._intents.count_ok(attempt, 1)
+            if cause is not None or line.key == "":
+                self._note_rare_fields(attempt, line, repeated)
         return attempt
 
     def defer(self, position: int, line: events.Defer, actor: Branch) -> Deferral:
@@ -80,9 +95,7 @@ class Calls:
         return deferral
 
     def undo(self, position: int, line: events.Compensate, actor: Branch) -> Undo:
-        attempt = self._attempt_ids.find(line.of, actor)
-        if attempt is None:
-            raise BadLineError(f"no earlier effect line has the id {line.of!r}")
+        attempt = self._attempt_named(line.of, actor)
         name = attempt.declaration.compensator
         undo = Undo(
             position,
@@ -99,6 +112,8 @@ class Calls:
             self._undo_ids.add(line.id, undo)
         if not attempt.declaration.pure:
             self._graph.undos.append(undo)
+            if line.key == "":
+                self._graph.empty_keys.append(undo)
         return undo
 
     def result(self, position: int, line: events.Result, actor: Branch) -> Result:
@@ -114,10 +129,35 @@ class Calls:
                 sent.ok_at = position
             if sent.intent.label is None:
                 self._intents.count_ok(sent, (line.outcome == "ok") - (sent.outcome == "ok"))
+        result = Result(position, actor, sent, line.outcome, line.receipt)
+        if sent.outcome == "failed" or line.outcome == "failed" or sent in self._failures:
+            self._follow_failure(sent, result)
         sent.outcome = line.outcome
         if line.receipt:
             sent.receipt = line.receipt
-        return Result(position, actor, sent, line.outcome, line.receipt)
+        return result
+
+    def _attempt_named(self, name: str, actor: Branch) -> Attempt:
+        attempt = self._attempt_ids.find(name, actor)
+        if attempt is None:
+            raise BadLineError(f"no earlier effect line has the id {name!r}")
+        return attempt
+
+    def _note_rare_fields(
+        self, attempt: Attempt, line: events.Effect, repeated: Attempt | None
+    ) -> None:
+        if line.key == "":
+            self._graph.empty_keys.append(attempt)
+        if line.cause is not None:
+            self._graph.causes[attempt] = line.cause
+        if repeated is not None:
+            self._intents.note_repeat(attempt.intent, repeated.intent)
+
+    def _follow_failure(self, sent: Attempt | Undo, result: Result) -> None:
+        failure = self._failures.setdefault(sent, sent if sent.outcome == "failed" else result)
+        if result.outcome == "ok":
+            self._graph.false_failures.append((failure, result))
+            del self._failures[sent]
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,16 @@ from msgspec import Struct
 from specaudit.config import EffectPolicy, Policy
 from specaudit.journal.events import EffectClass, OncePer, Register
 
-_FIELDS = ("effect_class", "compensator", "keyless", "key_ttl", "ignore_args", "fenced", "once_per")
+_FIELDS = (
+    "effect_class",
+    "compensator",
+    "keyless",
+    "key_ttl",
+    "ignore_args",
+    "fenced",
+    "once_per",
+    "repeatable",
+)
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -23,6 +32,7 @@ class Declaration(Struct, eq=False):
     ignore_args: list[str] | None = None
     fenced: bool = False
     once_per: OncePer = "unit"
+    repeatable: bool = False
     identity: list[str] | None = None  # the args whose values a report may show
 
     # Derived, and stored because the pass asks for them on every attempt.
@@ -39,6 +49,11 @@ class Declaration(Struct, eq=False):
         return self.effect_class is EffectClass.IDEMPOTENT
 
     @property
+    def irreversible(self) -> bool:
+        """An effect that nobody classed counts as irreversible."""
+        return self.effect_class in (None, EffectClass.IRREVERSIBLE)
+
+    @property
     def needs_key(self) -> bool:
         """Whether only a key makes it safe to speculate."""
         return self.keyed and (self.idempotent or self.compensable)
@@ -53,7 +68,7 @@ class Declaration(Struct, eq=False):
         """Whether a speculative branch may be able to call it."""
         if self.compensable:
             return self.safely_undone
-        return self.effect_class not in (None, EffectClass.IRREVERSIBLE)
+        return not self.irreversible
 
     def canonical(self, args: Any) -> bytes:
         """Args in a form that is equal wherever they count as equal."""
@@ -94,10 +109,9 @@ class Catalogue(dict[str, Declaration]):
             amended = {} if entry.effect_class else fields
             fields = amended | _given(entry) | {"identity": entry.identity}
         declaration = Declaration(name, **fields)
-        one_shot = declaration.effect_class in (None, EffectClass.IRREVERSIBLE)
         declaration.pure = declaration.effect_class is EffectClass.PURE
-        declaration.keyless = declaration.keyless and not one_shot
-        declaration.keyed = not (one_shot or declaration.keyless)
+        declaration.keyless = declaration.keyless and not declaration.irreversible
+        declaration.keyed = not (declaration.irreversible or declaration.keyless)
         return declaration
 
 

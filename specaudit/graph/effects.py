@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from itertools import chain
 
 from specaudit.graph.declarations import Declaration
-from specaudit.graph.model import Application, Attempt, Call, Deferral, Graph, Intent, Undo
+from specaudit.graph.model import (
+    Application,
+    Attempt,
+    Call,
+    Deferral,
+    Graph,
+    Intent,
+    Undo,
+    Unit,
+    differ,
+)
 from specaudit.journal.events import EffectClass
 
 
@@ -29,6 +39,28 @@ def abandoned(graph: Graph) -> list[Application]:
 
 def attempts_of(intent: Intent) -> list[Attempt]:
     return [call for call in intent.calls if isinstance(call, Attempt)]
+
+
+def in_another_scope(first: Attempt, later: Attempt) -> bool:
+    """Whether a key that `first` took is used by `later` for another unit's work.
+
+    A unit that was aborted and is run again may use its keys again: that is what they are for.
+    """
+    if not differ(first.intent.scope, later.intent.scope):
+        return False
+    loser, loss = first.branch.first_lost_ancestor, first.branch.lost_at
+    if loser is None or loss is None or loss.position > later.position or _has_kept(loser.unit):
+        return True
+    keeper = later.application and later.application.keeper
+    return bool(
+        keeper
+        and keeper.position < later.position
+        and differ(keeper.intent.scope, later.intent.scope)
+    )
+
+
+def _has_kept(unit: Unit | None) -> bool:
+    return unit is None or any(not branch.lost for branch in unit.branches.values())
 
 
 def is_cancellation(undo: Undo) -> bool:

@@ -60,7 +60,7 @@ class Intents:
             return self._create((scope, declaration.name, label), scope, label)
         if declaration.once_per == "history" or not isinstance(line, events.Effect):
             return self._unlabelled(scope, declaration.name, args, 0)
-        return self._counted(actor, scope, declaration.name, args, line.key or None)
+        return self._counted(actor, scope, declaration, args, line.key or None)
 
     def count_ok(self, attempt: Attempt, change: int) -> None:
         """An attempt with no `intent` became ok (1), or is no longer (-1)."""
@@ -68,6 +68,12 @@ class Intents:
         repeats = self._repeats.get(call)
         if repeats is not None and repeats.intent is attempt.intent:
             repeats.oks += change
+
+    def note_repeat(self, later: Intent, earlier: Intent) -> None:
+        """Note an equal call where nothing shows whether it was meant."""
+        repeats = self._graph.repeats
+        if (first := repeats.get(earlier, earlier)) is not later:
+            repeats.setdefault(later, first)
 
     def _unlabelled(self, scope: Scope, effect: str, args: bytes | None, turn: int) -> Intent:
         name = scope, effect, args, turn
@@ -79,8 +85,15 @@ class Intents:
         return intent
 
     def _counted(
-        self, actor: Branch, scope: Scope, effect: str, args: bytes | None, key: str | None
+        self,
+        actor: Branch,
+        scope: Scope,
+        declaration: Declaration,
+        args: bytes | None,
+        key: str | None,
     ) -> Intent:
+        """Equal calls share an intent until one ends ok. The next then starts another."""
+        effect = declaration.name
         repeats = self._repeats.get((actor, scope, effect, args))
         if repeats is None:
             repeats = _Repeats(self._unlabelled(scope, effect, args, 0))
@@ -90,7 +103,10 @@ class Intents:
         elif repeats.oks:
             repeats.count += 1
             repeats.oks = 0
+            earlier = repeats.intent
             repeats.intent = self._unlabelled(scope, effect, args, repeats.count)
+            if declaration.irreversible:
+                self.note_repeat(repeats.intent, earlier)
         if key is not None:
             if repeats.by_key is None:
                 repeats.by_key = {}

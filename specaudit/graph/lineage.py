@@ -158,6 +158,11 @@ class Ancestry:
         """Whether `branch` is `ancestor` or lies under it."""
         return self._at_depth(branch, depth(ancestor)) is ancestor
 
+    def child_toward(self, ancestor: Branch, branch: Branch) -> Branch | None:
+        """The child of `ancestor` that is `branch` or lies above it, if there is one."""
+        child = self._at_depth(branch, depth(ancestor) + 1)
+        return child if child.parent is ancestor else None
+
     def sides(self, one: Branch, other: Branch) -> tuple[Branch, Branch] | None:
         """The two siblings under which these lie, unless one lies under the other."""
         level = min(depth(one), depth(other))

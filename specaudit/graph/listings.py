@@ -11,6 +11,20 @@ from specaudit.graph.model import NEVER, Change, Graph, Listing, Read, Resource,
 Item = TypeVar("Item")
 
 
+def fold_dots(name: str) -> str:
+    """A name without its `./` and `dir/../`. Unlike `normpath`, it keeps `//` and a last `/`."""
+    if "./" not in name:
+        return name
+    *folders, last = name.split("/")
+    parts: list[str] = []
+    for part in folders:
+        if part == ".." and parts and parts[-1] not in ("", ".."):
+            parts.pop()
+        elif part != ".":
+            parts.append(part)
+    return "/".join([*parts, last]) or "./"
+
+
 class Folders(Generic[Item]):
     """A list of items for each folder."""
 
@@ -28,7 +42,9 @@ class Folders(Generic[Item]):
     def above(self, name: str, *, create: bool = False) -> "Iterator[Folders[Item]]":
         """The nodes of the folders that a name lies under, outermost first."""
         node = self
-        for part in name.split("/")[:-1]:
+        if not name.startswith(("/", "../")):
+            yield node  # the root stands for `./`
+        for part in name.removeprefix("./").split("/")[:-1]:
             if part not in node._children:
                 if not create:
                     return

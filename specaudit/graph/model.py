@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.metadata import Metadata, PackedMetadata
-from specaudit.journal.events import Outcome, Time
+from specaudit.journal.events import Cause, Outcome, Time
 
 NEVER = sys.maxsize  # the position of what has not happened
 position_of = attrgetter("position")
@@ -63,6 +63,16 @@ class Branch(Struct, eq=False):
     def lost_at(self) -> Step | None:
         """The line by which it became lost."""
         return None if self.first_lost_ancestor is None else self.first_lost_ancestor.own_loss
+
+    @property
+    def fate(self) -> str:
+        return "lost" if self.lost else "survivor" if self.survivor else "undecided"
+
+    @property
+    def decided_at(self) -> int:
+        """When it itself won or lost."""
+        decision = self.won or self.own_loss
+        return NEVER if decision is None else decision.position
 
     def in_doubt(self) -> bool:
         """Whether a line of this branch, made now, is speculative."""
@@ -310,6 +320,11 @@ class Graph(Struct, eq=False):
     resources: dict[str, Resource] = {}
     reads: list[Read] = []
     listings: list[Listing] = []
+    # What few lines have, kept here so that the other steps need no room for it.
+    causes: dict[Step, Cause] = {}
+    empty_keys: list[Attempt | Undo] = []
+    false_failures: list[tuple[Step, Result]] = []  # a line that said `failed`, and a later `ok`
+    repeats: dict[Intent, Intent] = {}  # equal calls that may not be meant, each to the first
     preamble: int = 0  # how many headers and declarations there were
     sources: dict[str, None] = {}  # as ordered sets
     blind_spots: dict[str, None] = {}

@@ -3,12 +3,13 @@
 from bisect import bisect_left
 
 from specaudit.errors import BadLineError
-from specaudit.graph.listings import Folders
+from specaudit.graph.listings import Folders, fold_dots
 from specaudit.graph.model import (
     Branch,
     Change,
     Graph,
     Listing,
+    Note,
     Read,
     Resource,
     Rollback,
@@ -33,7 +34,9 @@ class Resources:
         self._folders: Folders[Write | Change] = Folders()
         self._last_reset: dict[Folders[Write | Change], tuple[int, int]] = {}
 
-    def write(self, position: int, line: events.Write, actor: Branch) -> Write:
+    def write(self, position: int, line: events.Write, actor: Branch) -> Write | Note:
+        if line.outcome == "failed":
+            return Note(position, actor, f"a write to {line.resource} failed")
         resource = self._resources.get(line.resource) or self._create(line.resource)
         write = resource.held = Write(
             position,
@@ -50,7 +53,7 @@ class Resources:
     def read(self, position: int, line: events.Read, actor: Branch) -> Read | Listing:
         name, version = line.resource, line.version
         if name[-1:] == "/":
-            listing = Listing(position, actor, name)
+            listing = Listing(position, actor, fold_dots(name))
             self._graph.listings.append(listing)
             return listing
         resource = self._resources.get(name) or self._create(name)
@@ -72,10 +75,13 @@ class Resources:
         return read
 
     def roll_back(self, position: int, line: events.Rollback, branch: Branch) -> Rollback:
-        rollback = Rollback(position, branch, _NOTHING if line.restored == {} else line.restored)
-        if line.restored:
-            self._restore_listed(rollback, line.restored)
-        elif line.restored is None and branch.to_undo is not None:
+        restored = line.restored
+        if restored and "./" in "".join(restored):
+            restored = {fold_dots(name): version for name, version in restored.items()}
+        rollback = Rollback(position, branch, _NOTHING if restored == {} else restored)
+        if restored:
+            self._restore_listed(rollback, restored)
+        elif restored is None and branch.to_undo is not None:
             self._undo_writes(rollback)
         if branch.rollback is None:
             branch.rollback = rollback
@@ -101,6 +107,8 @@ class Resources:
                 self._restore(rollback, resource, self._latest_of(resource, version))
 
     def _create(self, name: str) -> Resource:
+        if "./" in name and (name := fold_dots(name)) in self._resources:
+            return self._resources[name]
         resource = self._resources[name] = Resource(name, [], [])
         return resource
 

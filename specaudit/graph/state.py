@@ -2,10 +2,11 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from specaudit.graph.drafts import Judging
 from specaudit.graph.lineage import Ancestry
 from specaudit.graph.listings import ListedWrite, listed_writes
 from specaudit.graph.model import (
@@ -103,14 +104,8 @@ def _lost_writes_of(resource: Resource, changes: list[Change]) -> Iterator[tuple
 
 def aborted_reads(graph: Graph) -> Iterator[AbortedRead]:
     """Kept branches' reads of what lost branches wrote."""
+    yield from aborted_among(graph, graph.reads)
     rightful = RightfulState()
-    for read in graph.reads:
-        source = read.source
-        if source is not None and source.branch.lost and not read.branch.lost:
-            safe_from, safe_until = _trusted_span(source)
-            trusted = safe_from < read.position < safe_until
-            if not trusted and not rightful.agrees_with(source, read.position):
-                yield AbortedRead(read, source)
 
     def harmful_spans(write: Write, start: int, end: int) -> list[tuple[int, int]]:
         if not write.branch.lost or rightful.agrees_with(write, start):
@@ -124,7 +119,21 @@ def aborted_reads(graph: Graph) -> Iterator[AbortedRead]:
     for seen in listed_writes(graph, harmful_spans):
         by_folder[id(seen.readers)].append(seen)
     for listed in by_folder.values():
-        yield from _one_per_listing(listed)
+        yield from _one_per_listing(listed, graph.ask(Judging))
+
+
+def aborted_among(graph: Graph, reads: Iterable[Read]) -> Iterator[AbortedRead]:
+    """The aborted reads among these reads by name."""
+    rightful = RightfulState()
+    for read in reads:
+        source = read.source
+        if source is not None and source.branch.lost and not read.branch.lost:
+            safe_from, safe_until = _trusted_span(source)
+            if safe_from < read.position < safe_until:
+                continue
+            harmless = rightful.agrees_with(source, read.position)
+            if not harmless and not graph.ask(Judging).excuses(read, source):
+                yield AbortedRead(read, source)
 
 
 def _trusted_span(write: Write) -> tuple[int, int]:
@@ -133,7 +142,7 @@ def _trusted_span(write: Write) -> tuple[int, int]:
     return writer.settled_at, NEVER if writer.lost_at is None else writer.lost_at.position
 
 
-def _one_per_listing(listed: list[ListedWrite]) -> Iterator[AbortedRead]:
+def _one_per_listing(listed: list[ListedWrite], judging: Judging) -> Iterator[AbortedRead]:
     listed.sort(key=lambda seen: seen.low, reverse=True)
     current: list[tuple[int, int, Write]] = []
     for index, listing in enumerate(listed[0].readers):
@@ -142,8 +151,9 @@ def _one_per_listing(listed: list[ListedWrite]) -> Iterator[AbortedRead]:
             heappush(current, (high, len(listed), write))
         while current and current[0][0] <= index:
             heappop(current)
-        if current:
-            yield AbortedRead(listing, current[0][2], len(current) - 1)
+        unexcused = (write for _, _, write in current if not judging.excuses(listing, write))
+        if (source := next(unexcused, None)) is not None:
+            yield AbortedRead(listing, source, len(current) - 1)
 
 
 def is_stale(base: Read, earlier: Write, ancestry: Ancestry) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from specaudit.errors import BadLineError, did_you_mean
-from specaudit.journal.events import EVENT_TYPES, EffectClass, Event, Header, Time
+from specaudit.journal.events import EVENT_TYPES, LENIENT_FIELDS, EffectClass, Event, Header, Time
 from specaudit.journal.spelling import check_spelling
 
 MAX_JSON_DEPTH = 256
@@ -51,9 +51,16 @@ def decode(line: str) -> Event:
             fields[name] = _decode_numbers(line)[name]
         elif value is not None and name in _TEXT_FIELDS[kind]:
             fields[name] = _spell(value, line, name)
+    return _convert(fields, kind)
+
+
+def _convert(fields: dict[str, Any], kind: type[Event]) -> Event:
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
+        lenient = LENIENT_FIELDS.get(kind)
+        if lenient in fields:
+            return _convert({name: fields[name] for name in fields if name != lenient}, kind)
         raise BadLineError(_explain(str(error), fields)) from None
 
 
@@ -83,7 +90,18 @@ _WORDS: dict[str, list[str]] = {
     "outcome": ["ok", "failed", "unknown"],
     "once_per": ["unit", "branch", "history"],
 }
-_NOT_TEXT = {*_WORDS, "args", "ts", "cost", "key_ttl", "keyless", "fenced", "speculative", "manual"}
+_NOT_TEXT = {
+    *_WORDS,
+    *LENIENT_FIELDS.values(),
+    "args",
+    "ts",
+    "cost",
+    "key_ttl",
+    "keyless",
+    "fenced",
+    "speculative",
+    "manual",
+}
 _TEXT_FIELDS = {
     kind: set(kind.__struct_encode_fields__)
     - _NOT_TEXT

@@ -56,6 +56,7 @@ class Register(Line, tag="register", kw_only=True):
     ignore_args: list[Name] | None = None
     fenced: bool | None = None
     once_per: OncePer | None = None
+    repeatable: bool | None = None
 
 
 class Fork(Line, tag="fork", kw_only=True):
@@ -71,6 +72,16 @@ class Fork(Line, tag="fork", kw_only=True):
     scope: Name | None = None
 
 
+class Cause(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """What a writer knows of why a call was made, beyond what the other lines show."""
+
+    why: str | None = None  # for the headline of a finding on this line
+    remedy: str | None = None  # for its fix
+    repeats: Name | None = None  # the `id` of an equal call; nothing shows that this one was meant
+    reworded: bool = False  # that it shares its intent with an earlier call is only inferred
+    rerun_by: str | None = None  # what would make this call again, such as a resume
+
+
 class Effect(Line, tag="effect", kw_only=True):
     """One attempt sent to the outside. It needs `intent` or `args`."""
 
@@ -82,6 +93,7 @@ class Effect(Line, tag="effect", kw_only=True):
     outcome: Outcome | None = "ok"
     receipt: Name | None = None
     scope: Name | None = None
+    cause: Cause | None = None
 
 
 class Defer(Line, tag="defer", kw_only=True):
@@ -113,10 +125,11 @@ class Result(Line, tag="result", kw_only=True):
 
 
 class Write(Line, tag="write", kw_only=True):
-    """A write or a delete of shared state."""
+    """A write or a delete of shared state. One that `failed` changed nothing."""
 
     resource: Name
     version: Name | None = None
+    outcome: Outcome | None = None
 
 
 class Read(Line, tag="read", kw_only=True):
@@ -162,6 +175,8 @@ Event = (
     | Merge
 )
 EVENT_TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
+# A journal may use these names for fields of its own, so a value of another shape is ignored.
+LENIENT_FIELDS: dict[type[Event], str] = {Register: "repeatable", Effect: "cause", Write: "outcome"}
 
 
 def seconds(ts: Time) -> float:

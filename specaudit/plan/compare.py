@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from specaudit.graph.drafts import Judging
 from specaudit.graph.lineage import settle_fates
 from specaudit.graph.listings import listing_sources
 from specaudit.graph.model import (
@@ -31,7 +32,7 @@ from specaudit.graph.model import (
     Write,
     position_of,
 )
-from specaudit.graph.state import RightfulState, aborted_reads
+from specaudit.graph.state import RightfulState, aborted_among
 from specaudit.graph.taint import Work, work_done
 from specaudit.plan.fallout import Fallout
 from specaudit.plan.owed import unwanted
@@ -112,7 +113,7 @@ class _Comparison:
                 undoable.update(a.first.declaration.safely_undone for a in after)
             if self._fallout is None or not reads:
                 return undoable, []
-            aborted = aborted_reads(replace(self._graph, reads=reads, listings=[], answers={}))
+            aborted = aborted_among(self._graph, reads)
             readers = self._fallout.of([each.read for each in aborted], side.listings).readers
         return undoable, [tainted.read.branch for tainted in readers]
 
@@ -143,15 +144,16 @@ class _Comparison:
     def _sort_suspect_reads(self) -> list[Read]:
         """Gives each side its own, and returns enough of the others' to convict each reader."""
         outside: list[Read] = []
+        judging = self._graph.ask(Judging)
         for read in self._reads_of_the_lost():
+            if read.source is not None and judging.excuses(read, read.source):
+                continue
             if not read.branch.lost:
                 outside.append(read)
             elif read.branch in self._side_of:
                 self._sides[self._side_of[read.branch]].suspect_reads.append(read)
         witnesses: dict[Branch, dict[Branch, Read]] = defaultdict(dict)
-        for bad, source, _ in aborted_reads(
-            replace(self._graph, reads=outside, listings=[], answers={})
-        ):
+        for bad, source, _ in aborted_among(self._graph, outside):
             if isinstance(bad, Read) and len(witnesses[bad.branch]) < _WITNESSES:
                 witnesses[bad.branch].setdefault(self._side(source), bad)
         return [read for reads in witnesses.values() for read in reads.values()]

@@ -64,7 +64,7 @@ class Planner:
     def __init__(self, graph: Graph, locate: Locate, *, show_args: bool = False) -> None:
         self._graph = graph
         self._locate = locate
-        self._judge = Judge("", locate, show_args=show_args)
+        self._judge = Judge(graph, "", locate, show_args=show_args)
         self._plan = owed(graph)
         self._book = RepairEvents(graph, show_args=show_args)
         self._open = dict(open_decisions(graph))

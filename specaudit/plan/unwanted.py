@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from specaudit.graph.effects import flushed_for_losers, was_cancelled
+from specaudit.graph.effects import flushed_for_losers, in_another_scope, was_cancelled
 from specaudit.graph.model import Application, Attempt, Branch, Graph, differ, same
 
 Reason = Literal["lost", "misflushed", "cancelled", "duplicate"]
 
 
 def was_dropped(attempt: Attempt) -> bool:
-    """Whether the service took it for a repeat of another deed, which had used its key."""
+    """Whether the service took it for a repeat of another request, which had used its key."""
     if attempt.application is None or not attempt.declaration.keyed:
         return False
     first = attempt.application.first
     return same(first.key, attempt.key) and (
-        differ(first.label, attempt.label) or differ(first.intent.scope, attempt.intent.scope)
+        differ(first.label, attempt.label) or in_another_scope(first, attempt)
     )
 
 

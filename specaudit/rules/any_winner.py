@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 
 from specaudit.graph.describe import what, who
+from specaudit.graph.drafts import Judging
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.lineage import depth
 from specaudit.graph.listings import listing_sources, while_unsettled
@@ -183,6 +184,8 @@ def _aborted_reads(graph: Graph, choices: Choices) -> Iterator[Breach]:
             winners = None if trusted else choices.to_part(read, writer)
             if winners and writer.lost and choices.was_replaced(winners[-1]):
                 break  # it was derived again, as the rule asks
+            if winners and graph.ask(Judging).excuses(read, source):
+                continue
             if winners and not versions.belongs_anyway(source, read):
                 reader = "it" if winners == (read.branch,) else who(read.branch, writer)
                 yield _near_miss(

@@ -4,12 +4,12 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct
 
 from specaudit.graph.lineage import Ancestry
 from specaudit.graph.model import (
-    NEVER,
     Branch,
     Call,
     Fork,
@@ -54,9 +54,9 @@ class Choices:
         self.of: dict[Branch, OpenChoice] = {}
         self._open_until: dict[Branch, int] = {}  # while it and a rival were both undecided
         for candidates in _rounds(graph):
-            candidates.sort(key=_decided_at)
+            candidates.sort(key=attrgetter("decided_at"))
             last_fork = max(branch.fork.position for branch in candidates if branch.fork)
-            choice = OpenChoice(candidates, list(map(_decided_at, candidates)), last_fork)
+            choice = OpenChoice(candidates, [b.decided_at for b in candidates], last_fork)
             runner_up = choice.decided_at[-2] if len(candidates) > 1 else 0
             for branch, decided_at in zip(candidates, choice.decided_at, strict=True):
                 self.of[branch] = choice
@@ -153,8 +153,3 @@ def _rounds(graph: Graph) -> Iterator[list[Branch]]:
         elif step.speculative:
             waiting[step.unit].update({branch.name: branch for branch in step.branches})
     yield from (list(named.values()) for named in waiting.values() if named)
-
-
-def _decided_at(branch: Branch) -> int:
-    decision = branch.won or branch.own_loss
-    return NEVER if decision is None else decision.position

@@ -98,6 +98,42 @@ def blind_compensation(graph: Graph) -> Iterator[Breach]:
             )
 
 
+@family.rule("hazard")
+def false_failure(graph: Graph) -> Iterator[Breach]:
+    """A call that was logged as failed turns out to have succeeded.
+
+    `failed` means that the call was certainly not applied, and programs act on that: they try
+    again, fall back, or clean up what the call needed. When a later `result` says `ok`, all of
+    that rested on a mistake.
+
+    Treat a timeout, a lost connection or a 5xx as `unknown`, and ask the service before acting.
+
+    Failing:
+        {"type":"register","effect":"publish","class":"irreversible"}
+        {"type":"effect","effect":"publish","intent":"v2","id":"e1","outcome":"failed"}
+        {"type":"result","of":"e1","outcome":"ok"}
+    Fixed:
+        {"type":"register","effect":"publish","class":"irreversible"}
+        {"type":"effect","effect":"publish","intent":"v2","id":"e1","outcome":"unknown"}
+        {"type":"result","of":"e1","outcome":"ok"}
+    """
+    for failure, result in graph.false_failures:
+        sent = result.of
+        call = sent.attempt if isinstance(sent, Undo) else sent
+        if not call.declaration.pure:
+            subject = f"the undo of {what(call)}" if isinstance(sent, Undo) else what(call)
+            yield Breach(
+                step=result,
+                effect=call.declaration.name,
+                message=f"{subject} was taken for failed, but it had succeeded",
+                role="it turns out to have succeeded",
+                related=[(sent, "sent here"), (failure, "taken for failed")],
+                fix="check what was done because of the failure; from now on, treat only a "
+                "refusal as failed, and ask the service about anything else",
+                group=call.intent,
+            )
+
+
 @family.rule("harm")
 def double_compensation(graph: Graph) -> Iterator[Breach]:
     """One application is undone twice.

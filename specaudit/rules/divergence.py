@@ -124,7 +124,7 @@ def leaked_write(graph: Graph) -> Iterator[Breach]:
             role="written here, and still there",
             related=related,
             fix=f"restore the resource; from now on, {fix}",
-            cause=writer,
+            group=writer,
         )
 
 
@@ -168,7 +168,7 @@ def lost_write(graph: Graph) -> Iterator[Breach]:
             ],
             fix="write it again; have a rollback restore only what still holds the loser's write, "
             "and log that in `restored`",
-            cause=change.rollback,
+            group=change.rollback,
         )
 
 
@@ -235,7 +235,7 @@ def _aborted_read(aborted: AbortedRead) -> Breach:
             (rollback, "taken back here") if rollback else loss_of(source.branch),
         ],
         fix=f"{repair}, {prevention}",
-        cause=source.branch,
+        group=source.branch,
     )
 
 
@@ -286,5 +286,5 @@ def _lost_update(earlier: Write, later: Write, base: Read | None) -> Breach:
         role="overwritten here",
         related=[(base, "its last look"), (earlier, f"{victim} writes it")],
         fix="read again just before writing, or write with a compare-and-set on the version",
-        cause=later.resource,
+        group=later.resource,
     )

@@ -45,7 +45,7 @@ def unregistered_effect(graph: Graph) -> Iterator[Breach]:
                 role="first called here",
                 fix="give it a class in specaudit.toml (`specaudit init` drafts one) "
                 "or on a `register` line",
-                cause="unregistered",
+                group="unregistered",
             )
 
 

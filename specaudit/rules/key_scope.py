@@ -1,14 +1,24 @@
 """One intent, one key, one application."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from specaudit.graph.applications import key_expired
 from specaudit.graph.describe import what, who
-from specaudit.graph.effects import attempts_of
-from specaudit.graph.model import NEVER, Application, Attempt, Branch, Graph, differ
+from specaudit.graph.effects import attempts_of, in_another_scope
+from specaudit.graph.model import (
+    NEVER,
+    Application,
+    Attempt,
+    Branch,
+    Graph,
+    Intent,
+    Undo,
+    differ,
+    same,
+)
 from specaudit.journal.events import EffectClass, elapsed
 from specaudit.rules.rule import Breach, Family
 from specaudit.text import clip, series
@@ -50,6 +60,38 @@ def missing_key(graph: Graph) -> Iterator[Breach]:
                 role="no key",
                 fix=f"send {_right_key(attempt)}; "
                 "if equal args are applied once, declare the effect keyless",
+            )
+
+
+@family.rule("hazard")
+def empty_key(graph: Graph) -> Iterator[Breach]:
+    """A call or an undo is sent with an empty idempotency key.
+
+    An empty key usually comes from a template whose value was missing. Some services take it for
+    no key, and apply a retry again. Others take it for a key like any other, and drop every later
+    call that has it.
+
+    Check that the key is not empty before sending. If the call needs no key, leave the field out.
+
+    Failing:
+        {"type":"register","effect":"reset","class":"idempotent"}
+        {"type":"effect","effect":"reset","intent":"first","key":""}
+    Fixed:
+        {"type":"register","effect":"reset","class":"idempotent"}
+        {"type":"effect","effect":"reset","intent":"first","key":"user-7:first"}
+    """
+    for sent in graph.empty_keys:
+        if isinstance(sent, Undo):
+            subject = f"the undo of {what(sent.attempt)}"
+            keyed = not sent.manual and sent.compensator is not None and sent.compensator.keyed
+        else:
+            subject, keyed = what(sent), sent.declaration.keyed
+        if keyed:
+            yield Breach(
+                step=sent,
+                message=f"{who(sent.branch)} sent {subject} with an empty key",
+                role="an empty key",
+                fix="find what the key is made from, and refuse to send when that is missing",
             )
 
 
@@ -137,7 +179,7 @@ def key_collision(graph: Graph) -> Iterator[Breach]:
 
     The later call differs from the first in its args, `intent` or scope, so the service dropped or
     refused it, and the first one's content stands. It is only a hazard where the later call is a
-    lost branch's.
+    lost branch's. A unit that was aborted and is run again may use its keys again.
 
     Put the unit and the intent in the key. Where branches word one intent differently, defer it so
     that the winner's wording is sent. List args that may differ harmlessly in `ignore_args`.
@@ -199,17 +241,102 @@ def duplicate_effect(graph: Graph) -> Iterator[Breach]:
     for intent in graph.intents:
         if intent.applications is None or len(intent.applications) == 1:
             continue
-        standing: list[Application] = []
-        for application in intent.applications:
-            if any(u.idempotent and u.undoes(application) for u in application.undos or ()):
-                continue
-            while standing and standing[-1].undone_at < application.first.position:
-                standing.pop()
-            if standing:
-                yield _duplicate(standing[-1], application)
-            # The best witness comes last: one that is confirmed, and never undone.
-            if not (standing and standing[-1].confirmed and standing[-1].undone_by is None):
-                standing.append(application)
+        for earlier, later in _overlapping(intent.applications):
+            inferred = any(
+                c and c.reworded for c in map(graph.causes.get, (earlier.first, later.first))
+            )
+            yield _duplicate(earlier, later, inferred=inferred)
+
+
+@family.rule("hazard")
+def repeated_effect(graph: Graph) -> Iterator[Breach]:
+    """An irreversible call is made again with equal args, and nothing shows that this was meant.
+
+    The first call had succeeded, so this is no retry after a timeout. It may be a second order for
+    the same thing. It may as well be a job that was delivered twice, or a step that a framework
+    ran again, and then the customer has it twice.
+
+    If each call is meant, give each an `intent` of its own, or declare the effect `repeatable`.
+    Otherwise make the call once, or send a key that the service honours.
+
+    Failing:
+        {"type":"register","effect":"remind","class":"irreversible"}
+        {"type":"effect","effect":"remind","args":{"to":"c-1"}}
+        {"type":"effect","effect":"remind","args":{"to":"c-1"}}
+    Fixed:
+        {"type":"register","effect":"remind","class":"irreversible"}
+        {"type":"effect","effect":"remind","intent":"monday","args":{"to":"c-1"}}
+        {"type":"effect","effect":"remind","intent":"friday","args":{"to":"c-1"}}
+    """
+    equal: dict[Intent, list[Intent]] = {}
+    for intent, first in graph.repeats.items():
+        equal.setdefault(first, [first]).append(intent)
+    for intents in equal.values():
+        # A further application of one intent is duplicate-effect's to report.
+        applications = [intent.applications[0] for intent in intents if intent.applications]
+        applications.sort(key=lambda application: application.first.position)
+        for earlier, later in _overlapping(applications):
+            again = later.first
+            if not again.declaration.repeatable and not same(earlier.receipt, later.receipt):
+                yield Breach(
+                    step=again,
+                    message=f"{who(again.branch)} called {what(again)} again with equal args, "
+                    "and nothing shows that this was meant",
+                    role="called again",
+                    related=[(earlier.first, "called here")],
+                    fix="make the call once, or send a key; if each call is meant, "
+                    f"declare repeatable = true for {clip(again.declaration.name)}",
+                    group=intents[0],
+                )
+
+
+@family.rule("hazard")
+def unsafe_resume(graph: Graph) -> Iterator[Breach]:
+    """A resume would make a call again, and the call has no key.
+
+    Some frameworks resume a paused step by running it again from its start, so whatever the step
+    did before it paused is done again. The line's `cause.rerun_by` says that this call is in such
+    a place. It is a hazard even if nobody resumed the run.
+
+    Move the call after the pause or into a step of its own, or send a key that the service honours.
+
+    Failing:
+        {"type":"register","effect":"charge","class":"irreversible"}
+        {"type":"effect","effect":"charge","intent":"pay","cause":{"rerun_by":"a resume of the node checkout"}}
+    Fixed:
+        {"type":"register","effect":"charge","class":"idempotent"}
+        {"type":"effect","effect":"charge","intent":"pay","key":"o7:pay","cause":{"rerun_by":"a resume of the node checkout"}}
+    """
+    for attempt, cause in graph.causes.items():
+        if cause.rerun_by is None or not isinstance(attempt, Attempt):
+            continue
+        declaration, applications = attempt.declaration, attempt.intent.applications or []
+        safe = declaration.keyless or (declaration.keyed and attempt.key is not None)
+        # Where it was in fact made again, duplicate-effect says so.
+        stands_once = [a.first for a in applications if a.undone_by is None] == [attempt]
+        if stands_once and not safe and not declaration.repeatable:
+            yield Breach(
+                step=attempt,
+                message=f"{clip(cause.rerun_by)} would make {who(attempt.branch)} "
+                f"call {what(attempt)} again, with no key that the service honours",
+                role="it would be called again",
+                fix="move the call after the pause or into a step of its own, or send a key",
+            )
+
+
+def _overlapping(applications: Iterable[Application]) -> Iterator[tuple[Application, Application]]:
+    """Each application that began while an earlier one stood, after the best such witness."""
+    standing: list[Application] = []
+    for application in applications:
+        if any(u.idempotent and u.undoes(application) for u in application.undos or ()):
+            continue
+        while standing and standing[-1].undone_at < application.first.position:
+            standing.pop()
+        if standing:
+            yield standing[-1], application
+        # The best witness comes last: one that is confirmed, and never undone.
+        if not (standing and standing[-1].confirmed and standing[-1].undone_by is None):
+            standing.append(application)
 
 
 def _right_key(attempt: Attempt) -> str:
@@ -219,10 +346,10 @@ def _right_key(attempt: Attempt) -> str:
     return f"one key made of the scope and the intent, such as {clip(scope)}:{clip(attempt.label)}"
 
 
-def _duplicate(earlier: Application, later: Application) -> Breach:
+def _duplicate(earlier: Application, later: Application, *, inferred: bool) -> Breach:
     first, again = earlier.first, later.first
     declaration = again.declaration
-    certain = earlier.confirmed and later.confirmed
+    certain = earlier.confirmed and later.confirmed and not inferred
     if declaration.effect_class is None:
         cause = "it has no class, so no key is trusted"
         fix = "class the effect (`specaudit init` drafts a policy), then make sure it is sent once"
@@ -268,7 +395,7 @@ def collision(first: Attempt, later: Attempt) -> tuple[str, str] | None:
     """How a call differs from the first under its key, and what to do about that."""
     if differ(first.label, later.label):
         return f"for {what(first)}", "put the intent in the key"
-    if differ(first.intent.scope, later.intent.scope):
+    if in_another_scope(first, later):
         return "in another scope", (
             'put the merge unit in the key; if it is one act whatever the unit, declare once_per = "history"'
         )

@@ -75,7 +75,9 @@ def test_steps_keep_what_their_lines_said():
 
 def test_repeats_are_counted_for_each_effect_apart():
     calls = "A effect mail args=1; A effect mail args=1; B effect post args=1; B effect post args=1"
-    classes = "register mail irreversible; register post irreversible"
+    classes = (
+        "register mail irreversible repeatable=true; register post irreversible repeatable=true"
+    )
     assert rules(f"{classes}; fork u A,B speculative=false; {calls}; merge u A,B") == []
 
 

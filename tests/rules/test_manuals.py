@@ -23,7 +23,6 @@ def test_the_rules_page_is_what_explain_writes():
 
 
 def test_explain_lists_all_rules_a_family_or_one_manual():
-    assert len(RULES) == 22
     everything, family = run("explain").stdout, run("explain", "lifecycle").stdout
     assert all(name in everything for name in RULES)
     assert [name for name in RULES if name in family] == ["conflicting-decision", "unresolved-unit"]
