@@ -7,6 +7,9 @@ import pytest
 
 from tests.support import ROOT
 
+# Or recording would make a key in the home folder.
+os.environ.setdefault("SPECAUDIT_KEY", "tests")
+
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):

@@ -9,8 +9,7 @@ from specaudit.errors import Problem
 from specaudit.plan.planning import Candidate, Comparison, Owed, WhatIf
 from specaudit.plan.repairs import Repair
 from specaudit.report.json import VERSION, array, dumps, error_json
-from specaudit.report.layout import STYLES, Layout
-from specaudit.report.table import table
+from specaudit.report.layout import STYLES, Layout, table
 from specaudit.report.text import errors_text
 from specaudit.text import clip, counted, printable, series
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from specaudit.errors import Problem
 from specaudit.report.json import VERSION, dumps, error_json
-from specaudit.report.layout import STYLES, Layout
+from specaudit.report.layout import STYLES, Layout, aligned, column_widths
 from specaudit.report.plan import json_list
-from specaudit.report.table import aligned, column_widths
 from specaudit.report.text import errors_text
 from specaudit.text import clip, counted, printable
 from specaudit.trace.story import EARLIEST_DATE, Beat

@@ -25,9 +25,7 @@ class Breach(Struct, kw_only=True):
     certain: bool = True
     kind: Kind | None = None  # where it is not the rule's own
     effect: str | None = None  # where the step does not say
-    cause: object = (
-        None  # breaches with one cause are shown together; by default, the step's intent
-    )
+    group: object = None  # breaches of one group are shown together; by default, one intent's
     rederive: list[tuple[Tainted, Work]] | None = None
     rederive_complete: bool = True
 
