@@ -43,8 +43,8 @@ def test_each_surplus_call_is_one_finding_that_names_its_cause(name):
     world, result = recorded(app)
     assert world.surplus == surplus
     assert rules(result) == {"duplicate-effect": surplus}
-    assert any(cause in finding.primary.origin for finding in result.findings)
-    assert all("to avoid it, " in finding.primary.origin for finding in result.findings)
+    assert any(cause in finding.message for finding in result.findings)
+    assert all("; or " in finding.fix for finding in result.findings)
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -60,7 +60,7 @@ def test_a_checkpointer_alone_shows_time_travel(name):
     app, cause, surplus = FAULTY[name]
     _, result = saved(app)
     assert rules(result) == {"duplicate-effect": surplus}
-    assert "time travel" in duplicates(result)[0].primary.origin or cause == "a retry"
+    assert "time travel" in duplicates(result)[0].message or cause == "a retry"
 
 
 @pytest.mark.parametrize("name", taking_a_saver(HEALTHY))

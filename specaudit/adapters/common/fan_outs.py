@@ -1,7 +1,7 @@
-"""One round of a fan-out that the policy declares speculative: its candidates, and who won."""
+"""The fan-outs that the policy declares speculative: their candidates, and who won."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from specaudit.adapters.common.templates import UnresolvedError, fill, paths
@@ -11,8 +11,29 @@ from specaudit.errors import Problem
 from specaudit.redact import text
 
 
+class FanOuts:
+    """Every speculative fan-out of a history. They are decided together, once all is read."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._by_key: dict[Hashable, FanOut] = {}
+
+    def get(self, table: str, group: Hashable, parent: Branch, place: Place) -> "FanOut":
+        """The fan-out of this table in a group, such as one step. It is opened at first use."""
+        if (table, group) not in self._by_key:
+            self._by_key[table, group] = FanOut(self._transcript, table, parent, place)
+        return self._by_key[table, group]
+
+    def __iter__(self) -> Iterator["FanOut"]:
+        return iter(self._by_key.values())
+
+    def conclude(self) -> None:
+        """Add the decision of each fan-out that has one to the transcript."""
+        self._transcript.acts += filter(None, [fan_out.conclude(fan_out.end) for fan_out in self])
+
+
 class FanOut:
-    """Gathers candidates and signs of a winner. `conclude` then gives the decision."""
+    """The candidates of one fan-out, and the signs of which of them won."""
 
     def __init__(self, transcript: Transcript, table: str, parent: Branch, place: Place) -> None:
         self.table = table
@@ -20,9 +41,10 @@ class FanOut:
         self.unit = transcript.unit(f"{parent.unit.scope}/{table}", parent)
         self.candidates: dict[str, Branch] = {}
         self.verdict: tuple[Place, list[str]] | None = None
+        self.end: Place | None = None  # where the work around it ran to its end
         self._transcript = transcript
         self._place = place
-        self._doubt = "nothing that it reads was set after the candidates ran"
+        self._why_undecided = "nothing that it reads was set after the candidates ran"
         transcript.survey.declared.add(table)
 
     @property
@@ -71,13 +93,13 @@ class FanOut:
             value = fill(self.entry.winner, known)
         except UnresolvedError as error:
             if any(_begins_in(path, known) for path in paths(self.entry.winner)):
-                self._doubt = str(error)
+                self._why_undecided = str(error)
             return None
         named = [] if value is None else value if isinstance(value, list) else [value]
         winners = [text(name) for name in named]
         if all(name in self.candidates for name in winners):
             return winners
-        self._doubt = (
+        self._why_undecided = (
             f"it gives {text(value)[:60]!r}, and the candidates are named "
             f"{', '.join(list(self.candidates)[:12])}; set branch so that the two agree"
         )
@@ -94,8 +116,8 @@ class FanOut:
             if self.by_completion:
                 self.verdict = end, []
             else:
-                message = f"winner = {self.entry.winner!r} names no candidate: {self._doubt}"
-                self._complain(self._place, message)
+                winner = f"winner = {self.entry.winner!r}"
+                self._complain(self._place, f"{winner} names no candidate: {self._why_undecided}")
         if self.verdict is None:
             return None
         place, winners = self.verdict

@@ -1,17 +1,16 @@
-"""The policy layer: a transcript of acts becomes journal lines."""
+"""Applies the policy to a transcript, and writes its acts as journal lines."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from specaudit.adapters.common.fan_outs import question_unused_tables
-from specaudit.adapters.common.judging import Judging
-from specaudit.adapters.common.repeat_causes import told
 from specaudit.adapters.common.templates import Unreadable, UnresolvedError, fill, paths
 from specaudit.adapters.common.tools import Tool
 from specaudit.adapters.common.transcript import (
     Access,
-    Act,
     Branch,
     Call,
     Decision,
@@ -20,20 +19,21 @@ from specaudit.adapters.common.transcript import (
     Start,
     Transcript,
     Unit,
+    Verbatim,
 )
 from specaudit.adapters.common.undoing import Undoable
 from specaudit.errors import Problem
 from specaudit.journal.events import (
     FORMAT_VERSION,
+    Cause,
     Compensate,
     Effect,
     EffectClass,
     Event,
     Fork,
     Header,
-    Line,
     Merge,
-    Note,
+    Outcome,
     Read,
     Register,
     Result,
@@ -41,6 +41,8 @@ from specaudit.journal.events import (
 )
 from specaudit.journal.history import Entry
 from specaudit.redact import digest, text
+
+_ONE_SHOT = (None, EffectClass.IRREVERSIBLE)  # no key or undo makes a second call harmless
 
 
 def journal(transcript: Transcript) -> Iterator[Entry | Problem]:
@@ -62,133 +64,154 @@ class _Mapper:
         self._registered: set[str] = set()
         self._forked: set[tuple[Unit, str]] = set()
         self._merged: set[Unit] = set()
-        self._last_seen: dict[Unit, Place] = {}  # for each thread or workflow
-        self._ids: dict[Call, str] = {}
+        self._last_seen: dict[Unit, Place] = {}  # for each unit that is merged only at the end
+        self._lines: dict[Call, Effect] = {}
+        self._ids = map(str, count(1))
         self._unsettled: set[Call] = set()
         self._intents_by_key: dict[tuple[str | None, str, str, str], str] = {}
+        self._intents: set[tuple[str | None, str, str]] = set()
         self._undoable: defaultdict[str, Undoable] = defaultdict(Undoable)
-        self._judging = Judging()
         self._unmatched: Counter[str] = Counter()
 
     def map(self) -> list[Entry]:
-        for act in sorted(self._transcript.acts, key=lambda act: act.place.order):
-            self._act(act)
+        handlers: dict[type, Callable[[Any], None]] = {
+            Call: self._call,
+            Return: self._return,
+            Access: self._access,
+            Start: lambda start: self._fork(*start),
+            Decision: self._decide,
+            Verbatim: lambda line: self._emit(*line),
+        }
+        for act in sorted(self._transcript.acts, key=attrgetter("place.order")):
+            handlers[type(act)](act)
         for unit, place in self._last_seen.items():
-            self._merge(place._replace(origin=f"the end of {unit.name}", at=None), unit)
-        for name, count in self._unmatched.items():
+            if unit not in self._merged:
+                self._merge(place._replace(origin=f"the end of {unit.name}", at=None), unit)
+        for name, calls in self._unmatched.items():
             self._transcript.add_blind_spot(
-                f"what {count:,} of the calls of {name} undid: no earlier call matches their args"
+                f"what {calls:,} of the calls of {name} undid: no earlier call matches their args"
             )
         question_unused_tables(self._transcript)
         return self._entries
 
-    def _act(self, act: Act) -> None:
-        match act:
-            case Call():
-                self._call(act)
-            case Return(place, call):
-                self._return(place, call)
-            case Access(place, actor, is_write, resource, version):
-                self._touch(place, actor, Write if is_write else Read, resource, version)
-            case Start(place, branch):
-                self._fork(place, branch)
-            case Decision(place, unit):
-                self._decide(place, unit)
-
-    def _decide(self, place: Place, unit: Unit) -> None:
-        for position in self._judging.decided(unit):
-            file, line, read = self._entries[position]
-            fields = {name: getattr(read, name) for name in Line.__struct_fields__}
-            note = Note(text="read a candidate's draft in order to choose", **fields)
-            self._entries[position] = Entry(file, line, note)
+    def _decide(self, decision: Decision) -> None:
+        place, unit = decision
         for name in unit.winners or ():
             self._fork(place, Branch(unit, name))
         self._merge(place, unit)
 
     def _call(self, call: Call) -> None:
-        tool, place = call.tool, told(call)
+        tool, entry, outcome = call.tool, call.tool.entry, call.outcome
+        place = call.place if outcome == "ok" else _with_fate(call, outcome)
         if tool.is_effect:
-            self._register(place, tool)
-            key = self._name(call, "key")
+            if tool.effect not in self._registered:
+                self._register(place, tool)
+            key = call.key or (entry.key and self._name(call, "key"))
+            receipt = call.receipt or (entry.receipt and self._name(call, "receipt"))
             undoable = self._undoable.get(tool.effect)
             if undoable and (target := undoable.target(call)):
-                self._attempt(place, call, Compensate, of=self._ids[target], key=key)
+                undo = Compensate(of=self._id(target), key=key, outcome=outcome, receipt=receipt)
+                self._emit(place, call.actor, undo)
             else:
-                self._effect(place, call, key)
-        if tool.entry.writes is not None and call.outcome != "failed":
-            if tool.entry.reads is not None:  # an edit reads before it writes
-                self._access(place, call, Read, "reads", None)
-            self._access(place, call, Write, "writes", self._version(call))
+                self._effect(place, call, key, outcome, receipt)
+        if entry.writes is not None and outcome != "failed":
+            if entry.reads is not None:  # an edit reads before it writes
+                self._declared_access(place, call, "reads", None)
+            self._declared_access(place, call, "writes", self._version(call))
 
-    def _effect(self, place: Place, call: Call, key: str | None) -> None:
-        tool = call.tool
-        intent = self._intent(call, key)
-        args: Any = call.args if tool.matters else None
-        if isinstance(args, Unreadable):
-            args = intent if tool.entry.keyless else None
+    def _effect(
+        self, place: Place, call: Call, key: str | None, outcome: Outcome, receipt: str | None
+    ) -> None:
+        tool, actor = call.tool, call.actor
+        line = Effect(
+            effect=tool.effect, intent=call.identity, key=key, outcome=outcome, receipt=receipt
+        )
+        if tool.matters:
+            self._give_intent(call, line)
+            if not isinstance(call.args, Unreadable):
+                line.args = call.args
+            elif tool.entry.keyless:
+                line.args = line.intent
+            if call.cause or call.repeat or call.rerun_by or (actor and actor.cause):
+                line.cause = self._cause(call)
+        self._lines[call] = line
         if tool.entry.compensator is not None:
-            self._ids[call] = str(len(self._ids) + 1)
-            self._undoable[tool.entry.compensator].add(call, self._receipt(call), key)
+            self._id(call)
+            self._undoable[tool.entry.compensator].add(call, receipt, key)
+            if outcome == "ok":  # a race with its undo makes it matter when it landed
+                self._unsettled.add(call)
+                line.outcome = "unknown"
         if tool.effect in self._undoable:
             self._unmatched[tool.effect] += 1
-        self._attempt(place, call, Effect, effect=tool.effect, intent=intent, args=args, key=key)
+        if actor and actor.heir and tool.entry.effect_class is not EffectClass.COMPENSABLE:
+            actor = actor.heir
+        self._emit(place, actor, line)
 
-    def _attempt(self, place: Place, call: Call, kind: type[Event], **fields: Any) -> None:
-        # Only a race with an undo makes it matter when an effect landed, and not just whether.
-        if call in self._ids and call.outcome == "ok":
-            self._unsettled.add(call)
-            fields.update(outcome="unknown")
-        else:
-            fields.update(outcome=call.outcome, receipt=self._receipt(call))
-        self._emit(place, call.actor, kind, id=self._ids.get(call), **fields)
+    def _give_intent(self, call: Call, line: Effect) -> None:
+        entry, repeat = call.tool.entry, call.repeat
+        if entry.once_per == "history":
+            return
+        scope = _scope(call)
+        if repeat and self._is_same_act(call) and (earlier := self._lines.get(repeat.earlier)):
+            line.intent, shared = earlier.intent, earlier.scope or _scope(repeat.earlier)
+            line.scope = None if shared == scope else shared
+            return
+        intent = call.identity
+        if call.nth or call.lane:
+            intent += (f" #{call.nth + 1}" if call.nth else "") + call.lane
+        if repeat and not self._is_same_act(call) and (scope, line.effect, intent) in self._intents:
+            intent += f" ({len(self._intents)})"
+        self._intents.add((scope, line.effect, intent))
+        if line.key is not None and entry.effect_class not in _ONE_SHOT:
+            # To repeat a call under its key is to ask for the same thing, not for a second one.
+            same_request = scope, line.effect, call.identity, line.key
+            intent = self._intents_by_key.setdefault(same_request, intent)
+        line.intent = intent
 
-    def _return(self, place: Place, call: Call) -> None:
-        entry = call.tool.entry
+    @staticmethod
+    def _is_same_act(call: Call) -> bool:
+        verdict = call.repeat and call.repeat.verdict
+        return verdict == "unmeant" or (verdict == "reworded" and not call.tool.entry.repeatable)
+
+    def _cause(self, call: Call) -> Cause | None:
+        entry, repeat = call.tool.entry, call.repeat
+        why, remedy = call.cause or (call.actor and call.actor.cause) or (None, None)
+        cause = Cause(why=why, remedy=remedy, rerun_by=call.rerun_by)
+        if repeat and repeat.earlier in self._lines:
+            if repeat.verdict == "reworded" and self._is_same_act(call):
+                cause.reworded = True
+            elif repeat.verdict == "unexplained" and entry.effect_class in _ONE_SHOT:
+                cause.repeats = self._id(repeat.earlier)
+        return None if cause == Cause() else cause
+
+    def _id(self, call: Call) -> str:
+        line = self._lines[call]
+        if line.id is None:
+            line.id = next(self._ids)
+        return line.id
+
+    def _return(self, act: Return) -> None:
+        place, call = act
         if call in self._unsettled:
-            self._settle(place, call)
-        if entry.reads is not None and entry.writes is None and call.outcome == "ok":
-            self._access(place, call, Read, "reads", self._version(call))
-
-    def _settle(self, place: Place, call: Call) -> None:
-        last, receipt = self._entries[-1].event, self._receipt(call)
-        if isinstance(last, Effect) and last.id == self._ids[call]:
-            last.outcome, last.receipt = "ok", receipt
-        else:
-            self._emit(place, call.actor, Result, of=self._ids[call], outcome="ok", receipt=receipt)
-
-    def _intent(self, call: Call, key: str | None) -> str:
+            line = self._lines[call]
+            if self._entries[-1].event is line:
+                line.outcome = "ok"
+            else:
+                result = Result(of=self._id(call), outcome="ok", receipt=line.receipt)
+                self._emit(place, call.actor, result)
         entry = call.tool.entry
-        if entry.once_per == "history" or call.tool.is_pure:
-            return call.identity
-        intent = call.identity + (f" #{call.nth + 1}" if call.nth else "") + call.lane
-        if key is None or entry.effect_class in (None, EffectClass.IRREVERSIBLE):
-            return intent
-        # To repeat a call under its key is to ask for the same thing, not for a second one.
-        scope = call.actor.unit.scope if call.actor else None
-        return self._intents_by_key.setdefault((scope, *call.call_key[:2], key), intent)
+        if entry.reads is not None and entry.writes is None and call.outcome == "ok":
+            self._declared_access(place, call, "reads", self._version(call))
 
-    def _access(
-        self, place: Place, call: Call, kind: type[Event], field: str, version: str | None
-    ) -> None:
+    def _declared_access(self, place: Place, call: Call, field: str, version: str | None) -> None:
         if (resource := self._name(call, field)) is not None:
-            self._touch(place, call.actor, kind, resource, version)
+            actor = call.actor and (call.actor.heir or call.actor)
+            self._access(Access(place, actor, field == "writes", resource, version))
 
-    def _touch(
-        self,
-        place: Place,
-        actor: Branch | None,
-        kind: type[Event],
-        resource: str,
-        version: str | None,
-    ) -> None:
-        self._emit(place, actor, kind, resource=resource, version=version)
-        if kind is Write:
-            self._judging.wrote(actor, resource)
-        else:
-            self._judging.read(actor, resource, len(self._entries) - 1)
-
-    def _receipt(self, call: Call) -> str | None:
-        return self._name(call, "receipt") if _returned(call) else None
+    def _access(self, access: Access) -> None:
+        kind = Write if access.is_write else Read
+        line = kind(resource=access.resource, version=access.version)
+        self._emit(access.place, access.actor, line)
 
     def _version(self, call: Call) -> str | None:
         version = self._name(call, "version")
@@ -200,7 +223,8 @@ class _Mapper:
         if template is None:
             return None
         roots = {path.partition(".")[0] for path in paths(template)}
-        if "result" in roots and not _returned(call):
+        has_result = call.ending is not None and call.ending.how == "returned"
+        if ("result" in roots or field == "receipt") and not (has_result and call.outcome == "ok"):
             return None
         if field == "key" and "args" not in roots:
             self._transcript.add_blind_spot(
@@ -223,9 +247,11 @@ class _Mapper:
 
     def _register(self, place: Place, tool: Tool) -> None:
         entry = self._transcript.tool(tool.effect).entry
-        if tool.effect in self._registered or entry.effect_class is None:
+        if tool.effect in self._registered:
             return
         self._registered.add(tool.effect)
+        if entry.effect_class is None:
+            return
         declared = Register(
             effect=tool.effect,
             effect_class=entry.effect_class,
@@ -235,35 +261,37 @@ class _Mapper:
             ignore_args=entry.ignore_args,
             fenced=entry.fenced,
             once_per=entry.once_per,
+            repeatable=entry.repeatable,
         )
         self._entries.append(Entry(place.file, place.line, declared))
         if entry.compensator is not None:
             self._register(place, self._transcript.tool(entry.compensator))
 
-    def _emit(self, place: Place, actor: Branch | None, kind: type[Event], **fields: Any) -> None:
+    def _emit(self, place: Place, actor: Branch | None, event: Event) -> None:
         if actor is not None:
             self._fork(place, actor)
-            fields.update(unit=actor.unit.name, branch=actor.name)
-        self._append(place, kind(at=place.at, **fields))
+            event.unit, event.branch = actor.unit.name, actor.name
+        event.at = place.at
+        self._append(place, event)
 
     def _fork(self, place: Place, branch: Branch) -> None:
         """Open a branch, and those that it is part of, unless they are open."""
         unit, parent = branch.unit, branch.unit.parent
-        if parent is None:
-            self._last_seen[unit] = place
-        else:
+        if parent is not None:
             self._fork(place, parent)
+        if not unit.speculative:
+            self._last_seen[unit] = place
         if (unit, branch.name) in self._forked:
             return
         names = [branch.name]
-        if parent is None and (unit, unit.name) not in self._forked:
+        if parent is None and not unit.speculative and (unit, unit.name) not in self._forked:
             names = list(dict.fromkeys([unit.name, branch.name]))
         self._forked.update((unit, name) for name in names)
-        fork = Fork(unit=unit.name, branches=names, speculative=parent is not None)
+        fork = Fork(unit=unit.name, branches=names, speculative=unit.speculative)
         if parent is not None:
             fork.parent, fork.parent_unit, fork.scope = parent.name, parent.unit.name, unit.scope
         self._append(place, fork)
-        if unit in self._merged:  # it started too late, and lost at once
+        if unit in self._merged:  # it started after the decision, which also settles its fate
             self._merge(place, unit)
 
     def _merge(self, place: Place, unit: Unit) -> None:
@@ -276,5 +304,19 @@ class _Mapper:
         self._entries.append(Entry(place.file, place.line, event))
 
 
-def _returned(call: Call) -> bool:
-    return call.ending is not None and call.ending.how == "returned"
+def _scope(call: Call) -> str | None:
+    return call.actor.unit.scope if call.actor else None
+
+
+def _with_fate(call: Call, outcome: Outcome) -> Place:
+    """The place of a call that did not plainly succeed, with what became of it."""
+    ending, fate = call.ending, None
+    if ending is None:
+        fate = "no end is recorded"
+    elif ending.how == "interrupted" and outcome == "unknown":
+        fate = 'it was interrupted; if that comes first, set interrupts = "before"'
+    elif ending.how == "raised" and ending.errors:
+        fate = f"it raised {ending.errors[0].rpartition('.')[2]}"
+    elif ending.how == "cancelled":
+        fate = "it was cancelled in flight"
+    return call.place._replace(origin=f"{call.place.origin}: {fate}") if fate else call.place

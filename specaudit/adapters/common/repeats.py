@@ -1,14 +1,151 @@
 """Tells a repeat that was meant from one that was not.
 
-A call's number is the lowest that its state does not remember as done. An agent that has seen a
-mail go out and sends it again means a second mail. One whose state was rewound, retried or resumed
-has forgotten the first, takes the same number, and so repeats the same intent.
+`Memory` numbers each call by how many equal calls its caller knows to have succeeded. A caller
+whose state was rewound, retried or resumed has forgotten the first call, and takes the same number.
+`Repeats` finds the earlier call, and the source gives one of four verdicts:
+
+- `unmeant`: it has the same number, or the framework is known to have repeated it. The two calls
+  share an intent, which is a `duplicate-effect` unless a key or a refusal makes it harmless.
+- `reworded`: the same step ran again and sent other words. This `duplicate-effect` is not certain.
+- `meant`: there is evidence that a second call was wanted.
+- `unexplained`: there is no evidence either way. This is the hazard `repeated-effect`.
 """
 
+import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from specaudit.adapters.common.transcript import Call
+from specaudit.adapters.common.transcript import Call, Cause, Repeat, Verdict
+
+# Remedies. A rule's fix speaks of journals, and these say the same in a framework's own terms.
+AFTER_INTERRUPT = "move the call after the interrupt(), or into a node or @task of its own"
+APART_FROM_SIBLING = "give the call a node, a @task or a Send of its own"
+RETRY_REFUSALS = "retry it only on errors that mean nothing was applied, and list them in failed_on"
+ASK_FIRST = "have the tool ask the service whether it is done before it sends"
+AFTER_THE_CHOICE = "make the call once, after the parallel work has joined"
+OUT_OF_THE_RETRY = "move the call out of what is retried"
+
+Context = TypeVar("Context")
+
+
+def judge(call: Call, verdict: Verdict, earlier: Call, cause: Cause | None = None) -> None:
+    """Say how a call stands to an earlier one. A later verdict replaces this one."""
+    call.repeat = Repeat(verdict, earlier)
+    if cause is not None:
+        entry = earlier.tool.entry
+        # Where a key could be the cure, the rule's own fix is the better one.
+        has_other_cure = earlier.outcome == "failed" or entry.key or entry.keyless
+        call.cause = Cause(cause.why) if has_other_cure else cause
+
+
+class Earlier(NamedTuple, Generic[Context]):
+    """An earlier call, and whatever its source keeps about where it was made."""
+
+    call: Call
+    context: Context
+    is_forgotten: bool  # the later call has the same number
+
+
+class Repeats(Generic[Context]):
+    """The latest call of each kind, in each scope that the source names."""
+
+    def __init__(self) -> None:
+        self._by_number: dict[Hashable, tuple[Call, Context]] = {}
+        self._by_args: dict[Hashable, tuple[Call, Context]] = {}
+        self._by_step: defaultdict[Hashable, _Step[Context]] = defaultdict(_Step)
+
+    def add(self, call: Call, context: Context, scope: Hashable) -> Earlier[Context] | None:
+        """Note a numbered call, and return the equal call that it follows.
+
+        The verdict starts as `unmeant` if that one is forgotten, and else as `unexplained`.
+        """
+        if not call.tool.matters:
+            return None
+        equal = scope, call.tool.effect, call.identity
+        numbered = equal, call.lane, call.nth
+        forgotten, latest = self._by_number.get(numbered), self._by_args.get(equal)
+        self._by_number[numbered] = self._by_args[equal] = call, context
+        if forgotten is not None:
+            call.repeat = Repeat("unmeant", forgotten[0])
+            return Earlier(*forgotten, True)
+        if latest is not None:
+            call.repeat = Repeat("unexplained", latest[0])
+            return Earlier(*latest, False)
+        return None
+
+    def reworded(
+        self, call: Call, context: Context, step: Hashable, run: Hashable
+    ) -> Earlier[Context] | None:
+        """The call that an earlier run of this step made in other words, if there is one.
+
+        Give it each call of a step that may run again, after `add`. `run` names this run of it.
+        """
+        entry = call.tool.entry
+        if not call.tool.matters or entry.identity is not None or entry.keyless:
+            return None
+        found = self._by_step[step, call.tool.effect].twin(call, context, run)
+        if found is None or (call.repeat and call.repeat.verdict == "unmeant"):
+            return None
+        call.repeat = Repeat("reworded", found[0])
+        return Earlier(*found, True)
+
+
+class _Step(Generic[Context]):
+    """The calls of one effect that the runs of one step have made."""
+
+    def __init__(self) -> None:
+        self._run: Hashable = None
+        self._current: list[tuple[Call, Context]] = []
+        self._unmatched: dict[Call, Context] = {}  # of earlier runs, oldest first
+
+    def twin(self, call: Call, context: Context, run: Hashable) -> tuple[Call, Context] | None:
+        if run != self._run:
+            self._unmatched = dict(self._current) | self._unmatched
+            self._run, self._current = run, []
+        self._current.append((call, context))
+        if call.repeat and call.repeat.verdict == "unmeant":
+            self._unmatched.pop(call.repeat.earlier, None)
+            return None
+        for earlier, _ in zip(self._unmatched, range(_TWINS_TRIED), strict=False):
+            if differ_in_wording(earlier, call):
+                return earlier, self._unmatched.pop(earlier)
+        return None
+
+
+_TWINS_TRIED = 50  # a step makes its calls in much the same order each time
+_PROSE_NAME = re.compile(r"(?i)subject|title|body|text|message|content|summary|note|reason|comment")
+# Three words, a long text's digest, a UUID, a time, or a value that the recorder marked as such.
+_WORDING = re.compile(
+    r"\S+\s+\S+\s+\S|^sha256:|^[~@]|^[\da-fA-F]{8}(-?[\da-fA-F]{4}){3}-?[\da-fA-F]{12}$"
+    r"|^\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d|^1\d{9}\.\d+$"
+)
+
+
+def differ_in_wording(one: Call, other: Call) -> bool:
+    """Whether two calls differ only in prose and generated values, and not in whom or how much."""
+    if isinstance(one.args, str) or isinstance(other.args, str):
+        return False
+    first = dict(_leaves("", one.tool.essence(one.args)))
+    second = dict(_leaves("", other.tool.essence(other.args)))
+    return all(
+        _PROSE_NAME.search(name)
+        or any(_WORDING.search(str(args.get(name, ""))) for args in (first, second))
+        for name in first.keys() | second.keys()
+        if first.get(name) != second.get(name)
+    )
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for part, item in value.items():
+            yield from _leaves(f"{name}.{part}", item)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _leaves(f"{name}.{index}", item)
+    else:
+        yield name, value
+
 
 _CallKey = tuple[str, str, str]
 _Done = tuple[int, frozenset[int]]  # every number below the first, and these beside
@@ -70,7 +207,7 @@ class Memory:
     def inside(self, call: Call) -> "Memory":
         """The memory of the calls that this call makes."""
         if call.nth > _get(self._known, call.call_key)[0]:
-            # Two equal calls in one turn are both meant, and so is all that each of them does.
+            # Neither of two equal calls in one turn has forgotten what the other one does.
             return Memory(self._known, f"{self._lane} in {call.tool.name} #{call.nth + 1}")
         return self.copy()
 

@@ -1,14 +1,14 @@
-"""What a run did, in terms that every framework shares. Each adapter lays a transcript of acts."""
+"""What a run did, in terms that every framework shares. Each source fills in a transcript."""
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from specaudit.adapters.common.templates import Unreadable, UnresolvedError
 from specaudit.adapters.common.tools import Args, Ending, Tool
 from specaudit.config import Policy
 from specaudit.errors import Problem
-from specaudit.journal.events import Outcome
+from specaudit.journal.events import Event, Outcome
 
 MAX_NESTING = 500  # of spans, or of tasks and calls
 TOO_DEEP = f"work is nested deeper than the limit of {MAX_NESTING} levels, so reading stopped here"
@@ -25,18 +25,25 @@ class Place(NamedTuple):
     order: int = 0  # acts are put in this order; those that tie stay as they were added
 
 
+class Cause(NamedTuple):
+    """Why a call ran again or was left behind, in its framework's words, and how to prevent it."""
+
+    why: str
+    remedy: str | None = None
+
+
 @dataclass(eq=False, slots=True)
 class Unit:
-    """A thread or a workflow, or a speculative fan-out inside one."""
+    """A thread or a workflow, or a group of branches inside one."""
 
     name: str
     parent: "Branch | None" = None
     winners: list[str] | None = None
+    speculative: bool = False  # its branches compete, and each knows that it may lose
+    scope: str = field(init=False)  # the name of the thread or workflow
 
-    @property
-    def scope(self) -> str:
-        """The name of the thread or workflow."""
-        return self.name if self.parent is None else self.parent.unit.scope
+    def __post_init__(self) -> None:
+        self.scope = self.name if self.parent is None else self.parent.unit.scope
 
 
 @dataclass(eq=False, slots=True)
@@ -45,10 +52,12 @@ class Branch:
 
     unit: Unit
     name: str
+    cause: Cause | None = None  # why it lost, for its calls that have no cause of their own
+    heir: "Branch | None" = None  # if set, answers for whatever has no compensator
 
     @classmethod
     def kept(cls, unit: Unit) -> "Branch":
-        """The timeline that a thread or a workflow went on with. It bears that one's name."""
+        """The timeline that a thread or a workflow went on with. It has the unit's name."""
         return cls(unit, unit.name)
 
     @property
@@ -58,16 +67,19 @@ class Branch:
         return (winners is not None and self.name not in winners) or bool(parent and parent.lost)
 
 
-class Cause(NamedTuple):
-    """Why a call ran again or was left behind, and what would prevent that."""
+Verdict = Literal["meant", "unmeant", "unexplained", "reworded"]
 
-    why: str
-    remedy: str | None = None
+
+class Repeat(NamedTuple):
+    """How a call stands to an earlier one. `repeats.py` explains the verdicts."""
+
+    verdict: Verdict
+    earlier: "Call"
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """One attempt to call a tool."""
+    """One attempt to call a tool, or one request."""
 
     place: Place
     actor: Branch | None
@@ -75,10 +87,14 @@ class Call:
     args: Args
     ids: dict[str, Any]  # the framework's own names for it, which templates may use
     identity: str
-    nth: int = 0  # how many equal calls were meant before it
+    nth: int = 0  # how many equal calls its caller knew to have succeeded
     lane: str = ""  # which of several equal calls in one turn it was made inside
     ending: Ending | None = None
     cause: Cause | None = None
+    repeat: Repeat | None = None
+    rerun_by: str | None = None  # what would make it again, such as "a resume of the node pay"
+    key: str | None = None  # an idempotency key that the record shows, which needs no template
+    receipt: str | None = None  # the same, for the service's id of what it did
 
     @property
     def call_key(self) -> tuple[str, str, str]:
@@ -122,7 +138,15 @@ class Decision(NamedTuple):
     unit: Unit
 
 
-Act = Call | Return | Access | Start | Decision
+class Verbatim(NamedTuple):
+    """A journal line that needs no policy, such as a rollback. It is given its actor's names."""
+
+    place: Place
+    actor: Branch | None
+    event: Event
+
+
+Act = Call | Return | Access | Start | Decision | Verbatim
 
 
 @dataclass
@@ -178,11 +202,28 @@ class Transcript:
         return self._tools[name]
 
     def unit(self, name: str, parent: Branch | None = None) -> Unit:
-        """A new unit: a thread or workflow if it has no parent. A repeated name is numbered."""
+        """A new thread or workflow or, under a parent, a speculative fan-out."""
+        name = self._unique(name)
+        return Unit(name, parent, None if parent else [name], speculative=parent is not None)
+
+    def side_by_side(self, name: str, parent: Branch) -> Unit:
+        """A new unit whose branches do not compete. Add each that is kept to its `winners`."""
+        return Unit(self._unique(f"{parent.unit.scope}/{name}"), parent, [])
+
+    def discarded(self, parent: Branch, name: str, cause: Cause) -> Branch:
+        """A lost branch for work that was thrown away, as by a guardrail or a rewind."""
+        unit = parent.unit if parent.unit.parent is None else self.side_by_side(name, parent)
+        return Branch(unit, name, cause)
+
+    def given_up(self, parent: Branch, name: str, cause: Cause) -> Branch:
+        """The same for work that failed for good, which must undo only what it can."""
+        branch = self.discarded(parent, name, cause)
+        branch.heir = parent
+        return branch
+
+    def _unique(self, name: str) -> str:
         self._names[name] += 1
-        if self._names[name] > 1:
-            return self.unit(f"{name} #{self._names[name]}", parent)
-        return Unit(name, parent, None if parent else [name])
+        return name if self._names[name] == 1 else self._unique(f"{name} #{self._names[name]}")
 
     def call(
         self,
@@ -208,6 +249,15 @@ class Transcript:
                     message = f"cannot tell which calls of {name!r} are the same: {error}"
                     self.complain(place, message)
         return Call(place, actor, tool, args, ids, identity)
+
+    def lacks_args(self, call: Call, sign_of_repeat: str | None) -> None:
+        """A call cannot be compared. That is an error only if something suggests a repeat."""
+        name = call.tool.name
+        if sign_of_repeat is None:
+            self.add_blind_spot(f"whether calls of {name} repeat each other: {call.args}")
+        else:
+            message = f"{name!r} may have been repeated ({sign_of_repeat}), but {call.args}"
+            self.complain(call.place, message)
 
     def end(self, call: Call, place: Place, ending: Ending) -> None:
         """Note how a call ended."""

@@ -1,18 +1,17 @@
 """Follows a record's facts, and lays the transcript of calls that they amount to."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from specaudit.adapters.common.repeats import Memory, Turn
 from specaudit.adapters.common.tools import NO_RESULT, Ending, by_position
 from specaudit.adapters.common.transcript import MAX_NESTING, TOO_DEEP, Place, Transcript
-from specaudit.adapters.langgraph.causes import explain
-from specaudit.adapters.langgraph.model import Frame, Invocation, Task
-from specaudit.adapters.langgraph.rounds import Rounds
-from specaudit.adapters.langgraph.store import Operation, accesses
-from specaudit.adapters.langgraph.timelines import Timelines
-from specaudit.adapters.langgraph.wrappers import wrappers
+from specaudit.adapters.record.causes import explain
+from specaudit.adapters.record.model import Frame, Invocation, Task
+from specaudit.adapters.record.store import Operation, accesses
+from specaudit.adapters.record.timelines import Timelines
+from specaudit.adapters.record.winners import Winners
 from specaudit.recorder.facts import (
     Attempt,
     Checkpoint,
@@ -41,7 +40,7 @@ class Threads:
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
         self._timelines = Timelines(transcript)
-        self._rounds = Rounds(transcript)
+        self._winners = Winners(transcript)
         self._store: list[Operation] = []
         self._runs: dict[str, Invocation] = {}
         self._frames: dict[str, Frame] = {}
@@ -54,7 +53,7 @@ class Threads:
 
     def follow(self, file: str, facts: Sequence[tuple[int, Fact]]) -> None:
         """Take in one file's facts."""
-        self._wrappers.update(wrappers((fact for _, fact in facts), self._transcript))
+        self._wrappers.update(_wrappers((fact for _, fact in facts), self._transcript))
         handlers: dict[type, Callable[[Any], None]] = {
             Run: self._run,
             Checkpoint: self._checkpoint,
@@ -69,7 +68,7 @@ class Threads:
         for line, fact in facts:
             self._here = Place(file, line, fact.ts, "", order=self._here.order + 1)
             try:
-                handlers[type(fact)](fact)
+                handlers.get(type(fact), id)(fact)
             except _DanglingError:
                 self._transcript.complain(
                     self._here,
@@ -83,7 +82,7 @@ class Threads:
     def finish(self) -> None:
         """Now that each thread's newest checkpoint is known, settle who won and what repeats."""
         kept = self._timelines.finish()
-        self._transcript.acts += self._rounds.decisions(kept)
+        self._winners.decide(kept)
         self._transcript.acts += accesses(self._store)
         called = {frame.call.tool.name for frame in self._calls if frame.call}
         for node in sorted(self._nodes.intersection(self._transcript.policy.effects) - called):
@@ -99,12 +98,12 @@ class Threads:
     def _checkpoint(self, fact: Checkpoint) -> None:
         point = self._timelines.advance(self._invocation(fact.run), fact.id, fact.source)
         origin = f"{point.thread.unit.name}, checkpoint {fact.id}"
-        self._rounds.reached(point, fact.state, self._here._replace(origin=origin))
+        self._winners.reached(point, fact.state, self._here._replace(origin=origin))
 
     def _update(self, fact: Update) -> None:
         point = self._timelines.update(fact)
         origin = f"{point.thread.unit.name}, update_state, checkpoint {fact.id}"
-        self._rounds.reached(point, fact.state, self._here._replace(origin=origin))
+        self._winners.reached(point, fact.state, self._here._replace(origin=origin))
 
     def _spawn(self, fact: Spawn) -> None:
         spawner = self._frame(fact.frame)
@@ -127,7 +126,7 @@ class Threads:
             task = Task(fact.task, fact.node, edge, candidate, is_spawned=spawner is not None)
             edge.tasks[fact.task] = task
             self._nodes.add(fact.node)
-            self._rounds.add_candidate(task, fact, self._place(task, fact.at), spawner)
+            self._winners.add_candidate(task, fact, self._place(task, fact.at), spawner)
         elif task.latest is not None:
             task.latest.memory.discard()
             if fact.at is not None:
@@ -230,10 +229,10 @@ class Threads:
         if caller is None or caller.run is None:
             point.thread.unfinished -= 1
             if fact.how == "returned":
-                self._rounds.ended(run, self._here._replace(origin=point.thread.unit.name))
+                self._winners.ended(run, self._here._replace(origin=point.thread.unit.name))
         if caller is None or fact.how != "returned":
             return
-        caller.awaiting += self._rounds.undecided(point)
+        caller.awaiting += self._winners.undecided(point)
         for frame in run.edge.finished() if run.edge else ():  # it left by Command.PARENT
             caller.memory.absorb(frame.memory)
         while point.parent is not None and point.source != "input":
@@ -262,3 +261,17 @@ class Threads:
         if id not in self._runs:
             raise _DanglingError
         return self._runs[id]
+
+
+def _wrappers(facts: Iterable[Fact], transcript: Transcript) -> Iterator[tuple[str, str | None]]:
+    """The name and source line of each tool that only hands on to one of the same effect."""
+    calls: dict[str | None, ToolCall] = {}  # by the id of the call, or of an attempt inside it
+    for fact in facts:
+        if isinstance(fact, Attempt) and fact.frame in calls:
+            calls[fact.id] = calls[fact.frame]
+        elif isinstance(fact, ToolCall):
+            calls[fact.id], outer = fact, calls.get(fact.frame)
+            if outer is None or (outer.tool, outer.at) == (fact.tool, fact.at):
+                continue
+            if transcript.tool(outer.tool).effect == transcript.tool(fact.tool).effect:
+                yield outer.tool, outer.at

@@ -4,7 +4,7 @@ from collections import Counter
 
 from specaudit.adapters.common.repeats import Memory
 from specaudit.adapters.common.transcript import Branch, Transcript
-from specaudit.adapters.langgraph.model import (
+from specaudit.adapters.record.model import (
     FORK,
     NEW_INPUT,
     REPLAY,
@@ -166,12 +166,12 @@ def _child(parent: Point, id: str, source: str, edge: Edge | None, rewind: str |
     point = Point(id, parent.thread, parent.memory.copy(), parent, edge, source)
     point.rewind, point.awaiting = rewind or parent.rewind, parent.awaiting
     if edge is not None and source == "loop":
-        newer = list(edge.fan_outs.values())
+        newer = list(edge.fan_outs)
         for frame in edge.finished():
             point.memory.absorb(frame.memory)
             newer += frame.awaiting
         if newer:
-            # From here on, that part of the state speaks of the newer round.
+            # From here on, that part of the state speaks of the newer fan-out.
             taken = {fan_out.entry.winner for fan_out in newer}
             point.awaiting = (*(f for f in parent.awaiting if f.entry.winner not in taken), *newer)
     if parent.open_edge is edge:

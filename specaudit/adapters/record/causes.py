@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from specaudit.adapters.common import repeat_causes
 from specaudit.adapters.common.transcript import Call, Cause
-from specaudit.adapters.langgraph.model import Frame
+from specaudit.adapters.record.model import Frame
 
 
 def explain(frames: Iterable[Frame]) -> None:

@@ -48,7 +48,7 @@ class Edge:
     timeline: Branch
     rewind: str | None
     tasks: dict[str, "Task"] = field(default_factory=dict)
-    fan_outs: dict[object, FanOut] = field(default_factory=dict)
+    fan_outs: dict[FanOut, None] = field(default_factory=dict)
     turns: dict[Branch | None, Turn] = field(default_factory=dict)
     nested: list["Invocation"] = field(default_factory=list)
     spawned: dict[str, tuple["Frame", Memory]] = field(default_factory=dict)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from specaudit.adapters.common.fan_outs import FanOut
-from specaudit.adapters.common.transcript import Decision, Place, Transcript
-from specaudit.adapters.langgraph.model import Edge, Frame, Invocation, Point, Task
+from specaudit.adapters.common.fan_outs import FanOut, FanOuts
+from specaudit.adapters.common.transcript import Place, Transcript
+from specaudit.adapters.record.model import Edge, Frame, Invocation, Point, Task
 from specaudit.recorder.facts import Try
 
 
@@ -15,14 +15,13 @@ class _Choice(NamedTuple):
     winners: list[str]
 
 
-class Rounds:
+class Winners:
     """A winner is settled only at the end, since time travel can take a choice back."""
 
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
-        self._all: list[FanOut] = []
+        self._fan_outs = FanOuts(transcript)
         self._choices: defaultdict[FanOut, list[_Choice]] = defaultdict(list)
-        self._ends: dict[FanOut, Place] = {}
 
     def add_candidate(self, task: Task, fact: Try, place: Place, spawner: Frame | None) -> None:
         """Make a new task a candidate, if the policy says that it is one."""
@@ -33,12 +32,9 @@ class Rounds:
             edge.sent.add(fact.node)
         if table is None:
             return
-        key = (table, spawner and spawner.task)
-        fan_out = edge.fan_outs.get(key)
-        if fan_out is None:
-            fan_out = FanOut(self._transcript, table, task.candidate or edge.timeline, place)
-            edge.fan_outs[key] = fan_out
-            self._all.append(fan_out)
+        group = edge, spawner and spawner.task
+        fan_out = self._fan_outs.get(table, group, task.candidate or edge.timeline, place)
+        edge.fan_outs[fan_out] = None
         start = fan_out.add_candidate(place, fact.node, fact.index, fact.input)
         self._transcript.acts.append(start)
         task.candidate, task.fan_out = start.branch, fan_out
@@ -64,24 +60,22 @@ class Rounds:
 
     def ended(self, run: Invocation, place: Place) -> None:
         """A whole graph ran to its end, so its fan-outs must have been decided."""
-        self._ends.update(dict.fromkeys(run.point.awaiting, place))
+        for fan_out in run.point.awaiting:
+            fan_out.end = place
 
-    def decisions(self, kept: set[Point]) -> list[Decision]:
-        """The decision of each fan-out that has one."""
-        decisions = []
-        for fan_out in self._all:
-            choices = self._choices[fan_out]
+    def decide(self, kept: set[Point]) -> None:
+        """Decide each fan-out by the choices that were made on the kept timeline, if any were."""
+        for fan_out, choices in self._choices.items():
             for choice in [c for c in choices if c.point in kept] or choices:
                 fan_out.offer(choice.place, choice.winners)
-            decisions.append(fan_out.conclude(self._ends.get(fan_out)))
-        return list(filter(None, decisions))
+        self._fan_outs.conclude()
 
     def _drop(self, edge: Edge, point: Point, place: Place) -> None:
         """The step was cut short by new input or an update, so none of its candidates won."""
-        for fan_out in edge.fan_outs.values():
+        for fan_out in edge.fan_outs:
             self._choices[fan_out].append(_Choice(point, place, []))
 
     def _stop_waiting(self, fan_outs: tuple[FanOut, ...], point: Point, place: Place) -> None:
         for fan_out in fan_outs:
-            if fan_out not in self._ends:
+            if fan_out.end is None:
                 self._choices[fan_out].append(_Choice(point, place, []))
