@@ -1,10 +1,12 @@
 """The run-time guard: it writes the journal, and asks the auditor before each decision.
 
-`guard` and `handles` are what a program sees. Behind them, `admission` rules on calls, `courier`
-makes them and `clerk` writes them down; `decisions` forks and merges, `state` keeps what branches
-share, and `settlement` pays what the plan says is owed. All of them write through `books`.
+A program sees `api` and `handles`. Behind them, `admit` rules on each call and `send` makes it.
+`merge` forks and decides units, `state` keeps what branches share, and `settle` pays what is owed.
+All of them write through `journal`, which keeps its lines and values in a `storage`.
 """
 
+from specaudit.guard.admit import Ticket
+from specaudit.guard.api import SpeculationGuard
 from specaudit.guard.effects import EffectSpec, Request
 from specaudit.guard.errors import (
     BranchLostError,
@@ -18,9 +20,7 @@ from specaudit.guard.errors import (
     SpeculativeDivergenceError,
     Tainted,
 )
-from specaudit.guard.guard import SpeculationGuard
 from specaudit.guard.handles import Branch, Unit
-from specaudit.guard.ticket import Ticket
 
 __all__ = [
     "Branch",

@@ -7,100 +7,100 @@ from pathlib import Path
 from typing import Any
 
 from specaudit.graph.state import leaked_writes
-from specaudit.guard.admission import Admission
-from specaudit.guard.books import Books
-from specaudit.guard.clerk import Clerk
-from specaudit.guard.courier import Courier
-from specaudit.guard.decisions import Decisions, Seat
-from specaudit.guard.directory import DirectoryStore
+from specaudit.guard.admit import Admission
 from specaudit.guard.errors import Debt, JournalError, SpeculationInvariantError
-from specaudit.guard.scope import Scope
-from specaudit.guard.settlement import Settlement
+from specaudit.guard.journal import Journal
+from specaudit.guard.merge import Decisions, UnitRef
+from specaudit.guard.scope import ScopeState
+from specaudit.guard.send import CallLog, Sender
+from specaudit.guard.settle import Settlement
 from specaudit.guard.state import SharedState
+from specaudit.guard.state.stores import DirectoryStore, MappingStore, Store
 from specaudit.guard.steps import Steps
-from specaudit.guard.stores import MappingStore, Store
-from specaudit.guard.vault import Version
+from specaudit.guard.storage import Version
 
 logger = logging.getLogger(__name__)
 State = str | os.PathLike[str] | MutableMapping[str, Any] | None
 
 
 class Engine:
+    """Builds the guard's parts, and does what involves all of them: recovering and closing."""
+
     def __init__(
-        self, journal: Path, state: State, attempts: int, backoff: float, *, sync: bool
+        self, path: Path, state: State, attempts: int, backoff: float, *, sync: bool
     ) -> None:
-        books = self.books = Books(journal, sync=sync)
+        journal = self.journal = Journal(path, sync=sync)
         try:
             store = self._open_store(state, sync)
-            self.state = SharedState(books, store)
+            self.state = SharedState(journal, store)
             self._catch_up(store)
         except BaseException:
-            books.close()
+            journal.close()
             raise
-        clerk = Clerk(books)
-        courier = Courier(books, clerk, attempts, backoff)
-        self.settlement = Settlement(books, self.state, clerk, courier)
-        self.admission = Admission(books, clerk, courier, self.settlement)
-        self.decisions = Decisions(books, self.state, self.settlement)
+        call_log = CallLog(journal)
+        sender = Sender(journal, call_log, attempts, backoff)
+        self.settlement = Settlement(journal, self.state, call_log, sender)
+        self.admission = Admission(journal, call_log, sender, self.settlement)
+        self.decisions = Decisions(journal, self.state, self.settlement)
 
     def recover(self) -> Steps[list[str]]:
-        books = self.books
-        abandoned = books.atomically(self._take_over)
-        yield from self.settlement.pay(books.atomically(self._decided))
+        journal = self.journal
+        abandoned = journal.atomically(self._take_over)
+        yield from self.settlement.pay(journal.atomically(self._decided))
         return abandoned
 
     def owed(self) -> list[Debt]:
-        self.books.require_recovered()
+        self.journal.require_recovered()
         return [debt for scope in self._decided() for debt in self.settlement.debts(scope)]
 
     def resolve(self, debt: Debt, happened: bool, result: Any) -> None:
-        self.books.require_recovered()
-        scopes = [scope for scope in self.books.scopes.values() if scope.title == debt.scope]
+        self.journal.require_recovered()
+        scopes = [scope for scope in self.journal.scopes.values() if scope.title == debt.scope]
         if not any(self.settlement.resolve(scope, debt, happened, result) for scope in scopes):
             raise SpeculationInvariantError(
                 f"this is not owed now, or its unit is still undecided: {debt}"
             )
 
     def close(self) -> Steps[None]:
-        books = self.books
+        journal = self.journal
         try:
-            if not (books.stopped or books.inherited):
-                yield from self.settlement.pay(books.atomically(self._abandon_open_units))
+            if not (journal.stopped or journal.inherited):
+                yield from self.settlement.pay(journal.atomically(self._abandon_open_units))
         finally:
-            books.close()
+            journal.close()
 
-    def _decided(self) -> list[Scope]:
-        return [scope for scope in self.books.scopes.values() if not scope.undecided]
+    def _decided(self) -> list[ScopeState]:
+        return [scope for scope in self.journal.scopes.values() if not scope.undecided]
 
-    def _abandon_open_units(self) -> list[Scope]:
-        scopes = list(self.books.scopes.values())
+    def _abandon_open_units(self) -> list[ScopeState]:
+        scopes = list(self.journal.scopes.values())
         for scope in scopes:
             if scope.top and scope.undecided:
                 logger.warning("the guard is closing, so the open unit %s is aborted", scope.name)
-                self.decisions.conclude(Seat(scope, scope.top), [])
+                self.decisions.conclude(UnitRef(scope, scope.top), [])
                 scope.reported = False
         return [scope for scope in scopes if not scope.reported]
 
     def _take_over(self) -> list[str]:
         """Put the shared state right. Whoever was running an undecided unit is gone: it loses."""
-        books, scopes = self.books, self.books.inherited
-        originals = books.vault.originals() if scopes else {}
+        journal, scopes = self.journal, self.journal.inherited
+        originals = journal.vault.originals() if scopes else {}
         for scope in scopes:
             self.state.resume(scope, originals)
         abandoned = [scope.name for scope in scopes if scope.undecided]
         for scope in scopes:
             if scope.top and scope.undecided:
-                self.decisions.conclude(Seat(scope, scope.top), [])
+                self.decisions.conclude(UnitRef(scope, scope.top), [])
             elif scope.top:
-                self.decisions.clear_up(Seat(scope, scope.top))
+                self.decisions.clear_up(UnitRef(scope, scope.top))
         for scope in scopes:
             for write in [*leaked_writes(scope.builder.close())]:
                 self.state.confirm_restored(scope, write, known=write.resource.name in originals)
-        books.inherited = []
+        journal.inherited = []
         return abandoned
 
     def _open_store(self, state: State, sync: bool) -> Store | None:
-        journal, vault = self.books.log.path, self.books.vault
+        journal, vault = self.journal.log.path, self.journal.vault
         store: Store | None
         if isinstance(state, str | os.PathLike):
             store = DirectoryStore(Path(state), journal, vault, sync=sync)
@@ -125,11 +125,11 @@ class Engine:
 
     def _catch_up(self, store: Store | None) -> None:
         """Index the trunk's writes that the journal has and the vault has not."""
-        books = self.books
-        originals = books.vault.originals()
-        for position, line in books.unindexed:
+        journal = self.journal
+        originals = journal.vault.originals()
+        for position, line in journal.unindexed:
             self.state.index(line.resource, Version(str(line.version), position))
-            if store and line.resource in originals and position == books.log.last_line():
-                books.vault.keep_original(line.resource, store.get(line.resource))
-        books.unindexed.clear()
-        books.vault.commit()
+            if store and line.resource in originals and position == journal.log.last_line():
+                journal.vault.keep_original(line.resource, store.get(line.resource))
+        journal.unindexed.clear()
+        journal.vault.commit()

@@ -11,7 +11,7 @@ from typing import Any, Self
 from specaudit.errors import did_you_mean
 from specaudit.graph import model
 from specaudit.graph.lineage import is_lost_now
-from specaudit.guard.decisions import Names, Seat, Wanted
+from specaudit.guard.admit import Ticket
 from specaudit.guard.engine import Engine
 from specaudit.guard.errors import (
     BranchLostError,
@@ -20,9 +20,9 @@ from specaudit.guard.errors import (
     SpeculationError,
     SpeculationInvariantError,
 )
+from specaudit.guard.merge import Names, UnitRef, Wanted
 from specaudit.guard.state import DELETE, Actor
 from specaudit.guard.steps import Invoke, Steps, run, run_async
-from specaudit.guard.ticket import Ticket
 from specaudit.guard.values import cost_of
 from specaudit.journal import events
 
@@ -70,8 +70,8 @@ class Agent:
         """
         engine = self._engine
         fork = engine.decisions.fork
-        seat = engine.books.atomically(fork, self._actor, unit, branches, reach, wanted_by_all)
-        return Unit(engine, seat)
+        ref = engine.journal.atomically(fork, self._actor, unit, branches, reach, wanted_by_all)
+        return Unit(engine, ref)
 
     def read(self, name: Resource, default: Any = _NOTHING) -> Any:
         """A file's text, or a copy of a mapping's value."""
@@ -81,7 +81,7 @@ class Agent:
         return self._read(name, default, binary=True)
 
     def write(self, name: Resource, value: Any) -> None:
-        self._engine.books.atomically(self._engine.state.write, self._actor, name, value)
+        self._engine.journal.atomically(self._engine.state.write, self._actor, name, value)
 
     def delete(self, name: Resource) -> None:
         """Remove a file or a key, if it is there."""
@@ -89,17 +89,17 @@ class Agent:
 
     def list(self, folder: Resource = "") -> list[str]:
         """The names of all the files under a folder, or of the keys with a prefix, sorted."""
-        return self._engine.books.atomically(self._engine.state.list, self._actor, folder)
+        return self._engine.journal.atomically(self._engine.state.list, self._actor, folder)
 
     def note(self, text: str, *, cost: float | None = None) -> None:
         """Put anything else, such as a model call, on the timeline."""
         line = events.Note(text=str(text)[:10_000].encode(errors="replace").decode())
         engine = self._engine
-        engine.books.atomically(engine.admission.mention, self._actor, line, cost_of(cost))
+        engine.journal.atomically(engine.admission.mention, self._actor, line, cost_of(cost))
 
     def _read(self, name: Resource, default: Any, *, binary: bool) -> Any:
         state = self._engine.state
-        resource, value = self._engine.books.atomically(state.read, self._actor, name)
+        resource, value = self._engine.journal.atomically(state.read, self._actor, name)
         if value is not None:
             return state.store.unpack(value, binary=binary)
         if default is _NOTHING:
@@ -111,7 +111,7 @@ class Branch(Agent):
     """One line of work in a unit. Once it has lost, all that it tries raises `BranchLostError`."""
 
     def __init__(self, unit: "Unit", node: model.Branch) -> None:
-        super().__init__(unit._engine, (unit._seat.scope, node))
+        super().__init__(unit._engine, (unit._ref.scope, node))
         self.unit = unit
         self.name = node.name
         self.error: Exception | None = None  # that ended its work in `Unit.run`
@@ -164,17 +164,17 @@ class Branch(Agent):
             yield from self._roll_back()
 
     def _roll_back(self) -> Steps[None]:
-        return self._engine.decisions.roll_back(self.unit._seat, self._node)
+        return self._engine.decisions.roll_back(self.unit._ref, self._node)
 
 
 class Unit:
     """Branches that compete for one merge. Leaving its `with` block unmerged aborts it."""
 
-    def __init__(self, engine: Engine, seat: Seat) -> None:
+    def __init__(self, engine: Engine, ref: UnitRef) -> None:
         self._engine = engine
-        self._seat = seat
-        self.name = seat.contest.name
-        self._branches = {name: Branch(self, node) for name, node in seat.contest.branches.items()}
+        self._ref = ref
+        self.name = ref.open_unit.name
+        self._branches = {name: Branch(self, node) for name, node in ref.open_unit.branches.items()}
 
     def __repr__(self) -> str:
         return f"<Unit {self.name}>"
@@ -205,12 +205,12 @@ class Unit:
 
     @property
     def winners(self) -> list[Branch]:
-        return [self[node.name] for node in self._seat.contest.winners or ()]
+        return [self[node.name] for node in self._ref.open_unit.winners or ()]
 
     def add(self, name: str | int) -> Branch:
         """Fork one more branch. If one has that name, it is rolled back and starts afresh."""
         engine = self._engine
-        return self._adopt(engine.books.atomically(engine.decisions.add, self._seat, name))
+        return self._adopt(engine.journal.atomically(engine.decisions.add, self._ref, name))
 
     def run(self, work: Work) -> list[Branch]:
         """Call `work(branch)` for each branch in a thread, and return the ones that finished.
@@ -236,10 +236,10 @@ class Unit:
 
     def abort(self) -> None:
         """Keep no branch. The unit may be forked again."""
-        run(self._engine.decisions.abort(self._seat))
+        run(self._engine.decisions.abort(self._ref))
 
     async def abort_async(self) -> None:
-        await run_async(self._engine.decisions.abort(self._seat))
+        await run_async(self._engine.decisions.abort(self._ref))
 
     def _adopt(self, node: model.Branch) -> Branch:
         branch = self._branches[node.name] = Branch(self, node)
@@ -257,20 +257,20 @@ class Unit:
             return self._adopt(node)._work(rederive)
 
         nodes = [winner._node for winner in winners]
-        yield from self._engine.decisions.merge(self._seat, nodes, rederive and derive_again)
+        yield from self._engine.decisions.merge(self._ref, nodes, rederive and derive_again)
         return self.winners
 
     def _leave(self, error: BaseException | None) -> Steps[None]:
-        engine, (scope, contest) = self._engine, self._seat
-        if contest.open:
-            forgotten = error is None and bool(contest.branches)
-            yield from engine.decisions.abort(self._seat)
+        engine, (scope, open_unit) = self._engine, self._ref
+        if open_unit.open:
+            forgotten = error is None and bool(open_unit.branches)
+            yield from engine.decisions.abort(self._ref)
             if forgotten:
                 raise SpeculationInvariantError(
                     f"{self.name} was left without a decision, so it was aborted; call "
                     "guard.commit, guard.rollback_and_merge or unit.abort inside the block"
                 )
-        elif contest is scope.top and scope.may_owe and not scope.reported:
+        elif open_unit is scope.top and scope.may_owe and not scope.reported:
             yield from engine.settlement.pay([scope])  # the merge was interrupted
 
 

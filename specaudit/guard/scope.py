@@ -1,16 +1,22 @@
-"""One outermost unit with all that is nested in it, or one call of the trunk: a graph's worth."""
+"""What the guard knows of one scope: an outermost unit with all its nested units, or a trunk call.
 
+Each scope has a graph of its own, built from its journal lines, so finished work takes no memory.
+"""
+
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
 from specaudit.graph import GraphBuilder
+from specaudit.graph.describe import who
 from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Attempt, Branch, Call, Deferral, Fork, Result, Step, Undo
-from specaudit.guard.ledger import Ledger, Slot
-from specaudit.guard.lineage import ancestry, anchor, unit_name
-from specaudit.guard.registry import NO_POLICY, Registry
+from specaudit.guard.effects import NO_POLICY, Registry
+from specaudit.guard.errors import BranchLostError
+from specaudit.guard.keys import IntentKey, Keys
 from specaudit.journal import events
 
 TRUNK = "(trunk)"  # the `scope` of the trunk's calls
@@ -28,13 +34,13 @@ def scope_of_trunk_call(effect: str, intent: str) -> str:
     return NESTING.join([TRUNK, _encode([effect, intent]).decode()])
 
 
-def payload_name(slot: Slot, digest: object) -> bytes:
+def payload_name(intent_key: IntentKey, digest: object) -> bytes:
     """What the vault files a call's args under."""
-    return _encode([slot, digest])
+    return _encode([intent_key, digest])
 
 
 @dataclass(eq=False)
-class Contest:
+class OpenUnit:
     """A unit, from a fork to the merge that decides it."""
 
     name: str
@@ -55,22 +61,28 @@ class Contest:
         return self.winners is None and not is_lost_now(self.parent)
 
 
-class Claim(msgspec.Struct, eq=False):
+class InFlight(msgspec.Struct, eq=False):
     """The right to make the one call, for an intent, that may be in flight."""
 
     owner: object = None  # see `steps.whereabouts`; None until it is taken
     released: Future[None] | None = None  # made by the first to wait
 
 
-class Scope:
+class ScopeState:
+    """The graph, the keys and the open units of one scope.
+
+    `add` is the only way in for a line, whether it was just written or is being read back. A guard
+    that recovers a scope therefore knows exactly what the guard that wrote it knew.
+    """
+
     def __init__(self, name: str, registry: Registry) -> None:
         self.name = name
         self.title = scope_of_unit(name)
         self.builder = GraphBuilder(NO_POLICY)
         self.trunk = self.builder.graph.trunk
-        self.ledger = Ledger(self.title)
-        self.contests: dict[str, Contest] = {}  # the latest of each name
-        self.claims: dict[object, Claim] = {}
+        self.keys = Keys(self.title)
+        self.units: dict[str, OpenUnit] = {}  # the latest of each name
+        self.in_flight: dict[object, InFlight] = {}
         self.payloads: dict[bytes, bytes] = {}
         self.unsaved: set[bytes] = set()  # the payloads that the vault has yet to get
         self.args_of: dict[Call, object] = {}  # as the journal has them
@@ -81,11 +93,11 @@ class Scope:
         self._registry = registry
         self._declared: dict[str, events.Register] = {}
         self._declared_at: dict[str, int] = {}  # where each effect was last looked up
-        self._open_under: dict[Branch, dict[str, Contest]] = {}
+        self._open_under: dict[Branch, dict[str, OpenUnit]] = {}
 
     @property
-    def top(self) -> Contest | None:
-        return self.contests.get(self.name)
+    def top(self) -> OpenUnit | None:
+        return self.units.get(self.name)
 
     @property
     def unit(self) -> str | None:
@@ -99,10 +111,10 @@ class Scope:
     def winners(self) -> list[str]:
         return self.top.winner_names if self.top else []
 
-    def contest_of(self, branch: Branch) -> Contest:
-        return self.contests[str(unit_name(branch))]
+    def unit_of(self, branch: Branch) -> OpenUnit:
+        return self.units[str(unit_name(branch))]
 
-    def open_under(self, branch: Branch) -> list[Contest]:
+    def open_under(self, branch: Branch) -> list[OpenUnit]:
         """The undecided units that a branch, or a nested winner of its, has forked."""
         return list(self._open_under.get(branch, {}).values())
 
@@ -120,11 +132,11 @@ class Scope:
         if isinstance(step, Call) and isinstance(event, _CALLS):
             self._add_call(step, event.args)
         elif isinstance(step, Result) and (step.of in self.args_of or isinstance(step.of, Undo)):
-            self.ledger.update(step.of)
+            self.keys.update(step.of)
         elif isinstance(step, Undo):
-            self.ledger.update(step)
+            self.keys.update(step)
         elif isinstance(event, _BEARS_ON_STATE):
-            self._add_to_contests(position, event, step)
+            self._add_to_units(position, event, step)
         return step
 
     def _declare(self, effect: str, position: int) -> None:
@@ -141,32 +153,68 @@ class Scope:
             return
         self.args_of[call] = args
         if isinstance(call, Attempt):
-            self.ledger.add_attempt(call)
+            self.keys.add_attempt(call)
         elif isinstance(call, Deferral):
-            self.ledger.add_deferral(call)
+            self.keys.add_deferral(call)
 
-    def _add_to_contests(self, position: int, event: events.Event, step: Step) -> None:
+    def _add_to_units(self, position: int, event: events.Event, step: Step) -> None:
         if isinstance(step, Fork):
             self._join(step).lines.append((position, event))
         elif isinstance(event, events.Merge):
-            contest = self.contests[event.unit]
-            contest.winners = [contest.branches[name] for name in event.winners]
-            self._open_under[anchor(contest.parent)].pop(contest.name)
-            contest.lines.clear()
+            open_unit = self.units[event.unit]
+            open_unit.winners = [open_unit.branches[name] for name in event.winners]
+            self._open_under[anchor(open_unit.parent)].pop(open_unit.name)
+            open_unit.lines.clear()
         elif isinstance(event, events.Rollback):
             if step.branch.rollback is not step:
                 return  # it only adds what has since been restored
-            self.contest_of(step.branch).branches.pop(event.branch, None)
+            self.unit_of(step.branch).branches.pop(event.branch, None)
         for branch in ancestry(step.branch):
-            if (contest := self.contest_of(branch)).winners is None:
-                contest.lines.append((position, event))
+            if (open_unit := self.unit_of(branch)).winners is None:
+                open_unit.lines.append((position, event))
 
-    def _join(self, fork: Fork) -> Contest:
+    def _join(self, fork: Fork) -> OpenUnit:
         name = fork.unit.name
-        contest = self.contests.get(name)
-        if contest is None or not contest.open:
-            contest = self.contests[name] = Contest(name, fork.branch)
-            self._open_under.setdefault(anchor(fork.branch), {})[name] = contest
-        contest.branches.update((branch.name, branch) for branch in fork.branches)
+        open_unit = self.units.get(name)
+        if open_unit is None or not open_unit.open:
+            open_unit = self.units[name] = OpenUnit(name, fork.branch)
+            self._open_under.setdefault(anchor(fork.branch), {})[name] = open_unit
+        open_unit.branches.update((branch.name, branch) for branch in fork.branches)
         self.may_owe, self.reported = True, False
-        return contest
+        return open_unit
+
+
+def ancestry(branch: Branch) -> Iterator[Branch]:
+    """The branch and those above it, innermost first, short of the trunk."""
+    while branch.parent is not None:
+        yield branch
+        branch = branch.parent
+
+
+def anchor(branch: Branch) -> Branch:
+    """The branch whose fate it shares: a nested winner's work is its parent's."""
+    while branch.won is not None and branch.parent is not None:
+        branch = branch.parent
+    return branch
+
+
+def outermost(branch: Branch) -> Branch:
+    *_, top = ancestry(branch)
+    return top
+
+
+def unit_name(branch: Branch) -> str | None:
+    return branch.unit.name if branch.unit else None
+
+
+def signature(branch: Branch) -> dict[str, Any]:
+    """The fields that say who made a line."""
+    return {"unit": unit_name(branch), "branch": branch.name if branch.unit else None}
+
+
+def require_alive(branch: Branch) -> None:
+    if is_lost_now(branch):
+        fate = "has lost" if branch.own_loss else "was lost with the branch that forked it"
+        raise BranchLostError(
+            f"{who(branch)} of {unit_name(branch)} {fate}, and can do nothing more"
+        )

@@ -3,8 +3,6 @@
 import hashlib
 import math
 import pickle
-from collections.abc import Iterator, Mapping
-from typing import Any
 from uuid import UUID
 
 import msgspec
@@ -45,46 +43,3 @@ thaw = pickle.loads
 def key_of(*parts: object) -> str:
     """An idempotency key: short enough for any service, and it gives no name away."""
     return hashlib.sha256(_encode(parts)).hexdigest()[:32]
-
-
-def digest_args(args: object, salt: bytes) -> dict[str, str] | str:
-    """Args for the journal: each top-level name, with a salted digest in place of its value."""
-    if args is None:
-        return {}
-    if isinstance(args, (dict, Mapping)) and all(isinstance(name, str) for name in args):
-        return {name: _digest(value, salt) for name, value in args.items()}
-    return _digest(args, salt)
-
-
-def _digest(value: object, salt: bytes) -> str:
-    return hashlib.blake2b(_canonical(value), digest_size=8, key=salt).hexdigest()
-
-
-def _canonical(value: object) -> bytes:
-    try:
-        if type(value) not in (str, int):
-            value = _plain(msgspec.to_builtins(value, **_CONVERSION))
-        return _encode(value)
-    except Exception:  # it has no JSON form; a false difference is refused, so this errs safely
-        return freeze(value, "args")
-
-
-def _fields(value: Any) -> object:
-    """What pickle would rebuild an object from. Unlike a pickle, equal parts are equal here."""
-    if hasattr(value, "__qualname__") and not hasattr(value, "__self__"):  # a class or function
-        return [value.__module__, value.__qualname__]
-    recipe = value.__reduce_ex__(4)
-    parts = [recipe] if isinstance(recipe, str) else recipe
-    return [list(part) if isinstance(part, Iterator) else part for part in parts]
-
-
-def _plain(value: Any) -> Any:
-    """As in a journal, 900.0 is 900."""
-    if isinstance(value, float):
-        return int(value) if value.is_integer() else value if math.isfinite(value) else str(value)
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-_CONVERSION: dict[str, Any] = {"str_keys": True, "order": "deterministic", "enc_hook": _fields}

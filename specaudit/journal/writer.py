@@ -1,6 +1,5 @@
 """Appending events to a journal, from any number of threads and processes."""
 
-import math
 import os
 import sys
 import threading
@@ -23,7 +22,8 @@ from specaudit.files import (
     working_folder,
 )
 from specaudit.journal.decoding import decode
-from specaudit.journal.events import FORMAT_VERSION, EffectClass, OncePer, Outcome, Time
+from specaudit.journal.events import FORMAT_VERSION, Cause, EffectClass, OncePer, Outcome, Time
+from specaudit.redact import as_given
 
 if sys.platform != "win32":
     import fcntl
@@ -120,13 +120,14 @@ class JournalWriter:
         ignore_args: Iterable[str] | None = None,
         fenced: bool | None = None,
         once_per: OncePer | None = None,
+        repeatable: bool | None = None,
         **common: Unpack[Common],
     ) -> None:
         """Declare an effect. `effect_class` is the line's `class`."""
         self._add(
             "register", common, effect=effect, **{"class": effect_class}, compensator=compensator,
             keyless=keyless, key_ttl=key_ttl, ignore_args=_list(ignore_args), fenced=fenced,
-            once_per=once_per,
+            once_per=once_per, repeatable=repeatable,
         )  # fmt: skip
 
     def fork(
@@ -160,16 +161,17 @@ class JournalWriter:
         outcome: Outcome | None = None,
         receipt: Name | None = None,
         scope: Name | None = None,
+        cause: Cause | Mapping[str, object] | None = None,
         **common: Unpack[Common],
     ) -> str:
         """One attempt sent to the outside. Returns its `id`, which is made up if none is given."""
-        args = _settled(args)
+        args = as_given(args)
         if intent is None and args is None:
             raise BadLineError("an 'effect' line needs the field 'intent' or 'args'")
         id = _id(id)
         self._add(
             "effect", common, effect=effect, intent=intent, args=args, key=key, id=id,
-            outcome=outcome, receipt=receipt, scope=scope,
+            outcome=outcome, receipt=receipt, scope=scope, cause=cause,
         )  # fmt: skip
         return id
 
@@ -183,7 +185,7 @@ class JournalWriter:
         **common: Unpack[Common],
     ) -> None:
         """An effect that is queued, not sent."""
-        self._add("defer", common, effect=effect, intent=intent, args=_settled(args), scope=scope)
+        self._add("defer", common, effect=effect, intent=intent, args=as_given(args), scope=scope)
 
     def compensate(
         self,
@@ -210,9 +212,16 @@ class JournalWriter:
         """Settle an earlier effect or compensate line."""
         self._add("result", common, of=of, outcome=outcome, receipt=receipt)
 
-    def write(self, resource: Name, version: Name | None = None, **common: Unpack[Common]) -> None:
+    def write(
+        self,
+        resource: Name,
+        version: Name | None = None,
+        *,
+        outcome: Outcome | None = None,
+        **common: Unpack[Common],
+    ) -> None:
         """A write or a delete of shared state."""
-        self._add("write", common, resource=resource, version=version)
+        self._add("write", common, resource=resource, version=version, outcome=outcome)
 
     def read(self, resource: Name, version: Name | None = None, **common: Unpack[Common]) -> None:
         """A read of one resource or, if the name ends in `/`, of everything under it."""
@@ -301,17 +310,6 @@ def _shortened(filename: str, home: str) -> str:
     with suppress(ValueError):
         filename = Path(filename).relative_to(home).as_posix()
     return os.fsencode(filename).decode(errors="backslashreplace")
-
-
-def _settled(args: Any) -> Any:
-    """Args that are written alike by every process, and that JSON does not turn into null."""
-    if isinstance(args, float) and not math.isfinite(args):
-        return str(args)
-    if isinstance(args, dict):
-        return {name: _settled(value) for name, value in args.items()}
-    if isinstance(args, set | frozenset):
-        return sorted(map(_settled, args), key=repr)
-    return [_settled(value) for value in args] if isinstance(args, list | tuple) else args
 
 
 def _list(names: Iterable[Name] | None) -> list[Name] | None:

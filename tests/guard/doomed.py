@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 
 from specaudit import EffectSpec, OwedError, SpeculationGuard
-from specaudit.guard.directory import DirectoryStore
-from specaudit.guard.log import Log
-from specaudit.guard.vault import Vault
+from specaudit.guard.state.stores import DirectoryStore
+from specaudit.guard.storage import Vault
+from specaudit.guard.storage.local import Log
 
 
 def ledger(folder):

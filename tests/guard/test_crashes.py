@@ -234,7 +234,7 @@ def test_nothing_is_sent_once_the_journal_cannot_be_written(guard, open_guard, w
     unit = guard.fork("u", 1)
     unit[1].call("hold", "one")
     with monkeypatch.context() as patch:
-        patch.setattr("specaudit.guard.log.append_whole", full)
+        patch.setattr("specaudit.guard.storage.local.append_whole", full)
         with pytest.raises(JournalError, match="No space left"):
             unit[1].call("hold", "two")
     with pytest.raises(JournalError, match="open a new one"):

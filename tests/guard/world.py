@@ -128,4 +128,4 @@ def failing(*faults, effect=None):
 
 def crash(guard):
     """Drop a guard as the death of its process would, with no cleaning up."""
-    guard._engine.books.close()
+    guard._engine.journal.close()

@@ -11,11 +11,11 @@ from typing import TypeVar, TypeVarTuple
 from specaudit.errors import BadLineError
 from specaudit.files import working_folder
 from specaudit.graph.model import Step
+from specaudit.guard.effects import Registry
 from specaudit.guard.errors import JournalError, SpeculationInvariantError
-from specaudit.guard.log import Log, require_own_journal
-from specaudit.guard.registry import Registry
-from specaudit.guard.scope import TRUNK, Scope, scope_of_trunk_call, scope_of_unit
-from specaudit.guard.vault import Vault
+from specaudit.guard.scope import TRUNK, ScopeState, scope_of_trunk_call, scope_of_unit
+from specaudit.guard.storage import Vault
+from specaudit.guard.storage.local import Log, require_own_journal
 from specaudit.journal import events
 from specaudit.journal.writer import caller
 from specaudit.text import series
@@ -24,11 +24,11 @@ Value = TypeVar("Value")
 Arguments = TypeVarTuple("Arguments")
 
 
-class Books:
+class Journal:
     def __init__(self, path: Path, *, sync: bool) -> None:
         self.lock = threading.RLock()
-        self.scopes: dict[str, Scope] = {}  # that may owe something; no other is in memory
-        self.inherited: list[Scope] = []  # left by an earlier guard, and not yet recovered
+        self.scopes: dict[str, ScopeState] = {}  # that may owe something; no other is in memory
+        self.inherited: list[ScopeState] = []  # left by an earlier guard, and not yet recovered
         self.unindexed: list[tuple[int, events.Write]] = []  # the trunk's, from before a crash
         self.stopped: str | None = None  # why nothing more can be done
         self.caller = partial(caller, working_folder())
@@ -90,13 +90,13 @@ class Books:
         """A name for the line that is written next."""
         return f"{prefix}{self.log.end}"
 
-    def record(self, scope: Scope, event: events.Event, *, sync: bool = True) -> Step:
+    def record(self, scope: ScopeState, event: events.Event, *, sync: bool = True) -> Step:
         """Write a line of a scope, after all that it rests on is in the vault."""
         self.keep_open(scope)
         self.vault.commit()
         return scope.add(self.log.append(event, sync=sync), event)
 
-    def keep(self, scope: Scope, name: bytes, value: bytes, *, now: bool = True) -> None:
+    def keep(self, scope: ScopeState, name: bytes, value: bytes, *, now: bool = True) -> None:
         """Keep a value while the scope is unfinished: in the vault now, or else from `save` on."""
         self.keep_open(scope)
         if scope.payloads.get(name) != value:
@@ -106,16 +106,16 @@ class Books:
             scope.unsaved.remove(name)
             self.vault.keep_payload(scope.name, name, value)
 
-    def save(self, scope: Scope) -> None:
+    def save(self, scope: ScopeState) -> None:
         while scope.unsaved:
             name = scope.unsaved.pop()
             self.vault.keep_payload(scope.name, name, scope.payloads[name])
 
-    def find(self, name: str) -> Scope:
+    def find(self, name: str) -> ScopeState:
         """The scope of that name, with whatever the journal already says of it."""
         if name in self.scopes:
             return self.scopes[name]
-        scope = Scope(name, self.registry)
+        scope = ScopeState(name, self.registry)
         if span := self.vault.span(name):
             for owner, position, event in self._lines(span.start, span.stop, name.__eq__):
                 if owner is not None:
@@ -129,7 +129,7 @@ class Books:
         span = self.vault.span(name)
         return span.winners if span else []
 
-    def retire(self, scope: Scope) -> None:
+    def retire(self, scope: ScopeState) -> None:
         """Forget a scope that owes nothing, and the values that were kept for it."""
         if self.scopes.get(scope.name) is scope:
             del self.scopes[scope.name]
@@ -138,7 +138,7 @@ class Books:
             self.log.sync()  # the vault must not get ahead of the journal
             self.vault.finish_scope(scope.name, scope.stop, scope.winners)
 
-    def keep_open(self, scope: Scope) -> None:
+    def keep_open(self, scope: ScopeState) -> None:
         if scope.name not in self.scopes:
             self.scopes[scope.name] = scope
             self.log.sync()  # or a power cut could take away the place that the vault points at
@@ -158,14 +158,14 @@ class Books:
         self.registry = Registry(log, vault)
         unfinished = vault.unfinished()
         for name in unfinished:
-            self.scopes[name] = Scope(name, self.registry)
+            self.scopes[name] = ScopeState(name, self.registry)
         # A crash can have kept only the last line out of the index.
         start = min([log.last_line(), *unfinished.values()]) if indexed else 0
         wanted = unfinished.__contains__ if indexed else bool
         for owner, position, event in self._lines(start, None, wanted):
             if owner is not None:
                 if owner not in self.scopes:
-                    self.scopes[owner] = Scope(owner, self.registry)
+                    self.scopes[owner] = ScopeState(owner, self.registry)
                     vault.begin_scope(owner, position)
                 self._replay(self.scopes[owner], position, event)
             elif isinstance(event, events.Register):
@@ -180,7 +180,7 @@ class Books:
             scope.may_owe = True
             self.inherited.append(scope)
 
-    def _replay(self, scope: Scope, position: int, event: events.Event) -> None:
+    def _replay(self, scope: ScopeState, position: int, event: events.Event) -> None:
         try:
             scope.add(position, event)
         except (BadLineError, KeyError) as error:

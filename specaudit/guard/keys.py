@@ -1,7 +1,7 @@
-"""Which key each intent of a scope is under, kept up line by line.
+"""Which idempotency key each intent of a scope is under, and what was sent under it.
 
-The graph works out applications only when it is closed, which takes time in its size. A call
-cannot wait for that, and need not: the guard chose every key, so it knows what joins what.
+The graph works out applications only when it is closed, which is too slow to do for each call.
+The guard chose every key itself, so it can keep the same facts up to date line by line.
 """
 
 from collections.abc import Iterable
@@ -16,8 +16,8 @@ from specaudit.guard.effects import FORGOTTEN
 from specaudit.guard.values import key_of
 
 
-class Slot(NamedTuple):
-    """An intent, by name."""
+class IntentKey(NamedTuple):
+    """What identifies an intent. The idempotency key is a hash of this and a counter."""
 
     scope: str | tuple[str, str]
     effect: str
@@ -32,14 +32,14 @@ class Answer(Struct, eq=False):
     result: Any = FORGOTTEN
 
 
-class Dispatch(Struct, eq=False):
+class SentCall(Struct, eq=False):
     """The attempts that the service takes for one request, and the undos sent after them."""
 
-    slot: Slot
+    intent_key: IntentKey
     opening: Attempt
     attempts: dict[str, Attempt] = {}  # that did not fail, by id
     undos: dict[str, Undo] = {}  # the same
-    answers: dict[str, Answer] = {}  # keyless intents share a dispatch
+    answers: dict[str, Answer] = {}  # keyless intents share one call
     undone: bool = False
 
     @property
@@ -62,83 +62,87 @@ class Dispatch(Struct, eq=False):
         return bool(self.answers) or (undo is not None and undo.fenced)
 
 
-class Ledger:
+class Keys:
+    """For each intent of a scope: the calls sent for it, one per key, and who has queued it."""
+
     def __init__(self, scope: str) -> None:
         self._scope = scope
-        self._generations: dict[Slot, list[Dispatch]] = {}
-        self._by_args: dict[object, Dispatch] = {}
-        self._by_id: dict[str, Dispatch] = {}
-        self.queued: dict[Slot, dict[Branch, Deferral]] = {}
+        self._generations: dict[IntentKey, list[SentCall]] = {}
+        self._by_args: dict[object, SentCall] = {}
+        self._by_id: dict[str, SentCall] = {}
+        self.queued: dict[IntentKey, dict[Branch, Deferral]] = {}
 
-    def slot(self, branch: Branch, declaration: Declaration, intent: str) -> Slot:
+    def intent_key(self, branch: Branch, declaration: Declaration, intent: str) -> IntentKey:
         if declaration.once_per == "branch" and branch.unit is not None:
-            return Slot((branch.unit.name, branch.name), declaration.name, intent)
-        return Slot(self._scope, declaration.name, intent)
+            return IntentKey((branch.unit.name, branch.name), declaration.name, intent)
+        return IntentKey(self._scope, declaration.name, intent)
 
-    def slot_of(self, call: Call) -> Slot:
-        return self.slot(call.branch, call.declaration, str(call.label))
+    def intent_key_of(self, call: Call) -> IntentKey:
+        return self.intent_key(call.branch, call.declaration, str(call.label))
 
-    def dispatch_of(self, attempt: Attempt) -> Dispatch:
+    def sent_call_of(self, attempt: Attempt) -> SentCall:
         return self._by_id[str(attempt.id)]
 
-    def had_receipt(self, slot: Slot, receipt: str) -> bool:
+    def had_receipt(self, intent_key: IntentKey, receipt: str) -> bool:
         """Whether the service gave it for a call of this intent before the latest."""
-        earlier = self._generations[slot][:-1]
+        earlier = self._generations[intent_key][:-1]
         return any(each.receipt == receipt for sent in earlier for each in sent.answers.values())
 
-    def standing(self, slot: Slot, args: bytes | None = None) -> Dispatch | None:
+    def standing(self, intent_key: IntentKey, args: bytes | None = None) -> SentCall | None:
         """What a call of this intent would join."""
-        if (sent := self._generations.get(slot)) and sent[-1].stands:
+        if (sent := self._generations.get(intent_key)) and sent[-1].stands:
             return sent[-1]
-        keyless = self._by_args.get((slot.scope, slot.effect, args))
+        keyless = self._by_args.get((intent_key.scope, intent_key.effect, args))
         return keyless if keyless and keyless.stands else None
 
-    def key(self, slot: Slot, args: bytes | None = None) -> str:
+    def key(self, intent_key: IntentKey, args: bytes | None = None) -> str:
         """A retry keeps its key. After an undo the service would only replay the dead answer."""
-        sent = self._generations.get(slot, [])
+        sent = self._generations.get(intent_key, [])
         retry = bool(sent) and not sent[-1].undone
         if retry and not sent[-1].attempts:  # it was refused, so other args may have a new key
             retry = args in (None, sent[-1].opening.args)
         if retry and sent[-1].opening.declaration.keyed:  # keyless intents may share an opening
             return str(sent[-1].opening.key)
-        return key_of(*slot, len(sent) - retry)
+        return key_of(*intent_key, len(sent) - retry)
 
-    def kept_deferrals(self, slot: Slot, among: Iterable[Branch] | None = None) -> list[Deferral]:
-        if not (queue := self.queued.get(slot)):
+    def kept_deferrals(
+        self, intent_key: IntentKey, among: Iterable[Branch] | None = None
+    ) -> list[Deferral]:
+        if not (queue := self.queued.get(intent_key)):
             return []
         holders = queue if among is None else among
         return [queue[holder] for holder in holders if holder in queue and not is_lost_now(holder)]
 
     def add_deferral(self, deferral: Deferral) -> None:
-        self.queued.setdefault(self.slot_of(deferral), {})[deferral.branch] = deferral
+        self.queued.setdefault(self.intent_key_of(deferral), {})[deferral.branch] = deferral
 
     def add_attempt(self, attempt: Attempt) -> None:
-        slot = self.slot_of(attempt)
-        sent = self._generations.setdefault(slot, [])
-        dispatch = self.standing(slot, attempt.args)
-        if dispatch is None:
+        intent_key = self.intent_key_of(attempt)
+        sent = self._generations.setdefault(intent_key, [])
+        sent_call = self.standing(intent_key, attempt.args)
+        if sent_call is None:
             retry = sent and sent[-1].opening.key == attempt.key and not sent[-1].undone
-            dispatch = sent[-1] if retry else Dispatch(slot, attempt)
-        if not sent or sent[-1] is not dispatch:
-            sent.append(dispatch)
+            sent_call = sent[-1] if retry else SentCall(intent_key, attempt)
+        if not sent or sent[-1] is not sent_call:
+            sent.append(sent_call)
         if attempt.declaration.keyless:
-            self._by_args[slot.scope, slot.effect, attempt.args] = dispatch
-        self._by_id[str(attempt.id)] = dispatch
+            self._by_args[intent_key.scope, intent_key.effect, attempt.args] = sent_call
+        self._by_id[str(attempt.id)] = sent_call
         self.update(attempt)
 
     def update(self, sent: Attempt | Undo) -> None:
         """Take note of a line's latest outcome."""
         name = str(sent.id)
         if isinstance(sent, Undo):
-            dispatch = self.dispatch_of(sent.attempt)
-            dispatch.undos[name] = sent
-            dispatch.undone |= sent.outcome == "ok"
+            sent_call = self.sent_call_of(sent.attempt)
+            sent_call.undos[name] = sent
+            sent_call.undone |= sent.outcome == "ok"
             if sent.outcome == "failed":
-                del dispatch.undos[name]
+                del sent_call.undos[name]
             return
-        dispatch = self._by_id[name]
-        dispatch.attempts[name] = sent
+        sent_call = self._by_id[name]
+        sent_call.attempts[name] = sent
         if sent.outcome == "failed":
-            del dispatch.attempts[name]
-        elif sent.outcome == "ok" and sent.label not in dispatch.answers:
-            dispatch.answers[str(sent.label)] = Answer(sent, sent.receipt)
+            del sent_call.attempts[name]
+        elif sent.outcome == "ok" and sent.label not in sent_call.answers:
+            sent_call.answers[str(sent.label)] = Answer(sent, sent.receipt)

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
+from specaudit.guard.admit import Ticket
 from specaudit.guard.effects import EffectSpec
 from specaudit.guard.engine import Engine, State
 from specaudit.guard.errors import Debt, SpeculationInvariantError
 from specaudit.guard.handles import Agent, Branch, Work, clean_up_after
 from specaudit.guard.steps import Steps, run, run_async
-from specaudit.guard.ticket import Ticket
 from specaudit.guard.values import name_of
 
 
@@ -54,14 +54,14 @@ class SpeculationGuard(Agent):
         """Declare an effect. A compensable one needs an idempotent compensator."""
         if not isinstance(spec, EffectSpec):
             raise TypeError("register_effect takes an EffectSpec(name, effect_class, send)")
-        books = self._engine.books
-        books.atomically(books.registry.register, spec)
+        journal = self._engine.journal
+        journal.atomically(journal.registry.register, spec)
 
     def key_for(self, branch: Branch | None, effect: str, intent: str | int) -> str:
         """The key that this intent is sent under: the same for every branch of the scope."""
         engine = self._engine
         actor = self._agent(branch)._actor
-        return engine.books.atomically(engine.admission.key_for, actor, effect, intent)
+        return engine.journal.atomically(engine.admission.key_for, actor, effect, intent)
 
     def admit_effect(
         self,
@@ -113,19 +113,19 @@ class SpeculationGuard(Agent):
 
     def winners(self, unit: str | int) -> list[str]:
         """Who won an outermost unit, in this run or an earlier one. Empty if nobody has."""
-        books = self._engine.books
-        return books.atomically(books.winners, name_of(unit, "a unit's name"))
+        journal = self._engine.journal
+        return journal.atomically(journal.winners, name_of(unit, "a unit's name"))
 
     def owed(self) -> list[Debt]:
         """What decided units and the trunk still owe."""
-        return self._engine.books.atomically(self._engine.owed)
+        return self._engine.journal.atomically(self._engine.owed)
 
     def resolve(self, debt: Debt, *, happened: bool, result: Any = None) -> None:
         """Record that what a debt names has happened, even by hand, or certainly has not.
 
         `result` stands in for what the effect's `send` would have returned.
         """
-        self._engine.books.atomically(self._engine.resolve, debt, happened, result)
+        self._engine.journal.atomically(self._engine.resolve, debt, happened, result)
 
     def close(self) -> None:
         """Abort any unit that is still open, and release the journal."""

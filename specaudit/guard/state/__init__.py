@@ -6,21 +6,121 @@ the store can be recognised and put right.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from specaudit.graph.model import Branch, Write
-from specaudit.guard.books import Books
 from specaudit.guard.errors import JournalError, SpeculationInvariantError
-from specaudit.guard.layers import Layer, Resource, Touch, position_of
-from specaudit.guard.lineage import ancestry, anchor, outermost, require_alive, signature
-from specaudit.guard.scope import Scope
-from specaudit.guard.stores import Store, Stored
-from specaudit.guard.vault import Version
+from specaudit.guard.journal import Journal
+from specaudit.guard.scope import ScopeState, ancestry, anchor, outermost, require_alive, signature
+from specaudit.guard.state.stores import Store, Stored
+from specaudit.guard.storage import Version
 from specaudit.journal import events
 
+
+@dataclass(eq=False, slots=True)
+class Layer:
+    """One write."""
+
+    version: str
+    value: Stored
+    position: int
+    turn: int = 0  # the resource's, when it was written
+    shared: bool = False  # a sibling wrote the same value, so their versions are the same
+    vanished: bool = False
+
+    @property
+    def alias(self) -> str:
+        """A version that names no write.
+
+        A read's source is the latest write of its version. Where a loser shares the version, and
+        other scopes write in between, the auditor would blame the reader for that loser's copy.
+        """
+        return f"{self.version} (kept)" if self.shared else self.version
+
+
+@dataclass(eq=False)
+class Resource:
+    name: str
+    base: Layer  # the latest write that no rollback can take back
+    shown: Layer  # what the store holds
+    stacks: dict[ScopeState, list[Layer]] = field(
+        default_factory=dict
+    )  # of each scope that uses it
+    strays: list[Stored] = field(default_factory=list)  # values of ours that the store may hold
+    unsure: bool = False  # a write was cut short, and the store may hold it in any form
+    in_vault: bool = False
+    epoch: int = 0  # how often a write has become final
+    informed_at: int = 0  # the position of the last such write by somebody who had read it
+    read_by_trunk: bool = False
+    writer: ScopeState | None = None
+    turn: int = 0  # how often the scope that writes to it has changed
+
+    def seen_by(self, scope: ScopeState | None) -> Layer:
+        """A scope sees its own branches' writes at once, and another's only after the merge."""
+        stack = self.stacks.get(scope) if scope else None
+        while stack and stack[-1].vanished:
+            stack.pop()
+        return stack[-1] if stack and stack[-1].position > self.base.position else self.base
+
+    def top(self) -> Layer:
+        """What the store should hold."""
+        return max(map(self.seen_by, [None, *self.stacks]), key=position_of)
+
+    def confirm(self) -> None:
+        """The store is known to hold `shown`."""
+        self.strays.clear()
+        self.unsure = False
+
+    def pass_turn(self, writer: ScopeState | None) -> None:
+        self.turn += writer is not self.writer
+        self.writer = writer
+
+    def make_final(self, layer: Layer, *, informed: bool) -> None:
+        self.epoch += 1
+        if informed:
+            self.informed_at = max(self.informed_at, layer.position)
+        self.base = max(self.base, layer, key=position_of)
+
+
+@dataclass(slots=True)
+class Touch:
+    """What one branch, with its nested winners, has done to one resource."""
+
+    layers: list[Layer] = field(default_factory=list)
+    last: Layer | None = None
+    read_in: int | None = None  # the epoch that its writes rest on
+    untraceable: bool = False  # it read a value that the journal cannot pin on one writer
+
+    def add(self, layer: Layer) -> None:
+        self.layers.append(layer)
+        self.last = max(self.last or layer, layer, key=position_of)
+
+    def absorb(self, other: "Touch") -> None:
+        for layer in other.layers:
+            self.add(layer)
+        epochs = [epoch for epoch in (self.read_in, other.read_in) if epoch is not None]
+        self.read_in = min(epochs, default=None)
+        self.untraceable |= other.untraceable
+
+    def is_overtaken(self, resource: Resource) -> bool:
+        """Whether a write from outside its scope became final, and one of the two missed the other.
+
+        Two writes by sides that never read the resource do not clash: the later one stands.
+        """
+        if not self.layers:
+            return self.untraceable
+        stale = self.read_in not in (None, resource.epoch)
+        unseen = min(map(position_of, self.layers)) < resource.informed_at
+        return stale or unseen or self.untraceable
+
+
+def position_of(layer: Layer) -> int:
+    return layer.position
+
+
 DELETE: Any = object()
-Actor = tuple[Scope, Branch] | None  # None is the trunk
+Actor = tuple[ScopeState, Branch] | None  # None is the trunk
 Footprint = dict[Resource, Touch]
 
 
@@ -33,14 +133,21 @@ class Leak:
 
 
 class SharedState:
-    def __init__(self, books: Books, store: Store | None) -> None:
-        self._books = books
-        self._vault = books.vault
+    """Tracks who read and wrote each resource, so that a rollback removes only a loser's writes.
+
+    Each resource has a base value, and above it a stack of writes for each undecided scope. The
+    store holds the newest write. A rollback marks writes as vanished and puts back what is left
+    on top, and a merge makes the winner's last write the new base.
+    """
+
+    def __init__(self, journal: Journal, store: Store | None) -> None:
+        self._journal = journal
+        self._vault = journal.vault
         self._store = store
         self._resources: dict[str, Resource] = {}  # that an unfinished scope uses
-        self._used: dict[Scope, dict[str, Resource]] = defaultdict(dict)
+        self._used: dict[ScopeState, dict[str, Resource]] = defaultdict(dict)
         self._footprints: dict[Branch, Footprint] = defaultdict(dict)
-        self.leaks: dict[Scope, dict[str, Leak]] = {}
+        self.leaks: dict[ScopeState, dict[str, Leak]] = {}
 
     @property
     def store(self) -> Store:
@@ -55,8 +162,10 @@ class SharedState:
         resource = self._use(actor, self.store.resource(name))
         if actor is None:
             resource.read_by_trunk, layer = True, resource.base
-            line = events.Read(resource=resource.name, version=layer.alias, at=self._books.caller())
-            self._books.log.append(line, sync=False)
+            line = events.Read(
+                resource=resource.name, version=layer.alias, at=self._journal.caller()
+            )
+            self._journal.log.append(line, sync=False)
             return resource.name, layer.value
         layer = resource.seen_by(actor[0])
         self._log_read(*actor, resource, layer)
@@ -90,7 +199,7 @@ class SharedState:
         if actor is None:
             stored = self.store.put(resource.name, value)
             self._overwrite(
-                resource, stored, informed=resource.read_by_trunk, at=self._books.caller()
+                resource, stored, informed=resource.read_by_trunk, at=self._journal.caller()
             )
         else:
             self._draft(*actor, resource, value)
@@ -103,13 +212,15 @@ class SharedState:
             if touch.is_overtaken(resource):
                 yield resource.name
 
-    def roll_back(self, scope: Scope, branch: Branch) -> None:
+    def roll_back(self, scope: ScopeState, branch: Branch) -> None:
         """Take back the writes of a branch and of all under it, and no other."""
         written: dict[Resource, None] = {}
         pending = [branch]
         while pending:
             each = pending.pop()
-            pending += [b for contest in scope.open_under(each) for b in contest.branches.values()]
+            pending += [
+                b for open_unit in scope.open_under(each) for b in open_unit.branches.values()
+            ]
             for resource, touch in self._footprints.pop(each, {}).items():
                 for layer in touch.layers:
                     layer.vanished, written[resource] = True, None
@@ -118,7 +229,7 @@ class SharedState:
         restored = [each for each in ordered if self._show_top(scope, each, branch)]
         self._log_rollback(scope, branch, restored)
 
-    def keep(self, scope: Scope, winners: Iterable[Branch], parent: Branch) -> None:
+    def keep(self, scope: ScopeState, winners: Iterable[Branch], parent: Branch) -> None:
         """Pass the winners' writes to their parent or, if that is the trunk, make them final."""
         merged = {} if parent is scope.trunk else self._footprints[anchor(parent)]
         for winner in winners:
@@ -132,7 +243,7 @@ class SharedState:
                 if not resource.strays or self._show_top(scope, resource, None):
                     self._release(scope, resource)
 
-    def mend(self, scope: Scope, *, by_hand: str | None = None) -> None:
+    def mend(self, scope: ScopeState, *, by_hand: str | None = None) -> None:
         """Try again to put back what a rollback could not, or take a person's word for one."""
         for name, leak in [*self.leaks.get(scope, {}).items()]:
             resource = self._resources.get(name) or self._load(name, None)
@@ -149,7 +260,7 @@ class SharedState:
         if not self.leaks.get(scope):
             self.leaks.pop(scope, None)
 
-    def resume(self, scope: Scope, originals: dict[str, Stored]) -> None:
+    def resume(self, scope: ScopeState, originals: dict[str, Stored]) -> None:
         """Pick up a scope's writes where an earlier guard left them."""
         drafts = {(name, version): value for name, version, value in self._vault.drafts(scope.name)}
         writes = [step for step in scope.builder.close().steps if isinstance(step, Write)]
@@ -171,7 +282,7 @@ class SharedState:
                 self._resources[name].stacks[scope].append(layer)
                 self._touch(outermost(write.branch), self._resources[name]).add(layer)
 
-    def confirm_restored(self, scope: Scope, write: Write, *, known: bool) -> None:
+    def confirm_restored(self, scope: ScopeState, write: Write, *, known: bool) -> None:
         """Account for a write that the journal, after recovery, still shows as leaked."""
         name = write.resource.name
         leaks = self.leaks.get(scope, {})
@@ -188,7 +299,7 @@ class SharedState:
 
     def _in_doubt(self, actor: Actor) -> Actor:
         """A branch that has won for good reads and writes as the trunk."""
-        self._books.require_recovered()
+        self._journal.require_recovered()
         if actor is None:
             return None
         require_alive(actor[1])
@@ -206,12 +317,12 @@ class SharedState:
         base = Layer(version, value, position, shared=shared)
         return Resource(name, base, base)
 
-    def _enlist(self, scope: Scope, resource: Resource) -> Resource:
+    def _enlist(self, scope: ScopeState, resource: Resource) -> Resource:
         self._resources[resource.name] = self._used[scope][resource.name] = resource
         resource.stacks.setdefault(scope, [])
         return resource
 
-    def _release(self, scope: Scope, resource: Resource) -> None:
+    def _release(self, scope: ScopeState, resource: Resource) -> None:
         if resource.name in self.leaks.get(scope, ()):
             return
         del resource.stacks[scope], self._used[scope][resource.name]
@@ -234,7 +345,9 @@ class SharedState:
         own = [touch.last for touch in touches if touch and touch.last]
         return max([resource.base, *own], key=position_of)
 
-    def _log_read(self, scope: Scope, branch: Branch, resource: Resource, layer: Layer) -> None:
+    def _log_read(
+        self, scope: ScopeState, branch: Branch, resource: Resource, layer: Layer
+    ) -> None:
         touch = self._touch(anchor(branch), resource)
         if touch.read_in is None or not touch.layers:
             touch.read_in = resource.epoch
@@ -246,16 +359,18 @@ class SharedState:
         elif layer.shared and layer.turn != resource.turn:
             touch.untraceable = True
         line = events.Read(
-            resource=resource.name, version=version, at=self._books.caller(), **signature(branch)
+            resource=resource.name, version=version, at=self._journal.caller(), **signature(branch)
         )
-        self._books.record(scope, line, sync=False)
+        self._journal.record(scope, line, sync=False)
 
-    def _log_rollback(self, scope: Scope, branch: Branch, restored: Iterable[Resource]) -> None:
+    def _log_rollback(
+        self, scope: ScopeState, branch: Branch, restored: Iterable[Resource]
+    ) -> None:
         versions: dict[str, str | None] = {each.name: each.top().version for each in restored}
         line = events.Rollback(restored=versions, **signature(branch))
-        self._books.record(scope, line, sync=bool(versions))  # the vault may now drop its copies
+        self._journal.record(scope, line, sync=bool(versions))  # the vault may now drop its copies
 
-    def _draft(self, scope: Scope, branch: Branch, resource: Resource, value: Stored) -> None:
+    def _draft(self, scope: ScopeState, branch: Branch, resource: Resource, value: Stored) -> None:
         name, below = resource.name, resource.seen_by(scope)
         touch = self._touch(anchor(branch), resource)
         # Equal values that nobody derived from an earlier one are one version, and do not clash.
@@ -266,7 +381,7 @@ class SharedState:
             and touch.read_in is None
             and self.store.same(below.value, value)
         )
-        version = below.version if repeats else self._books.fresh_id("v")
+        version = below.version if repeats else self._journal.fresh_id("v")
         if not resource.in_vault:
             resource.in_vault = True
             self._vault.keep_original(name, resource.base.value)
@@ -279,9 +394,9 @@ class SharedState:
         if not self.store.same(stored, value):
             self._vault.keep_draft(scope.name, name, version, stored)
         line = events.Write(
-            resource=name, version=version, at=self._books.caller(), **signature(branch)
+            resource=name, version=version, at=self._journal.caller(), **signature(branch)
         )
-        position = self._books.record(scope, line).position
+        position = self._journal.record(scope, line).position
         resource.pass_turn(scope)
         below.shared |= repeats
         resource.shown = Layer(version, stored, position, resource.turn, repeats)
@@ -292,10 +407,10 @@ class SharedState:
         self, resource: Resource, value: Stored, *, informed: bool = False, **stamp: Any
     ) -> None:
         """Record a write that is final at once, and is already in the store."""
-        version = self._books.fresh_id("v")
+        version = self._journal.fresh_id("v")
         self._vault.commit()
         line = events.Write(resource=resource.name, version=version, **stamp)
-        resource.shown = Layer(version, value, self._books.log.append(line))
+        resource.shown = Layer(version, value, self._journal.log.append(line))
         resource.confirm()
         resource.pass_turn(None)
         resource.read_by_trunk = False
@@ -320,7 +435,7 @@ class SharedState:
         else:
             self._overwrite(resource, value, origin="found in the store")
 
-    def _show_top(self, scope: Scope, resource: Resource, writer: Branch | None) -> bool:
+    def _show_top(self, scope: ScopeState, resource: Resource, writer: Branch | None) -> bool:
         """Put what belongs there into the store. If that fails it is owed."""
         try:
             if resource.strays:

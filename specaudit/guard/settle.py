@@ -1,0 +1,233 @@
+"""What a decided scope owes, by the auditor's plan, and the paying of it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from specaudit.graph import Graph
+from specaudit.graph.effects import attempts_of
+from specaudit.graph.model import Deferral, Intent
+from specaudit.guard.errors import Debt, OwedError, SpeculationInvariantError
+from specaudit.guard.journal import Journal
+from specaudit.guard.keys import SentCall
+from specaudit.guard.scope import ScopeState
+from specaudit.guard.send import CallFailedError, CallLog, CallRequest, Sender
+from specaudit.guard.state import SharedState
+from specaudit.guard.steps import Steps
+from specaudit.plan import owed
+
+
+class PendingAction(NamedTuple):
+    """A debt, with what it takes to pay it."""
+
+    debt: Debt
+    subject: SentCall | Deferral
+    unwanted: bool = False
+
+
+class Settlement:
+    """Brings the outside world into line with a decision.
+
+    It asks the auditor's plan what a decided scope owes, then undoes the losers' calls, settles
+    unknown outcomes and sends the winners' queue. Whatever fails stays owed, as a `Debt`.
+    """
+
+    def __init__(
+        self, journal: Journal, state: SharedState, call_log: CallLog, sender: Sender
+    ) -> None:
+        self._journal = journal
+        self._state = state
+        self._call_log = call_log
+        self._sender = sender
+
+    def pay(self, scopes: Iterable[ScopeState]) -> Steps[None]:
+        """Do all that is owed. One failure holds nothing else up, and all are raised together."""
+        debts: list[Debt] = []
+        for scope in scopes:
+            failures: dict[SentCall | Deferral, Exception | None] = {}
+            for action in self._journal.atomically(self._begin, scope):
+                try:
+                    yield from self._do(scope, action)
+                except (CallFailedError, SpeculationInvariantError) as error:
+                    failures[action.subject] = error
+                else:
+                    failures[action.subject] = None
+            debts += self._journal.atomically(self._conclude, scope, failures)
+        if debts:
+            errors = (debt.error for debt in debts if debt.error is not None)
+            raise OwedError(debts) from next(errors, None)
+
+    def debts(self, scope: ScopeState) -> list[Debt]:
+        return [*self._leaks(scope), *(action.debt for action in self._pending(scope))]
+
+    def review(self, scope: ScopeState) -> None:
+        """Retire a scope if it is finished."""
+        if (
+            scope.undecided
+            or scope.calls_under_way
+            or scope.in_flight
+            or scope in self._state.leaks
+        ):
+            return
+        if not self._pending(scope):
+            self._journal.retire(scope)
+
+    def resolve(self, scope: ScopeState, debt: Debt, happened: bool, result: Any) -> bool:
+        """Record what a person found out or did. Returns whether the scope owed that."""
+        if debt in self._leaks(scope):
+            self._state.mend(scope, by_hand=debt.resource if happened else None)
+        elif action := next((c for c in self._pending(scope) if c.debt == debt), None):
+            if scope.in_flight:
+                raise SpeculationInvariantError(f"a call of {debt.scope} is still in flight")
+            self._record(scope, action, happened, result)
+            self._journal.log.sync()  # unlike a service, a person cannot be asked again
+        else:
+            return False
+        scope.reported = False
+        self.review(scope)
+        return True
+
+    def _begin(self, scope: ScopeState) -> list[PendingAction]:
+        self._state.mend(scope)
+        return self._pending(scope)
+
+    def _do(self, scope: ScopeState, action: PendingAction) -> Steps[object]:
+        subject = action.subject
+        if isinstance(subject, Deferral):
+            return self._sender.deliver(_call_for(scope, subject), insist=True)
+        if not action.unwanted:
+            return self._sender.settle(scope, subject)
+        if subject.opening.declaration.safely_undone:
+            return self._sender.undo(scope, subject)
+        return self._sender.wait_for(scope, subject)  # sending it again could only do harm
+
+    def _conclude(
+        self, scope: ScopeState, failures: dict[SentCall | Deferral, Exception | None]
+    ) -> list[Debt]:
+        actions = self._pending(scope)
+        if not actions:
+            self.review(scope)
+        debts = list(self._leaks(scope))
+        # A action that is new since the start is some other caller's, who will hear of it.
+        debts += [explain(c.debt, failures[c.subject]) for c in actions if c.subject in failures]
+        scope.reported = bool(debts) and not scope.undecided
+        return debts
+
+    def _leaks(self, scope: ScopeState) -> Iterator[Debt]:
+        for name, leak in self._state.leaks.get(scope, {}).items():
+            reason = "what belongs there is not in the vault beside the journal"
+            if leak.error is not None:
+                reason = f"the store raised {type(leak.error).__name__}"
+            yield Debt("restore", scope.title, resource=name, reason=reason, error=leak.error)
+
+    def _pending(self, scope: ScopeState) -> list[PendingAction]:
+        """Undos newest first, then the winners' calls. Nothing, while any branch may yet ask."""
+        if scope.undecided or not (scope.may_owe or scope.in_flight):
+            return []
+        graph, keys = scope.builder.close(), scope.keys
+        plan = owed(graph)
+        queue = {keys.intent_key_of(deferral): deferral for deferral in _unsent(graph)}
+        # What a loser sent and a winner queued need not be undone, only to be sent again.
+        awaited: dict[SentCall | None, set[bytes | None]] = defaultdict(set)
+        for intent_key, deferral in queue.items():
+            awaited[keys.standing(intent_key, deferral.args)].add(deferral.args)
+        actions: dict[SentCall | Deferral, PendingAction] = {}
+        for application in [*plan.compensate, *plan.cannot_undo]:
+            sent_call = keys.sent_call_of(application.first)
+            if awaited.get(sent_call) != {sent_call.first.args} or sent_call.undos:
+                actions[sent_call] = PendingAction(
+                    debt_for(scope, sent_call, unwanted=True), sent_call, True
+                )
+        for application in plan.settle:
+            sent_call = keys.sent_call_of(application.first)
+            if sent_call not in actions and sent_call not in awaited:
+                actions[sent_call] = PendingAction(debt_for(scope, sent_call), sent_call)
+        for deferral in queue.values():
+            actions[deferral] = PendingAction(debt_to_send(scope, deferral), deferral)
+        scope.may_owe = bool(actions)
+        return list(actions.values())
+
+    def _record(
+        self, scope: ScopeState, action: PendingAction, happened: bool, result: Any
+    ) -> None:
+        call_log, subject, kind = self._call_log, action.subject, action.debt.action
+        if isinstance(subject, Deferral):
+            call = _call_for(scope, subject)
+            sent_call = scope.keys.standing(call.intent_key, call.args)
+            if kind == "send" or sent_call is None:
+                if happened and sent_call is not None and sent_call.first.args != call.args:
+                    raise SpeculationInvariantError("resolve the undo of this intent first")
+                if happened:
+                    attempt = call_log.announce(call, by_hand=True)
+                    earlier = sent_call and sent_call.answers.get(call.intent_key.intent)
+                    call_log.answered(scope, attempt, result, earlier.receipt if earlier else None)
+                return
+            subject = sent_call
+        if not happened:
+            for line in [*(subject.undos if kind == "undo" else subject.attempts).values()]:
+                call_log.failed(scope, line)
+        elif kind == "undo":
+            call_log.announce_undo(scope, subject, manual=True)
+        else:
+            call_log.answered(scope, subject.first, result)
+
+
+def debt_for(scope: ScopeState, sent_call: SentCall, *, unwanted: bool = False) -> Debt:
+    _, effect, intent = sent_call.intent_key
+    key = sent_call.first.key
+    if not (unwanted and sent_call.ready_to_undo):
+        return Debt("settle", scope.title, effect, intent, key, reason="its outcome is unknown")
+    reason = "only lost branches hold it"
+    if not sent_call.opening.declaration.safely_undone:
+        reason += ", though the fork said that all want it, and it has no undo"
+    return Debt("undo", scope.title, effect, intent, key, reason=reason)
+
+
+def explain(debt: Debt, failure: Exception | None) -> Debt:
+    if failure is None:
+        return debt
+    return replace(
+        debt,
+        reason=str(failure),
+        error=failure.error if isinstance(failure, CallFailedError) else failure,
+    )
+
+
+def debt_to_send(scope: ScopeState, deferral: Deferral) -> Debt:
+    intent_key = scope.keys.intent_key_of(deferral)
+    sent_call = scope.keys.standing(intent_key)
+    if sent_call and not sent_call.answers and sent_call.first.args == deferral.args:
+        return debt_for(scope, sent_call)
+    key = scope.keys.key(intent_key, deferral.args)
+    return Debt(
+        "send", scope.title, intent_key.effect, intent_key.intent, key, reason="it is still queued"
+    )
+
+
+def _unsent(graph: Graph) -> Iterator[Deferral]:
+    """What survivors queued, and no kept branch has sent.
+
+    This is more than the plan's `flush`: where a loser's call stands, the winner must still come
+    to hold it, or it would be undone or left an orphan.
+    """
+    seen: set[Intent] = set()
+    for deferral in graph.deferrals:
+        if deferral.branch.survivor and deferral.intent not in seen:
+            seen.add(deferral.intent)
+            if all(a.branch.lost or a.outcome != "ok" for a in attempts_of(deferral.intent)):
+                yield deferral
+
+
+def _call_for(scope: ScopeState, deferral: Deferral) -> CallRequest:
+    intent_key, digest = scope.keys.intent_key_of(deferral), scope.args_of[deferral]
+    return CallRequest(
+        scope,
+        deferral.branch,
+        deferral.declaration,
+        intent_key,
+        digest,
+        deferral.args,
+        None,
+        deferral.at,
+    )
