@@ -39,6 +39,7 @@ def _issues(audit: Audit) -> Iterator[dict[str, Any]]:
         yield issue("could-not-audit", error.message, str(error), "blocker", place)
     for finding, fault, _ in ranked(audit.findings):
         text = f"{finding.kind}[{finding.rule}]: {finding.message}. Fix: {finding.fix}."
+        text += f" Replay: {finding.replay}" if finding.replay else ""
         about, place = f"{finding.kind} {fault}", places.of(finding.primary)
         yield issue(finding.rule, about, text, _severity(finding), place)
     for remark in remarks(audit):

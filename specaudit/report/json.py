@@ -38,7 +38,7 @@ def dumps(value: object) -> str:
 
 
 def finding_json(finding: Finding) -> dict[str, Any]:
-    return {
+    fields: dict[str, Any] = {
         "rule": finding.rule,
         "family": finding.family,
         "kind": finding.kind,
@@ -58,6 +58,9 @@ def finding_json(finding: Finding) -> dict[str, Any]:
         "rederive": [rederive_json(branch) for branch in finding.rederive],
         "rederive_complete": finding.rederive_complete,
     }
+    if finding.fault is not None:
+        fields |= {"fault": finding.fault, "replay": finding.replay}
+    return fields
 
 
 def rederive_json(branch: Rederive) -> dict[str, Any]:

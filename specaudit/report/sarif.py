@@ -71,6 +71,8 @@ def _result(each: Ranked, rule_index: int, places: Places) -> Json:
     if finding.rederive:
         branches = rederive_sentence(finding.rederive, complete=finding.rederive_complete)
         text += f" Re-derive: {branches}."
+    if finding.replay:
+        text += f" Replay: {finding.replay}"
     steps = [{"location": _step(line, places)} for line in finding.proof[:_MOST_STEPS]]
     return {
         "ruleId": finding.rule,

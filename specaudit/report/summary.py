@@ -9,7 +9,7 @@ from specaudit.auditor import Audit, Finding, Rederive, Stale
 from specaudit.auditor.gate import BaselineChange
 from specaudit.report.layout import STYLES, Layout
 from specaudit.rules import RULES
-from specaudit.text import clip, counted
+from specaudit.text import clip, counted, work_phrase
 
 _MOST_EFFECTS = 8
 _MOST_BRANCHES = 5
@@ -111,12 +111,8 @@ def rederive_sentence(branches: Sequence[Rederive], *, complete: bool = True) ->
 
 
 def rederive_phrase(branch: Rederive) -> str:
-    work = [counted(branch.lines, "line")]
-    if branch.seconds is not None:
-        work.append(f"{round(branch.seconds, 1):,.10g} s")
-    if branch.cost is not None:
-        work.append(f"cost {branch.cost:,.10g}")
-    phrase = f"{'the trunk' if branch.branch is None else clip(branch.branch)} ({', '.join(work)})"
+    name = "the trunk" if branch.branch is None else clip(branch.branch)
+    phrase = f"{name} ({work_phrase(branch.lines, branch.seconds, branch.cost)})"
     if branch.read_from is None or branch.resource is None:
         return phrase
     return f"{phrase}, which read {clip(branch.read_from)}'s {clip(branch.resource)}"

@@ -77,6 +77,9 @@ def _advice(
             yield layout.labelled("re-derive", sentence, "bold cyan", indent)
     fix = "the same" if above is not None and above.fix == same[0].fix else same[0].fix
     yield layout.labelled("fix", fix, "bold green", indent)
+    if (replay := same[0].replay) and (above is None or above.replay != replay):
+        # A command stays on one line, so that it can be pasted.
+        yield layout._replace(width=None).labelled("replay", replay, "bold cyan", indent)
 
 
 def errors_text(errors: Sequence[Problem], layout: Layout) -> Iterator[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import jsonschema
+import msgspec
 import pytest
 import xmlschema
 from markdown_it import MarkdownIt
@@ -234,3 +235,13 @@ def test_junit_stays_under_gitlabs_limit_and_a_file_left_out_never_passes(calls,
     *_, rest = failures = list(ElementTree.fromstring(xml).iter("failure"))
     assert rest.get("message").startswith(f"{len(audit.findings) - len(failures) + 1:,} more")
     assert "passes" not in xml
+
+
+@pytest.mark.parametrize("name", sorted({*report.FORMATS} - {"concise"}))
+def test_a_provoked_finding_comes_with_its_replay(name):
+    audit = specaudit.audit(duplicate())
+    command = "specaudit provoke --fault timeout-1 -- app.py"
+    audit.findings[0] = msgspec.structs.replace(
+        audit.findings[0], fault="timeout-1", replay=command
+    )
+    assert command in "".join(report.render(name, audit, Layout()))

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from specaudit.rules import RULES
 from tests.incidents import (
     CATALOGUE,
     DUPLICATE_NOTICE,
@@ -19,6 +20,8 @@ from tests.incidents import (
 )
 from tests.support import CASES, SAMPLES, line, write_journal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def visit(browser, tmp_path):
@@ -32,6 +35,7 @@ def visit(browser, tmp_path):
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
 
     def open_report(*args, anchor=""):
+        page.goto("about:blank")
         command("check", *args, "--format", "html", "-o", report)
         page.goto(report.as_uri() + anchor)
         return page
@@ -72,7 +76,7 @@ def test_it_opens_on_the_worst_finding_and_a_click_shows_anothers_lines(visit):
     assert texts(page, "mark") == ["A", "B"]
     page.locator("#list a", has_text="unsafe-compensator").click()
     page.locator("#headline", has_text="unsafe-compensator").wait_for()
-    assert page.url.endswith("#unsafe-compensator-5")
+    assert "#unsafe-compensator-5-" in page.url
     assert texts(page, ".steps small") == ["line 5"]
     assert page.locator(".card.fault").get_attribute("title").startswith("line 5: A effect notify")
 
@@ -81,9 +85,9 @@ def test_links_keys_and_filters(visit):
     page = visit(DUPLICATE_NOTICE, anchor="#branch-scoped-key-6")
     assert "under different keys" in page.inner_text("h1")
     page.keyboard.press("k")
-    assert page.url.endswith("-5")
+    assert "-5-" in page.url
     page.keyboard.press("/")
-    page.keyboard.type("again by")
+    page.keyboard.type("harm again by")
     assert page.locator("#list a:visible").count() == 1
     page.keyboard.press("Enter")
     assert texts(page, "#headline a") == ["duplicate-effect"]
@@ -173,6 +177,7 @@ def test_a_clean_run_gets_an_overview(visit):
     page = visit(SAMPLES / "incident-duplicate-notice-fixed.jsonl")
     assert "found nothing" in page.inner_text("h1")
     assert texts(page, "#list b") == ["order-7/step-12"]
+    page.keyboard.press("j")
     assert texts(page, ".card.defer .act") == ["queues notify (delay-notice)"] * 2
 
 
@@ -195,13 +200,197 @@ def test_a_flood_of_long_findings_stays_small_and_hides_no_rule(tmp_path):
         tmp_path, [*CATALOGUE, fork("u", names), *flood, *rare, merge("u", names[1:2])]
     )
     assert size < 5_000_000
-    assert all(rule["listed"] for rule in content["rules"])
-    assert f"{len(content['findings']):,} of 3,001 findings" in content["leftOut"]
+    found = {rule["name"] for f in content["families"] for rule in f["rules"] if rule["found"]}
+    assert {finding["rule"] for finding in content["findings"]} == found
+    assert f"{len(content['findings']):,} of 3,001 findings" in content["tally"]
     scene = content["findings"][0]["scene"]
     assert len(scene["lanes"]) - 1 + scene["hiddenBranches"] == len(names)
 
 
 def test_only_the_units_of_a_finding_are_drawn(tmp_path):
-    sound = [fork("sound", "XY"), write("X", "y"), merge("sound", "X")]
+    sound = [fork("healthy", "XY"), write("X", "y"), merge("healthy", "X")]
     _, content = content_of(tmp_path, [*sound, fork("u", "AB"), write("A", "x"), merge("u", "B")])
-    assert "sound" not in json.dumps(content)
+    assert "healthy" not in json.dumps(content)
+
+
+def journal_of(tmp_path, *events, name="run.jsonl"):
+    return write_journal(tmp_path / name, events)
+
+
+def test_what_is_owed_is_the_plans_and_an_unsafe_undo_is_no_undo(visit):
+    page = visit(DUPLICATE_NOTICE)
+    (entry,) = json.loads(command("plan", DUPLICATE_NOTICE, "--format", "json").out)["review"]
+    assert texts(page, "ul.owed b") == [entry["task"]]
+    assert texts(page, ".card.fault .owed") == [f"owed: {entry['task']}"]
+    assert texts(page, ".card.compensate .act") == ["sends notify.cancel"]
+    assert not re.search("undone|undoes", page.text_content("#picture"))
+    assert page.locator("#picture .arrow.undo").count() == 0
+
+
+def test_the_overview_lists_all_that_the_plan_does(visit):
+    page = visit(STALE_OVERRIDE, anchor="#overview")
+    plan = json.loads(command("plan", STALE_OVERRIDE, "--format", "json").out)
+    assert texts(page, "ul.owed b") == [entry["task"] for entry in plan["rederive"]]
+
+
+def test_a_pass_says_which_rules_ran_and_what_they_could_not_see(visit, tmp_path):
+    header = line("journal", version=1, blind_spots=["raw sockets"])
+    journal = journal_of(tmp_path, header, fork("u", "AB"), write("A", "x"), merge("u", "A"))
+    page = visit(journal, "--ignore", "lost-update")
+    results = dict(zip(*(texts(page, f"td:nth-child({n})") for n in (1, 2)), strict=True))
+    assert results == dict.fromkeys(RULES, "found nothing") | {"lost-update": "did not run"}
+    for text in ("no calls", "No calls were recorded", "No reads were recorded", "raw sockets"):
+        assert text in page.inner_text("#words")
+
+
+def test_the_picture_of_a_pass_has_the_trunks_lines_or_counts_them(visit, tmp_path):
+    def unit(name):
+        call = line("effect", effect="notify", intent=name)
+        return [fork(name, [name]), write(name, name), merge(name, [name]), read(None, name), call]
+
+    page = visit(journal_of(tmp_path, *CATALOGUE, *unit("one"), *unit("two")))
+    page.keyboard.press("j")
+    assert texts(page, ".card.read .act, .card.effect .act") == ["reads one", "sends notify (one)"]
+    assert "4 more lines of trunk" in page.inner_text("#omitted")
+
+
+def test_a_link_stays_with_its_finding_or_says_that_it_is_gone(visit, tmp_path):
+    first, second = (tmp_path / name for name in ("a.jsonl", "b.jsonl"))
+    for copy in (first, second):
+        copy.write_bytes(STALE_OVERRIDE.read_bytes())
+    link = visit(second).locator("#headline a").get_attribute("href")
+    assert "b.jsonl:4" in visit(first, second, anchor=link).inner_text("#headline")
+    page = visit(first, anchor=link)
+    assert "is not in this page" in page.inner_text("h1")
+    assert page.locator(".card").count() == 0
+    page = visit(first, second, anchor="#aborted-read-4")
+    assert texts(page, "#headline a") == [f"{first}:4", f"{second}:4"]
+
+
+def test_back_returns_to_the_finding_before_and_the_dropdown_takes_no_keys(visit):
+    page = visit(DUPLICATE_NOTICE)
+    page.keyboard.press("j")
+    page.go_back()
+    page.locator("#headline a", has_text="duplicate-effect").wait_for()
+    page.focus("#rule")
+    page.select_option("#rule", "unsafe-compensator")
+    page.keyboard.press("j")
+    assert texts(page, "#headline a") == ["unsafe-compensator"]
+
+
+@pytest.mark.parametrize("words", ["run-77", "uneven join", "honour a key", "pay.py:9"])
+def test_the_filter_finds_all_that_is_on_the_screen(visit, tmp_path, words):
+    first = line("effect", effect="pay", intent="p", origin="run-77", at="pay.py:9")
+    again = first | {"cause": {"why": "an uneven join ran it again"}}
+    leak = [fork("u", "AB"), write("A", "x"), merge("u", "B")]
+    register = line("register", effect="pay", class_="irreversible")
+    page = visit(journal_of(tmp_path, register, first, again, *leak))
+    page.fill("#search", words)
+    assert texts(page, "#list a:visible b") == ["duplicate-effect"]
+
+
+def test_another_finding_starts_at_its_top(visit):
+    page = visit(DUPLICATE_NOTICE)
+    page.set_viewport_size({"width": 1440, "height": 400})
+    page.evaluate("document.querySelector('#words').scrollTo(0, 150)")
+    page.keyboard.press("j")
+    assert page.evaluate("document.querySelector('#words').scrollTop") == 0
+
+
+def test_the_date_stands_wherever_it_changes(visit, tmp_path):
+    times = ["2026-03-01T23:59:58Z", "2026-03-01T23:59:59Z", "2026-03-02T00:00:01Z"]
+    events = [fork("u", "AB"), write("A", "x"), merge("u", "B")]
+    page = visit(journal_of(tmp_path, *(e | {"ts": t} for e, t in zip(events, times, strict=True))))
+    assert texts(page, ".gutter") == [
+        "line 1 2026-03-01 23:59:58.000Z",
+        "line 2 23:59:59.000Z",
+        "line 3 2026-03-02 00:00:01.000Z",
+    ]
+
+
+def test_an_undo_that_worked_on_a_retry_says_so(visit, tmp_path):
+    undo = line("compensate", of="h", key="undo-h")
+    page = visit(
+        journal_of(
+            tmp_path,
+            line("register", effect="hold", class_="compensable", compensator="free"),
+            line("register", effect="free", class_="idempotent"),
+            fork("u", "AB"),
+            line("effect", branch="A", effect="hold", intent="i", key="k", id="h"),
+            merge("u", "B"),
+            undo | {"outcome": "failed"},
+            undo,
+        )
+    )
+    page.keyboard.press("j")
+    assert page.locator(".label").all_text_contents() == ["undone on a retry by trunk"]
+    assert texts(page, ".card.compensate b") == ["tries to undo", "undoes"]
+
+
+def test_a_lost_write_is_the_rollbacks_fault(visit):
+    page = visit(CASES / "workspace-restore-wipes-winner.jsonl", "--select", "lost-write")
+    assert texts(page, ".card.fault .act") == ["rolled back"]
+    assert texts(page, ".steps .fault b") == ["wiped here"]
+
+
+def test_long_names_stay_apart_on_the_arrows(visit, tmp_path):
+    a, b, c = (f"candidate-for-order-2026-000123-variant-{name}-of-the-plan" for name in "abc")
+    reads = [write(a, "x"), read(b, "x"), write(b, "y"), read(c, "y")]
+    page = visit(
+        journal_of(tmp_path, fork("u", [a, b, c]), *reads, rollback(a), merge("u", [b, c]))
+    )
+    labels = sorted(page.locator(".label").all_text_contents())
+    assert ["variant-b" in labels[0], "variant-c" in labels[1]] == [True, True]
+
+
+def test_the_repeats_of_a_finding_are_one_entry(visit, tmp_path):
+    register = line("register", effect="pay", class_="irreversible")
+    page = visit(journal_of(tmp_path, register, *[line("effect", effect="pay", intent="p")] * 30))
+    (entry,) = texts(page, "#list .message")
+    assert entry.endswith("(29 times)")
+    assert page.inner_text("#tally") == "29 findings in all."
+
+
+def test_a_secret_on_a_card_is_masked(tmp_path):
+    token = "ghp_" + "a1B2" * 9
+    note = line("note", branch="A", text=f"used {token}")
+    _, content = content_of(tmp_path, [fork("u", "AB"), write("A", "x"), note, merge("u", "B")])
+    assert "used [secret]" in json.dumps(content["findings"][0]["scene"])
+
+
+CUT_OR_OUT_OF_VIEW = """() => items.filter((item) => {
+  history.replaceState(null, "", `#${item.id}`);
+  show();
+  const boxes = [...document.querySelectorAll(".card")].map((card) => card.getBoundingClientRect());
+  const fault = document.querySelector(".card.fault").getBoundingClientRect();
+  const frame = document.querySelector("#picture").getBoundingClientRect();
+  const seen = fault.top >= frame.top && fault.bottom <= Math.min(frame.bottom + 1, innerHeight);
+  const fits = boxes.every((box) => box.left >= 0 && box.right <= innerWidth);
+  return !(seen && fits && document.documentElement.scrollWidth <= innerWidth);
+}).map((item) => item.place)"""
+
+
+def test_on_a_phone_no_card_is_cut_and_the_fault_is_in_view(visit):
+    page = visit(CASES, SAMPLES)
+    page.set_viewport_size({"width": 390, "height": 844})
+    assert page.evaluate(CUT_OR_OUT_OF_VIEW) == []
+    page.click("#to-list")
+    page.locator("#list a").nth(20).click()
+    assert page.evaluate("scrollY") == 0
+
+
+LAYOUT = """() => [...document.querySelectorAll(".card")].map((card) => {
+  const { left, right, y } = boxOf(card);
+  return [left, right, y].map(Math.round);
+})"""
+
+
+def test_in_print_the_cards_stay_where_the_arrows_were_drawn(visit):
+    page = visit(STALE_OVERRIDE)
+    on_screen = page.evaluate(LAYOUT)
+    page.evaluate("draw = () => {}")  # no script runs while a page is laid out for the printer
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 700, "height": 1000})
+    assert page.evaluate(LAYOUT) == on_screen
+    grid = page.locator(".grid").bounding_box()
+    assert grid["x"] + grid["width"] <= 700

@@ -1,24 +1,36 @@
-"""One offline page: the findings, each with a picture of the branches that it involves."""
+"""One offline page: as many findings as fit, each with a picture and with what is owed."""
 
 import base64
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
 from itertools import chain, islice, zip_longest
 from string import Template
 from typing import Any, TypeVar
 
-from specaudit.auditor import Audit, Finding
-from specaudit.report.grouping import severity
+from specaudit.auditor import Audit, Finding, ProofLine, Summary
+from specaudit.auditor.fingerprint import digest
+from specaudit.plan.repairs import Repair
+from specaudit.report.grouping import repeats, severity, worst_first
 from specaudit.report.html.cards import shown
 from specaudit.report.html.scenes import Stage
 from specaudit.report.json import dumps
 from specaudit.report.layout import Layout
-from specaudit.report.summary import rederive_sentence, remarks, verdict_sentence
-from specaudit.rules import RULES
+from specaudit.report.summary import coverage_sentence, rederive_sentence, remarks, verdict_sentence
+from specaudit.rules import FAMILIES
 from specaudit.text import counted, printable
+
+MOST_FINDINGS = 1_000
+MOST_BYTES = 4_000_000  # of findings and units; the rest of the page is far below a megabyte
+_MOST_UNITS = 40
+_MOST_NOTICES = 50  # errors, remarks, and entries of the plan
+_MOST_OWED = 6  # beside one finding
+_SAMPLE = 2_000  # findings of one rule among which its kinds of fault are looked for
+
+Item = dict[str, Any]
+Thing = TypeVar("Thing")
 
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
@@ -31,7 +43,7 @@ def render(audit: Audit, layout: Layout) -> Iterator[str]:
         style_hash=_hash(style),
         script=script,
         script_hash=_hash(script),
-        content=script_json(page_content(audit)),
+        content=_script_json(_content(audit)),
     )
 
 
@@ -43,114 +55,114 @@ def _hash(source: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
-MOST_FINDINGS = 1_000
-MOST_BYTES = 4_000_000  # of findings and units; the rest of the page is far below a megabyte
-_MOST_UNITS = 40
-_MOST_NOTICES = 50  # errors, and remarks
-_MOST_EFFECTS = 20
-_SAMPLE = 2_000  # findings of one rule among which its kinds of fault are looked for
-_COUNTS = (
-    "events",
-    "units",
-    "branches",
-    "writes",
-    "reads",
-    "deferrals",
-    "compensations",
-    "forks_without_reach",
-)
-
-Item = dict[str, Any]
-Thing = TypeVar("Thing")
-
-
-def script_json(value: object) -> str:
+def _script_json(value: object) -> str:
     """JSON that cannot end the script element that holds it."""
     return dumps(value).replace("<", "\\u003c")
 
 
-def page_content(audit: Audit) -> Item:
-    findings = _findings(audit)
-    units = [] if audit.findings else list(_within_budget(_units(audit)))
-    summary = audit.summary
-    listed = Counter(item["rule"] for item in findings)
-    errors = [str(error) for error in audit.errors[:_MOST_NOTICES]]
-    if len(audit.errors) > _MOST_NOTICES:
-        errors.append(f"{len(audit.errors):,} in all; --format concise lists them")
+def _content(audit: Audit) -> Item:
+    stages = {history.name: Stage(history, graph) for history, graph in audit.audited}
+    findings = _findings(audit, stages)
+    units = [] if audit.findings else list(_within_budget(_units(stages.values())))
+    source = audit.files[0] if len(audit.files) == 1 else counted(len(audit.files), "file")
     return {
-        "source": shown(audit.files[0])
-        if len(audit.files) == 1
-        else counted(len(audit.files), "file"),
+        "source": shown(source),
+        "oneFile": len(audit.files) == 1,
         "findings": findings,
         "units": units,
-        "leftOut": _left_out(audit, len(findings), len(units)),
-        "errors": [shown(text) for text in errors],
-        "remarks": [shown(str(remark)) for remark in islice(remarks(audit), _MOST_NOTICES)],
-        "counts": {name.replace("_", " "): getattr(summary, name) for name in _COUNTS},
-        "calls": [(shown(n), c) for n, c in Counter(summary.calls).most_common(_MOST_EFFECTS)],
-        "rules": [
-            {
-                "name": name,
-                "about": RULES[name].manual.summary,
-                "found": count,
-                "listed": listed[name],
-            }
-            for name, count in Counter(finding.rule for finding in audit.findings).most_common()
-        ],
+        "tally": _tally(audit, findings, len(units)),
+        "errors": _notices(audit.errors),
+        "remarks": _notices([*_unchecked(audit.summary), *remarks(audit)]),
+        "checked": shown(coverage_sentence(audit), 1500).split("; "),
+        "families": list(_families(audit)),
+        "owed": _owed([r for stage in stages.values() for r in stage.repairs], _MOST_NOTICES),
     }
 
 
-def _left_out(audit: Audit, findings: int, units: int) -> str | None:
-    if findings < len(audit.findings):
+def _notices(notices: Sequence[object]) -> list[str]:
+    listed = [shown(str(notice), 800) for notice in notices[:_MOST_NOTICES]]
+    if len(notices) > _MOST_NOTICES:
+        listed.append(f"{len(notices):,} in all; `--format concise` lists them")
+    return listed
+
+
+def _unchecked(summary: Summary) -> Iterator[str]:
+    """The invariants that had nothing to go on."""
+    if not summary.calls:
+        yield "No calls were recorded, so no effect, key or undo was checked."
+    if not (summary.reads and summary.writes):
+        missing = "reads" if summary.writes else "writes" if summary.reads else "reads or writes"
+        yield f"No {missing} were recorded, so a read of a lost branch's write would not show."
+    if not summary.forks:
+        yield "No forks were recorded, so no work counted as speculative."
+
+
+def _families(audit: Audit) -> Iterator[Item]:
+    found = Counter(finding.rule for finding in audit.findings)
+    hidden = Counter(finding.rule for each in audit.hidden for finding in each.findings)
+    ran = {*found, *(audit.rules if audit.summary.events else ())}
+    for family in FAMILIES.values():
+        rules = [
+            {
+                "name": rule.name,
+                "about": rule.manual.summary,
+                "ran": rule.name in ran,
+                "found": found[rule.name],
+                "hidden": hidden[rule.name],
+            }
+            for rule in family.rules
+        ]
+        yield {"name": family.name, "invariant": family.invariant, "rules": rules}
+
+
+def _tally(audit: Audit, findings: list[Item], units: int) -> str:
+    if (listed := sum(item["times"] for item in findings)) < len(audit.findings):
         return (
-            f"This page has {findings:,} of {len(audit.findings):,} findings, some of every rule. "
+            f"This page has {listed:,} of {len(audit.findings):,} findings, some of every rule. "
             "`--format concise` lists them all."
         )
-    if not audit.findings and units < audit.summary.units:
+    if audit.findings:
+        return f"{counted(listed, 'finding')} in all."
+    if units < audit.summary.units:
         return (
             f"This page draws the first {units:,} of {audit.summary.units:,} units. "
             "`specaudit graph --unit` draws any other."
         )
-    return None
+    return f"{counted(units, 'picture')} of the run."
 
 
-def _findings(audit: Audit) -> list[Item]:
-    chosen = list(islice(_varied(audit.findings), MOST_FINDINGS))
-    stages = {history.name: Stage(history, graph) for history, graph in audit.audited}
-    scenes = [stages[finding.history].around(finding) for finding in chosen]
-    anchors: Counter[str] = Counter()
-    items = []
-    for finding, scene in zip(chosen, scenes, strict=True):
-        anchor = f"{finding.rule}-{finding.line}"
-        anchors[anchor] += 1
-        items.append(
-            (finding, scene, anchor if anchors[anchor] == 1 else f"{anchor}.{anchors[anchor]}")
-        )
+def _findings(audit: Audit, stages: dict[str, Stage]) -> list[Item]:
+    """The repeats of one finding are one item, drawn from the first of them."""
+    chosen = list(islice(_varied(repeats(worst_first(audit.findings))), MOST_FINDINGS))
+    scenes = [stages[same[0].history].around(same[0]) for same in chosen]
     histories = {name: number for number, name in enumerate(stages)}
     drawn = _within_budget(
-        _finding(finding, f"{histories[finding.history]}.{finding.cause}")
-        | {"id": anchor, "scene": scene.draw()}
-        for finding, scene, anchor in items
+        _finding(first)
+        | {
+            "times": len(same),
+            "cause": f"{histories[first.history]}.{first.cause}",
+            "owed": _owed(stages[first.history].repairs_for(first), _MOST_OWED),
+            "scene": scene.draw(),
+        }
+        for same, scene in zip(chosen, scenes, strict=True)
+        for first in same[:1]
     )
-    ranked = sorted(
-        zip(chosen, drawn, strict=False),
-        key=lambda pair: (severity(pair[0]), histories[pair[0].history], pair[0].primary.position),
-    )
-    return [item for _, item in ranked]
+    order = [(severity(f), histories[f.history], f.primary.position) for f, *_ in chosen]
+    return [item for _, item in sorted(zip(order, drawn, strict=False), key=lambda pair: pair[0])]
 
 
-def _varied(findings: list[Finding]) -> Iterator[Finding]:
-    """Worst first, and in turns, so that a fault repeated 10,000 times crowds out no other."""
-    by_rule: dict[str, list[Finding]] = defaultdict(list)
-    for finding in sorted(findings, key=severity):
-        by_rule[finding.rule].append(finding)
+def _varied(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
+    """In turns, so that a fault made in 10,000 places crowds out no other."""
+    by_rule: dict[str, list[list[Finding]]] = defaultdict(list)
+    for same in groups:
+        by_rule[same[0].rule].append(same)
     return _in_turns(map(_by_fault, by_rule.values()))
 
 
-def _by_fault(findings: list[Finding]) -> Iterator[Finding]:
-    faults: dict[str, list[Finding]] = defaultdict(list)
-    for finding in findings[:_SAMPLE]:
-        faults[finding.fingerprint].append(finding)
+def _by_fault(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
+    faults: dict[str, list[list[Finding]]] = defaultdict(list)
+    for same in groups[:_SAMPLE]:
+        faults[same[0].fingerprint].append(same)
     return _in_turns(faults.values())
 
 
@@ -161,17 +173,24 @@ def _in_turns(groups: Iterable[Iterable[Thing]]) -> Iterator[Thing]:
 def _within_budget(items: Iterable[Item]) -> Iterator[Item]:
     size = 0
     for item in items:
-        size += len(script_json(item).encode())
+        size += len(_script_json(item).encode())
         if size > MOST_BYTES:
             return
         yield item
 
 
-def _finding(finding: Finding, cause: str) -> Item:
+def _anchor(name: str, *parts: object) -> str:
+    """Made of the thing alone, so that a link never moves when other files join the report."""
+    return f"{name}-{digest(*map(str, parts))[:8]}"
+
+
+def _finding(finding: Finding) -> Item:
     rederive = finding.rederive and rederive_sentence(
         finding.rederive, complete=finding.rederive_complete
     )
+    particulars = finding.file, finding.unit, finding.origin, finding.message, finding.fix
     return {
+        "id": _anchor(f"{finding.rule}-{finding.line}", *particulars),
         "rule": finding.rule,
         "kind": finding.kind,
         "certain": finding.certain,
@@ -179,34 +198,44 @@ def _finding(finding: Finding, cause: str) -> Item:
         "fix": shown(finding.fix, 1500),
         "place": f"{shown(finding.file)}:{finding.line}",
         "unit": finding.unit and shown(finding.unit),
-        "cause": cause,
         "rederive": shown(rederive, 1500) if rederive else None,
-        "proof": [
-            {
-                "position": line.position,
-                "place": f"line {line.line}"
-                if line.file == finding.file
-                else f"{shown(line.file)}:{line.line}",
-                "primary": line is finding.primary,
-                "role": shown(line.role),
-                "actor": shown(line.actor),
-                "type": line.action,
-                "detail": shown(line.detail, 1500),
-                "at": line.at and shown(line.at),
-                "origin": line.origin and shown(line.origin),
-            }
-            for line in finding.proof
-        ],
+        "replay": finding.replay and shown(finding.replay, 4000),
+        "proof": [_line(line, finding.file) for line in finding.proof],
     }
 
 
-def _units(audit: Audit) -> Iterator[Item]:
+def _line(line: ProofLine, beside: str) -> Item:
+    return {
+        "position": line.position,
+        "place": f"line {line.line}" if line.file == beside else f"{shown(line.file)}:{line.line}",
+        "role": shown(line.role),
+        "actor": shown(line.actor),
+        "type": line.action,
+        "detail": shown(line.detail, 1500),
+        "at": line.at and shown(line.at),
+        "origin": line.origin and shown(line.origin),
+    }
+
+
+def _owed(repairs: list[Repair], most: int) -> Item:
+    entries = [
+        {
+            "task": shown(repair.task),
+            "why": shown(repair.why),
+            "caution": repair.caution and shown(repair.caution),
+            "place": f"{shown(repair.subject.file)}:{repair.subject.line}",
+        }
+        for repair in repairs[:most]
+    ]
+    return {"entries": entries, "more": len(repairs) > most}
+
+
+def _units(stages: Iterable[Stage]) -> Iterator[Item]:
     """The first units, for a run with nothing to find."""
-    stages = (Stage(history, graph) for history, graph in audit.audited)
     scenes = list(islice(chain.from_iterable(stage.units() for stage in stages), _MOST_UNITS))
-    for number, (name, place, scene) in enumerate(scenes, 1):
+    for name, place, scene in scenes:
         yield {
-            "id": f"unit-{number}",
+            "id": _anchor("unit", name, place),
             "name": shown(name),
             "place": shown(place),
             "scene": scene.draw(),

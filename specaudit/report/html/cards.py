@@ -1,5 +1,6 @@
 """A picture's lanes, cards and arrows, in words that need no knowledge of the journal format."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,10 +22,10 @@ from specaudit.graph.model import (
     Undo,
     Write,
 )
-from specaudit.graph.network import fate_of
 from specaudit.journal.events import seconds
+from specaudit.redact import mask
 from specaudit.report.trace import clock
-from specaudit.text import printable, series
+from specaudit.text import clip, printable, series
 
 _VERBS: dict[type[Step], str] = {
     Fork: "forks",
@@ -39,20 +40,41 @@ _VERBS: dict[type[Step], str] = {
     Listing: "lists",
     Note: "note",
 }
+_LONGEST_LABEL = 24
+_RECORD_NUMBER = re.compile(r"\b(?:event|attempt) \d+(?: of \d+)?")
 
 
 def shown(text: str, most: int = 400) -> str:
     """Users' text, with nothing invisible in it, and of a bounded length."""
-    return printable(text if len(text) <= most else f"{text[: most - 1]}…")
+    return printable(clip(mask(text), most))
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Names that fit on an arrow. A long one keeps the part that tells it from the others."""
+
+    def short(name: str) -> str:
+        if len(name) <= _LONGEST_LABEL:
+            return name
+        shared = [_shared_length(name, other) for other in names if other != name]
+        start = min(max([0, *(length - 8 for length in shared)]), len(name) - _LONGEST_LABEL)
+        end = start + _LONGEST_LABEL
+        return f"{'…' * (start > 0)}{name[start:end]}{'…' * (end < len(name))}"
+
+    return [printable(short(name)) for name in names]
+
+
+def _shared_length(one: str, other: str) -> int:
+    differing = (n for n, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(one), len(other)))
 
 
 def lane(branch: Branch, rows: Mapping[Step, int], columns: Mapping[Branch, int]) -> dict[str, Any]:
     """`start` and `end` are rows, where its fork and its last decision are drawn."""
     end = branch.rollback or branch.lost_at if branch.lost else branch.won
     return {
-        "name": shown(branch.name, 80),
+        "name": shown(branch.name, 120),
         "unit": branch.unit and shown(branch.unit.name, 80),
-        "fate": fate_of(branch) if branch.fork else "trunk",
+        "fate": branch.fate if branch.fork else "trunk",
         "parent": columns.get(branch.parent) if branch.parent else None,
         "start": rows.get(branch.fork) if branch.fork else None,
         "end": rows.get(end) if end else None,
@@ -62,20 +84,29 @@ def lane(branch: Branch, rows: Mapping[Step, int], columns: Mapping[Branch, int]
 
 def card(step: Step, locate: Locate, *, with_file: bool) -> dict[str, Any]:
     file, line = locate(step.position)
-    ts = step.ts
+    day, _, time = clock(None if step.ts is None else seconds(step.ts)).rpartition("T")
     return {
         "position": step.position,
         "line": line,
         "file": shown(file.rpartition("/")[2], 60) if with_file else None,
-        "time": clock(None if ts is None else seconds(ts)).rpartition("T")[2],
+        "day": day,
+        "time": time,
+        "numbers": _RECORD_NUMBER.findall((step.origin or "")[:1000])[:2],
         "type": ACTIONS[type(step)],
-        "verb": _VERBS[type(step)],
+        "verb": _verb(step),
         "what": shown(_what(step), 160),
         "key": shown(step.key, 120) if isinstance(step, Attempt | Undo) and step.key else None,
-        "remains": _remains(step),
         "facts": [shown(fact, 120) for fact in _facts(step)],
         "full": shown(describe(step)),
     }
+
+
+def _verb(step: Step) -> str:
+    if isinstance(step, Undo) and not step.idempotent:
+        return "sends"
+    if isinstance(step, Undo) and not _worked(step):
+        return "tries to undo"
+    return _VERBS[type(step)]
 
 
 def _what(step: Step) -> str:
@@ -86,17 +117,9 @@ def _what(step: Step) -> str:
     if isinstance(step, Fork | Merge):
         branches = step.branches if isinstance(step, Fork) else step.winners
         return series([branch.name for branch in branches]) or "none"
+    if isinstance(step, Undo) and not step.idempotent:
+        return step.compensator.name if step.compensator else "a correction"
     return what(step.attempt) if isinstance(step, Undo) else describe(step)
-
-
-def _remains(step: Step) -> str | None:
-    """What a loser left behind, which no later line of the picture can show."""
-    if isinstance(step, Write) and step.branch.lost and step.resource.held is step:
-        return "never taken back"
-    if isinstance(step, Attempt) and step.application and step.application.first is step:
-        abandoned = step.application.keeper is None and step.application.undone_by is None
-        return "never undone" if abandoned else None
-    return None
 
 
 def _facts(step: Step) -> Iterator[str]:
@@ -107,9 +130,10 @@ def _facts(step: Step) -> Iterator[str]:
     if isinstance(step, Undo):
         if step.manual:
             yield "by hand"
-        elif step.compensator is not None:
-            safety = "" if step.idempotent else ", which is not a safe undo"
-            yield f"with {step.compensator.name}{safety}"
+        elif step.compensator is not None and step.idempotent:
+            yield f"with {step.compensator.name}"
+        else:
+            yield f"not a safe undo of {what(step.attempt)}"
     if isinstance(step, Attempt | Undo):
         if step.receipt is not None:
             yield f"receipt {step.receipt}"
@@ -157,8 +181,8 @@ def _relation(first: Step, second: Step) -> tuple[str, str] | None:
     match first, second:
         case Write(), Read() | Listing():
             return "read", "read by"
-        case Write(vanished=True) as write, Rollback() if not write.branch.lost:
-            return "undo", "wiped by"
+        case Write() as write, Rollback() if not write.branch.lost:
+            return "undo", "wiped by" if write.vanished else "perhaps wiped by"
         case Write(), Write():
             return "same", "overwritten by"
         case Attempt() as one, Attempt() as other:
@@ -168,11 +192,24 @@ def _relation(first: Step, second: Step) -> tuple[str, str] | None:
             return "same", "sent by"
         case Attempt(), Undo() as undo:
             return _undo_link(undo)
-        case Undo(), Undo():
-            return "undo", "undone again by"
+        case Undo(), Undo() as undo:
+            return ("undo", "undone again by") if undo.idempotent else ("same", "sent again by")
     return None
 
 
 def _undo_link(undo: Undo) -> tuple[str, str]:
+    """The label is about the effect: an undo that failed may have worked on a later try."""
+    if not undo.idempotent:
+        return "same", "followed up by"
+    if _worked(undo):
+        return "undo", "undone by"
     application = undo.attempt.application
-    return "undo", "undone by" if application and undo.undoes(application) else "undo tried by"
+    done = application.undone_by if application else None
+    if done is None or not done.idempotent:
+        return "undo", "undo tried by"
+    return "undo", "undone on a retry by" if done.position > undo.position else "undone by"
+
+
+def _worked(undo: Undo) -> bool:
+    application = undo.attempt.application
+    return application is not None and (undo.undoes(application) or application.undone_by is undo)

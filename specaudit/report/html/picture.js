@@ -5,6 +5,8 @@ const SVG = "http://www.w3.org/2000/svg";
 const FATES = { survivor: "✓ kept", lost: "✕ lost", undecided: "? undecided", trunk: "main line" };
 const STRUCTURE = ["fork", "merge", "rollback"];
 const BEND = 10;
+const NARROW = 560; // a frame that has no room for lanes side by side
+const PAPER = { width: 690, height: 760 }; // what is left of an A4 or Letter page under the headline
 
 // Strings among the children become text nodes. Nothing on this page parses markup.
 function element(tag, className, ...children) {
@@ -27,8 +29,8 @@ function place(node, row, column) {
   return node;
 }
 
-function stepBadge(step, number) {
-  return element("span", step.primary ? "step fault" : "step", `${number}`);
+function stepBadge(atFault, number) {
+  return element("span", atFault ? "step fault" : "step", `${number}`);
 }
 
 // Long names break after a slash or a colon, not in the middle of a word.
@@ -62,63 +64,105 @@ function keyOf(key, keys) {
   return [...part(0, head), head < end && element("mark", "", ...part(head, end)), ...part(end)];
 }
 
-function cardOf(row, lane, proof, keys) {
+function cardOf(row, scene, proof, keys) {
+  const lane = scene.lanes[row.lane];
+  const atFault = row.position === scene.fault;
   const index = proof.findIndex((step) => step.position === row.position);
   const step = proof[index];
   const details = [
     row.key && element("small", "", "key ", ...keyOf(row.key, step && row.type === "effect" ? keys : [])),
     ...row.facts.map((fact) => element("small", "", ...breakable(fact))),
-    row.remains && element("div", "remains", row.remains),
+    row.cause && element("div", "cause", row.cause),
   ];
   const card = element(
     "div",
     `card ${row.type} ${lane.fate}`,
     element("div", "act", element("b", "", row.verb), " ", ...breakable(row.what)),
     ...(row.minor ? [] : details),
-    step && element("div", "role", stepBadge(step, index + 1), element("span", "", step.role)),
+    step && element("div", "role", stepBadge(atFault, index + 1), element("span", "", step.role)),
     row.tainted && element("div", "role", `so ${lane.name} must be re-derived too`),
+    ...row.owed.map((task) => element("div", "owed", "owed: ", ...breakable(task))),
   );
   card.classList.toggle("minor", row.minor);
   card.classList.toggle("proof", Boolean(step));
-  card.classList.toggle("fault", Boolean(step?.primary));
+  card.classList.toggle("fault", atFault);
   card.classList.toggle("tainted", row.tainted);
   card.dataset.position = row.position;
   card.title = `line ${row.line}: ${lane.name} ${row.type} ${step?.detail ?? row.full}`;
   return card;
 }
 
+// Where the row is in the record, and when. The date stands wherever it changes.
+function whereAndWhen(rows, index) {
+  const row = rows[index];
+  const day = row.day !== rows.slice(0, index).findLast((above) => above.day)?.day && row.day;
+  const parts = [row.file ? `${row.file}:${row.line}` : `line ${row.line}`, ...row.numbers];
+  return [...parts, day, (day || !row.minor) && row.time].filter(Boolean);
+}
+
 function drawScene(frame, scene, proof) {
-  const { lanes, rows } = scene;
-  const grid = element("div", "grid");
-  const proven = rows.filter((row) => proof.some((step) => step.position === row.position));
+  const proven = scene.rows.filter((row) => proof.some((step) => step.position === row.position));
   const keys = proven.filter((row) => row.type === "effect" && row.key).map((row) => row.key);
+  const cards = scene.rows.map((row) => cardOf(row, scene, proof, keys));
+  const grid = element("div", "grid");
+  const lines = shape("svg", { class: "lines", "aria-hidden": "true" });
+  frame.replaceChildren(grid);
+  const stacked = frame.offsetWidth < NARROW;
+  const bands = (stacked ? layOutStack : layOutLanes)(grid, scene, cards, lines);
+  pin(frame, grid);
+
+  const layout = { scene, columns: bands.map(boxOf), boxes: cards.map(boxOf) };
+  if (stacked) {
+    const rows = scene.rows.map((row) => ({ ...row, lane: 0 }));
+    lines.append(...arrows({ ...layout, scene: { ...scene, rows, lanes: scene.lanes.slice(0, 1) } }));
+  } else {
+    lines.append(...lifelines(layout), ...arrows(layout));
+  }
+}
+
+function layOutLanes(grid, { lanes, rows }, cards, lines) {
   const widths = lanes.map((_, column) => {
-    const own = rows.filter((row) => row.lane === column && !row.minor);
-    const wordy = own.some((row) => proven.includes(row) || !STRUCTURE.includes(row.type));
-    return wordy ? "minmax(150px, 250px)" : "minmax(96px, 130px)";
+    const own = (row, index) => row.lane === column && !row.minor && (cards[index].matches(".proof") || !STRUCTURE.includes(row.type));
+    return rows.some(own) ? "minmax(150px, 250px)" : "minmax(96px, 130px)";
   });
   grid.style.gridTemplateColumns = `max-content ${widths.join(" ")}`;
-
   const withUnit = new Set(lanes.map((lane) => lane.unit).filter(Boolean)).size > 1;
   const heads = lanes.map((lane, column) => place(laneHead(lane, withUnit), 1, column + 2));
   const bands = lanes.map((lane, column) =>
     place(element("div", `band ${lane.fate}`), `2 / span ${rows.length + 1}`, column + 2),
   );
-  const gutters = rows.map((row, index) => {
-    const where = row.file ? `${row.file}:${row.line}` : `line ${row.line}`;
-    return place(element("div", "gutter", where, !row.minor && row.time && element("small", "", row.time)), index + 2, 1);
-  });
-  const cards = rows.map((row, index) => place(cardOf(row, lanes[row.lane], proof, keys), index + 2, row.lane + 2));
-  const lines = shape("svg", { class: "lines", "aria-hidden": "true" });
-  grid.append(...bands, lines, place(element("div", "corner"), 1, "1 / -1"), ...heads, ...cards.flatMap((card, index) => [gutters[index], card]));
-  frame.replaceChildren(grid);
+  grid.append(...bands, lines, place(element("div", "corner"), 1, "1 / -1"), ...heads);
+  for (const [index, row] of rows.entries()) {
+    const [where, ...rest] = whereAndWhen(rows, index);
+    const gutter = element("div", "gutter", where, ...rest.map((text) => element("small", "", text)));
+    grid.append(place(gutter, index + 2, 1), place(cards[index], index + 2, row.lane + 2));
+  }
+  return bands;
+}
 
-  const connect = () => {
-    const layout = { scene, columns: bands.map(boxOf), boxes: cards.map(boxOf) };
-    lines.replaceChildren(...lifelines(layout), ...arrows(layout));
-  };
-  connect();
-  return connect;
+// One column, in which each card names its branch.
+function layOutStack(grid, { lanes, rows }, cards, lines) {
+  const band = place(element("div", "band"), `1 / span ${rows.length}`, 1);
+  grid.classList.add("stack");
+  grid.append(band, lines);
+  for (const [index, row] of rows.entries()) {
+    const { name, fate } = lanes[row.lane];
+    const who = element("b", fate, name, fate !== "trunk" && ` ${FATES[fate]}`);
+    cards[index].prepend(element("small", "who", who, ...whereAndWhen(rows, index).map((text) => ` · ${text}`)));
+    grid.append(place(cards[index], index + 1, 1));
+  }
+  return [band];
+}
+
+// Printing lays the page out again with no script to move the lines, so the grid keeps the
+// sizes that they were drawn for, and is scaled to the paper as a whole.
+function pin(frame, grid) {
+  const { gridTemplateColumns, gridTemplateRows } = getComputedStyle(grid);
+  Object.assign(grid.style, { gridTemplateColumns, gridTemplateRows, width: "min-content" });
+  const fitsHeight = Math.max(0.6, PAPER.height / grid.offsetHeight);
+  const scale = Math.min(1, PAPER.width / grid.offsetWidth, fitsHeight);
+  frame.style.setProperty("--paper-scale", scale);
+  frame.style.setProperty("--paper-height", `${grid.offsetHeight * scale}px`);
 }
 
 function boxOf(node) {
@@ -194,10 +238,10 @@ function* arrows({ scene, columns, boxes }) {
     const rivalLabel = scene.arrows.some((other) => other.fault && other.from === arrow.from);
     if (arrow.fault || !(rivalLabel || source.minor || target.minor)) {
       const spot = `${arrow.from} ${way}`;
-      const lastLane = source.lane === target.lane && target.lane === scene.lanes.length - 1;
-      const actor = source.lane === target.lane ? "" : ` by ${scene.lanes[target.lane].name.slice(0, 16)}`;
+      const noRoom = source.lane === target.lane && target.lane === scene.lanes.length - 1;
+      const actor = source.lane === target.lane ? "" : ` by ${scene.lanes[target.lane].label}`;
       const position = { x: start[0] + way * 10, "text-anchor": way > 0 ? "start" : "end" };
-      if (!labelled.has(spot) && !lastLane) {
+      if (!labelled.has(spot) && !noRoom) {
         yield shape("text", { class: `label ${style}`, y: from.y - 7, ...position }, arrow.label.replace(/ by$/, () => actor));
       }
       labelled.add(spot);

@@ -1,14 +1,15 @@
 """Which branches and lines a picture shows. Each picture has a bounded size, whatever the run's."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
-from specaudit.auditor import Finding
+from specaudit.auditor import Finding, ProofLine
 from specaudit.graph.model import (
+    NEVER,
     Attempt,
     Branch,
     Call,
@@ -18,6 +19,7 @@ from specaudit.graph.model import (
     Merge,
     Read,
     Result,
+    Rollback,
     Step,
     Undo,
     Unit,
@@ -25,7 +27,9 @@ from specaudit.graph.model import (
     position_of,
 )
 from specaudit.journal.history import History
-from specaudit.report.html.cards import arrows, card, lane
+from specaudit.plan.repairs import Planner, Repair
+from specaudit.redact import mask
+from specaudit.report.html.cards import arrows, card, lane, short_names, shown
 
 _MOST_LANES = 5  # unless the proof itself needs more
 _MOST_ROWS = 40  # beyond the proof, the forks and the decisions
@@ -43,11 +47,7 @@ class Stage:
         self._cast: set[Branch] = set()
 
     def around(self, finding: Finding) -> "Scene":
-        steps = self.graph.steps
-        proof = [
-            steps[bisect_left(steps, x.position, key=position_of)]
-            for x in (finding.primary, *finding.related)
-        ]
+        proof = self._proof(finding)
         tainted = {
             self.graph.units[each.unit].branches[each.branch]: each.resource
             for each in finding.rederive[1 : 1 + _MOST_TAINTED]
@@ -67,6 +67,37 @@ class Stage:
             yield "the trunk", self._name, self._scene(self.graph.steps[:1], {}, proven=False)
 
     @cached_property
+    def repairs(self) -> list[Repair]:
+        """What `specaudit plan` lists, in its order."""
+        return list(chain.from_iterable(Planner(self.graph, self.locate).repairs().values()))
+
+    @cached_property
+    def repairs_at(self) -> dict[Step, list[Repair]]:
+        found: dict[Step, list[Repair]] = defaultdict(list)
+        for repair in self.repairs:
+            found[self._step(repair.subject)].append(repair)
+        return found
+
+    def repairs_for(self, finding: Finding) -> list[Repair]:
+        """The plan's entries about the calls, resources and branches of a finding."""
+        topics = [_subject(step) or step for step in self._proof(finding)]
+        topics += [(branch.unit, branch.branch) for branch in finding.rederive]
+        found = (self._repairs_about.get(topic, [])[:_MOST_ROWS] for topic in dict.fromkeys(topics))
+        return [self.repairs[number] for number in sorted(chain.from_iterable(found))]
+
+    @cached_property
+    def _repairs_about(self) -> dict[object, list[int]]:
+        found: dict[object, list[int]] = defaultdict(list)
+        for number, repair in enumerate(self.repairs):
+            step = self._step(repair.subject)
+            if isinstance(step, Read | Listing):  # only a branch to re-derive points to a read
+                unit = step.branch.unit
+                found[unit and unit.name, unit and step.branch.name].append(number)
+            else:
+                found[_subject(step) or step].append(number)
+        return found
+
+    @cached_property
     def steps_of(self) -> dict[Branch | Unit, list[Step]]:
         """By branch; and by unit, the flushes and undos that its parent made for it."""
         found: dict[Branch | Unit, list[Step]] = defaultdict(list)
@@ -78,6 +109,17 @@ class Stage:
                 if isinstance(call, Call) and call.unit and call.unit is not step.branch.unit:
                     found[call.unit].append(step)
         return found
+
+    def _step(self, line: ProofLine) -> Step:
+        return self.graph.steps[bisect_left(self.graph.steps, line.position, key=position_of)]
+
+    def _proof(self, finding: Finding) -> list[Step]:
+        """The step at fault, and then the others."""
+        proof = [self._step(line) for line in (finding.primary, *finding.related)]
+        if isinstance(proof[0], Write) and not proof[0].branch.lost:
+            # A finding points to the write that was wiped, but the rollback did the harm.
+            proof.sort(key=lambda step: not isinstance(step, Rollback))
+        return proof
 
     def _scene(
         self, proof: list[Step], tainted: dict[Branch, str | None], *, proven: bool
@@ -116,22 +158,31 @@ class Scene:
         rows = {step: number for number, step in enumerate(steps)}
         columns = {branch: number for number, branch in enumerate(self.lanes)}
         several_files = len({self._stage.locate(step.position)[0] for step in steps}) > 1
+        labels = short_names([mask(branch.name) for branch in self.lanes])
         return {
-            "lanes": [lane(branch, rows, columns) for branch in self.lanes],
+            "fault": self._proof[0].position if self._proven else None,
+            "lanes": [
+                lane(branch, rows, columns) | {"label": label}
+                for branch, label in zip(self.lanes, labels, strict=True)
+            ],
             "rows": [
                 card(step, self._stage.locate, with_file=several_files)
-                | {
-                    "lane": columns[step.branch],
-                    "minor": self._proven
-                    and step not in leading
-                    and _subject(step) not in self._subjects,
-                    "tainted": self._is_tainted(step),
-                }
+                | self._in_context(step, leading)
+                | {"lane": columns[step.branch]}
                 for step in steps
             ],
             "arrows": list(arrows(rows, self._proof if self._proven else [])),
             "hiddenLines": self._hidden_lines(steps),
             "hiddenBranches": self._hidden_branches(),
+        }
+
+    def _in_context(self, step: Step, leading: set[Step]) -> dict[str, Any]:
+        cause = self._stage.graph.causes.get(step)
+        return {
+            "minor": self._proven and step not in leading and _subject(step) not in self._subjects,
+            "tainted": self._is_tainted(step),
+            "cause": cause and cause.why and shown(cause.why, 200),
+            "owed": [shown(repair.task, 200) for repair in self._stage.repairs_at.get(step, ())],
         }
 
     def _rivals(self) -> Iterator[Branch]:
@@ -153,9 +204,10 @@ class Scene:
             steps += branch.fork, branch.won, branch.own_loss, branch.rollback, branch.lost_at
         for step in self._proof:
             if isinstance(step, Attempt) and step.application is not None:
-                steps += (step.application.undos or [])[:2]
+                steps += *(step.application.undos or [])[:2], step.application.undone_by
             elif isinstance(step, Undo):
-                steps.append(step.attempt)
+                application = step.attempt.application
+                steps += step.attempt, application.undone_by if application else None
         for branch in self._tainted:
             own = self._near(self._stage.steps_of.get(branch, []), 10 * _MOST_ROWS)
             read = next(filter(self._is_tainted, own), None)
@@ -187,6 +239,8 @@ class Scene:
         reach = _MOST_BESIDE_A_PROOF if self._proven else _MOST_ROWS
         owners: list[Branch | Unit] = [*(lanes - hosts), *{fork.unit for fork in self._forks}]
         near = {step for owner in owners for step in self._near(steps_of.get(owner, []), reach)}
+        if not self._proven and isinstance(fork := self._proof[0], Fork):
+            near.update(self._work_around(fork))
 
         def remoteness(step: Step) -> tuple[bool, int, int]:
             distance = min(abs(step.position - other.position) for other in self._proof)
@@ -194,14 +248,23 @@ class Scene:
 
         return sorted((s for s in near - leading if s.branch in lanes), key=remoteness)
 
+    def _work_around(self, fork: Fork) -> Iterator[Step]:
+        """The parent's own lines up to its next unit, and before this one if it is the first."""
+        steps = self._near(self._stage.steps_of.get(fork.branch, []), _MOST_ROWS)
+        others = [s.position for s in steps if isinstance(s, Fork) and s.unit is not fork.unit]
+        start = fork.position if others and others[0] < fork.position else 0
+        end = next((position for position in others if position > fork.position), NEVER)
+        return (step for step in steps if start <= step.position < end)
+
     def _near(self, steps: list[Step], reach: int) -> list[Step]:
         middle = bisect_left(steps, self._proof[0].position, key=position_of)
         return steps[max(0, middle - reach) : middle + reach]
 
-    def _hidden_lines(self, drawn: Iterable[Step]) -> int:
-        counted = {b for b in self.lanes if b.fork in self._forks or not self._forks}
-        everything = sum(len(self._stage.steps_of.get(branch, ())) for branch in counted)
-        return everything - sum(s.branch in counted and not isinstance(s, Result) for s in drawn)
+    def _hidden_lines(self, drawn: Iterable[Step]) -> list[tuple[str, int]]:
+        """For each lane that has lines which are not drawn, its name and their number."""
+        rows = Counter(step.branch for step in drawn if not isinstance(step, Result))
+        hidden = ((b, len(self._stage.steps_of.get(b, ())) - rows[b]) for b in self.lanes)
+        return [(shown(branch.name, 60), number) for branch, number in hidden if number]
 
     def _hidden_branches(self) -> int:
         drawn = sum(branch.fork in self._forks for branch in self.lanes)
