@@ -28,6 +28,7 @@ class _Writer:
         self.resources = self.some_of(["x", "d/y", "d/e/z"])
         # Each journal has its own habits: some never log a receipt or a version, some always do.
         self.habits = {}
+        self.pace = rng.choice([1, 1, 1, 30_000])  # seconds from one line to the next
 
     def journal(self):
         rng = self.rng
@@ -49,7 +50,7 @@ class _Writer:
         return self.lines
 
     def add(self, kind, fields):
-        line = {"type": kind, **fields, "ts": self.maybe("ts", len(self.lines))}
+        line = {"type": kind, **fields, "ts": self.maybe("ts", self.pace * len(self.lines))}
         self.lines.append({name: value for name, value in line.items() if value is not None})
 
     def some_of(self, pool):

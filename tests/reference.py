@@ -485,6 +485,18 @@ def branch_scoped_key(h):
     yield from first_of_each(spelled)
 
 
+def aged_key(h):
+    for app in h.applications:
+        first = app.first
+        if first.keyed and first.key and first.outcome == "unknown" and first.ts is not None:
+            tries = [a for a in app.attempts if not a.failed and a.ts is not None]
+            old = [a for a in tries if seconds(a.ts) - seconds(first.ts) > 24 * 3600]
+            old = [a for a in old if not same(a.receipt, first.receipt)]
+            settled = old and any(a.ok and a.n < old[0].n for a in app.attempts)
+            if old and not settled and first.declaration.get("key_ttl") is None:
+                yield old[0].n
+
+
 def empty_key(h):
     yield from (a.n for a in h.attempts if a.empty_key and a.keyed)
     for undo in h.undos:
@@ -702,7 +714,7 @@ RULES = [
     *(unregistered_effect, irreversible_effect, early_flush, unsafe_reach),
     *(orphaned_effect, dropped_effect),
     *(missing_key, unstable_key, branch_scoped_key, key_collision, duplicate_effect),
-    *(empty_key, repeated_effect, unsafe_resume, false_failure),
+    *(aged_key, empty_key, repeated_effect, unsafe_resume, false_failure),
     *(unsafe_compensator, blind_compensation, double_compensation),
     *(missing_compensation, undone_winner),
     *(aborted_read, leaked_write, lost_write, lost_update),

@@ -28,8 +28,12 @@ class Rederive(Struct, frozen=True, gc=False):
     lines: int
     seconds: float | None
     cost: float | None
-    read_from: str | None  # the tainted branch that it read from, unless it made the bad read
+    read_from: str | None  # the listed branch whose write it read, unless it made the aborted read
     resource: str | None  # and what it read
+    file: str  # where it read that
+    line: int
+    after: int | None  # the index of the entry whose rollback takes that write away
+    group: int | None  # equal for branches that read each other, and must be run together
 
 
 class Finding(Struct, frozen=True, gc=False, kw_only=True):
@@ -78,6 +82,13 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
     def proof(self) -> list[ProofLine]:
         """Its own line and the related ones, in the order they happened."""
         return sorted((self.primary, *self.related), key=lambda line: line.position)
+
+    def chain(self, branch: Rederive) -> list[Rederive]:
+        """How the lost write reached one entry of `rederive`: each reader on the way, in order."""
+        chain = [branch]
+        while chain[-1].after is not None:
+            chain.append(self.rederive[chain[-1].after])
+        return chain[::-1]
 
     @property
     def fingerprint(self) -> str:

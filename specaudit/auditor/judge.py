@@ -1,11 +1,17 @@
 """Runs the rules over a graph, and writes each breach out as a finding."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from specaudit.auditor.findings import Finding, ProofLine, Rederive
+from specaudit.graph.dependencies import (
+    Dependency,
+    Work,
+    dependencies,
+    work_done,
+)
 from specaudit.graph.describe import ACTIONS, describe
-from specaudit.graph.model import Call, Fork, Graph, Listing, Merge, Read, Step, Undo, Write
-from specaudit.graph.taint import Tainted, Work
+from specaudit.graph.model import Branch, Call, Fork, Graph, Listing, Merge, Read, Step, Undo, Write
 from specaudit.rules import Breach, Rule
 from specaudit.text import clip
 
@@ -57,11 +63,40 @@ class Judge:
             resource=_resource(step),
             primary=self.proof_line(step, breach.role),
             related=tuple([self.proof_line(other, role) for other, role in related.items()]),
-            rederive=tuple([rederive(*each) for each in breach.rederive or ()]),
+            rederive=self.rederive(breach.rederive) if breach.rederive else (),
             rederive_complete=breach.rederive_complete,
             history=self._history,
             cause=self._causes.setdefault(cause, len(self._causes)),
         )
+
+    def rederive(self, readers: list[Dependency]) -> tuple[Rederive, ...]:
+        """Branches to run again as plain data, each with its work and the entry it depends on."""
+        work, groups = self._reruns
+        places = {reader.read.branch: index for index, reader in enumerate(readers)}
+        entries = []
+        for read, via, after in readers:
+            branch, done = read.branch, work[read.branch]
+            cost = done.cost and (int(done.cost) if done.cost.is_integer() else round(done.cost, 9))
+            entries.append(
+                Rederive(
+                    branch.unit.name if branch.unit else None,
+                    branch.name if branch.unit else None,
+                    done.lines,
+                    done.seconds,
+                    cost,
+                    via.branch.name if via else None,
+                    via.resource.name if via else None,
+                    *self._locate(read.position),
+                    after=places.get(after) if after else None,
+                    group=groups.get(branch),
+                )
+            )
+        return tuple(entries)
+
+    @cached_property
+    def _reruns(self) -> tuple[dict[Branch, Work], dict[Branch, int]]:
+        spoiled = self._graph.ask(dependencies)
+        return (work_done(self._graph, spoiled.reasons), spoiled.groups) if spoiled else ({}, {})
 
     def proof_line(self, step: Step, role: str) -> ProofLine:
         detail = self._details.get(step)
@@ -71,19 +106,6 @@ class Judge:
         _, at, origin, _ = step.metadata
         actor, action = clip(step.branch.name), ACTIONS[type(step)]
         return ProofLine(file, line, role, step.position, actor, action, detail, at, origin)
-
-
-def rederive(tainted: Tainted, work: Work) -> Rederive:
-    branch, via = tainted.read.branch, tainted.via
-    return Rederive(
-        unit=branch.unit.name if branch.unit else None,
-        branch=branch.name if branch.unit else None,
-        lines=work.lines,
-        seconds=work.seconds,
-        cost=work.cost and (int(work.cost) if work.cost.is_integer() else round(work.cost, 9)),
-        read_from=via.branch.name if via else None,
-        resource=via.resource.name if via else None,
-    )
 
 
 def _resource(step: Step) -> str | None:

@@ -8,7 +8,7 @@ from specaudit.cli import options
 from specaudit.cli.inputs import open_inputs, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, STDOUT, complain, complain_of, write_output
 from specaudit.errors import unknown
-from specaudit.graph.network import Network, network_of
+from specaudit.graph.export import Network, network_of
 from specaudit.inputs import Inputs, Source
 from specaudit.journal.history import History
 from specaudit.report.diagram import FORMATS, MERMAID_CHARACTERS, MERMAID_EDGES

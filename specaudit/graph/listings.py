@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
-from specaudit.graph.model import NEVER, Change, Graph, Listing, Read, Resource, Write, position_of
+from specaudit.graph.model import NEVER, Change, Graph, Listing, Resource, Write, position_of
 
 Item = TypeVar("Item")
 
@@ -60,7 +60,7 @@ class ListedWrite(NamedTuple):
     """`readers[low:high]` saw this write."""
 
     write: Write
-    readers: Sequence[Read | Listing]
+    readers: Sequence[Listing]
     low: int
     high: int
 
@@ -140,5 +140,5 @@ def listing_sources(
                     del in_view[side(write)]
             for write in arrivals.get(index, ()):
                 in_view.setdefault(side(write), OrderedDict())[write] = None
-            if in_view and isinstance(listing, Listing):
+            if in_view:
                 yield listing, (next(reversed(writes)) for writes in reversed(in_view.values()))

@@ -102,9 +102,9 @@ def _lost_writes_of(resource: Resource, changes: list[Change]) -> Iterator[tuple
             yield write, cause
 
 
-def aborted_reads(graph: Graph) -> Iterator[AbortedRead]:
-    """Kept branches' reads of what lost branches wrote."""
-    yield from aborted_among(graph, graph.reads)
+def aborted_reads(graph: Graph) -> list[AbortedRead]:
+    """Kept branches' reads of what lost branches wrote. Ask with `graph.ask`."""
+    found = list(aborted_among(graph, graph.reads))
     rightful = RightfulState()
 
     def harmful_spans(write: Write, start: int, end: int) -> list[tuple[int, int]]:
@@ -119,7 +119,8 @@ def aborted_reads(graph: Graph) -> Iterator[AbortedRead]:
     for seen in listed_writes(graph, harmful_spans):
         by_folder[id(seen.readers)].append(seen)
     for listed in by_folder.values():
-        yield from _one_per_listing(listed, graph.ask(Judging))
+        found += _one_per_listing(listed, graph.ask(Judging))
+    return found
 
 
 def aborted_among(graph: Graph, reads: Iterable[Read]) -> Iterator[AbortedRead]:

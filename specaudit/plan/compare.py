@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from specaudit.graph.dependencies import Dependencies, ReaderIndex, Work, work_done
 from specaudit.graph.drafts import Judging
 from specaudit.graph.lineage import settle_fates
 from specaudit.graph.listings import listing_sources
@@ -33,8 +34,6 @@ from specaudit.graph.model import (
     position_of,
 )
 from specaudit.graph.state import RightfulState, aborted_among
-from specaudit.graph.taint import Work, work_done
-from specaudit.plan.fallout import Fallout
 from specaudit.plan.owed import unwanted
 from specaudit.plan.unwanted import Unwanted
 
@@ -97,7 +96,7 @@ class _Comparison:
         self._undoable = Counter(a.first.declaration.safely_undone for a in self._unwanted)
         self._held: dict[Intent, list[Application]] = {}
         self._kept_writes: dict[Resource, list[Write]] = {}
-        self._fallout = Fallout(graph) if self._anybody_is_suspect() else None
+        self._index = ReaderIndex(graph) if self._anybody_is_suspect() else None
 
     def count(self, candidate: Branch | None) -> tuple[Counter[bool], list[Branch]]:
         """The unwanted applications, by whether they can be undone, and who must be re-derived."""
@@ -111,11 +110,13 @@ class _Comparison:
                 after = [a for a, _ in self._surplus.among(group)]
                 undoable.subtract(a.first.declaration.safely_undone for a in before)
                 undoable.update(a.first.declaration.safely_undone for a in after)
-            if self._fallout is None or not reads:
+            if self._index is None or not reads:
                 return undoable, []
-            aborted = aborted_among(self._graph, reads)
-            readers = self._fallout.of([each.read for each in aborted], side.listings).readers
-        return undoable, [tainted.read.branch for tainted in readers]
+            bad_reads = [aborted.read for aborted in aborted_among(self._graph, reads)]
+            if not bad_reads:
+                return undoable, []
+            spoiled = Dependencies(self._index, bad_reads, revived=side.listings)
+        return undoable, list(spoiled.reasons)
 
     def _anybody_is_suspect(self) -> bool:
         return bool(self._outside_reads) or any(s.suspect_reads for s in self._sides.values())

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from specaudit.graph.dependencies import (
+    Dependency,
+    dependencies,
+)
 from specaudit.graph.effects import attempts_of, taken_from_keepers, unsent
 from specaudit.graph.model import Application, Attempt, Branch, Deferral, Graph, Intent, Undo
-from specaudit.graph.state import aborted_reads
-from specaudit.graph.taint import Tainted
-from specaudit.plan.fallout import Fallout, Rederivation
 from specaudit.plan.state import Restore, restores
 from specaudit.plan.unwanted import Reason, Unwanted, was_dropped
 
@@ -20,8 +21,9 @@ class Plan(Struct):
     redo: list[Application]
     flush: list[Deferral]
     restore: list[Restore]
-    rederive: list[Tainted]
+    rederive: list[Dependency]
 
+    groups: dict[Branch, int] = {}  # for those of `rederive` that read each other
     resend: list[Attempt] = []  # kept branches' calls that a used or fenced key kept out
     fences: dict[Attempt, Undo] = {}  # for those of `resend` that a tombstone kept out
     holders: dict[Application, Attempt] = {}  # the kept attempt behind each entry of `redo`
@@ -51,8 +53,8 @@ def owed(graph: Graph) -> Plan:
         for a, holder in taken.items()
         if a.undone_by is not None and holder.intent.fulfilled is None
     }
-    bad_reads = [aborted.read for aborted in aborted_reads(graph)]
-    rederive, discarded = Fallout(graph).of(bad_reads) if bad_reads else Rederivation([], {})
+    spoiled = graph.ask(dependencies)
+    discarded = spoiled.discarded if spoiled else {}
     restore, taken_back = restores(graph, discarded)
     fences = dict(_fenced_out(graph))
     denied = [*surplus.dropped, *fences]
@@ -67,7 +69,8 @@ def owed(graph: Graph) -> Plan:
         redo=list(redo.values()),
         flush=sorted(flush.values(), key=lambda deferral: deferral.position),
         restore=restore,
-        rederive=rederive,
+        rederive=spoiled.readers if spoiled else [],
+        groups=spoiled.groups if spoiled else {},
         resend=[a for intent, a in resend.items() if not (intent in flush or _is_met(intent))],
         fences=fences,
         holders=taken,

@@ -5,8 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from specaudit.auditor.findings import ProofLine
-from specaudit.auditor.judge import Judge, Locate, rederive
+from specaudit.auditor.findings import ProofLine, Rederive
+from specaudit.auditor.judge import Judge, Locate
+from specaudit.graph.dependencies import (
+    Dependency,
+)
 from specaudit.graph.describe import how_lost, undo_fault, what, who
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import (
@@ -21,7 +24,6 @@ from specaudit.graph.model import (
     Undo,
     Unit,
 )
-from specaudit.graph.taint import Tainted, Work, work_done
 from specaudit.plan import Restore, owed
 from specaudit.plan.manual_review import ManualReview, manual_reviews, open_decisions
 from specaudit.plan.repair_events import Line, RepairEvents
@@ -69,14 +71,16 @@ class Planner:
         self._book = RepairEvents(graph, show_args=show_args)
         self._open = dict(open_decisions(graph))
         self._open_scopes = {unit.scope for unit in self._open}
+        self._groups: dict[int | None, list[str]] = {}
+        for branch, number in self._plan.groups.items():
+            self._groups.setdefault(number, []).append(branch.name)
         self._rerun_winners: dict[Unit | None, list[Branch]] = {}
-        for branch in (tainted.read.branch for tainted in self._plan.rederive):
+        for branch in (reader.read.branch for reader in self._plan.rederive):
             if branch.won is not None and self._plan.discarded.get(branch) is branch:
                 self._rerun_winners.setdefault(branch.unit, []).append(branch)
 
     def repairs(self) -> Repairs:
         plan = self._plan
-        work = work_done(self._graph, (tainted.read.branch for tainted in plan.rederive))
         entries: dict[str, Iterator[Repair]] = {
             "open": (self._decide(*waiting) for waiting in self._open.items()),
             "settle": map(self._settle, plan.settle),
@@ -85,7 +89,7 @@ class Planner:
             "resend": map(self._resend, plan.resend),
             "flush": map(self._flush, plan.flush),
             "restore": map(self._restore, plan.restore),
-            "rederive": (self._rederive(t, work[t.read.branch]) for t in plan.rederive),
+            "rederive": map(self._rederive, plan.rederive, self._judge.rederive(plan.rederive)),
             "cannot_undo": map(self._cannot_undo, plan.cannot_undo),
             "review": map(self._review, manual_reviews(self._graph, plan)),
         }
@@ -232,9 +236,8 @@ class Planner:
             log=self._book.write(restore),
         )
 
-    def _rederive(self, tainted: Tainted, work: Work) -> Repair:
-        read, via = tainted
-        branch, entry = read.branch, rederive(tainted, work)
+    def _rederive(self, reader: Dependency, entry: Rederive) -> Repair:
+        read, via, branch = reader.read, reader.via, reader.read.branch
         if via is None:
             name = read.name if isinstance(read, Listing) else read.resource.name
             why = f"it read a lost branch's write in {clip(name)}"
@@ -250,14 +253,15 @@ class Planner:
         else:
             within = who(outermost, branch)
             task = f"run {who(branch)} of {clip(branch.unit.name)} again, as part of {within}"
-        facts = {
-            name: getattr(entry, name) for name in ("unit", "branch", "lines", "seconds", "cost")
-        }
+        names = ("unit", "branch", "lines", "seconds", "cost", "group")
+        facts = {name: getattr(entry, name) for name in names}
+        group = self._groups.get(entry.group)
         return Repair(
             self._at(read),
             facts | {"restored": {each.resource.name: each.version for each in taken_back}},
             task,
             why,
+            f"run {series(group)} together, since they read each other's writes" if group else None,
             log=self._rerun(branch, taken_back) if outermost is branch else [],
         )
 

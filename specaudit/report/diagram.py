@@ -1,5 +1,6 @@
 """The speculation graph as Mermaid, DOT or GraphML. Users' names stay text in each."""
 
+import io
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -7,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from specaudit.graph.network import Network
+from specaudit.graph.export import Network
 from specaudit.text import clip, printable, series
 
 # Past these, Mermaid refuses to draw unless its `maxEdges` and `maxTextSize` are raised.
@@ -112,57 +113,32 @@ def _one_line(text: str) -> str:
     return printable(clip(text))
 
 
-_GRAPHML_KEYS = {
-    "node": ("kind", "name", "unit", "scope", "fate", "speculative", "effects"),
-    "edge": ("kind", "resources", "aborted"),
-}
-
-
 def graphml(network: Network) -> Iterator[str]:
     """With the ids and attributes of the networkx graph. A list is written as JSON."""
-    ids = {node: _xml_text(node) for node in network.nodes}
-    yield '<?xml version="1.0" encoding="UTF-8"?>\n'
-    yield '<graphml xmlns="http://graphml.graphdrawing.org/xmlns">\n'
-    for owner, names in _GRAPHML_KEYS.items():
-        for name in names:
-            kind = "boolean" if name in ("speculative", "aborted") else "string"
-            yield f'<key id="{owner}.{name}" for="{owner}" '
-            yield f'attr.name="{name}" attr.type="{kind}"/>\n'
-    yield '<graph edgedefault="directed">\n'
-    for node, data in network.nodes.items():
-        yield f'<node id="{ids[node]}">{_graphml_data("node", data)}</node>\n'
-    for tail, head, data in network.edges:
-        ends = f'source="{ids[tail]}" target="{ids[head]}"'
-        yield f"<edge {ends}>{_graphml_data('edge', data)}</edge>\n"
-    yield "</graph>\n</graphml>\n"
+    import networkx as nx
+
+    graph: nx.MultiDiGraph[str] = nx.MultiDiGraph()
+    graph.add_nodes_from((_xml_text(node), _graphml_data(d)) for node, d in network.nodes.items())
+    for number, (tail, head, data) in enumerate(network.edges):
+        graph.add_edge(_xml_text(tail), _xml_text(head), f"e{number}", **_graphml_data(data))
+    stream = io.BytesIO()
+    nx.write_graphml_xml(graph, stream)
+    # As references, which mean the same in XML, no character can drive a terminal or a CI log.
+    yield _UNSAFE.sub(lambda found: f"&#{ord(found[0])};", stream.getvalue().decode())
 
 
-def _graphml_data(owner: str, data: dict[str, Any]) -> str:
-    return "".join(
-        [_datum(owner, name, tuple(v) if type(v) is list else v) for name, v in data.items()]
-    )
+def _graphml_data(data: dict[str, Any]) -> dict[str, Any]:
+    texts = {n: orjson.dumps(v).decode() if type(v) is list else v for n, v in data.items()}
+    return {name: _xml_text(v) if type(v) is str else v for name, v in texts.items()}
 
 
-@_cached
-def _datum(owner: str, name: str, value: object) -> str:
-    text = value if isinstance(value, str) else orjson.dumps(value).decode()
-    return f'<data key="{owner}.{name}">{_xml_text(text)}</data>'
-
-
-_XML_SYNTAX = re.compile(r"[&<>\"]|#(?=#)|[^\x20-\x7e]")
+_UNSAFE = re.compile(r"#(?=#)|:(?=:)|[^\w\n\x20-\x7e]")
 # XML has no way to write these, not even as references.
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def _xml_text(text: str) -> str:
-    return _XML_SYNTAX.sub(_xml_character, text)
-
-
-def _xml_character(match: re.Match[str]) -> str:
-    character = match[0]
-    if _NOT_XML.match(character):
-        return printable(character)
-    return character if character.isalnum() else f"&#{ord(character)};"
+    return _NOT_XML.sub(lambda found: printable(found[0]), text)
 
 
 FORMATS: dict[str, Callable[[Network], Iterator[str]]] = {

@@ -1,8 +1,11 @@
-"""A rollback is sound only if nobody who stays saw or lost anything by it."""
+"""A rollback must not take away what a kept branch has read or written."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
 
+from specaudit.graph.dependencies import (
+    dependencies,
+)
 from specaudit.graph.describe import how_lost, loss_of, who
 from specaudit.graph.lineage import Ancestry
 from specaudit.graph.model import (
@@ -19,18 +22,17 @@ from specaudit.graph.model import (
     same,
 )
 from specaudit.graph.state import AbortedRead, aborted_reads, is_stale, leaked_writes, lost_writes
-from specaudit.graph.taint import Taint, work_done
 from specaudit.journal.events import elapsed
 from specaudit.rules.rule import Breach, Family
 from specaudit.text import clip
 
 family = Family(
-    "divergence", "a rollback is sound only if nobody who stays saw or lost anything by it"
+    "divergence", "a rollback must not take away what a kept branch has read or written"
 )
 
-# The findings share one budget for the search for tainted branches. The plan has no such bound.
-_TAINT_BUDGET = 100_000
-_LEAST_EFFORT, _MOST_EFFORT = 6, 2000
+# The findings share one budget of edges to follow for their `rederive`. The plan has no such bound.
+_EDGE_BUDGET = 100_000
+_LEAST_EFFORT, _MOST_EFFORT = 0, 2000
 
 
 @family.rule("harm")
@@ -40,8 +42,10 @@ def aborted_read(graph: Graph) -> Iterator[Breach]:
     The rollback took the value back, but not what the reader made of it. Each read is followed to
     its source, so a snapshot read of the old version passes, and a stale read after the rollback
     does not. It is not reported if the writer had won by then and was rewound only later, or wrote
-    the version that belongs there anyway. The finding lists what must be re-derived: the reader,
-    and each kept branch that read its later, still undecided writes.
+    the version that belongs there anyway, or if the reader forked the unit and read the drafts of
+    several candidates in order to choose. The finding lists who must be run again, writers before
+    their readers: the reader, and each kept branch that read something which those rollbacks take
+    away.
 
     Roll the reader back and fork it again. To prevent it, keep a branch's writes private until it
     wins.
@@ -62,17 +66,13 @@ def aborted_read(graph: Graph) -> Iterator[Breach]:
         {"type":"read","branch":"B","resource":"config","version":"v1"}
         {"type":"merge","unit":"u1","winners":["B"]}
     """
-    found = list(aborted_reads(graph))
-    if not found:
+    found, spoiled = graph.ask(aborted_reads), graph.ask(dependencies)
+    if spoiled is None:
         return
-    taint = Taint(graph)
-    effort = min(max(_TAINT_BUDGET // len(found), _LEAST_EFFORT), _MOST_EFFORT)
-    spreads = [taint.spread(aborted.read, effort) for aborted in found]
-    work = work_done(graph, (t.read.branch for tainted, _ in spreads for t in tainted))
-    for aborted, (tainted, complete) in zip(found, spreads, strict=True):
+    effort = min(max(_EDGE_BUDGET // len(found), _LEAST_EFFORT), _MOST_EFFORT)
+    for aborted in found:
         breach = _aborted_read(aborted)
-        breach.rederive = [(each, work[each.read.branch]) for each in tainted]
-        breach.rederive_complete = complete
+        breach.rederive, breach.rederive_complete = spoiled.caused_by(aborted.read, effort)
         yield breach
 
 

@@ -25,6 +25,7 @@ from specaudit.text import clip, series
 
 family = Family("key-scope", "one intent, one key, one application")
 
+_USUAL_KEY_TTL = 24 * 3600
 _SHARED_KEY_WARNING = (
     "Branches then share one application, so a loser must not undo what a winner holds "
     '(undone-winner). If each branch needs its own, declare once_per = "branch"'
@@ -123,6 +124,56 @@ def unstable_key(graph: Graph) -> Iterator[Breach]:
                 related=[(earlier, "the earlier key")],
                 fix=f"keep {_right_key(attempt)} across retries",
             )
+
+
+@family.rule("hazard")
+def aged_key(graph: Graph) -> Iterator[Breach]:
+    """A call of unknown outcome is sent again under a key that is more than a day old.
+
+    Services forget keys: Stripe may after 24 hours, and many do sooner. After that a retry is a new
+    request, and the first one may have been applied too. It is not reported if the effect declares
+    its `key_ttl`, or if the receipts show that the service took the two for one.
+
+    Ask the service what became of the first call, instead of sending it again. If the service keeps
+    keys for longer, say so in `key_ttl`.
+
+    Failing:
+        {"type":"register","effect":"charge","class":"idempotent"}
+        {"type":"effect","effect":"charge","intent":"pay","key":"o7","outcome":"unknown","ts":0}
+        {"type":"effect","effect":"charge","intent":"pay","key":"o7","ts":259200}
+    Fixed:
+        {"type":"register","effect":"charge","class":"idempotent","key_ttl":604800}
+        {"type":"effect","effect":"charge","intent":"pay","key":"o7","outcome":"unknown","ts":0}
+        {"type":"effect","effect":"charge","intent":"pay","key":"o7","ts":259200}
+    """
+    if not graph.attempts:
+        return
+    span = elapsed(graph.attempts[0].ts, graph.attempts[-1].ts)
+    if span is not None and 0 <= span <= _USUAL_KEY_TTL:
+        return  # times are slow to look up, and most journals are shorter than a day
+    for application in graph.applications:
+        first = application.first
+        if first.outcome != "unknown" or first.key is None or first.declaration.key_ttl is not None:
+            continue
+        for again in application.attempts if first.declaration.keyed else ():
+            age = elapsed(first.ts, again.ts) or 0
+            if (
+                again.outcome != "failed"
+                and age > _USUAL_KEY_TTL
+                and not same(first.receipt, again.receipt)
+            ):
+                yield Breach(
+                    step=again,
+                    message=f"{who(again.branch)} sent {what(again)} again {age / 3600:,.0f} hours "
+                    "after its first try, and the service may have forgotten the key by then",
+                    role="sent again under an old key",
+                    related=[(first, "its outcome is unknown")],
+                    fix="ask the service about the first try instead; if it keeps keys for longer "
+                    "than a day, declare key_ttl",
+                )
+                break
+            if again.outcome == "ok":
+                break
 
 
 @family.rule("hazard")

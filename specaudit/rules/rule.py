@@ -8,8 +8,10 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from specaudit.graph.dependencies import (
+    Dependency,
+)
 from specaudit.graph.model import Graph, Step
-from specaudit.graph.taint import Tainted, Work
 
 Kind = Literal["harm", "hazard"]
 
@@ -26,7 +28,7 @@ class Breach(Struct, kw_only=True):
     kind: Kind | None = None  # where it is not the rule's own
     effect: str | None = None  # where the step does not say
     group: object = None  # breaches of one group are shown together; by default, one intent's
-    rederive: list[tuple[Tainted, Work]] | None = None
+    rederive: list[Dependency] | None = None
     rederive_complete: bool = True
 
 

@@ -14,7 +14,6 @@ from specaudit.graph.model import (
     Step,
     position_of,
 )
-from specaudit.graph.network import fate_of
 from specaudit.inputs import Audited, Inputs, Source
 from specaudit.journal.events import seconds
 from specaudit.journal.history import History
@@ -91,7 +90,7 @@ def _story(audited: Audited, own: set[Step], show_args: bool) -> list[Beat]:
                 time=None if ts is None else seconds(ts),
                 unit=branch.unit.name if branch.unit else None,
                 branch=branch.name if branch.unit else None,
-                fate=fate_of(branch),
+                fate=branch.fate,
                 action=ACTIONS[type(step)],
                 detail=describe(step, show_args=show_args),
                 led_to=consequences.of(step),

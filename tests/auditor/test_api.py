@@ -100,5 +100,11 @@ def test_an_audit_leaves_the_collector_on_and_can_be_collected():
 def test_an_audit_imports_no_framework():
     program = f"import specaudit, sys; specaudit.audit({str(INCIDENT)!r}); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    heavy = {"langgraph", "langchain_core", "temporalio", "opentelemetry", "networkx", "typer"}
+    heavy = {"langgraph", "langchain_core", "temporalio", "opentelemetry", "typer"}
     assert not heavy & set(modules)
+
+
+def test_a_clean_audit_does_not_wait_for_networkx():
+    clean = str(INCIDENT.with_name("clean-run.jsonl"))
+    program = f"import specaudit, sys; assert specaudit.audit({clean!r}); print(*sys.modules)"
+    assert "networkx" not in subprocess.check_output([sys.executable, "-c", program], text=True)
