@@ -5,12 +5,15 @@ import gzip
 import io
 import json
 import os
+import re
 import stat
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from io import FileIO
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
@@ -26,9 +29,11 @@ else:
 
 STDIN = "-"
 MAX_LINE_LENGTH = 32 << 20
-JOURNAL_SUFFIXES = (".jsonl",)
-_ARCHIVES: dict[str, Callable[[BinaryIO], Any]] = {".gz": gzip.open, ".zst": zstd.open}
 _CHUNK = 1 << 15
+_HEAD = 1 << 16
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_ARCHIVE_ERRORS = (gzip.BadGzipFile, zlib.error, zstd.ZstdError)
+_TOOL_FOLDERS = (".git", "node_modules", "__pycache__")
 
 OnProblem = Callable[[Problem], None]
 OnProgress = Callable[[int], None]  # takes how many more bytes of the file were read
@@ -36,27 +41,62 @@ OnProgress = Callable[[int], None]  # takes how many more bytes of the file were
 
 def display_name(path: str) -> str:
     """A path as reports show it, even one that is not valid text."""
+    if path.startswith(("http://", "https://")):
+        path = re.sub(r"(?<=//)[^/@]*@|\?.*", "", path)  # a login or a signature is no name
     return "<stdin>" if path == STDIN else os.fsencode(path).decode(errors="backslashreplace")
+
+
+def has_suffix(path: str, suffixes: tuple[str, ...]) -> bool:
+    """Whether a file's name ends in one of these, before any `.gz` or `.zst`."""
+    return re.sub(r"\.(gz|zst)$", "", path.lower()).endswith(suffixes)
 
 
 def find_files(paths: Iterable[str], suffixes: tuple[str, ...], report: OnProblem) -> list[str]:
     """The files meant by these paths, each once. A folder gives those with one of `suffixes`."""
-    endings = tuple(suffix + archive for suffix in suffixes for archive in ("", *_ARCHIVES))
     found: dict[str, str] = {}
     for path in paths:
-        try:
-            inside = _folder_contents(path)
-        except OSError as error:
-            report(_unreadable(str(error.filename or path), error))
-            continue
-        files = [path] if inside is None else [f for f in inside if f.lower().endswith(endings)]
+        inside = folder_contents(path, report)
+        files = [path] if inside is None else [f for f in inside if has_suffix(f, suffixes)]
         if not files:
-            wanted = ", ".join(f"*{suffix}" for suffix in suffixes)
-            message = f"this folder holds nothing to audit (no {wanted}, nor .gz or .zst of one)"
-            report(Problem(display_name(path), None, message))
+            report(Problem(display_name(path), None, "this folder holds nothing to audit"))
         for file in files:
-            found.setdefault(file if is_url(file) else os.path.realpath(file), file)
+            found.setdefault(identity(file), file)
     return list(found.values())
+
+
+def folder_contents(path: str, report: OnProblem) -> list[str] | None:
+    """Every file under a folder, or None if this is no folder.
+
+    A folder of git's, of npm's or of Python's own is listed, but not entered.
+    """
+    if not is_url(path):
+        return _walk(path, set(), report) if path != STDIN and os.path.isdir(path) else None
+    filesystem, inner = _filesystem(path)
+    try:
+        with _store_errors():
+            if (path.startswith("http") and "?" in path) or not filesystem.isdir(inner):
+                return None
+            return [filesystem.unstrip_protocol(file) for file in sorted(filesystem.find(inner))]
+    except OSError as error:
+        report(_unreadable(path, error))
+        return []
+
+
+def identity(path: str) -> str:
+    """The same for every path to one file."""
+    return path if is_url(path) else os.path.realpath(path)
+
+
+def is_stream(path: str) -> bool:
+    """Whether this is standard input or a pipe, which can be read only once."""
+    return path == STDIN or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def read_head(path: str) -> str:
+    """The first 64 KiB of a file's text. A pipe keeps them for whoever reads it next."""
+    with ExitStack() as stack:
+        head = io.BufferedReader(_open(path, stack, None, peek=True)).read(_HEAD)
+    return head.decode(json.detect_encoding(head[:4]), errors="replace")
 
 
 def read_lines(
@@ -99,67 +139,98 @@ def read_lines(
 
 
 class _Content(io.RawIOBase):
-    """A file's bytes, which end quietly where an archive is damaged."""
+    """Bytes that come in pieces, and end quietly where an archive is damaged."""
 
-    def __init__(self, stream: io.BufferedIOBase, after_read: Callable[[], None]) -> None:
-        self._stream = stream
-        self._after_read = after_read
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._piece = io.BytesIO()
         self.damage: str | None = None
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        count = 0
+        if count := self._piece.readinto(buffer):
+            return count
         try:
-            count = 0 if self.damage else self._stream.readinto1(buffer)
+            self._piece = io.BytesIO(next(self._pieces, b""))
         except EOFError:
             self.damage = "the archive is cut short; only what comes before the cut was audited"
-        except (gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-            self.damage = f"the archive is damaged, or not what its name says: {error}"
-        self._after_read()
-        return count
+        except _ARCHIVE_ERRORS as error:
+            self.damage = f"the archive is damaged: {error}"
+        return self._piece.readinto(buffer)
 
 
-def _open(path: str, stack: ExitStack, progress: OnProgress | None) -> _Content:
-    stored: BinaryIO
-    if path == STDIN:
-        stored = sys.stdin.buffer
-    elif is_url(path):
-        filesystem, inner = _filesystem(path)
-        stored = stack.enter_context(filesystem.open(inner, "rb"))
+_unread: dict[str, Iterator[bytes]] = {}  # of each pipe whose head has been looked at
+
+
+def _open(
+    path: str, stack: ExitStack, progress: OnProgress | None, *, peek: bool = False
+) -> _Content:
+    pieces = _unread.pop(path, None) or _stored(path, small_blocks=peek)
+    if peek and is_stream(path):
+        first = list(islice(pieces, 2 * _HEAD // _CHUNK))
+        _unread[path], pieces = chain(first, pieces), iter(first)
+    elif isinstance(pieces, Generator):
+        stack.callback(pieces.close)
+    return _Content(_unpacked(_counted(pieces, progress) if progress else pieces))
+
+
+def _stored(path: str, *, small_blocks: bool) -> Iterator[bytes]:
+    with ExitStack() as stack:
+        if path == STDIN:
+            stream = sys.stdin.buffer
+        elif is_url(path):
+            filesystem, inner = _filesystem(path)
+            stack.enter_context(_store_errors())
+            block_size = _HEAD if small_blocks else None
+            stream = stack.enter_context(filesystem.open(inner, "rb", block_size=block_size))
+        else:
+            stream = stack.enter_context(open(path, "rb"))
+        yield from iter(partial(stream.read, _CHUNK), b"")
+
+
+def _counted(pieces: Iterator[bytes], progress: OnProgress) -> Iterator[bytes]:
+    for piece in pieces:
+        progress(len(piece))
+        yield piece
+
+
+def _unpacked(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """An archive is known by its first bytes, whatever its name."""
+    start = next(pieces, b"")
+    pieces = chain([start], pieces)
+    if start.startswith((_GZIP, _ZSTD)):
+        unpack: Any = gzip.open if start.startswith(_GZIP) else zstd.open
+        with unpack(io.BufferedReader(_Content(pieces))) as archive:
+            yield from iter(partial(archive.read1, _CHUNK), b"")
+    elif start.startswith(_ZSTD, 4):
+        # The OpenTelemetry Collector writes each batch as its length and then a zstd frame.
+        stream = io.BufferedReader(_Content(pieces))
+        while length := stream.read(4):
+            if not (frame := stream.read(int.from_bytes(length))).startswith(_ZSTD):
+                raise EOFError
+            yield from _unpacked(iter([frame]))
+            yield b"\n"
     else:
-        stored = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    unpack = _ARCHIVES.get(os.path.splitext(path)[1].lower())
-    stream = stack.enter_context(unpack(stored)) if unpack else stored
-    done = 0
-
-    def after_read() -> None:
-        nonlocal done
-        if progress:
-            before, done = done, stored.tell() if stored.seekable() else done + _CHUNK
-            progress(done - before)
-
-    return _Content(cast(io.BufferedIOBase, stream), after_read)
+        yield from pieces
 
 
-def _folder_contents(path: str) -> list[str] | None:
-    if is_url(path):
-        filesystem, inner = _filesystem(path)
-        if not filesystem.isdir(inner):
-            return None
-        return [filesystem.unstrip_protocol(file) for file in sorted(filesystem.find(inner))]
-    return _walk(path, set()) if path != STDIN and os.path.isdir(path) else None
-
-
-def _walk(folder: str, visited: set[str]) -> list[str]:
+def _walk(folder: str, visited: set[str], report: OnProblem) -> list[str]:
     visited.add(os.path.realpath(folder))
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        report(_unreadable(folder, error))
+        return []
     files = []
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+    for entry in entries:
         if not entry.is_dir():
             files.append(entry.path)
+        elif entry.name in _TOOL_FOLDERS or os.path.exists(os.path.join(entry, "pyvenv.cfg")):
+            files.append(os.path.join(entry, ""))
         elif os.path.realpath(entry.path) not in visited:
-            files += _walk(entry.path, visited)
+            files += _walk(entry.path, visited, report)
     return files
 
 
@@ -173,9 +244,22 @@ def _filesystem(url: str) -> tuple[Any, str]:
 
         return cast(tuple[Any, str], url_to_fs(url))
     except ModuleNotFoundError as error:
-        raise UsageError(f"{url}: reading a URL needs the 'remote' extra ({error})") from None
+        cause = f"reading a URL needs the 'remote' extra ({error})"
     except (ImportError, ValueError) as error:
-        raise UsageError(f"{url}: {error}") from None
+        cause = str(error)
+    raise UsageError(f"{display_name(url)}: {cause}")
+
+
+@contextmanager
+def _store_errors() -> Iterator[None]:
+    """Each store's package has errors of its own, for a missing login or a dead endpoint."""
+    try:
+        yield
+    except Exception as error:
+        while isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
+            error = error.__cause__  # fsspec calls whatever goes wrong over HTTP a missing file
+        cause = re.sub(r"\?[^\s'\"]+", "", str(error))  # a URL's query may hold its signature
+        raise OSError(errno.EIO, f"{type(error).__name__}: {cause}") from None
 
 
 def _unreadable(path: str, error: OSError) -> Problem:

@@ -1,32 +1,84 @@
-"""Other tools' records as journal events. An adapter is imported only when it is asked for."""
+"""Other tools' records as journal events. An adapter is imported only when it is asked for.
+
+To add a source, write a module that follows `Adapter`, and give it a row in `FORMATS`.
+"""
 
 from collections.abc import Iterator, Sequence
 from importlib import import_module
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from specaudit.adapters.recognition import recognise, recognise_folder
 from specaudit.config import Policy
 from specaudit.errors import Problem, UsageError, did_you_mean
 from specaudit.journal.history import Entry
 
-__all__ = ["FORMATS", "Adapter", "load", "recognise", "recognise_folder"]
+if TYPE_CHECKING:
+    from specaudit.adapters.common.transcript import Transcript
 
-FORMATS: tuple[str, ...] = ("langgraph", "temporal", "otlp")
+__all__ = ["FORMATS", "Adapter", "Format", "format_named", "load"]
 
 
 class Adapter(Protocol):
-    """What each format's module provides."""
+    """What each source's module provides."""
 
-    SUFFIXES: tuple[str, ...]  # what a folder is searched for
-    ONE_HISTORY: bool  # all the given files are one history; else each file is its own
+    SUFFIXES: tuple[str, ...]
 
     def read(self, files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
-        """The journal that these files amount to under this policy."""
+        """The journal that the files of one history amount to under this policy."""
+
+    def transcribe(self, files: Sequence[str], policy: Policy) -> "Transcript":
+        """What the files of one history show to have happened."""
+
+
+class Format(NamedTuple):
+    """How to know one source's files, and who reads them. Each pattern is a regular expression."""
+
+    reader: str  # the module
+    signature: str  # found near the start of each file
+    suffixes: tuple[str, ...]  # with --from, a folder's files of these endings must be its own
+    database: bytes | None = None  # found in an SQLite database that it reads
+    one_history: bool = False  # all its files are one history; else each is its own
+    # Two files are parts of one history if one continues something that it did not make, and the
+    # other makes or continues that too. Each pattern's group is the id of such a thing.
+    makes: str | None = None
+    continues: str | None = None
+
+
+_ID = r'\s*:\s*"([^"]+)"'
+FORMATS = {
+    "langgraph": Format(
+        "specaudit.adapters.langgraph",
+        r'^\W*"fact"\s*:\s*"[a-z]+"|"fact"\s*:\s*"opened"',
+        (".jsonl", ".db", ".sqlite", ".sqlite3"),
+        database=b"checkpoint_ns",
+        makes=rf'"fact"\s*:\s*"(?:checkpoint|update)"[^{{\n]*?"id"{_ID}',
+        continues=rf'"fact"\s*:\s*"(?:run|update)"[^{{\n]*?"(?:start|parent)"{_ID}',
+    ),
+    "temporal": Format(
+        "specaudit.adapters.temporal",
+        r'"[wW]orkflowExecutionStarted|"event_?[tT]ype"\s*:\s*"(EVENT_TYPE_|WorkflowTask)',
+        (".json",),
+        one_history=True,
+    ),
+    "otlp": Format(
+        "specaudit.adapters.otlp",
+        r'"(resource|scope|instrumentation_?[lL]ibrary)_?[sS]pans"\s*:'
+        r'|"context"\s*:\s*\{\s*"trace_id"'  # the Python SDK's console exporter
+        r'|"batches"\s*:\s*\[\s*\{\s*"resource"'  # Tempo
+        r'|"spanID"[^{}]{0,200}"operationName"|"operationName"[^{}]{0,200}"spanID"',  # Jaeger
+        (".jsonl", ".json"),
+        makes=rf'"span(?:Id|_id)"{_ID}',
+        continues=rf'"parent(?:SpanId|_span_id|_id)"{_ID}',
+    ),
+}
+
+
+def format_named(name: str) -> Format:
+    if name not in FORMATS:
+        hint = did_you_mean(name, FORMATS) or f"; the formats are {', '.join(FORMATS)}"
+        raise UsageError(f"unknown format {name!r}{hint}")
+    return FORMATS[name]
 
 
 def load(name: str) -> Adapter:
     """The adapter for one of `FORMATS`."""
-    if name not in FORMATS:
-        hint = did_you_mean(name, FORMATS) or f"; the formats are {', '.join(FORMATS)}"
-        raise UsageError(f"unknown format {name!r}{hint}")
-    return cast(Adapter, import_module(f"{__name__}.{name}"))
+    return cast(Adapter, import_module(format_named(name).reader))

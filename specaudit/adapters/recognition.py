@@ -1,55 +1,63 @@
 """Tells from the head of a file which tool wrote it."""
 
+import mmap
 import os
 import re
+from contextlib import suppress
 
-from specaudit.files import find_files, read_lines
-from specaudit.journal.events import EVENT_TYPES
+from specaudit.adapters import FORMATS
+from specaudit.files import read_head
+from specaudit.journal.reader import Journal
 
-SQLITE_MAGIC = b"SQLite format 3\0"
+JOURNAL = "journal"
 TOOL_LIST = "mcp"
 ANY_SUFFIX = (".jsonl", ".json", ".db", ".sqlite", ".sqlite3")
-_HEAD_LENGTH = 4096
-_FILES_TRIED = 20
-_SIGNS = {
-    "langgraph": r'^\W*"fact"\s*:',
-    "otlp": r'"(resource|scope)Spans"\s*:|"context"\s*:\s*\{\s*"trace_id"',
-    "temporal": r'EVENT_TYPE_WORKFLOW_EXECUTION_STARTED|"[wW]orkflowExecutionStarted',
-    "journal": rf'(?i)"type"\s*:\s*"({"|".join(EVENT_TYPES)})"',
-    TOOL_LIST: r'"tools"\s*:\s*\[|"input_?[sS]chema"\s*:',
-}
+_SQLITE = "SQLite format 3\0"
+_TOOL_LIST = r'"tools"\s*:\s*\[|"input_?[sS]chema"\s*:'
+_LOG_NAME = r"(?i)(\.(jsonl|ndjson|log|out|txt)([._-][\d._-]+)?|^[^.]*)(\.gz|\.zst)?$"
 
 
-def recognise(file: str) -> str | None:
-    """`"journal"`, one of the adapters' formats, or None. A pipe is left unread."""
-    kind = kind_of(file)
-    return None if kind == TOOL_LIST else kind
+def recognise(file: str, head: str, *, is_named: bool = True) -> str | None:
+    """`"journal"`, one of the adapters' formats, or None.
 
-
-def recognise_folder(path: str) -> str | None:
-    """The format of the first file in a folder that has one."""
-    files = find_files([path], ANY_SUFFIX, lambda _: None) if os.path.isdir(path) else []
-    return next(filter(None, map(recognise, files[:_FILES_TRIED])), None)
+    It takes more to recognise a file that was only found in a folder, and not named by the user.
+    """
+    if head.startswith(_SQLITE):
+        marks = {name: each.database for name, each in FORMATS.items() if each.database}
+        known = (name for name, mark in marks.items() if is_named or _database_holds(file, mark))
+        return next(known, None)
+    # A document or a program may quote a journal or a trace. Only a log has text before its data.
+    is_log = is_named or re.search(_LOG_NAME, os.path.basename(file))
+    if not (is_log or head.lstrip().startswith(("{", "["))):
+        return None
+    if re.search(r'"type\\?"', head) and next(iter(Journal.from_text(head)), None):
+        return JOURNAL
+    found = {name: re.search(each.signature, head) for name, each in FORMATS.items()}
+    return min(((at.start(), name) for name, at in found.items() if at), default=(0, None))[1]
 
 
 def kind_of(file: str) -> str | None:
     """A file's format, or `TOOL_LIST` for an MCP server's list of tools."""
-    if not os.path.isfile(file):
+    try:
+        head = read_head(file)
+    except OSError:
         return None
-    if is_sqlite(file):
-        return "langgraph"
-    _, lines = next(read_lines(file, lambda _: None, max_length=1 << 30), (0, []))
-    head = "\n".join(lines).lstrip()[:_HEAD_LENGTH]
-    signs = [(m.start(), name) for name, sign in _SIGNS.items() if (m := re.search(sign, head))]
-    return min(signs)[1] if signs else None
+    return recognise(file, head, is_named=False) or (
+        TOOL_LIST if re.search(_TOOL_LIST, head) else None
+    )
 
 
 def is_sqlite(file: str) -> bool:
     """Whether this is a file on disk that starts as an SQLite database does."""
-    if not os.path.isfile(file):
-        return False
-    try:
-        with open(file, "rb") as stream:
-            return stream.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
-    except OSError:
-        return False
+    with suppress(OSError):
+        return os.path.isfile(file) and read_head(file).startswith(_SQLITE)
+    return False
+
+
+def _database_holds(file: str, mark: bytes) -> bool:
+    """Opening a database can leave files beside it, so its bytes are searched, and its log's."""
+    for path in filter(os.path.isfile, (file, f"{file}-wal")):
+        with suppress(OSError, ValueError), open(path, "rb") as stream:
+            if mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ).find(mark) >= 0:
+                return True
+    return False

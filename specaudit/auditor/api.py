@@ -70,8 +70,11 @@ def find(
     if head and _is_path(head[0]):
         problems: list[Problem] = []
         paths = [os.fspath(cast(Path, path)) for path in chain(head, items)]
-        sources = find_sources(paths, problems.append, source_format, one_history=together)
-        return audit_sources(sources, options, problems)
+        skipped: list[str] = []
+        sources = find_sources(
+            paths, problems.append, source_format, one_history=together, skip=skipped.append
+        )
+        return audit_sources(sources, options, problems, skipped=skipped)
     if source_format is not None:
         raise UsageError("source_format needs paths: events are taken for journal lines")
     with collector_paused():

@@ -16,13 +16,14 @@ def audit_sources(
     options: AuditOptions,
     problems: Sequence[Problem] = (),
     *,
+    skipped: Sequence[str] = (),
     jobs: int | None = 1,
     scheduler: str | None = None,
     progress: OnProgress | None = None,
 ) -> Audit:
     """Audit each source: here, in `jobs` processes (None: as many as help), or on Dask.
 
-    `problems` are those met in finding the sources.
+    `problems` and `skipped` are those met in finding the sources.
     """
     # A graph is too large to send back, and a pipe is this process's alone.
     tied_here = options.keep_graphs or any(source.is_stream for source in sources)
@@ -34,7 +35,8 @@ def audit_sources(
         audits = in_processes(sources, options, workers, progress)
     else:
         audits = in_turn(sources, options, progress)
-    whole = Audit(errors=list(problems), rules=options.rules)
+    whole = Audit(errors=list(problems), rules=options.rules, skipped=list(skipped))
+    whole.notes = [note for source in sources if (note := source.note)]
     for audit in audits:
         whole.add(audit)
     return whole

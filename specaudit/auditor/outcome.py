@@ -35,6 +35,17 @@ class Stale(NamedTuple):
     expired: date | None = None  # else no finding matched it
 
 
+class Trial(NamedTuple):
+    """One fault that `provoke` tried, or left out, and what came of it."""
+
+    effect: str
+    at: str | None
+    kind: str  # timeout, reset, 503, 504, slow, crash, retry or resume
+    fault: str  # its name, for --fault
+    outcome: Literal["survived", "gave up", "harm", "not tried"]
+    why: str | None = None
+
+
 @dataclass
 class Audit:
     """What was found, what could not be audited, and what there was to go on."""
@@ -48,6 +59,9 @@ class Audit:
     hidden: list[Hidden] = field(default_factory=list)  # not among `findings`
     stale: list[Stale] = field(default_factory=list)
     fail_on: FailOn = "hazard"
+    skipped: list[str] = field(default_factory=list)  # files in a folder that are no known source
+    notes: list[str] = field(default_factory=list)  # on how the audit was made
+    trials: list[Trial] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -74,7 +88,7 @@ class Audit:
     @cached_property
     def graph(self) -> "nx.MultiDiGraph[str]":
         """The speculation graph. With several histories, a node's id starts with its file."""
-        from specaudit.graph.network import to_networkx
+        from specaudit.graph.export import to_networkx
 
         if len(self.audited) == 1:
             return to_networkx({"": self.audited[0].graph})
@@ -85,4 +99,7 @@ class Audit:
         self.errors += other.errors
         self.files += other.files
         self.audited += other.audited
+        self.skipped += other.skipped
+        self.notes += other.notes
+        self.trials += other.trials
         self.summary.add(other.summary)

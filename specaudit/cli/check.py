@@ -1,83 +1,39 @@
 """`specaudit check`."""
 
 import gc
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from specaudit import report
-from specaudit.auditor import Audit
 from specaudit.auditor.api import options_for
 from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.fleet import audit_sources
 from specaudit.auditor.gate import Gate
 from specaudit.cli import options
-from specaudit.cli.destinations import Destination, destinations
+from specaudit.cli.destinations import conclude, destinations
 from specaudit.cli.output import (
-    STDOUT,
     Color,
-    complain,
-    layout_of,
     refuse_to_overwrite,
-    write_output,
 )
 from specaudit.cli.progress import progress_bar
 from specaudit.config import load_config
 from specaudit.errors import Problem, UsageError
 from specaudit.inputs import find_sources
-from specaudit.report.wording import change_remarks, verdict_sentence
-from specaudit.rules import FAMILIES, RULES
-
-EXIT_STATUS = {"pass": 0, "fail": 1, "error": 2}
-
-
-class Threshold(StrEnum):
-    HAZARD = "hazard"
-    HARM = "harm"
-
-
-def _rules_option(help: str) -> Any:
-    return typer.Option(metavar="RULE,...", help=help, autocompletion=lambda: [*RULES, *FAMILIES])
 
 
 def check(
     paths: options.Paths,
     source_format: options.From = None,
     together: options.Together = False,
-    formats: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--format",
-            metavar="NAME[=FILE]",
-            help=f"{', '.join(report.FORMATS)}. Repeat it to write several. [default: text]",
-            autocompletion=lambda: list(report.FORMATS),
-        ),
-    ] = None,
+    formats: options.Formats = None,
     output: options.Output = None,
-    select: Annotated[
-        list[str] | None,
-        _rules_option("Run only these rules or families."),
-    ] = None,
-    ignore: Annotated[
-        list[str] | None,
-        _rules_option("Leave out these rules or families."),
-    ] = None,
-    baseline_file: Annotated[
-        Path | None,
-        typer.Option("--baseline", metavar="FILE", help="Let the faults that it lists pass."),
-    ] = None,
-    update_baseline: Annotated[
-        bool, typer.Option("--update-baseline", help="Write this run's faults to the baseline.")
-    ] = False,
-    no_baseline: Annotated[
-        bool, typer.Option("--no-baseline", help="Show what the baseline would hide.")
-    ] = False,
-    fail_on: Annotated[
-        Threshold | None,
-        typer.Option(case_sensitive=False, help="The least that fails. [default: hazard]"),
-    ] = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    baseline_file: options.BaselineFile = None,
+    update_baseline: options.UpdateBaseline = False,
+    no_baseline: options.NoBaseline = False,
+    fail_on: options.FailOn = None,
     require_effects: Annotated[
         list[str] | None,
         typer.Option(
@@ -112,7 +68,7 @@ def check(
     show_args: options.ShowArgs = False,
     color: options.ColorOption = Color.AUTO,
 ) -> None:
-    """Audit journals. Exits 0 if clean, 1 on findings, 2 if anything could not be audited.
+    """Audit journals and records. Exits 0 if clean, 1 on findings, 2 if any could not be audited.
 
     \b
     Examples:
@@ -139,44 +95,22 @@ def check(
         partial=partial,
     )
     problems: list[Problem] = []
-    sources = find_sources(paths, problems.append, source_format, one_history=together)
+    skipped: list[str] = []
+    sources = find_sources(
+        paths, problems.append, source_format, one_history=together, skip=skipped.append
+    )
     settings = [str(file) for file in (config.path, config.baseline, baseline_file) if file]
     for each in reports:
         refuse_to_overwrite(each.output, [*settings, *(f for s in sources for f in s.files)])
     gc.disable()  # for good: the process ends before a collection could pay off
     with progress_bar(sources) as progress:
         found = audit_sources(
-            sources, audit_options, problems, jobs=jobs, scheduler=scheduler, progress=progress
+            sources,
+            audit_options,
+            problems,
+            skipped=skipped,
+            jobs=jobs,
+            scheduler=scheduler,
+            progress=progress,
         )
-    saved = not update_baseline or _update_baseline(gate, found)
-    audit = gate.apply(found)
-    written = _write_reports(audit, reports, color)
-    raise typer.Exit(EXIT_STATUS[audit.verdict if saved and written else "error"])
-
-
-def _update_baseline(gate: Gate, found: Audit) -> bool:
-    try:
-        change = gate.update_baseline(found)
-    except UsageError as error:
-        complain(str(error))
-        return False
-    for remark in change_remarks(change):
-        complain(remark.text, remark.label)
-    return True
-
-
-def _write_reports(audit: Audit, reports: list[Destination], color: Color) -> bool:
-    """One report that cannot be written does not cost the others."""
-    written = []
-    for name, output in reports:
-        # --color is for the log, and for a file only where that is the one report.
-        layout = layout_of(output, color if output == STDOUT or len(reports) == 1 else Color.NEVER)
-        try:
-            write_output(report.render(name, audit, layout), None if output == STDOUT else output)
-        except UsageError as error:
-            complain(str(error))
-        else:
-            written.append(output)
-    if written and STDOUT not in written:
-        complain(f"{verdict_sentence(audit)}; see {', '.join(map(str, written))}", audit.verdict)
-    return len(written) == len(reports)
+    conclude(found, gate, reports, color, update_baseline=update_baseline)

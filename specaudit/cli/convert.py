@@ -16,6 +16,7 @@ from specaudit.cli.output import (
 from specaudit.config import load_config
 from specaudit.errors import Problem
 from specaudit.inputs import find_sources
+from specaudit.redact import keyed_digest
 
 _encode = msgspec.json.Encoder().encode
 
@@ -30,16 +31,16 @@ def convert(
 
     \b
     Example:
-      specaudit convert --from temporal histories/ -o run.jsonl
+      specaudit convert histories/ -o run.jsonl
     """
     config = load_config(config_file)
     problems: list[Problem] = []
     lines: list[str] = []
     for source in find_sources(paths, problems.append, source_format, one_history=True):
         refuse_to_overwrite(output, source.files)
-        history = source.open(config)
+        history = source.open(config, rename=keyed_digest)
         lines += (_encode(event).decode() + "\n" for _, event in history)
-        problems += source.problems(history)
+        problems += history.problems
     if problems:
         complain_of(problems)
         complain("nothing was written: a journal of part of a record could pass an audit")

@@ -1,13 +1,21 @@
-"""Which reports `check` writes, and where each goes."""
+"""The end of an audit: which reports are written, where each goes, and the exit status."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from specaudit.cli.output import STDOUT
+import typer
+
+from specaudit import report
+from specaudit.auditor import Audit
+from specaudit.auditor.gate import Gate
+from specaudit.cli.output import STDOUT, Color, complain, layout_of, write_output
 from specaudit.errors import UsageError, did_you_mean
 from specaudit.report import FORMATS
+from specaudit.report.summary import change_remarks, verdict_sentence
+
+EXIT_STATUS = {"pass": 0, "fail": 1, "error": 2}
 
 
 class Destination(NamedTuple):
@@ -41,3 +49,46 @@ def destinations(formats: Sequence[str], output: Path | None) -> list[Destinatio
             )
         taken[where] = name
     return named + plain
+
+
+def conclude(
+    found: Audit,
+    gate: Gate,
+    reports: list[Destination],
+    color: Color,
+    *,
+    update_baseline: bool = False,
+) -> NoReturn:
+    """Put what was found through the gate, write the reports, and exit with the verdict."""
+    saved = not update_baseline or _update_baseline(gate, found)
+    audit = gate.apply(found)
+    written = _write_reports(audit, reports, color)
+    raise typer.Exit(EXIT_STATUS[audit.verdict if saved and written else "error"])
+
+
+def _update_baseline(gate: Gate, found: Audit) -> bool:
+    try:
+        change = gate.update_baseline(found)
+    except UsageError as error:
+        complain(str(error))
+        return False
+    for remark in change_remarks(change):
+        complain(remark.text, remark.label)
+    return True
+
+
+def _write_reports(audit: Audit, reports: list[Destination], color: Color) -> bool:
+    """One report that cannot be written does not cost the others."""
+    written = []
+    for name, output in reports:
+        # --color is for the log, and for a file only where that is the one report.
+        layout = layout_of(output, color if output == STDOUT or len(reports) == 1 else Color.NEVER)
+        try:
+            write_output(report.render(name, audit, layout), None if output == STDOUT else output)
+        except UsageError as error:
+            complain(str(error))
+        else:
+            written.append(output)
+    if written and STDOUT not in written:
+        complain(f"{verdict_sentence(audit)}; see {', '.join(map(str, written))}", audit.verdict)
+    return len(written) == len(reports)

@@ -1,11 +1,24 @@
 """Options that several commands share."""
 
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from specaudit import adapters, report
 from specaudit.cli.output import Color
+from specaudit.rules import FAMILIES, RULES
+
+
+class Threshold(StrEnum):
+    HAZARD = "hazard"
+    HARM = "harm"
+
+
+def _rules_option(help: str) -> Any:
+    return typer.Option(metavar="RULE,...", help=help, autocompletion=lambda: [*RULES, *FAMILIES])
+
 
 Paths = Annotated[
     list[str],
@@ -19,9 +32,9 @@ From = Annotated[
     str | None,
     typer.Option(
         "--from",
-        metavar="langgraph|temporal|otlp",
-        help="Read another tool's record instead of a journal.",
-        autocompletion=lambda: ["langgraph", "temporal", "otlp"],
+        metavar="|".join(adapters.FORMATS),
+        help="Read only this source. [default: tell each file's source by itself]",
+        autocompletion=lambda: list(adapters.FORMATS),
     ),
 ]
 Together = Annotated[
@@ -45,4 +58,29 @@ ColorOption = Annotated[
     typer.Option(
         "--color", case_sensitive=False, help="auto colours a terminal, unless NO_COLOR is set."
     ),
+]
+Formats = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--format",
+        metavar="NAME[=FILE]",
+        help=f"{', '.join(report.FORMATS)}. Repeat it to write several. [default: text]",
+        autocompletion=lambda: list(report.FORMATS),
+    ),
+]
+Select = Annotated[list[str] | None, _rules_option("Run only these rules or families.")]
+Ignore = Annotated[list[str] | None, _rules_option("Leave out these rules or families.")]
+BaselineFile = Annotated[
+    Path | None,
+    typer.Option("--baseline", metavar="FILE", help="Let the faults that it lists pass."),
+]
+UpdateBaseline = Annotated[
+    bool, typer.Option("--update-baseline", help="Write this run's faults to the baseline.")
+]
+NoBaseline = Annotated[
+    bool, typer.Option("--no-baseline", help="Show what the baseline would hide.")
+]
+FailOn = Annotated[
+    Threshold | None,
+    typer.Option(case_sensitive=False, help="The least that fails. [default: hazard]"),
 ]

@@ -53,6 +53,11 @@ class Config(Policy, frozen=True, kw_only=True):
     require_effects: list[str] = field(default_factory=list)
     require_fork: bool = False
 
+    # For `provoke`.
+    disposable: list[str] = field(default_factory=list)
+    allow_reads: list[str] = field(default_factory=list)
+    reset: str | None = None
+
     path: str | None = None  # where it was loaded from; not a key of the file
 
     @property

@@ -2,7 +2,9 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 
 import msgspec
@@ -20,11 +22,13 @@ from specaudit.journal.events import (
     EVENT_TYPES,
     FORMAT_VERSION,
     Event,
+    Fork,
     Header,
     seconds,
 )
 from specaudit.journal.history import Entry, EntryHistory, History
 from specaudit.journal.spelling import may_be_misspelled
+from specaudit.journal.wrappers import unwrapper
 
 NOT_A_JOURNAL = "this is not a specaudit journal"
 _SPELLING_SAMPLE = 100  # lines of each type that are checked for misnamed fields
@@ -34,7 +38,7 @@ _TIE_ORDER = {kind: rank for rank, kind in enumerate(EVENT_TYPES.values())}
 
 
 class Journal(History):
-    """Lines of JSON as a history. An event's position is its line number."""
+    """Lines of JSON as a history. In a plain journal, an event's position is its line."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -42,12 +46,20 @@ class Journal(History):
         self._unsampled = dict.fromkeys(EVENT_TYPES.values(), _SPELLING_SAMPLE)
         self._strays: list[Problem] | None = []  # the errors so far, until a line is an event
         self._stopped = False
+        self._lines: array[int] | None = None  # by position, for a journal that was wrapped
 
     @classmethod
     def from_file(cls, path: str, progress: OnProgress | None = None) -> "Journal":
         """The journal at a path or URL, or on standard input for `-`."""
         journal = cls(display_name(path))
-        journal._runs = read_lines(path, journal.report, progress)
+        journal._runs = journal._unwrapped(read_lines(path, journal.report, progress))
+        return journal
+
+    @classmethod
+    def from_text(cls, text: str) -> "Journal":
+        """The journal in a file's text, or in the start of it."""
+        journal = cls("<text>")
+        journal._runs = journal._unwrapped(iter([(1, re.split("\r\n?|\n", text))]))
         return journal
 
     @classmethod
@@ -58,10 +70,24 @@ class Journal(History):
         return journal
 
     def locate(self, position: int) -> tuple[str, int]:
-        return self.name, position
+        return self.name, position if self._lines is None else self._lines[position - 1]
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
         return chain.from_iterable(self._batches())
+
+    def _unwrapped(self, runs: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+        head = list(islice(runs, 1))
+        unwrap = unwrapper(head[0][1]) if head else None
+        if unwrap is None:
+            yield from chain(head, runs)
+            return
+        self._lines = array("Q")
+        wrapped = chain.from_iterable(enumerate(run, first) for first, run in chain(head, runs))
+        lines = iter(unwrap(wrapped, lambda line, why: self.report(Problem(self.name, line, why))))
+        while run := list(islice(lines, 256)):
+            first = len(self._lines) + 1
+            self._lines.extend(number for number, _ in run)
+            yield first, [line for _, line in run]
 
     def _batches(self) -> Iterator[Iterable[tuple[int, Event]]]:
         for first, lines in self._runs:
@@ -99,7 +125,7 @@ class Journal(History):
             try:
                 event = self._decode(line)
             except BadLineError as error:
-                self._reject(number, line, error)
+                self._reject(number, error)
             else:
                 if self._strays is not None:
                     self._accept_as_journal()
@@ -135,16 +161,11 @@ class Journal(History):
             del self._unsampled[kind]
         return True
 
-    def _reject(self, number: int, line: str, error: BadLineError) -> None:
-        problem = Problem(self.name, number, str(error))
+    def _reject(self, number: int, error: BadLineError) -> None:
+        problem = Problem(*self.locate(number), str(error))
         if self._strays is None or not isinstance(error, NotAnEventError):
             self._accept_as_journal()
             self.report(problem)
-        elif not self._strays and line in ("[", "{"):
-            jq = "jq -c '.[]'" if line == "[" else "jq -c ."
-            cause = f"its JSON is spread over many lines; {jq} puts one event on each"
-            self._strays.append(Problem(self.name, number, cause))
-            self._stopped = True
         else:
             self._strays.append(problem)
             self._stopped = len(self._strays) >= _PATIENCE
@@ -159,7 +180,7 @@ class Journal(History):
             f"the journal is of format {version}, and this specaudit reads format "
             f"{FORMAT_VERSION}; upgrade specaudit"
         )
-        self.report(Problem(self.name, number, message))
+        self.report(Problem(*self.locate(number), message))
         self._stopped = True
 
     def _as_lines(self, events: Iterable[object]) -> Iterator[tuple[int, list[str]]]:
@@ -184,15 +205,25 @@ def _as_dict(value: object) -> object:
 _encode = msgspec.json.Encoder(enc_hook=_as_dict).encode
 
 
-def together(journals: Sequence[Journal]) -> History:
-    """Several journals as one history, interleaved by time."""
+def together(journals: Sequence[Journal], shared_units: Collection[str] = ()) -> History:
+    """Several journals as one history, interleaved by time.
+
+    Each journal may hold its own copy of the fork of a shared unit. Only the first copy counts,
+    or the next would be taken for a replay.
+    """
 
     def entries() -> Iterator[Entry | Problem]:
         timed = [
             _timed(index, journal) if index < _MOST_OPEN else list(_timed(index, journal))
             for index, journal in enumerate(journals)
         ]
+        forked_in: dict[tuple[str, ...], str] = {}
         for *_, entry in heapq.merge(*timed):
+            event = entry.event
+            if isinstance(event, Fork) and event.unit in shared_units:
+                fork = (event.unit, *sorted(event.branches))
+                if forked_in.setdefault(fork, entry.file) != entry.file:
+                    continue
             yield entry
         for journal in journals:
             yield from journal.problems
@@ -202,7 +233,7 @@ def together(journals: Sequence[Journal]) -> History:
 
 def _timed(index: int, journal: Journal) -> Iterator[tuple[float, int, int, Entry]]:
     time = -math.inf
-    for line, event in journal:
+    for position, event in journal:
         if event.ts is not None:
             time = round(seconds(event.ts), 6)
-        yield time, _TIE_ORDER[type(event)], index, Entry(journal.name, line, event)
+        yield time, _TIE_ORDER[type(event)], index, Entry(*journal.locate(position), event)

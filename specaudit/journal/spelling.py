@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from msgspec import Raw, json
 
 from specaudit.errors import BadLineError
-from specaudit.journal.events import Event
+from specaudit.journal.events import LENIENT_FIELDS, Event
 
 # Beside these, a field's own name in another case, with other separators, or with `_id`, `_name`
 # or a plural `s`, is another spelling of it.
@@ -66,6 +66,7 @@ def _suspects(kind: type[Event], names: tuple[str, ...]) -> list[tuple[str, str]
 @cache
 def _spellings(kind: type[Event]) -> dict[str, str]:
     unused = _UNUSED.get(str(kind.__struct_config__.tag), set())
+    unused = {*unused, LENIENT_FIELDS.get(kind, "")}
     names = [name for name in kind.__struct_encode_fields__ if name not in unused]
     stems = {
         stem: name

@@ -92,9 +92,9 @@ class TestArchives:
         assert [finding.rule for finding in audit.findings] == ["aborted-read"]
         assert "cut short" in audit.errors[-1].message
 
-    def test_plain_text_under_an_archive_name(self, tmp_path, suffix, pack):
-        [(_, message)] = errors(saved(tmp_path, INCIDENT, f"run.jsonl{suffix}"))
-        assert "not what its name says" in message
+    def test_the_content_counts_and_not_the_name(self, tmp_path, suffix, pack):
+        assert found(saved(tmp_path, INCIDENT, f"plain.jsonl{suffix}")) == [(4, "aborted-read")]
+        assert found(saved(tmp_path, pack(INCIDENT.encode()))) == [(4, "aborted-read")]
 
     def test_an_endless_line_is_refused(self, tmp_path, suffix, pack):
         bomb = pack(b"x" * (1 << 20)) * 4000
@@ -277,12 +277,9 @@ def test_a_later_format_is_refused(tmp_path, before):
         ),
         ("a,b\n1,2\n" * 3000, "not a specaudit journal"),
         ('{"type":"user","message":"hi"}\n' * 50, "not a specaudit journal"),
-        (json.dumps([FORK, MERGE]), "jq -c '.[]'"),
-        (json.dumps([FORK, MERGE], indent=1), "jq -c '.[]'"),
-        (json.dumps(FORK, indent=1), "jq -c ."),
         (bytes(range(256)) * 50, "not a specaudit journal"),
     ],
-    ids=range(9),
+    ids=range(6),
 )
 def test_a_file_with_nothing_to_audit_gets_one_message(tmp_path, content, cause):
     [(_, message)] = errors(saved(tmp_path, content))

@@ -1,0 +1,170 @@
+"""Finds the files that are plainly parts of one history. Audited apart, each could pass."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from specaudit.adapters import Format
+from specaudit.adapters.recognition import is_sqlite
+from specaudit.files import is_stream, read_lines
+from specaudit.journal.events import Event, Fork, Merge, Rollback, seconds
+from specaudit.journal.reader import Journal
+
+_FORK_LINE = r'(?i)"fork\\?"'
+_MOST_FORKS = 8  # of the head of each file
+_START_UP = 600  # seconds by which the processes of one fork may be apart
+
+
+def record_parts(files: Sequence[str], source: Format) -> list[list[str]]:
+    """The files in groups, where one continues what another made or continues too."""
+    if len(files) < 2 or source.makes is None or source.continues is None:
+        return [[file] for file in files]
+    texts = [file for file in files if not (is_stream(file) or is_sqlite(file))]
+    makers: defaultdict[str, list[str]] = defaultdict(list)
+    continuers: defaultdict[str, list[str]] = defaultdict(list)
+    for file in texts:
+        made, continued = _ids_in(file, source.makes, source.continues)
+        for name in made:
+            makers[name].append(file)
+        for name in continued - made:
+            continuers[name].append(file)
+    # An id that several files make is no evidence: they are copies, or the ids are not unique.
+    links = [[*makers[name], *each] for name, each in continuers.items() if len(makers[name]) < 2]
+    return _grouped(files, links)
+
+
+def _ids_in(file: str, makes: str, continues: str) -> tuple[set[str], set[str]]:
+    made: set[str] = set()
+    continued: set[str] = set()
+    for _, lines in read_lines(file, lambda _: None, max_length=1 << 30):
+        text = "\n".join(lines)
+        made.update(re.findall(makes, text))
+        continued.update(re.findall(continues, text))
+    return made, {name for name in continued if name.strip("0x")}
+
+
+def units_in(head: str) -> list[str]:
+    """The first units that the head of a journal forks."""
+    units: dict[str, None] = {}
+    forks = min(len(re.findall(_FORK_LINE, head)), _MOST_FORKS)
+    for _, event in Journal.from_text(head) if forks else ():
+        if isinstance(event, Fork):
+            units[event.unit] = None
+            if not (forks := forks - 1):
+                break
+    return list(units)
+
+
+def journal_parts(
+    units: Mapping[str, Sequence[str]],
+) -> tuple[list[list[str]], dict[str, set[str]]]:
+    """The journals in groups, where they hold the same fork and different branches' lines.
+
+    `units` gives those that each file forks. The second result gives those that each one shares.
+    """
+    files_of: defaultdict[str, list[str]] = defaultdict(list)
+    for file, names in units.items():
+        for name in () if is_stream(file) else names:
+            files_of[name].append(file)
+    views: defaultdict[str, list[_View]] = defaultdict(list)
+    for file, names in units.items():
+        if common := [name for name in names if len(files_of[name]) > 1 and not is_stream(file)]:
+            for name, view in _views(file, common).items():
+                views[name].append(view)
+    links: list[list[str]] = []
+    shared: defaultdict[str, set[str]] = defaultdict(set)
+    for name, each in views.items():
+        for group in _matched(each):
+            links.append([view.file for view in group])
+            for view in group:
+                shared[view.file].add(name)
+    return _grouped(list(units), links), shared
+
+
+@dataclass
+class _View:
+    """What one file shows of one unit."""
+
+    file: str
+    checkpoint: str | None
+    start: float | None
+    end: float = -math.inf
+    branches: set[str] = field(default_factory=set)
+    acted: set[str] = field(default_factory=set)
+    winners: set[str] | None = None
+
+    def see(self, event: Event) -> None:
+        if isinstance(event, Fork):
+            self.branches.update(event.branches)
+        elif isinstance(event, Merge):
+            self.winners = set(event.winners)
+        elif event.branch in self.branches and not isinstance(event, Rollback):
+            self.acted.add(event.branch or "")
+        if event.ts is not None:
+            self.end = max(self.end, seconds(event.ts))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the file holds the lines of all of several branches, and so is no part."""
+        return len(self.acted) == len(self.branches) > 1
+
+    def goes_with(self, later: "_View") -> bool:
+        if self.acted & later.acted or _differ(self.checkpoint, later.checkpoint):
+            return False
+        is_one_decision = self.winners == later.winners and self.acted and later.acted
+        if None not in (self.winners, later.winners) and not is_one_decision:
+            return False  # each is a run that was decided by itself
+        is_same_fork = self.branches == later.branches or bool(self.checkpoint and later.checkpoint)
+        if self.start is None or later.start is None:
+            return is_same_fork
+        is_still_open = self.winners is None and later.start <= self.end + _START_UP
+        return later.start <= self.end or (is_same_fork and is_still_open)
+
+
+def _differ(one: object, other: object) -> bool:
+    return one is not None and other is not None and one != other
+
+
+def _views(file: str, units: Sequence[str]) -> dict[str, _View]:
+    views: dict[str, _View] = {}
+    pending = set(units)
+    for _, event in Journal.from_file(file):
+        if isinstance(event, Fork) and event.unit in pending and event.unit not in views:
+            start = None if event.ts is None else seconds(event.ts)
+            views[event.unit] = _View(file, event.checkpoint, start)
+        for name in pending.intersection(views):
+            view = views[name]
+            if event.unit == name or (event.unit is None and event.branch in view.branches):
+                view.see(event)
+                if view.is_whole or view.winners is not None:
+                    pending.remove(name)
+        if not pending:
+            break
+    return {name: view for name, view in views.items() if not view.is_whole}
+
+
+def _matched(views: list[_View]) -> list[list[_View]]:
+    groups: list[list[_View]] = []
+    for view in sorted(views, key=lambda view: view.start or 0):
+        if groups and all(earlier.goes_with(view) for earlier in groups[-1][-64:]):
+            groups[-1].append(view)
+        else:
+            groups.append([view])
+    return [group for group in groups if len(group) > 1 and any(view.acted for view in group)]
+
+
+def _grouped(files: Sequence[str], links: Iterable[Sequence[str]]) -> list[list[str]]:
+    links = [link for link in links if len(link) > 1]
+    if not links:
+        return [[file] for file in files]
+    from networkx.utils import UnionFind  # slow to load
+
+    parts = UnionFind(files)
+    for link in links:
+        parts.union(*link)
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for file in files:
+        groups[parts[file]].append(file)
+    return list(groups.values())

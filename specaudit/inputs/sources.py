@@ -1,0 +1,144 @@
+"""The files of one history, and how they are opened."""
+
+import gc
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from specaudit import adapters
+from specaudit.adapters.recognition import JOURNAL
+from specaudit.config import Policy
+from specaudit.errors import Problem
+from specaudit.files import OnProgress, display_name, is_stream
+from specaudit.graph import Graph, build_graph
+from specaudit.journal.events import EVENT_TYPES, Event, Header, Rollback
+from specaudit.journal.history import EntryHistory, History
+from specaudit.journal.reader import Journal, together
+from specaudit.redact import DIGEST
+from specaudit.text import series
+
+_NAME_FIELDS = ("intent", "key", "receipt", "resource", "version")
+_NAMES = {
+    kind: [
+        field for field in _NAME_FIELDS if field in kind.__struct_fields__ and kind is not Header
+    ]
+    for kind in EVENT_TYPES.values()
+}
+
+
+class Source(NamedTuple):
+    """The files of one history, and their format."""
+
+    files: Sequence[str]
+    format: str = JOURNAL
+    has_digests: bool = False  # an adapter made it, and named values by their digests
+    shared_units: frozenset[str] = frozenset()  # whose fork several of its journals hold
+    is_joined: bool = False  # the files showed that they are parts of one history
+
+    @property
+    def size(self) -> int:
+        """In bytes, as far as that is known."""
+        return sum(os.path.getsize(file) for file in self.files if os.path.isfile(file))
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether any of it is standard input or a pipe, which can be read only once."""
+        return any(map(is_stream, self.files))
+
+    @property
+    def note(self) -> str | None:
+        """What a report must say of how these files were read."""
+        if not self.is_joined:
+            return None
+        names = series([display_name(file) for file in self.files])
+        return f"{names} are parts of one history, and were read as if with --together"
+
+    def open(
+        self,
+        policy: Policy,
+        progress: OnProgress | None = None,
+        rename: Callable[[str], str] | None = None,
+    ) -> History:
+        """The history. Each digest in a name becomes a number, or else what `rename` gives."""
+        history: History
+        if self.format != JOURNAL:
+            entries = adapters.load(self.format).read(self.files, policy)
+            history = EntryHistory(display_name(self.files[0]), entries)
+        else:
+            journals = [Journal.from_file(file, progress) for file in self.files]
+            history = journals[0] if len(journals) == 1 else together(journals, self.shared_units)
+        return _WithoutDigests(history, rename) if self.has_digests else history
+
+    def problems(self, history: History, graph: Graph | None = None) -> list[Problem]:
+        return history.problems
+
+
+class _WithoutDigests(History):
+    """Reports show names, and a short value can be guessed from its digest. A number keeps equal
+    values equal and gives nothing away: the first args of a history are `args #1`.
+    """
+
+    def __init__(self, history: History, rename: Callable[[str], str] | None) -> None:
+        super().__init__(history.name)
+        self._history = history
+        self._rename = rename or (lambda _: f"#{len(self._names) + 1}")
+        self._names: dict[str, str] = {}
+
+    def __iter__(self) -> Iterator[tuple[int, Event]]:
+        for position, event in self._history:
+            for field in _NAMES[type(event)]:
+                if (name := getattr(event, field)) and (":" in name or "args " in name):
+                    setattr(event, field, DIGEST.sub(self._new_name, name))
+            if isinstance(event, Rollback) and event.restored:
+                event.restored = {
+                    DIGEST.sub(self._new_name, name): old and DIGEST.sub(self._new_name, old)
+                    for name, old in event.restored.items()
+                }
+            yield position, event
+
+    def _new_name(self, digest: re.Match[str]) -> str:
+        if digest[0] not in self._names:
+            self._names[digest[0]] = self._rename(digest[0])
+        return self._names[digest[0]]
+
+    def locate(self, position: int) -> tuple[str, int]:
+        return self._history.locate(position)
+
+    def report(self, problem: Problem) -> None:
+        self._history.report(problem)
+
+    @property
+    def problems(self) -> list[Problem]:
+        return self._history.problems
+
+
+class Audited(NamedTuple):
+    """A history that has been read, and its graph."""
+
+    history: History
+    graph: Graph
+
+
+Answer = TypeVar("Answer")
+
+
+class Inputs(NamedTuple):
+    """The histories to ask. `errors` gathers what could not be read."""
+
+    sources: Sequence[Source]
+    policy: Policy
+    errors: list[Problem]
+    progress: OnProgress | None = None
+
+    def ask(self, question: Callable[[Source, History], Answer]) -> Iterator[Answer]:
+        """An answer must not hold on to the graph, so that only one is in memory at a time."""
+        for index, source in enumerate(self.sources):
+            if index:
+                gc.collect(0)  # the last graph, where the collector is paused
+            yield question(source, source.open(self.policy, self.progress))
+
+    def read(self, source: Source, history: History) -> Audited:
+        graph = build_graph(history, self.policy)
+        self.errors.extend(history.problems)
+        return Audited(history, graph)
