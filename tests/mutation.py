@@ -36,7 +36,7 @@ SETTINGS = f"""
 [tool.mutmut]
 source_paths = ["specaudit"]
 only_mutate = ["specaudit/graph/*", "specaudit/rules/*"]
-do_not_mutate = ["specaudit/graph/network.py", "specaudit/rules/rule.py"]
+do_not_mutate = ["specaudit/graph/export.py", "specaudit/rules/rule.py"]
 also_copy = ["sample_journals"]
 timeout_multiplier = 2.0
 pytest_add_cli_args = ["-p", "no:cacheprovider", "-k", "not imports_no_framework"]

@@ -54,12 +54,11 @@ def audit_history(history: History, options: AuditOptions, source: Source | None
 def _with_near_misses(
     findings: list[Finding], graph: Graph, judge: Judge, rules: list[str]
 ) -> list[Finding]:
-    from specaudit.rules.any_winner import near_misses
-
     found = {(finding.rule, finding.primary.position) for finding in findings}
     missed = {
         (rule.name, breach.step.position): judge.finding(rule, breach)
-        for rule, breach in near_misses(graph, rules)
+        for rule in map(RULES.__getitem__, rules)
+        for breach in rule.near_misses(graph)
         if (rule.name, breach.step.position) not in found
     }
     return sorted([*findings, *missed.values()], key=lambda finding: finding.primary.position)

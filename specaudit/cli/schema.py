@@ -4,7 +4,7 @@ import orjson
 
 from specaudit.cli import options
 from specaudit.cli.output import write_output
-from specaudit.journal.schema import json_schema
+from specaudit.journal.events import json_schema
 
 
 def schema(output: options.Output = None) -> None:

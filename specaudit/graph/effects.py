@@ -15,6 +15,7 @@ from specaudit.graph.model import (
     Undo,
     Unit,
     differ,
+    same,
 )
 from specaudit.journal.events import EffectClass
 
@@ -158,3 +159,13 @@ def _flushed_by(attempt: Attempt) -> Application | None:
     if application is None or application.first is not attempt or application.undone_by:
         return None
     return None if attempt.speculative or attempt.branch.lost else application
+
+
+def was_dropped(attempt: Attempt) -> bool:
+    """Whether the service took it for a repeat of another request, which had used its key."""
+    if attempt.application is None or not attempt.declaration.keyed:
+        return False
+    first = attempt.application.first
+    return same(first.key, attempt.key) and (
+        differ(first.label, attempt.label) or in_another_scope(first, attempt)
+    )

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from specaudit.graph.drafts import Judging
 from specaudit.graph.lineage import Ancestry
 from specaudit.graph.listings import ListedWrite, listed_writes
 from specaudit.graph.model import (
     NEVER,
+    Branch,
     Change,
     Graph,
     Listing,
     Read,
     Resource,
+    Step,
+    Unit,
     Write,
     position_of,
     same,
@@ -143,7 +145,7 @@ def _trusted_span(write: Write) -> tuple[int, int]:
     return writer.settled_at, NEVER if writer.lost_at is None else writer.lost_at.position
 
 
-def _one_per_listing(listed: list[ListedWrite], judging: Judging) -> Iterator[AbortedRead]:
+def _one_per_listing(listed: list[ListedWrite], judging: "Judging") -> Iterator[AbortedRead]:
     listed.sort(key=lambda seen: seen.low, reverse=True)
     current: list[tuple[int, int, Write]] = []
     for index, listing in enumerate(listed[0].readers):
@@ -175,3 +177,48 @@ def _saw_past(read: Read, write: Write) -> bool:
     if read.source is None:
         return same(read.version, resource.initial)
     return read.source.position < write.position
+
+
+class Judging:
+    """Tells a judge's reading of the candidates' drafts from a read that relies on one of them.
+
+    A draft is a resource that only one candidate of a unit wrote. Whoever forked the unit is its
+    judge if it reads the drafts of several candidates before they are decided, as it must in order
+    to choose. None of this depends on who won. Ask for it with `graph.ask`.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._ancestry = Ancestry()
+        self._authors: dict[tuple[Resource, Branch], dict[Unit | None, Branch | None]] = {}
+        judged: dict[tuple[Branch, Unit | None], set[Branch]] = defaultdict(set)
+        for read in graph.reads:
+            if read.source is not None and (author := self._author(read, read.source)):
+                judged[read.branch, author.unit].add(author)
+        self._judges = {judge for judge, authors in judged.items() if len(authors) > 1}
+
+    def excuses(self, read: Step, write: Write) -> bool:
+        """Whether a judge saw this write in order to choose."""
+        author = self._author(read, write) if self._judges else None
+        return author is not None and (read.branch, author.unit) in self._judges
+
+    def _author(self, read: Step, write: Write) -> Branch | None:
+        """The undecided candidate, forked by the reader, whose draft this write is."""
+        reader = read.branch
+        if write.branch is reader:
+            return None
+        candidate = self._ancestry.child_toward(reader, write.branch)
+        if candidate is None or candidate.decided_at < read.position:
+            return None
+        if not (candidate.fork and candidate.fork.speculative):
+            return None
+        return self._sole_writers(write.resource, reader)[candidate.unit]
+
+    def _sole_writers(self, resource: Resource, judge: Branch) -> dict[Unit | None, Branch | None]:
+        """For each unit that the judge forked, the candidate that wrote there; None if several."""
+        if (resource, judge) not in self._authors:
+            writers = self._authors[resource, judge] = {}
+            for write in resource.writes:
+                candidate = self._ancestry.child_toward(judge, write.branch)
+                if candidate and writers.setdefault(candidate.unit, candidate) is not candidate:
+                    writers[candidate.unit] = None
+        return self._authors[resource, judge]

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal, get_args
 
+import msgspec
 from msgspec import Meta, Struct, field
 
 FORMAT_VERSION = 1
@@ -199,3 +200,20 @@ def elapsed(earlier: Time | None, later: Time | None) -> float | None:
     ):
         return (later - earlier).total_seconds()  # the usual case, and much the quicker
     return round(seconds(later) - seconds(earlier), 6)
+
+
+def json_schema() -> dict[str, Any]:
+    """The schema that the event types give, plus what types cannot state."""
+    strict = msgspec.json.encode(msgspec.json.schema(Event))
+    schema = msgspec.json.decode(strict.replace(b'"type":"string"', b'"type":["string","number"]'))
+    definitions = schema["$defs"]
+    definitions["Header"]["properties"]["version"]["maximum"] = FORMAT_VERSION
+    definitions["Effect"]["anyOf"] = [
+        {"required": [name], "properties": {name: {"not": {"type": "null"}}}}
+        for name in ("intent", "args")
+    ]
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"One line of a specaudit journal, format {FORMAT_VERSION}",
+        **schema,
+    }

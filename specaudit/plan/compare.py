@@ -14,7 +14,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from specaudit.graph.dependencies import Dependencies, ReaderIndex, Work, work_done
-from specaudit.graph.drafts import Judging
 from specaudit.graph.lineage import settle_fates
 from specaudit.graph.listings import listing_sources
 from specaudit.graph.model import (
@@ -33,7 +32,7 @@ from specaudit.graph.model import (
     Write,
     position_of,
 )
-from specaudit.graph.state import RightfulState, aborted_among
+from specaudit.graph.state import Judging, RightfulState, aborted_among
 from specaudit.plan.owed import unwanted
 from specaudit.plan.unwanted import Unwanted
 

@@ -1,6 +1,7 @@
 """What a history still owes, as its decisions stand."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -8,10 +9,66 @@ from specaudit.graph.dependencies import (
     Dependency,
     dependencies,
 )
-from specaudit.graph.effects import attempts_of, taken_from_keepers, unsent
-from specaudit.graph.model import Application, Attempt, Branch, Deferral, Graph, Intent, Undo
-from specaudit.plan.state import Restore, restores
-from specaudit.plan.unwanted import Reason, Unwanted, was_dropped
+from specaudit.graph.effects import attempts_of, taken_from_keepers, unsent, was_dropped
+from specaudit.graph.model import (
+    Application,
+    Attempt,
+    Branch,
+    Deferral,
+    Graph,
+    Intent,
+    Resource,
+    Undo,
+    Write,
+    same,
+)
+from specaudit.graph.state import leaked_writes, lost_writes
+from specaudit.plan.unwanted import Reason, Unwanted
+
+
+class Restore(NamedTuple):
+    resource: Resource
+    write: Write | None  # the kept write that belongs there; None for what was there before any
+    version: str | None
+
+
+def restores(
+    graph: Graph, discarded: dict[Branch, Branch]
+) -> tuple[list[Restore], dict[Branch, list[Restore]]]:
+    """What is wrong now, and what the rollback of each branch to re-derive must put back.
+
+    Neither gives the write of a discarded branch for what belongs: that would bring the taint back.
+    """
+    now = {restore.resource: restore for restore in _wrong_now(graph, discarded)}
+    by_rollback: dict[Branch, list[Restore]] = {}
+    for resource in graph.resources.values() if discarded else ():
+        held = resource.held
+        if held is None or resource in now or not (held.branch.lost or held.branch in discarded):
+            continue
+        restore = _rightful(resource, discarded)
+        if held.branch in discarded:
+            by_rollback.setdefault(discarded[held.branch], []).append(restore)
+        elif not same(held.version, restore.version):
+            now[resource] = restore  # it agreed only with a write that is about to go
+    return list(now.values()), by_rollback
+
+
+def _wrong_now(graph: Graph, discarded: Container[Branch]) -> Iterator[Restore]:
+    for write in leaked_writes(graph):
+        yield _rightful(write.resource, discarded)
+    wiped = dict.fromkeys(write for write, _ in lost_writes(graph))
+    for resource in dict.fromkeys(write.resource for write in wiped):
+        if (restore := _rightful(resource, discarded)).write in wiped:
+            yield restore
+        elif resource.held is not restore.write and resource.kept_writes()[-1] in wiped:
+            yield restore  # the wiped write is about to go, and took another with it
+
+
+def _rightful(resource: Resource, discarded: Container[Branch]) -> Restore:
+    for write in reversed(resource.writes):
+        if not write.branch.lost and write.branch not in discarded:
+            return Restore(resource, write, write.version)
+    return Restore(resource, None, resource.initial)
 
 
 class Plan(Struct):

@@ -9,7 +9,7 @@ import msgspec
 
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import Application, Attempt, Branch, Call, Deferral, Graph, Undo
-from specaudit.plan.state import Restore
+from specaudit.plan.owed import Restore
 
 Line = dict[str, Any]
 

@@ -28,7 +28,7 @@ from specaudit.plan import Restore, owed
 from specaudit.plan.manual_review import ManualReview, manual_reviews, open_decisions
 from specaudit.plan.repair_events import Line, RepairEvents
 from specaudit.text import clip, series
-from specaudit.trace.consequences import reference
+from specaudit.trace.story import reference
 
 # In the order to work through them.
 LISTS = (
@@ -282,7 +282,7 @@ class Planner:
                 "effect": call.declaration.name if isinstance(call, Call) else None,
                 "resource": resource and resource.name,
             },
-            review.advice,
+            review.rule.advice or "",
             review.breach.message,
         )
 

@@ -3,20 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from specaudit.graph.effects import flushed_for_losers, in_another_scope, was_cancelled
-from specaudit.graph.model import Application, Attempt, Branch, Graph, differ, same
+from specaudit.graph.effects import flushed_for_losers, was_cancelled, was_dropped
+from specaudit.graph.model import Application, Attempt, Branch, Graph, differ
 
 Reason = Literal["lost", "misflushed", "cancelled", "duplicate"]
-
-
-def was_dropped(attempt: Attempt) -> bool:
-    """Whether the service took it for a repeat of another request, which had used its key."""
-    if attempt.application is None or not attempt.declaration.keyed:
-        return False
-    first = attempt.application.first
-    return same(first.key, attempt.key) and (
-        differ(first.label, attempt.label) or in_another_scope(first, attempt)
-    )
 
 
 class Unwanted:

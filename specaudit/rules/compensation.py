@@ -4,10 +4,26 @@ from collections.abc import Iterator
 from itertools import islice
 
 from specaudit.graph.describe import how_lost, loss_of, undo_fault, what, who
-from specaudit.graph.effects import attempts_by_declaration, is_cancellation, taken_from_keepers
-from specaudit.graph.model import Application, Attempt, Graph, Step, Undo, differ, same
+from specaudit.graph.effects import (
+    attempts_by_declaration,
+    attempts_of,
+    is_cancellation,
+    taken_from_keepers,
+)
+from specaudit.graph.model import (
+    Application,
+    Attempt,
+    Branch,
+    Graph,
+    Intent,
+    Step,
+    Undo,
+    differ,
+    same,
+)
 from specaudit.journal.events import EffectClass
-from specaudit.rules.rule import Breach, Family
+from specaudit.rules.choices import Choices
+from specaudit.rules.rule import Breach, Family, near_miss
 from specaudit.text import clip
 
 family = Family(
@@ -53,6 +69,7 @@ def unsafe_compensator(graph: Graph) -> Iterator[Breach]:
             named.add(name)
             yield Breach(
                 step=step,
+                final=True,
                 message=f"{clip(name)} is {role}, but it {undo_fault(compensator)}",
                 role=f"{role} with no safe undo",
                 fix="give it a compensator that is safe to repeat, registered as idempotent; "
@@ -124,6 +141,7 @@ def false_failure(graph: Graph) -> Iterator[Breach]:
             subject = f"the undo of {what(call)}" if isinstance(sent, Undo) else what(call)
             yield Breach(
                 step=result,
+                final=True,
                 effect=call.declaration.name,
                 message=f"{subject} was taken for failed, but it had succeeded",
                 role="it turns out to have succeeded",
@@ -134,7 +152,7 @@ def false_failure(graph: Graph) -> Iterator[Breach]:
             )
 
 
-@family.rule("harm")
+@family.rule("harm", advice="reverse the second undo, if it took effect")
 def double_compensation(graph: Graph) -> Iterator[Breach]:
     """One application is undone twice.
 
@@ -177,6 +195,7 @@ def double_compensation(graph: Graph) -> Iterator[Breach]:
                 yield Breach(
                     step=undo,
                     certain=certain,
+                    final=certain,
                     message=f"{what(undo.attempt)} {'was' if certain else 'may have been'} "
                     f"undone twice: {_why_twice(rival, undo)}",
                     role="undone again",
@@ -299,6 +318,37 @@ def undone_winner(graph: Graph) -> Iterator[Breach]:
                 ],
                 fix=f"do it again under a new key; from now on, {fix}",
             )
+
+
+@undone_winner.any_winner
+def _undone_winners_if_another_won(graph: Graph, choices: Choices) -> Iterator[Breach]:
+    asked_again: dict[Intent, dict[Branch, Application | None]] = {}
+    for application in graph.applications:
+        undo, intent = application.undone_by, application.first.intent
+        if undo is None or application.first is application.last:
+            continue
+        for holder in application.attempts:
+            branch = holder.branch
+            if branch.lost_at is None or branch.lost_at.position < undo.position:
+                continue
+            winners = choices.to_keep(holder)
+            # Where the undo was for its own attempt, or an ancestor's, it cancelled on purpose.
+            if not winners or choices.ancestry.descends(branch, undo.attempt.branch):
+                continue
+            if holder.outcome == "failed" or not choices.worked_after(undo.position, winners[0]):
+                continue
+            if intent not in asked_again:
+                asked_again[intent] = {a.branch: a.application for a in attempts_of(intent)}
+            if asked_again[intent].get(branch) is application:
+                yield near_miss(
+                    undo,
+                    winners,
+                    f"{who(branch)} would rely on a {what(holder)} that was already undone",
+                    "undone before the merge",
+                    [(holder, f"{who(branch)} relies on it")],
+                    "compensate after the merge, and only what no winner holds",
+                )
+                break
 
 
 def _came_to_nothing(undo: Undo, application: Application) -> bool:

@@ -2,12 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import chain
 
 from specaudit.graph.dependencies import (
     dependencies,
 )
 from specaudit.graph.describe import how_lost, loss_of, who
 from specaudit.graph.lineage import Ancestry
+from specaudit.graph.listings import listing_sources, while_unsettled
 from specaudit.graph.model import (
     Branch,
     Graph,
@@ -21,9 +23,18 @@ from specaudit.graph.model import (
     position_of,
     same,
 )
-from specaudit.graph.state import AbortedRead, aborted_reads, is_stale, leaked_writes, lost_writes
+from specaudit.graph.state import (
+    AbortedRead,
+    Judging,
+    RightfulState,
+    aborted_reads,
+    is_stale,
+    leaked_writes,
+    lost_writes,
+)
 from specaudit.journal.events import elapsed
-from specaudit.rules.rule import Breach, Family
+from specaudit.rules.choices import Choices
+from specaudit.rules.rule import Breach, Family, near_miss
 from specaudit.text import clip
 
 family = Family(
@@ -74,6 +85,44 @@ def aborted_read(graph: Graph) -> Iterator[Breach]:
         breach = _aborted_read(aborted)
         breach.rederive, breach.rederive_complete = spoiled.caused_by(aborted.read, effort)
         yield breach
+
+
+@aborted_read.any_winner
+def _aborted_reads_if_another_won(graph: Graph, choices: Choices) -> Iterator[Breach]:
+    by_name = (
+        (read, (source,))
+        for read in graph.reads
+        if (source := read.source) is not None
+        and source.branch is not read.branch
+        and (source.branch.lost or source.branch.settled_at > read.position)
+    )
+    versions = _Versions()
+    for read, sources in chain(by_name, listing_sources(graph, while_unsettled)):
+        if choices.to_keep(read) is None:
+            continue
+        for source in sources:
+            writer = source.branch
+            trusted = writer.settled_at < read.position and not (
+                writer.lost_at and writer.lost_at.position < read.position
+            )
+            winners = None if trusted else choices.to_part(read, writer)
+            if winners and writer.lost and choices.was_replaced(winners[-1]):
+                break  # it was derived again, as the rule asks
+            if winners and graph.ask(Judging).excuses(read, source):
+                continue
+            if winners and not versions.belongs_anyway(source, read):
+                reader = "it" if winners == (read.branch,) else who(read.branch, writer)
+                yield near_miss(
+                    read,
+                    winners,
+                    f"{reader} would have been kept after reading "
+                    f"{clip(source.resource.name)}, which a loser, {who(writer, read.branch)}, "
+                    "wrote",
+                    "seen here",
+                    [(source, f"{who(writer, read.branch)} wrote it")],
+                    f"buffer {who(writer)}'s writes until it wins",
+                )
+                break
 
 
 @family.rule("harm")
@@ -128,7 +177,7 @@ def leaked_write(graph: Graph) -> Iterator[Breach]:
         )
 
 
-@family.rule("harm")
+@family.rule("harm", advice="merge the wiped write into what was written since")
 def lost_write(graph: Graph) -> Iterator[Breach]:
     """A rollback wipes a kept branch's write.
 
@@ -162,6 +211,7 @@ def lost_write(graph: Graph) -> Iterator[Breach]:
             f"{'wiped' if certain else 'may have wiped'} {who(write.branch, loser)}'s write to "
             f"{clip(write.resource.name)}, which was meant to be kept",
             role="the kept write",
+            in_plan="if its write goes",
             related=[
                 (None if wiped else change.write, "the loser's earlier write"),
                 (change.rollback, "wiped here" if wiped else "undone here, with no `restored`"),
@@ -172,7 +222,62 @@ def lost_write(graph: Graph) -> Iterator[Breach]:
         )
 
 
-@family.rule("harm")
+@lost_write.any_winner
+def _wiped_writes_if_another_won(graph: Graph, choices: Choices) -> Iterator[Breach]:
+    for resource in graph.resources.values():
+        last_of: dict[Branch, Write] = {}
+        for change in resource.changes or ():
+            write, rollback = change.write, change.rollback
+            fall = write.branch.lost_at
+            if not change.vanished or fall is None or fall.position <= change.position:
+                continue
+            winners = choices.to_keep(write)
+            if not winners or not choices.worked_after(change.position, winners[0]):
+                continue
+            last_of = last_of or {w.branch: w for w in resource.writes}
+            if last_of[write.branch] is write:
+                yield near_miss(
+                    write,
+                    winners,
+                    f"its write to {clip(resource.name)} would be gone, "
+                    f"wiped by the rollback of {who(rollback.branch, write.branch)}",
+                    "written here",
+                    [(rollback, "wiped here")],
+                    "have a rollback restore only what still holds the loser's write",
+                )
+
+
+@lost_write.any_winner
+def _unspared_writes_if_another_won(graph: Graph, choices: Choices) -> Iterator[Breach]:
+    overwrites = [
+        (later, earlier)
+        for resource in graph.resources.values()
+        if resource.changes
+        for later in resource.writes[1:]
+        if later.branch.lost
+        and later.branch.rollback is not None
+        and later.branch.rollback.restored is None
+        and (earlier := resource.held_before(later.position)) is not None
+        and earlier.branch.settled_at > later.position
+    ]
+    for later, earlier in sorted(overwrites, key=lambda pair: pair[0].position):
+        if winners := choices.to_part(later, earlier.branch):
+            yield near_miss(
+                later,
+                winners,
+                f"the rollback of {who(earlier.branch, later.branch)} may have wiped "
+                f"{who(later.branch, earlier.branch)}'s write to {clip(later.resource.name)}",
+                "written over a rival's write",
+                [
+                    (earlier, "the rival's write"),
+                    (later.branch.rollback, "no `restored` is logged"),
+                ],
+                "have a rollback restore only what still holds the loser's write, "
+                "and log that in `restored`",
+            )
+
+
+@family.rule("harm", advice="merge what was overwritten into the resource")
 def lost_update(graph: Graph) -> Iterator[Breach]:
     """One kept write overwrites another that its writer never saw.
 
@@ -203,6 +308,29 @@ def lost_update(graph: Graph) -> Iterator[Breach]:
             stale = base is not None and is_stale(base, earlier, ancestry)
             if stale or _raced(earlier, later, between, ancestry):
                 yield _lost_update(earlier, later, base if stale else None)
+
+
+@lost_update.any_winner
+def _lost_updates_if_another_won(graph: Graph, choices: Choices) -> Iterator[Breach]:
+    for resource in graph.resources.values():
+        if len(resource.writes) == 1:
+            continue
+        for base, earlier, later in _overwrites_by_losers(resource):
+            sides = choices.ancestry.sides(later.branch, earlier.branch)
+            rivals = sides is not None and choices.are_rivals(*sides)
+            if rivals or not is_stale(base, earlier, choices.ancestry):
+                continue
+            if winners := choices.to_keep(later):
+                victim = who(earlier.branch, later.branch)
+                yield near_miss(
+                    later,
+                    winners,
+                    f"it would have overwritten {victim}'s write to {clip(resource.name)} "
+                    "without having seen it",
+                    "overwritten here",
+                    [(base, "its last look"), (earlier, f"{victim} writes it")],
+                    "read again just before writing, or write with a compare-and-set",
+                )
 
 
 def _aborted_read(aborted: AbortedRead) -> Breach:
@@ -288,3 +416,40 @@ def _lost_update(earlier: Write, later: Write, base: Read | None) -> Breach:
         fix="read again just before writing, or write with a compare-and-set on the version",
         group=later.resource,
     )
+
+
+class _Versions:
+    def __init__(self) -> None:
+        self._rightful = RightfulState()
+        self._written: dict[Resource, dict[tuple[Branch, str | None], Write]] = {}
+
+    def belongs_anyway(self, source: Write, read: Step) -> bool:
+        """Whether the reader would have seen that version without the write."""
+        resource = source.resource
+        if resource not in self._written:
+            self._written[resource] = {(w.branch, w.version): w for w in reversed(resource.writes)}
+        own = self._written[resource].get((read.branch, source.version))
+        if own is not None and own.version is not None and own.position < read.position:
+            return True
+        before = self._rightful.write(resource, source.position)
+        if before is not None and before.branch is source.branch:
+            return False
+        return self._rightful.agrees_with(source, source.position)
+
+
+def _overwrites_by_losers(resource: Resource) -> Iterator[tuple[Read, Write, Write]]:
+    """A lost branch's last look, the latest kept write, and the branch's own next write."""
+    looks: dict[Branch, Read] = {}
+    earlier = None
+    steps: list[Read | Write] = [*resource.reads, *resource.writes]
+    for step in sorted(steps, key=position_of):
+        if not step.branch.lost:
+            earlier = step if isinstance(step, Write) else earlier
+        elif isinstance(step, Read):
+            looks[step.branch] = step
+        elif (
+            (base := looks.pop(step.branch, None))
+            and earlier
+            and not same(step.version, earlier.version)
+        ):
+            yield base, earlier, step

@@ -1,12 +1,25 @@
 """Speculate only what can be deferred, deduplicated or undone."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from specaudit.graph.describe import how_lost, loss_of, speculation_of, undo_fault, what, who
-from specaudit.graph.effects import abandoned, attempts_of_class, flushed_for_losers, unsent
-from specaudit.graph.model import Attempt, Graph
+from specaudit.graph.effects import (
+    abandoned,
+    attempts_of_class,
+    flushed_for_losers,
+    unsent,
+)
+from specaudit.graph.lineage import depth
+from specaudit.graph.model import (
+    Application,
+    Attempt,
+    Branch,
+    Graph,
+)
 from specaudit.journal.events import EffectClass
-from specaudit.rules.rule import Breach, Family
+from specaudit.rules.choices import MOST_NAMED, Choices, OpenChoice, Winners
+from specaudit.rules.rule import Breach, Family, near_miss
 from specaudit.text import clip
 
 family = Family("effect-class", "speculate only what can be deferred, deduplicated or undone")
@@ -74,6 +87,7 @@ def irreversible_effect(graph: Graph) -> Iterator[Breach]:
         if attempt.speculative:
             yield Breach(
                 step=attempt,
+                final=True,
                 message=f"{who(attempt.branch)} sent {what(attempt)}, which cannot be undone, "
                 "while it could still lose",
                 role="sent while speculative",
@@ -107,6 +121,7 @@ def early_flush(graph: Graph) -> Iterator[Breach]:
         if attempt.speculative:
             yield Breach(
                 step=attempt,
+                final=True,
                 message=f"{who(attempt.branch)} sent {what(attempt)} while it could still lose, "
                 "though it is a deferred effect",
                 role="sent while speculative",
@@ -143,14 +158,15 @@ def unsafe_reach(graph: Graph) -> Iterator[Breach]:
                 continue
             named.add(effect.name)
             if effect.compensable:
-                breach = undo_fault(effect.undo)
+                why = undo_fault(effect.undo)
             else:
-                breach = "cannot be undone" if effect.effect_class else "has no class"
+                why = "cannot be undone" if effect.effect_class else "has no class"
             yield Breach(
                 step=fork,
+                final=True,
                 effect=effect.name,
                 message=f"the branches of {clip(fork.unit.name)} are speculative, yet they can "
-                f"call {clip(effect.name)}, which {breach}",
+                f"call {clip(effect.name)}, which {why}",
                 role="forked with it in reach",
                 fix="take it out of the branches' tools, or make it deferred, idempotent, or "
                 "compensable with an idempotent undo",
@@ -210,6 +226,26 @@ def orphaned_effect(graph: Graph) -> Iterator[Breach]:
         )
 
 
+@orphaned_effect.any_winner
+def _orphaned_effects_if_another_won(graph: Graph, choices: Choices) -> Iterator[Breach]:
+    for application in graph.applications:
+        first = application.first
+        if not first.speculative or first.intent.fulfilled is not application:
+            continue
+        if first.declaration.compensable or first.declaration.safely_undone:
+            continue
+        if winners := _indifferent_winners(application, choices):
+            yield near_miss(
+                first,
+                winners,
+                f"{who(first.branch)}'s {what(first)} would stand, "
+                "though no kept branch asked for it",
+                "sent while it could still lose",
+                [],
+                "queue it with `defer`, and send the winner's queue after the merge",
+            )
+
+
 @family.rule("harm")
 def dropped_effect(graph: Graph) -> Iterator[Breach]:
     """A survivor queued an effect that was never sent.
@@ -254,3 +290,34 @@ def dropped_effect(graph: Graph) -> Iterator[Breach]:
             ],
             fix="send it now; flush the winners' queue after each merge, retrying until it ends ok",
         )
+
+
+def _indifferent_winners(application: Application, choices: Choices) -> Winners:
+    """Winners under which nobody who asked for it is kept, if there are such."""
+    sent_at = application.first.position
+    # A branch is covered if it asked, or if every candidate of a choice under it is covered.
+    covered: dict[OpenChoice, set[Branch]] = defaultdict(set)
+    choice_under: dict[Branch | None, OpenChoice] = {}
+    for call in application.first.intent.calls:
+        branch = choices.pivot(call.branch, sent_at)
+        while branch is not None and choices.is_open(branch, sent_at):
+            choice = choices.of[branch]
+            if branch in covered[choice]:
+                break
+            covered[choice].add(branch)
+            parent = choices.pivot(branch.parent, sent_at)
+            if len(covered[choice]) < choice.size_at(sent_at):
+                choice_under[parent] = choice
+                break
+            branch = parent
+        if branch is None:
+            return ()
+    kept = [branch for branches in covered.values() for branch in branches if not branch.lost]
+    winners: list[Branch] = []
+    next_choice = choices.of[min(kept, key=depth)] if kept else None
+    while next_choice is not None and len(winners) < MOST_NAMED:
+        winners.append(next_choice.other_than(covered[next_choice]))
+        next_choice = choice_under.get(winners[-1])
+        if next_choice and len(covered[next_choice]) == next_choice.size_at(sent_at):
+            break
+    return tuple(winners)

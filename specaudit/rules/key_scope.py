@@ -7,7 +7,7 @@ import msgspec
 
 from specaudit.graph.applications import key_expired
 from specaudit.graph.describe import what, who
-from specaudit.graph.effects import attempts_of, in_another_scope
+from specaudit.graph.effects import attempts_of, in_another_scope, was_dropped
 from specaudit.graph.model import (
     NEVER,
     Application,
@@ -20,7 +20,8 @@ from specaudit.graph.model import (
     same,
 )
 from specaudit.journal.events import EffectClass, elapsed
-from specaudit.rules.rule import Breach, Family
+from specaudit.rules.choices import Choices
+from specaudit.rules.rule import Breach, Family, near_miss
 from specaudit.text import clip, series
 
 family = Family("key-scope", "one intent, one key, one application")
@@ -57,6 +58,7 @@ def missing_key(graph: Graph) -> Iterator[Breach]:
         if attempt.key is None and attempt.speculative and attempt.declaration.needs_key:
             yield Breach(
                 step=attempt,
+                final=True,
                 message=f"{who(attempt.branch)} sent {what(attempt)} with no key while speculative",
                 role="no key",
                 fix=f"send {_right_key(attempt)}; "
@@ -90,6 +92,7 @@ def empty_key(graph: Graph) -> Iterator[Breach]:
         if keyed:
             yield Breach(
                 step=sent,
+                final=True,
                 message=f"{who(sent.branch)} sent {subject} with an empty key",
                 role="an empty key",
                 fix="find what the key is made from, and refuse to send when that is missing",
@@ -119,6 +122,7 @@ def unstable_key(graph: Graph) -> Iterator[Breach]:
         if earlier.branch is attempt.branch:
             yield Breach(
                 step=attempt,
+                final=earlier.outcome == "ok" and attempt.declaration.compensator is None,
                 message=f"{who(attempt.branch)} sent {what(attempt)} again under a new key",
                 role="a new key for the same intent",
                 related=[(earlier, "the earlier key")],
@@ -207,6 +211,7 @@ def branch_scoped_key(graph: Graph) -> Iterator[Breach]:
             reported.add(attempt)
             yield Breach(
                 step=attempt,
+                final=earlier.outcome == "ok" and attempt.declaration.compensator is None,
                 message=f"{who(earlier.branch, attempt.branch)} and "
                 f"{who(attempt.branch, earlier.branch)} sent {what(attempt)} under different keys",
                 role="another key for the same intent",
@@ -224,7 +229,7 @@ def branch_scoped_key(graph: Graph) -> Iterator[Breach]:
             )
 
 
-@family.rule("harm")
+@family.rule("harm", advice="see whether the first call's args will do")
 def key_collision(graph: Graph) -> Iterator[Breach]:
     """Two different requests are sent under one key.
 
@@ -257,6 +262,7 @@ def key_collision(graph: Graph) -> Iterator[Breach]:
             yield Breach(
                 step=attempt,
                 kind="hazard" if lost else None,
+                in_plan="yes" if lost or was_dropped(attempt) else "no",
                 certain=certain,
                 message=f"{who(attempt.branch, first.branch)} sent {what(attempt)} under a key "
                 f"already used {difference}, so the service "
@@ -267,7 +273,7 @@ def key_collision(graph: Graph) -> Iterator[Breach]:
             )
 
 
-@family.rule("harm")
+@family.rule("harm", advice="no undo takes this back; see to whoever it reached")
 def duplicate_effect(graph: Graph) -> Iterator[Breach]:
     """What was meant to happen once happened again.
 
@@ -297,6 +303,30 @@ def duplicate_effect(graph: Graph) -> Iterator[Breach]:
                 c and c.reworded for c in map(graph.causes.get, (earlier.first, later.first))
             )
             yield _duplicate(earlier, later, inferred=inferred)
+
+
+@duplicate_effect.any_winner
+def _duplicate_effects_if_another_won(graph: Graph, choices: Choices) -> Iterator[Breach]:
+    for intent in graph.intents:
+        if intent.applications is None or len(intent.applications) == 1:
+            continue
+        standing: dict[Branch, Application] = {}  # until the clean-up after the branch's loss
+        for application in intent.applications:
+            again, branch = application.first, application.first.branch
+            if not (branch.lost and (winners := choices.to_keep(again))):
+                continue
+            if choices.worked_after(application.undone_at, branch, alone=True):
+                continue
+            earlier = standing.setdefault(branch, application)
+            if earlier is not application and earlier.undone_at > again.position:
+                yield near_miss(
+                    again,
+                    winners,
+                    f"its {what(again)} would have been done twice",
+                    "done again",
+                    [(earlier.first, "done here")],
+                    "send every attempt of one intent under one key, within the key's lifetime",
+                )
 
 
 @family.rule("hazard")
@@ -331,6 +361,7 @@ def repeated_effect(graph: Graph) -> Iterator[Breach]:
             if not again.declaration.repeatable and not same(earlier.receipt, later.receipt):
                 yield Breach(
                     step=again,
+                    final=earlier.confirmed and later.confirmed,
                     message=f"{who(again.branch)} called {what(again)} again with equal args, "
                     "and nothing shows that this was meant",
                     role="called again",
@@ -429,14 +460,18 @@ def _duplicate(earlier: Application, later: Application, *, inferred: bool) -> B
     by = f"twice by {who(first.branch)}"
     if first.branch is not again.branch:
         by = f"by {who(first.branch, again.branch)} and again by {who(again.branch, first.branch)}"
+    undo = later.undone_by or earlier.undone_by
     return Breach(
         step=again,
         certain=certain,
+        final=certain and declaration.compensator is None,
+        # One that no longer stands is in no list of the plan, though its undo was one more message.
+        in_plan="yes" if undo is None else "no",
         message=f"{what(again)} {'was' if certain else 'may have been'} done {by}: {cause}",
         role="done again" if later.confirmed else "perhaps done again",
         related=[
             (first, "done here" if earlier.confirmed else "perhaps done here"),
-            (later.undone_by or earlier.undone_by, "an undo that is not idempotent"),
+            (undo, "an undo that is not idempotent"),
         ],
         fix=fix,
     )

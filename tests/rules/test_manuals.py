@@ -1,6 +1,7 @@
 """Each rule's manual is true, and the docs and the schema follow the code."""
 
 import json
+import os
 
 import jsonschema
 import pytest
@@ -53,3 +54,11 @@ def test_the_schema_takes_every_good_line_and_refuses_bad_ones():
         {"resource": "x"},
     ):
         assert not validator.is_valid(bad)
+
+
+def test_manuals_outlive_the_optimiser():
+    sample = SAMPLES / "incident-stale-override.jsonl"
+    for command in (["explain", "--markdown"], ["check", sample, "--format", "sarif"]):
+        stripped = run(*command, env=os.environ | {"PYTHONOPTIMIZE": "2"})
+        assert (stripped.stdout, stripped.stderr) == (run(*command).stdout, "")
+        assert "A kept branch read what a lost branch wrote" in stripped.stdout
