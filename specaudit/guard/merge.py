@@ -1,19 +1,19 @@
 """The life of a unit: forking it, rolling its branches back, and merging it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple, TypeVar, cast
 
 from msgspec.structs import replace
 
 from specaudit.graph import Graph, GraphBuilder
+from specaudit.graph.dependencies import Dependencies, ReaderIndex, work_done
 from specaudit.graph.describe import who
 from specaudit.graph.lineage import is_lost_now
-from specaudit.graph.model import Branch, Call, Fork, Read
-from specaudit.graph.taint import work_done
+from specaudit.graph.model import Branch, Call, Fork, Read, Write
+from specaudit.graph.state import aborted_reads
 from specaudit.guard.effects import NO_POLICY
 from specaudit.guard.errors import (
     JournalError,
@@ -30,6 +30,7 @@ from specaudit.guard.scope import (
     ancestry,
     outermost,
     require_alive,
+    signature,
     unit_name,
 )
 from specaudit.guard.send import require_same_args
@@ -38,7 +39,6 @@ from specaudit.guard.state import Actor, SharedState
 from specaudit.guard.steps import Steps
 from specaudit.guard.values import name_of
 from specaudit.journal import events
-from specaudit.plan import owed
 from specaudit.rules import RULES
 from specaudit.text import clip, series
 
@@ -46,6 +46,7 @@ MAX_ROUNDS = 10  # of re-deriving, against other scopes that keep merging first
 
 Item = TypeVar("Item")
 Rederive = Callable[[Branch], Steps[None]]
+Lines = list[tuple[int, events.Event]]
 Names = Iterable[str | int] | int
 Wanted = Iterable[str | tuple[str, str | int]]
 
@@ -347,21 +348,27 @@ def diverging(open_unit: OpenUnit, winners: list[str], known: dict[str, Cause]) 
     """The winners that cannot stay, beside the `known` ones, in the order to run them again."""
     if not any(isinstance(event, events.Write) for _, event in open_unit.lines):
         return known
-    trial = GraphBuilder(NO_POLICY)
-    for position, event in open_unit.lines:
-        trial.add(position, _within(open_unit, event))
-    position += 1
-    trial.add(position, events.Merge(unit=open_unit.name, winners=winners))
-    causes: dict[str, Cause] = {}
-    found = known | _causes(trial.close(), causes)
-    # Running a branch again takes back all its writes, and others may have read the early ones.
-    while found:
-        causes |= found
-        for name in found:
-            position += 1
-            trial.add(position, events.Rollback(unit=open_unit.name, branch=name, restored={}))
-        found = _causes(trial.close(), causes)
-    return {name: causes[name] for name in _writers_first(trial.graph, open_unit, causes)}
+    graph = _trial(open_unit, winners, open_unit.lines)
+    causes = dict(known)
+    for breach in RULES["lost-update"].check(graph):
+        causes.setdefault(outermost(breach.step.branch).name, Cause(breach.message, clash=True))
+    if len(graph.units) > 1:
+        graph = _trial(open_unit, winners, _flattened(graph, open_unit.lines))
+    bad_reads = [aborted.read for aborted in aborted_reads(graph)]
+    if not (bad_reads or causes):
+        return {}
+    branches = graph.units[open_unit.name].branches
+    spread = Dependencies(
+        ReaderIndex(graph), bad_reads, restarted=map(branches.__getitem__, causes)
+    )
+    for read, via, _ in spread.readers:
+        assert isinstance(read, Read)
+        assert read.source is not None
+        fate = "is not being kept" if via is None else "must itself be re-derived"
+        source = f"{clip(read.resource.name)} from {who(read.source.branch, read.branch)}"
+        if read.branch.name not in known and (via is None or read.branch.name not in causes):
+            causes[read.branch.name] = Cause(f"it read {source}, which {fate}")
+    return {name: causes[name] for name in sorted(causes, key=lambda n: spread.rank[branches[n]])}
 
 
 def with_work(scope: ScopeState, open_unit: OpenUnit, causes: dict[str, Cause]) -> list[Tainted]:
@@ -396,33 +403,17 @@ def _within(open_unit: OpenUnit, event: events.Event) -> events.Event:
     return replace(event, restored={}) if isinstance(event, events.Rollback) else event
 
 
-def _causes(graph: Graph, earlier: dict[str, Cause]) -> dict[str, Cause]:
-    found: dict[str, Cause] = {}
-    for branch, cause in _faults(graph, earlier):
-        found.setdefault(outermost(branch).name, cause)
-    return found
+def _trial(open_unit: OpenUnit, winners: list[str], lines: Lines) -> Graph:
+    """The graph of the unit alone, as if these winners had been merged."""
+    trial = GraphBuilder(NO_POLICY)
+    for position, event in lines:
+        trial.add(position, _within(open_unit, event))
+    trial.add(position + 1, events.Merge(unit=open_unit.name, winners=winners))
+    return trial.close()
 
 
-def _faults(graph: Graph, earlier: dict[str, Cause]) -> Iterator[tuple[Branch, Cause]]:
-    for read, via in owed(graph).rederive:
-        assert isinstance(read, Read)
-        assert read.source is not None
-        writer = read.source.branch
-        redone = via is not None or (outermost(writer).name in earlier and outermost(writer).won)
-        fate = "must itself be re-derived" if redone else "is not being kept"
-        name = who(writer, read.branch)
-        yield read.branch, Cause(f"it read {clip(read.resource.name)} from {name}, which {fate}")
-    for breach in RULES["lost-update"].check(graph):
-        yield breach.step.branch, Cause(breach.message, clash=True)
-
-
-def _writers_first(graph: Graph, open_unit: OpenUnit, causes: dict[str, Cause]) -> list[str]:
-    sources: dict[str, dict[str, None]] = {name: {} for name in causes}
-    for read in graph.reads:
-        if read.source is not None:
-            reader, writer = outermost(read.branch).name, outermost(read.source.branch).name
-            if reader != writer and reader in causes and writer in causes:
-                sources[reader][writer] = None
-    with suppress(CycleError):
-        return list(TopologicalSorter(sources).static_order())
-    return [name for name in open_unit.branches if name in causes]
+def _flattened(graph: Graph, lines: Lines) -> Lines:
+    """A winner is run again whole, so what its nested winners read and wrote counts as its own."""
+    kept = (step for step in graph.steps if isinstance(step, Read | Write) and not step.branch.lost)
+    owners = {step.position: signature(outermost(step.branch)) for step in kept}
+    return [(position, replace(line, **owners.get(position, {}))) for position, line in lines]
