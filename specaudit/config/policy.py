@@ -31,7 +31,9 @@ class EffectPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True
     identity: list[str] | None = None
     params: list[str] | None = None
     node: bool = False
-    failed_on: list[str | int] = []
+    failed_on: list[str | int | bool] = []
+    status: str | None = None
+    ok_on: list[str | int | bool] = []
     same_as: str | None = None
     interrupts: Literal["before", "after"] | None = None
     key: str | None = None
@@ -40,13 +42,20 @@ class EffectPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True
     reads: str | None = None
     version: str | None = None
 
+    # Where a trace has the call, if no convention says so.
+    span: str | None = None
+    args_from: str | list[str] | None = None
+    result_from: str | None = None
+
     def __post_init__(self) -> None:
-        for name in ("key", "receipt", "writes", "reads", "version"):
+        for name in ("key", "receipt", "status", "writes", "reads", "version"):
             _check_template(name, getattr(self, name))
         for name in ("key", "receipt"):
             if (template := getattr(self, name)) is not None and "{" not in template:
                 example = "{args.key}" if name == "key" else "{result.id}"
                 raise ValueError(f'{name} would be the same for every call; write "{example}"')
+        if self.status is not None and "{result" not in self.status:
+            raise ValueError('status must read the result; write "{result.status}"')
         if self.version is not None and self.writes is None and self.reads is None:
             raise ValueError("version needs writes or reads")
         if self.same_as is not None and self.effect_class is not None:
@@ -97,6 +106,14 @@ class Policy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True, dict
         if member in self.speculation:
             return member
         return next(iter(self._member_globs.matching(member)), None)
+
+    def effect_of_span(self, span: str) -> str | None:
+        """The name of the `[effects]` table whose `span` matches this span's name."""
+        return next(iter(self._span_globs.matching(span)), None)
+
+    @cached_property
+    def _span_globs(self) -> GlobIndex[str]:
+        return GlobIndex((entry.span, name) for name, entry in self.effects.items() if entry.span)
 
     @cached_property
     def _effect_globs(self) -> GlobIndex[str]:

@@ -76,7 +76,7 @@ def test_the_recorded_retry():
     result = audit(DATA / "otlp" / "retry.jsonl", "otlp", TRACES)
     assert rules(result) == {"duplicate-effect": 4}
     mails = [finding for finding in result.findings if finding.effect == "send_email"]
-    assert ["failed sibling" in finding.primary.origin for finding in mails] == [True, True]
+    assert ["failed sibling" in finding.message for finding in mails] == [True, True]
 
 
 def test_the_recorded_best_of_three():
@@ -171,9 +171,9 @@ def test_calls_nested_past_the_limit_are_refused():
         ("temporal", RACE, "give the activity maximum_attempts = 1"),
         ("temporal", RACE, "send a key made of the workflow id"),
         ("otlp/retry.jsonl", TRACES, "give the call a node, a @task or a Send of its own"),
-        ("otlp/best-of-three.jsonl", "", "a parallel task, cand, made the same call; to avoid"),
+        ("otlp/best-of-three.jsonl", "", "a parallel task, cand, made the same call"),
     ],
 )
 def test_a_repeat_comes_with_the_frameworks_own_remedy(path, policy, words):
     result = audit(DATA / path, path.partition("/")[0], policy)
-    assert any(words in finding.primary.origin for finding in duplicates(result))
+    assert any(words in finding.message + finding.fix for finding in duplicates(result))

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from specaudit.adapters.common.templates import Unreadable, UnresolvedError, look_up, paths
+from specaudit.adapters.common.templates import Unreadable, UnresolvedError, fill, look_up, paths
 from specaudit.config import EffectPolicy, Policy
 from specaudit.journal.events import EffectClass, Outcome
 from specaudit.recorder.facts import How
+from specaudit.recorder.failures import errors_in
 from specaudit.redact import digest, is_secret, text
 
 Args = dict[str, Any] | Unreadable
@@ -22,9 +25,15 @@ _SHOWN_LENGTH = 60
 _DEFAULTS = EffectPolicy()
 NO_RESULT = Unreadable("the record holds no result of this call")
 
+_ERROR_TEXT = re.compile(
+    r"(?i)\W{0,3}(an? )?(\w*(error|exception)\b(?!-)|failed\b|traceback \(most)"
+)
+_ERROR_FIELDS = ("error", "error_type", "error_message", "isError", "is_error")
+_FAILED_STATUSES = ("error", "failed", "failure", "timeout", "timed_out")
+_WRAPPERS = ("result", "output", "content", "text")  # what frameworks put a plain result under
 
-@dataclass(frozen=True, slots=True)
-class Ending:
+
+class Ending(Struct, frozen=True):
     """How a call, or a try of a node, ended."""
 
     how: How
@@ -48,7 +57,8 @@ class Tool:
         self.is_pure = entry.effect_class is EffectClass.PURE
         self.is_effect = entry.effect_class is not None or not (entry.reads or entry.writes)
         self.matters = self.is_effect and not self.is_pure
-        self._refusals = {str(name) for name in entry.failed_on}
+        self._refusals = set(map(text, entry.failed_on))
+        self._reads_status = entry.status is not None or bool(entry.ok_on)
         keys = {name for name in _arg_names(entry.key) if _MAY_BE_KEY.search(name)}
         self._ignored = {*(entry.ignore_args or ()), *keys}
         self._mentioned = {name.partition(".")[0] for name in entry.identity or ()}.union(
@@ -71,7 +81,7 @@ class Tool:
         return {
             name: value
             for name, value in args.items()
-            if name not in self._ignored and not KEY_NAME.search(name)
+            if name not in self._ignored and not _is_key(name)
         }
 
     def identity(self, args: Args) -> str:
@@ -79,7 +89,7 @@ class Tool:
         if self.entry.identity is None:
             if isinstance(args, Unreadable):
                 raise UnresolvedError(args)
-            return f"args {digest(self.essence(args)).removeprefix('sha256:')[:12]}"
+            return f"args {digest(self.essence(args))}"
         values = [text(look_up(f"args.{name}", {"args": args})) for name in self.entry.identity]
         shown = [digest(v) if len(v) > _SHOWN_LENGTH or ", " in v else v for v in values]
         return ", ".join(shown) or self.effect
@@ -89,10 +99,29 @@ class Tool:
         if ending is None:
             return "unknown"
         if ending.how == "returned":
-            return "ok"
+            return self._outcome_of(ending.result)
         if ending.how == "interrupted" and self.entry.interrupts is not None:
             return "failed" if self.entry.interrupts == "before" else "ok"
         return "failed" if ending.unsent or any(map(self._refuses, ending.errors)) else "unknown"
+
+    def _outcome_of(self, result: Any) -> Outcome:
+        """A call that returned may have returned an error."""
+        if result is NO_RESULT:
+            return "ok"
+        if self._reads_status:
+            with suppress(UnresolvedError):
+                status = text(fill(self.entry.status or "{result}", {"result": result}))
+                if any(fnmatchcase(status, text(glob)) for glob in self.entry.ok_on):
+                    return "ok"
+                if self._refuses(status) or any(fnmatchcase(status, g) for g in self._refusals):
+                    return "failed"
+            if self.entry.ok_on:
+                return "unknown"
+        # What a read returns is data, even if it is the text of an error.
+        error = error_in(result) if self.matters else None
+        if error is None:
+            return "ok"
+        return "failed" if any(map(self._refuses, errors_in(error))) else "unknown"
 
     def _refuses(self, error: str) -> bool:
         if error.isdecimal():
@@ -106,11 +135,36 @@ class Tool:
         )
 
 
+def error_in(result: Any) -> str | None:
+    """The text of the error that a result reports, if it has one of the usual forms."""
+    if isinstance(result, str):
+        return result if _ERROR_TEXT.match(result) else None
+    if isinstance(result, list):
+        return error_in(result[0]) if len(result) == 1 else None
+    if not isinstance(result, dict):
+        return None
+    if errors := [result[name] for name in _ERROR_FIELDS if result.get(name)]:
+        return text(result if errors[0] is True else errors[0])
+    if (
+        str(result.get("status")).lower() in _FAILED_STATUSES
+        or result.get("ok") is False
+        or result.get("success") is False
+    ):
+        return text(result)
+    inner = [result[name] for name in _WRAPPERS if name in result]
+    return error_in(inner[0]) if inner and len(result) <= 2 else None
+
+
 def by_position(values: list[Any]) -> dict[str, Any]:
     """Arguments that a record lists without names. A lone object's fields are its arguments."""
     if len(values) == 1 and isinstance(values[0], dict):
         return values[0]
     return {str(position): value for position, value in enumerate(values)}
+
+
+@lru_cache(maxsize=4096)
+def _is_key(name: str) -> bool:
+    return bool(KEY_NAME.search(name))
 
 
 def _arg_names(template: str | None) -> set[str]:
