@@ -20,6 +20,9 @@ def render(audit: Audit, layout: Layout) -> Iterator[str]:
     yield f',\n"errors":{dumps([error_json(error) for error in audit.errors])},\n'
     yield f'"hidden":{dumps([hidden_json(hidden) for hidden in audit.hidden])},\n'
     yield f'"stale":{dumps([stale_json(stale) for stale in audit.stale])},\n'
+    yield f'"skipped":{dumps(audit.skipped)},\n"notes":{dumps(audit.notes)},\n'
+    if audit.trials:
+        yield f'"trials":{dumps([trial._asdict() for trial in audit.trials])},\n'
     summary = asdict(audit.summary) | {"rules": audit.rules, "hidden": audit.hidden_count}
     yield f'"summary":{dumps(summary)}}}\n'
 
@@ -70,6 +73,10 @@ def rederive_json(branch: Rederive) -> dict[str, Any]:
         "lines": branch.lines,
         "seconds": branch.seconds,
         "cost": branch.cost,
+        "file": branch.file,
+        "line": branch.line,
+        "after": branch.after,
+        "group": branch.group,
     }
 
 

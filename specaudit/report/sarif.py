@@ -69,8 +69,7 @@ def _result(each: Ranked, rule_index: int, places: Places) -> Json:
     finding = each.finding
     text = f"{finding.message}. Fix: {finding.fix}."
     if finding.rederive:
-        branches = rederive_sentence(finding.rederive, complete=finding.rederive_complete)
-        text += f" Re-derive: {branches}."
+        text += f" Re-derive: {rederive_sentence(finding)}."
     if finding.replay:
         text += f" Replay: {finding.replay}"
     steps = [{"location": _step(line, places)} for line in finding.proof[:_MOST_STEPS]]

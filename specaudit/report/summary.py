@@ -1,7 +1,9 @@
 """What every format says beside its findings: the verdict, and what it rests on."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from specaudit import adapters
@@ -9,10 +11,11 @@ from specaudit.auditor import Audit, Finding, Rederive, Stale
 from specaudit.auditor.gate import BaselineChange
 from specaudit.report.layout import STYLES, Layout
 from specaudit.rules import RULES
-from specaudit.text import clip, counted, work_phrase
+from specaudit.text import clip, counted, series, work_phrase
 
 _MOST_EFFECTS = 8
 _MOST_BRANCHES = 5
+_MOST_LINKS = 8  # of a chain
 
 
 class Remark(NamedTuple):
@@ -76,14 +79,20 @@ def coverage_sentence(audit: Audit) -> str:
 
 
 def remarks(audit: Audit) -> Iterator[Remark]:
-    """What was hidden, which entries hide nothing any more, and the blind spots."""
+    """What was hidden or skipped, which entries hide nothing any more, and the blind spots."""
+    first = next(iter(audit.files), "")
+    if skipped := audit.skipped:
+        verb = "is" if len(skipped) == 1 else "are"
+        yield Remark("skipped", f"{series(skipped)} {verb} no journal or record", skipped[0])
+    for note in audit.notes:
+        yield Remark("note", note, first)
     for by, file, entry, findings in audit.hidden:
         source = f"the baseline {file}" if by == "baseline" else f"[[ignore]] {entry}"
         yield Remark("hidden", f"{by_kind(findings)}, by {source}", file)
     for stale in audit.stale:
         yield Remark("expired" if stale.expired else "stale", _stale_sentence(stale), stale.file)
     for blind_spot in audit.summary.blind_spots:
-        yield Remark("blind spot", blind_spot, next(iter(audit.files), ""))
+        yield Remark("blind spot", blind_spot, first)
 
 
 def _stale_sentence(stale: Stale) -> str:
@@ -102,20 +111,48 @@ def change_remarks(change: BaselineChange) -> Iterator[Remark]:
     yield Remark("baseline", f"{change.name} holds {holds}", change.name)
 
 
-def rederive_sentence(branches: Sequence[Rederive], *, complete: bool = True) -> str:
+def rederive_sentence(finding: Finding) -> str:
     """Who must be run again, in order, and what that costs."""
-    parts = [rederive_phrase(branch) for branch in branches[:_MOST_BRANCHES]]
-    if len(branches) > _MOST_BRANCHES or not complete:
+    parts = []
+    for group, members in groupby(finding.rederive[:_MOST_BRANCHES], attrgetter("group")):
+        if group is None:
+            parts += [_work(branch) + _reason(branch) for branch in members]
+        else:
+            parts.append(f"{' and '.join(map(_work, members))} together, as they read each other")
+    if len(finding.rederive) > _MOST_BRANCHES or not finding.rederive_complete:
         parts.append("more (`specaudit plan` lists all)")
     return ", then ".join(parts)
 
 
-def rederive_phrase(branch: Rederive) -> str:
-    name = "the trunk" if branch.branch is None else clip(branch.branch)
-    phrase = f"{name} ({work_phrase(branch.lines, branch.seconds, branch.cost)})"
+def chains(finding: Finding, most: int, shortest: int) -> Iterator[str]:
+    """How the lost write reached the last readers, through at least `shortest` branches."""
+    passed_on = {branch.after for branch in finding.rederive}
+    last = [branch for index, branch in enumerate(finding.rederive) if index not in passed_on]
+    long = (chain for chain in map(finding.chain, last) if len(chain) >= shortest)
+    for chain in islice(long, most):
+        links = [_link(branch, finding) for branch in chain]
+        if len(links) > _MOST_LINKS:
+            links[3:-3] = [counted(len(links) - 6, "more branch", "more branches")]
+        yield " → ".join(["the lost write", *links])
+
+
+def _link(branch: Rederive, finding: Finding) -> str:
+    place = f"line {branch.line}" if branch.file == finding.file else f"{branch.file}:{branch.line}"
+    return f"{_name(branch)} read {clip(branch.resource or finding.resource or 'it')} ({place})"
+
+
+def _name(branch: Rederive) -> str:
+    return "the trunk" if branch.branch is None else clip(branch.branch)
+
+
+def _work(branch: Rederive) -> str:
+    return f"{_name(branch)} ({work_phrase(branch.lines, branch.seconds, branch.cost)})"
+
+
+def _reason(branch: Rederive) -> str:
     if branch.read_from is None or branch.resource is None:
-        return phrase
-    return f"{phrase}, which read {clip(branch.read_from)}'s {clip(branch.resource)}"
+        return ""
+    return f", which read {clip(branch.read_from)}'s {clip(branch.resource)}"
 
 
 def closing_text(audit: Audit, layout: Layout) -> Iterator[str]:

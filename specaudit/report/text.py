@@ -10,7 +10,7 @@ from specaudit.auditor import Audit, Finding, ProofLine
 from specaudit.errors import Problem
 from specaudit.report.grouping import repeats, sections, severity
 from specaudit.report.layout import STYLES, Layout
-from specaudit.report.summary import closing_text, rederive_sentence
+from specaudit.report.summary import chains, closing_text, rederive_sentence
 from specaudit.text import clip, counted, printable, series
 
 _MOST_ERRORS = 20  # for one file
@@ -73,8 +73,10 @@ def _advice(
 ) -> Iterator[str]:
     for finding in {f.rederive: f for f in _examples(same) if f.rederive}.values():
         if above is None or finding.rederive != above.rederive:
-            sentence = rederive_sentence(finding.rederive, complete=finding.rederive_complete)
-            yield layout.labelled("re-derive", sentence, "bold cyan", indent)
+            yield layout.labelled("re-derive", rederive_sentence(finding), "bold cyan", indent)
+            # The sentence above already tells a chain of two.
+            for chain in chains(finding, most=3, shortest=3):
+                yield layout.labelled("chain", chain, "bold cyan", indent)
     fix = "the same" if above is not None and above.fix == same[0].fix else same[0].fix
     yield layout.labelled("fix", fix, "bold green", indent)
     if (replay := same[0].replay) and (above is None or above.replay != replay):
@@ -107,9 +109,13 @@ def _proof(block: Sequence[Finding], layout: Layout) -> Iterator[str]:
             lines[finding.primary.position] = role_line or finding.primary, STYLES[finding.kind]
     ordered = [lines[position] for position in sorted(lines)]
     one_file = all(line.file == block[0].file for line, _ in ordered)
+    # The line under the headline has the whole path, so its folder is not repeated on each row.
+    folder = block[0].file[: block[0].file.rfind("/") + 1]
+    if not all(line.file.startswith(folder) for line, _ in ordered):
+        folder = ""
     rows = [
         [
-            str(line.line) if one_file else f"{line.file}:{line.line}",
+            str(line.line) if one_file else f"{line.file.removeprefix(folder)}:{line.line}",
             line.actor,
             line.action,
             line.detail,

@@ -245,3 +245,11 @@ def test_a_provoked_finding_comes_with_its_replay(name):
         audit.findings[0], fault="timeout-1", replay=command
     )
     assert command in "".join(report.render(name, audit, Layout()))
+
+
+@pytest.mark.parametrize("name", report.FORMATS)
+def test_every_report_names_what_was_skipped(name):
+    Path("runs").mkdir()
+    write_journal(Path("runs/a.jsonl"), clean())
+    Path("runs/notes.json").write_text("{}")
+    assert "runs/notes.json" in render(name, "runs")

@@ -18,7 +18,7 @@ from tests.incidents import (
     send,
     write,
 )
-from tests.support import CASES, SAMPLES, line, write_journal
+from tests.support import CASES, ROOT, SAMPLES, line, write_journal
 
 pytestmark = pytest.mark.slow
 
@@ -394,3 +394,20 @@ def test_in_print_the_cards_stay_where_the_arrows_were_drawn(visit):
     assert page.evaluate(LAYOUT) == on_screen
     grid = page.locator(".grid").bounding_box()
     assert grid["x"] + grid["width"] <= 700
+
+
+def test_the_chain_from_the_lost_write_is_drawn_and_told(visit, tmp_path):
+    relay = [event for a, b in ("AB", "BC", "CD") for event in (write(a, a), read(b, a))]
+    page = visit(journal_of(tmp_path, fork("u", "ABCD"), *relay, rollback("A"), merge("u", "BCD")))
+    assert texts(page, ".card.tainted .act") == ["reads B", "reads C"]
+    assert texts(page, ".chain") == [
+        "the lost write → B read A (line 3) → C read B (line 5) → D read C (line 7)"
+    ]
+
+
+def test_a_temporal_reset_stands_on_its_card_and_rows_have_event_ids(visit):
+    data = ROOT / "tests" / "adapters" / "data"
+    page = visit(data / "temporal", "--config", data / "temporal.toml")
+    assert "a reset to event 34" in page.inner_text("h1")
+    assert "a reset to event 34" in page.inner_text(".card.fault .cause")
+    assert any("event 40 attempt 3 of 3" in gutter for gutter in texts(page, ".gutter"))

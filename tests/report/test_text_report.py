@@ -1,5 +1,6 @@
 """What a person sees."""
 
+import itertools
 import os
 import pty
 import re
@@ -153,3 +154,28 @@ def test_a_crash_of_our_own_exits_2_with_no_traceback(tmp_path):
     assert (result.returncode, result.stdout) == (2, "")
     assert "ZeroDivisionError" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def relay(*names):
+    """Each branch reads what the one before it wrote, and the first one loses."""
+    events = [line("fork", unit="u", branches=names)]
+    for writer, reader in itertools.pairwise(names):
+        events += [
+            line(t, branch=b, resource=writer) for t, b in (("write", writer), ("read", reader))
+        ]
+    return events
+
+
+def test_the_chain_from_the_lost_write_to_the_last_reader(tmp_path):
+    end = [line("rollback", branch="A"), line("merge", unit="u", winners=list("BCD"))]
+    assert (
+        "  chain: the lost write → B read A (line 3) → C read B (line 5) → D read C (line 7)\n"
+        in report(tmp_path, [*relay(*"ABCD"), *end])
+    )
+
+
+def test_branches_that_read_each_other_are_run_together(tmp_path):
+    back = [line("write", branch="C", resource="C"), line("read", branch="B", resource="C")]
+    end = [line("rollback", branch="A"), line("merge", unit="u", winners=list("BC"))]
+    text = report(tmp_path, [*relay(*"ABC"), *back, *end])
+    assert "re-derive: B (3 lines) and C (2 lines) together, as they read each other\n" in text

@@ -18,7 +18,13 @@ from specaudit.report.html.cards import shown
 from specaudit.report.html.scenes import Stage
 from specaudit.report.json import dumps
 from specaudit.report.layout import Layout
-from specaudit.report.summary import coverage_sentence, rederive_sentence, remarks, verdict_sentence
+from specaudit.report.summary import (
+    chains,
+    coverage_sentence,
+    rederive_sentence,
+    remarks,
+    verdict_sentence,
+)
 from specaudit.rules import FAMILIES
 from specaudit.text import counted, printable
 
@@ -185,9 +191,6 @@ def _anchor(name: str, *parts: object) -> str:
 
 
 def _finding(finding: Finding) -> Item:
-    rederive = finding.rederive and rederive_sentence(
-        finding.rederive, complete=finding.rederive_complete
-    )
     particulars = finding.file, finding.unit, finding.origin, finding.message, finding.fix
     return {
         "id": _anchor(f"{finding.rule}-{finding.line}", *particulars),
@@ -198,7 +201,8 @@ def _finding(finding: Finding) -> Item:
         "fix": shown(finding.fix, 1500),
         "place": f"{shown(finding.file)}:{finding.line}",
         "unit": finding.unit and shown(finding.unit),
-        "rederive": shown(rederive, 1500) if rederive else None,
+        "rederive": shown(rederive_sentence(finding), 1500) if finding.rederive else None,
+        "chains": [shown(chain, 1500) for chain in chains(finding, most=20, shortest=2)],
         "replay": finding.replay and shown(finding.replay, 4000),
         "proof": [_line(line, finding.file) for line in finding.proof],
     }

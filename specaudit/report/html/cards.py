@@ -141,9 +141,12 @@ def _facts(step: Step) -> Iterator[str]:
             yield "failed" if step.outcome == "failed" else "outcome unknown"
 
 
-def arrows(rows: Mapping[Step, int], proof: Sequence[Step]) -> Iterator[dict[str, Any]]:
+def arrows(
+    rows: Mapping[Step, int], proof: Sequence[Step], sources: Mapping[Step, Write | None]
+) -> Iterator[dict[str, Any]]:
     """From each line to the later one that came of it. `proof` starts with the line at fault."""
     links = dict(_links(rows)) | dict(_proven_links(proof))
+    links |= {(write, read): ("read", "read by") for read, write in sources.items() if write}
     for (cause, effect), (kind, label) in links.items():
         if cause in rows and effect in rows and cause.position < effect.position:
             at_fault = cause in proof and effect in proof and proof[0] in (cause, effect)

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from specaudit.auditor import Finding, ProofLine
+from specaudit.graph.dependencies import Dependency, dependencies
 from specaudit.graph.model import (
     NEVER,
     Attempt,
@@ -34,7 +35,8 @@ from specaudit.report.html.cards import arrows, card, lane, short_names, shown
 _MOST_LANES = 5  # unless the proof itself needs more
 _MOST_ROWS = 40  # beyond the proof, the forks and the decisions
 _MOST_BESIDE_A_PROOF = 7  # so that the proof fits on a screen
-_MOST_TAINTED = 3
+_MOST_TAINTED = 4  # readers down the chain; the words beside the picture name the others
+_EFFORT = 200  # edges of the dependency graph that are followed to find them
 
 
 class Stage:
@@ -48,12 +50,11 @@ class Stage:
 
     def around(self, finding: Finding) -> "Scene":
         proof = self._proof(finding)
-        tainted = {
-            self.graph.units[each.unit].branches[each.branch]: each.resource
-            for each in finding.rederive[1 : 1 + _MOST_TAINTED]
-            if each.unit is not None and each.branch is not None
-        }
-        return self._scene(proof, tainted, proven=True)
+        readers: list[Dependency] = []
+        found = self.graph.ask(dependencies) if finding.rederive else None
+        if found and isinstance(read := proof[0], Read | Listing) and read.branch in found.network:
+            readers = [each for each in found.caused_by(read, _EFFORT)[0] if each.via]
+        return self._scene(proof, readers[:_MOST_TAINTED], proven=True)
 
     def units(self) -> Iterator[tuple[str, str, "Scene"]]:
         """The name, place and picture of each unit; of the trunk, where there is none."""
@@ -62,9 +63,9 @@ class Stage:
             if fork.unit not in seen:
                 seen.add(fork.unit)
                 file, line = self.locate(fork.position)
-                yield fork.unit.name, f"{file}:{line}", self._scene([fork], {}, proven=False)
+                yield fork.unit.name, f"{file}:{line}", self._scene([fork], [], proven=False)
         if self.graph.steps and not seen:
-            yield "the trunk", self._name, self._scene(self.graph.steps[:1], {}, proven=False)
+            yield "the trunk", self._name, self._scene(self.graph.steps[:1], [], proven=False)
 
     @cached_property
     def repairs(self) -> list[Repair]:
@@ -121,10 +122,8 @@ class Stage:
             proof.sort(key=lambda step: not isinstance(step, Rollback))
         return proof
 
-    def _scene(
-        self, proof: list[Step], tainted: dict[Branch, str | None], *, proven: bool
-    ) -> "Scene":
-        scene = Scene(self, proof, tainted, proven=proven)
+    def _scene(self, proof: list[Step], readers: list[Dependency], *, proven: bool) -> "Scene":
+        scene = Scene(self, proof, readers, proven=proven)
         self._cast.update(scene.lanes)
         return scene
 
@@ -133,14 +132,15 @@ class Scene:
     """The lines of a proof, among the branches that they concern."""
 
     def __init__(
-        self, stage: Stage, proof: list[Step], tainted: dict[Branch, str | None], *, proven: bool
+        self, stage: Stage, proof: list[Step], readers: list[Dependency], *, proven: bool
     ) -> None:
         self._stage = stage
         self._proof = proof
-        self._tainted = tainted
+        self._tainted: dict[Step, Write | None] = {each.read: each.via for each in readers}
         self._proven = proven
         self._subjects = set(map(_subject, proof)) - {None}
         # The forks whose branches are drawn.
+        tainted = [step.branch for pair in self._tainted.items() for step in pair if step]
         actors = dict.fromkeys([*(step.branch for step in proof), *tainted])
         self._forks = dict.fromkeys(
             filter(None, chain(map(_fork_behind, proof), (b.fork for b in tainted)))
@@ -171,7 +171,7 @@ class Scene:
                 | {"lane": columns[step.branch]}
                 for step in steps
             ],
-            "arrows": list(arrows(rows, self._proof if self._proven else [])),
+            "arrows": list(arrows(rows, self._proof if self._proven else [], self._tainted)),
             "hiddenLines": self._hidden_lines(steps),
             "hiddenBranches": self._hidden_branches(),
         }
@@ -180,7 +180,7 @@ class Scene:
         cause = self._stage.graph.causes.get(step)
         return {
             "minor": self._proven and step not in leading and _subject(step) not in self._subjects,
-            "tainted": self._is_tainted(step),
+            "tainted": step in self._tainted,
             "cause": cause and cause.why and shown(cause.why, 200),
             "owed": [shown(repair.task, 200) for repair in self._stage.repairs_at.get(step, ())],
         }
@@ -208,25 +208,10 @@ class Scene:
             elif isinstance(step, Undo):
                 application = step.attempt.application
                 steps += step.attempt, application.undone_by if application else None
-        for branch in self._tainted:
-            own = self._near(self._stage.steps_of.get(branch, []), 10 * _MOST_ROWS)
-            read = next(filter(self._is_tainted, own), None)
-            steps += read, read.source if isinstance(read, Read) else None
+        for read, write in self._tainted.items():
+            steps += read, write
         lanes = set(self.lanes)
         return {step for step in steps if step is not None and step.branch in lanes}
-
-    def _is_tainted(self, step: Step) -> bool:
-        resource = self._tainted.get(step.branch)
-        if resource is None or step.position < self._proof[0].position:
-            return False
-        if isinstance(step, Listing):
-            return resource.startswith(step.name)
-        return (
-            isinstance(step, Read)
-            and step.resource.name == resource
-            and step.source is not None
-            and step.source.position > self._proof[0].position
-        )
 
     def _background(self, leading: set[Step]) -> list[Step]:
         """The other lines of these branches: those on the proof's subject, then the nearest."""

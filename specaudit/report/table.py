@@ -1,5 +1,0 @@
-"""Moved to `layout`."""
-
-from specaudit.report.layout import aligned, column_widths, table
-
-__all__ = ["aligned", "column_widths", "table"]
