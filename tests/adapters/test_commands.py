@@ -16,6 +16,8 @@ from tests.adapters.agents import BEST_OF, POLICY, World, chain
 from tests.adapters.support import DATA, audit
 from tests.support import SAMPLES, run
 
+pytestmark = pytest.mark.slow
+
 RECORDS = {
     "temporal": (DATA / "temporal", (DATA / "temporal.toml").read_text()),
     "otlp": (DATA / "otlp" / "best-of-three.jsonl", (DATA / "otlp.toml").read_text()),
@@ -47,7 +49,7 @@ def test_convert_writes_nothing_from_part_of_a_record():
     assert "temporal workflow show" in done.stderr
 
 
-@pytest.mark.parametrize("given", [None, *RECORDS])
+@pytest.mark.parametrize("given", RECORDS)
 @pytest.mark.parametrize("actual", RECORDS)
 def test_the_wrong_format_gets_one_message_that_names_the_right_one(actual, given):
     path = DATA / "temporal" / "cand-A.json" if actual == "temporal" else RECORDS[actual][0]
@@ -55,10 +57,9 @@ def test_the_wrong_format_gets_one_message_that_names_the_right_one(actual, give
     assert advice == [f"this is {actual} data; give --from {actual}"] * (given != actual)
 
 
-def test_convert_names_the_right_format():
+def test_convert_tells_the_format_by_itself():
     done = run("convert", RECORDS["otlp"][0])
-    assert (done.returncode, done.stdout) == (2, "")
-    assert "give --from otlp" in done.stderr
+    assert (done.returncode, json.loads(done.stdout.splitlines()[0])["source"]) == (0, "otlp")
 
 
 @pytest.mark.parametrize(
@@ -148,9 +149,7 @@ def test_reading_a_record_imports_no_framework():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
 
-@pytest.mark.parametrize(
-    ("actual", "given"), [("temporal", None), ("temporal", "langgraph"), ("otlp", "temporal")]
-)
+@pytest.mark.parametrize(("actual", "given"), [("temporal", "langgraph"), ("otlp", "temporal")])
 def test_a_folder_of_another_format_names_the_right_one(actual, given):
     [error] = audit(DATA / actual, given).errors
     assert error.message == f"this is {actual} data; give --from {actual}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.adapters.support import DATA, audit, rules
+from tests.adapters.support import DATA, audit, errors, rules
 
 POLICY = '[effects.charge]\nclass = "irreversible"\nfailed_on = ["Declined"]'
 SCHEDULED = ("activityTaskScheduled", {"activityType": {"name": "charge"}, "input": ["o1"]})
@@ -16,12 +16,16 @@ CHARGED = [
 ]
 
 
-def export(run, *events, closing="Completed"):
+def export(run, *events, closing="Completed", **started):
     """Write a run of the workflow `w`. Runs follow one another by their numbers."""
-    started = {"workflowId": "w", "originalExecutionRunId": f"run-{run}"}
+    started |= {"workflowId": "w", "originalExecutionRunId": f"run-{run}"}
     events = [("workflowExecutionStarted", started), *events, (f"workflowExecution{closing}", {})]
     listed = [
-        {"eventId": n, "eventTime": f"2026-01-01T00:0{run}:0{n}Z", f"{kind}EventAttributes": given}
+        {
+            "eventId": n,
+            "eventTime": f"2026-01-01T00:0{run}:{n:02}Z",
+            f"{kind}EventAttributes": given,
+        }
         for n, (kind, given) in enumerate(events, 1)
     ]
     Path(f"{run}.json").write_text(json.dumps({"events": listed}))
@@ -38,10 +42,10 @@ def failure(kind):
 
 
 @pytest.mark.parametrize("closing", ["Completed", "Failed", "TimedOut", "Terminated", "Canceled"])
-def test_a_new_start_repeats_a_run_that_did_not_complete(closing):
+def test_a_new_start_repeats_the_run_before_it(closing):
     export(1, *CHARGED, closing=closing)
     export(2, *CHARGED)
-    expected = {} if closing == "Completed" else {"duplicate-effect": 1}
+    expected = {"repeated-effect" if closing == "Completed" else "duplicate-effect": 1}
     assert rules(audit(".", "temporal", POLICY)) == expected
 
 
@@ -66,3 +70,75 @@ def test_an_activity_that_was_given_up_between_attempts_is_a_blind_spot(last):
 
 def test_a_child_that_two_runs_lack_is_asked_for_once():
     assert len(audit(sorted((DATA / "temporal").glob("race.*")), "temporal").errors) == 3
+
+
+def activity(scheduled, name, *args, ending="Completed"):
+    return [
+        ("activityTaskScheduled", {"activityType": {"name": name}, "input": list(args)}),
+        ("activityTaskStarted", {"scheduledEventId": scheduled}),
+        (f"activityTask{ending}", {"scheduledEventId": scheduled}),
+    ]
+
+
+def test_each_run_of_a_cron_workflow_is_a_request_of_its_own():
+    export(1, *CHARGED, closing="Failed")
+    cron = {"continuedExecutionRunId": "run-1", "firstExecutionRunId": "run-1"}
+    export(2, *CHARGED, initiator="CONTINUE_AS_NEW_INITIATOR_CRON_SCHEDULE", **cron)
+    assert rules(audit(".", "temporal", POLICY)) == {}
+
+
+@pytest.mark.parametrize("closing", ["Failed", "TimedOut", "Terminated", "Canceled"])
+def test_a_run_that_ends_unfinished_must_undo_what_it_can(closing):
+    export(1, *CHARGED, *activity(5, "book", "o1"), closing=closing)
+    policy = (
+        f'{POLICY}\n[effects.book]\nclass = "compensable"\ncompensator = "free"\n'
+        '[effects.free]\nclass = "idempotent"\nkeyless = true'
+    )
+    (finding,) = audit(".", "temporal", policy).findings
+    assert (finding.rule, finding.effect) == ("missing-compensation", "book")
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda run: {"driverName": "s3", "claimData": {"key": run, "hash_value": "ab"}},
+        lambda run: {"driverName": "gcs", "claimData": {"object": run, "hashValue": "ab"}},
+        lambda run: {
+            "driver_name": "s3",
+            "driver_claim": {"claim_data": {"k": run, "hash_value": "a"}},
+        },
+    ],
+    ids=["Go and Python", "TypeScript", "early Python"],
+)
+def test_stored_payloads_compare_by_hash(reference):
+    export(1, *activity(2, "charge", reference("1")), closing="Failed")
+    export(2, *activity(2, "charge", reference("2")))
+    (finding,) = audit(".", "temporal", POLICY).findings
+    assert (finding.rule, finding.certain) == ("duplicate-effect", True)
+
+
+@pytest.mark.parametrize(
+    ("payload", "remedy"),
+    [
+        ({"driverName": "own", "claimData": {"key": "k"}}, "hash_value"),
+        ({"metadata": {"encoding": "YmluYXJ5L2VuY3J5cHRlZA=="}, "data": ""}, "--codec-endpoint"),
+    ],
+)
+def test_hidden_args_are_an_error_only_where_something_suggests_a_repeat(payload, remedy):
+    export(1, *activity(2, "charge", payload), *activity(5, "charge", payload))
+    result = audit(".", "temporal", POLICY)
+    assert (result.verdict, remedy in str(result.summary.blind_spots)) == ("pass", True)
+    export(1, *activity(2, "charge", payload, ending="Failed"), *activity(5, "charge", payload))
+    assert remedy in errors(audit(".", "temporal", POLICY))
+
+
+def test_an_event_that_workers_may_ignore_needs_no_attributes():
+    export(1, ("newer", {}), *activity(3, "charge", "o1"))
+    text = Path("1.json").read_text()
+    Path("1.json").write_text(text.replace('"newerEventAttributes": {}', '"workerMayIgnore": true'))
+    assert audit(".", "temporal", POLICY).summary.calls == {"charge": 1}
+
+
+def test_a_workflow_that_no_worker_took_is_no_pass():
+    export(1, closing="TimedOut")
+    assert "no worker has run" in errors(audit(".", "temporal", POLICY))

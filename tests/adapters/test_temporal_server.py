@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -20,10 +21,14 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
+from specaudit import report
+from specaudit.report.layout import Layout
 from tests.adapters import workflows
 from tests.adapters.support import RateLimitedError, Service, audit, duplicates, errors, rules
 from tests.guides import follow
 from tests.support import program
+
+pytestmark = pytest.mark.slow
 
 POLICY = """
 [effects.reserve]
@@ -45,6 +50,8 @@ class = "irreversible"
 class = "irreversible"
 params = ["order", "crate"]
 identity = ["order"]
+[effects.sold_out]
+class = "pure"
 [effects.quote]
 class = "irreversible"
 [speculation.Candidate]
@@ -83,7 +90,17 @@ def cli(address, command, **options):
     return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
 
 
-def play(address, service, name, *args, order=None, reset_before=(), codec=None, **options):
+def play(
+    address,
+    service,
+    name,
+    *args,
+    order=None,
+    reset_before=(),
+    codec=None,
+    meanwhile=None,
+    **options,
+):
     """Run a workflow, perhaps reset it, and export every run that it led to."""
     order = order or f"order-{uuid.uuid4().hex[:8]}"
 
@@ -97,9 +114,11 @@ def play(address, service, name, *args, order=None, reset_before=(), codec=None,
             workflow_runner=UnsandboxedWorkflowRunner(),
         ):
             handle = await client.start_workflow(
-                name, args=[order, *args], id=order, task_queue=order, **options
+                name, args=[order, *args], task_queue=order, **{"id": order} | options
             )
-            runs = [(order, handle.first_execution_run_id)]
+            runs = [(handle.id, handle.first_execution_run_id)]
+            if meanwhile is not None:
+                await meanwhile(handle)
             with contextlib.suppress(WorkflowFailureError):
                 await handle.result()
             for activity in reset_before:
@@ -154,7 +173,7 @@ def test_a_faulty_race_with_retries_and_a_reset(address):
     result = check()
     assert received(service, "charge") == 4
     assert rules(result) == {"duplicate-effect": 3, "missing-compensation": 1}
-    assert any("reset" in finding.primary.origin for finding in duplicates(result))
+    assert any("reset" in finding.message for finding in duplicates(result))
     assert [f.branch for f in result.findings if f.rule == "missing-compensation"] == ["C"]
 
 
@@ -196,16 +215,110 @@ def test_a_saga(address, undo_faults, expected):
     assert rules(check()) == expected
 
 
-def test_equal_calls_that_were_meant_pass_across_children_and_continue_as_new(address):
+def said(result):
+    """Each finding's rule, and the cause at the end of its headline."""
+    assert result.errors == []
+    return [f"{finding.rule}: {finding.message.rpartition('; ')[2]}" for finding in result.findings]
+
+
+SCRIPTS = {
+    "": None,
+    "mail mail": None,
+    "child_mails child_mails": None,
+    "mail_odd_numbers": None,
+    "two_mails_at_once": "repeated-effect: the workflow scheduled both at the same time",
+    "mail caught_error mail": "repeated-effect: the workflow made it again after sold_out failed",
+    "child_mails mail": "repeated-effect: workflow .* had already made it",
+    "mail next_run_mails": "repeated-effect: the run after a continue-as-new made it again",
+    "mail fail": None,
+    "reserve release fail": None,
+    "reserve mail fail": "missing-compensation: workflow .* failed for good",
+    "child_reserves_and_fails": "missing-compensation: workflow .* failed for good",
+    "child_reserves_and_fails release": None,
+    "reserve fail_once": None,
+    "mail_in_new_words fail_once": "duplicate-effect: it was run again by a retry of .*",
+    "mail_to_the_next_customer fail_once": None,
+    "local_mail local_mail": None,
+    "local_mail bug_in_the_first_task": "duplicate-effect: a workflow task failed.*",
+}
+
+
+@pytest.mark.parametrize(("script", "expected"), SCRIPTS.items(), ids=list(SCRIPTS))
+def test_a_repeat_is_meant_only_on_evidence_and_a_failed_saga_must_undo(address, script, expected):
     service = Service()
-    order = play(address, service, "Reminders", 2)
-    assert received(service, "mail") == 12
-    assert rules(check()) == {}
-    for file in sorted(Path("histories").glob(f"{order}.*"), key=lambda f: f.stat().st_mtime_ns)[
-        1:
-    ]:
-        file.unlink()
+    play(address, service, "Script", script.split(), retry_policy=workflows.QUICK)
+    assert re.fullmatch(expected or "", "\n".join(said(check())))
+    if expected and "effect:" in expected:
+        assert received(service, "mail") == 2
+    if expected and "repeated" in expected:
+        assert rules(check(POLICY.replace("mail]", "mail]\nrepeatable = true"))) == {}
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"), [(LookupError(), {}), (TimeoutError(), {"missing-compensation": 1})]
+)
+def test_a_failed_saga_owes_an_undo_for_its_last_step_only_if_no_answer_came(
+    address, error, expected
+):
+    service = Service()
+    service.faults = {"reserve": [error]}
+    play(address, service, "Script", ["reserve"])
+    assert rules(check()) == expected
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(LookupError(), "pass"), (TimeoutError(), "error")])
+def test_local_activities_are_not_equal_calls(address, error, verdict):
+    service = Service()
+    service.faults = {"mail": [error]}
+    play(address, service, "Script", ["local_mail", "local_mail"])
+    result = check()
+    assert (result.verdict, result.findings) == (verdict, [])
+    assert "local activity's input" in str([result.errors, result.summary.blind_spots])
+
+
+def test_the_run_after_a_continue_as_new_is_asked_for(address):
+    play(address, Service(), "Script", ["next_run_mails"])
+    next(f for f in Path("histories").iterdir() if "ContinuedAsNew" not in f.read_text()).unlink()
     assert "the next run's history is missing" in errors(check())
+
+
+def test_a_request_that_is_started_again(address):
+    order = play(address, Service(), "Script", ["mail"])
+    play(address, Service(), "Script", ["mail", "reserve"], order=order)
+    assert said(check()) == []
+    play(address, Service(), "Script", ["mail"], order=order, id=f"{order}-again")
+    (cause,) = said(check())
+    assert cause.endswith(f"workflow {order} was started with the same input, under another id")
+
+
+def test_an_activitys_reset_is_a_stated_blind_spot(address):
+    service = Service()
+    service.faults = {"mail": [TimeoutError()]}
+
+    async def reset_activity(handle):
+        while not any(
+            pending.HasField("last_failure")
+            for pending in (await handle.describe()).raw_description.pending_activities
+        ):
+            await asyncio.sleep(0.05)
+        command = f"temporal activity reset --workflow-id {handle.id} --activity-id 1"
+        await asyncio.to_thread(cli, address, command.split(), check=True)
+
+    play(address, service, "Script", ["mail_with_retries"], meanwhile=reset_activity)
+    result = check()
+    assert (received(service, "mail"), rules(result)) == (2, {})  # the server forgets the attempt
+    assert "temporal activity reset" in str(result.summary.blind_spots)
+
+
+def test_many_attempts_are_one_block(address):
+    service = Service()
+    service.faults = {"ship": [TimeoutError()] * 5}
+    play(address, service, "Shipping")
+    text = "".join(report.render("text", check(), Layout()))
+    assert re.findall(r"^ *(?:harm|hazard|and)\b|\d+ times", text, re.MULTILINE) == [
+        "harm",
+        "5 times",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -217,7 +330,7 @@ def test_a_workflow_that_runs_again_repeats_its_effect(address, name, args, caus
     play(address, service, name, *args, retry_policy=workflows.QUICK)
     assert received(service, "mail") == 2
     [finding] = check().findings
-    assert cause in finding.primary.origin
+    assert cause in finding.message
 
 
 def test_positional_args_and_local_activities_under_a_reset(address):

@@ -1,7 +1,10 @@
 """Temporal workflows, faulty and fixed, and the activities that they call."""
 
 import asyncio
+import contextlib
+import math
 from datetime import timedelta
+from typing import ClassVar
 
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
@@ -29,6 +32,10 @@ def activities(service):
     async def ship(order: str, crate: int) -> str:
         return service.receive("ship", order, crate)
 
+    @activity.defn
+    async def sold_out(order: dict) -> str:
+        raise ApplicationError("sold out", type="SoldOut")
+
     charges = asyncio.Semaphore(0)
 
     @activity.defn
@@ -41,7 +48,14 @@ def activities(service):
         await charges.acquire()
         return service.receive("await_charge", order["order"])
 
-    return [quote, ship, charge, await_charge, *map(calling, ("reserve", "release", "mail"))]
+    return [
+        quote,
+        ship,
+        sold_out,
+        charge,
+        await_charge,
+        *map(calling, ("reserve", "release", "mail")),
+    ]
 
 
 def start(name, *args, retry=QUICK):
@@ -126,16 +140,73 @@ class Saga:
 
 
 @workflow.defn
-class Reminders:
-    """Equal calls that are all meant: side by side, in a child, locally and in the next run."""
+class Script:
+    """Takes the steps that it is given, each a method's name or an activity's."""
+
+    task_failed: ClassVar = set()
 
     @workflow.run
-    async def run(self, order: str, more: int) -> None:
-        await asyncio.gather(start("mail", {"order": order}), start("mail", {"order": order}))
-        await workflow.execute_child_workflow(Mailer.run, args=[order, 0])
-        await start("mail", {"order": order})
-        if more:
-            workflow.continue_as_new(args=[order, more - 1])
+    async def run(self, order: str, steps: list) -> None:
+        self.order, self.args = order, {"order": order, "by": "A"}
+        for step in steps:
+            await (getattr(self, step)() if hasattr(self, step) else self.once(step))
+
+    def once(self, name, **args):
+        return start(name, self.args | args, retry=ONCE)
+
+    async def two_mails_at_once(self):
+        await asyncio.gather(self.once("mail"), self.once("mail"))
+
+    async def caught_error(self):
+        with contextlib.suppress(ActivityError):
+            await self.once("sold_out")
+
+    async def child_mails(self):
+        await workflow.execute_child_workflow(Script.run, args=[self.order, ["mail"]])
+
+    async def child_reserves_and_fails(self):
+        with contextlib.suppress(ChildWorkflowError):
+            await workflow.execute_child_workflow(
+                Script.run, args=[self.order, ["reserve", "fail"]]
+            )
+
+    async def next_run_mails(self):
+        workflow.continue_as_new(args=[self.order, ["mail"]])
+
+    async def mail_in_new_words(self):
+        await self.once("mail", text=f"This is try {workflow.info().attempt} at your order")
+
+    async def mail_to_the_next_customer(self):
+        await self.once("mail", order=f"{self.order}-{workflow.info().attempt}")
+
+    async def mail_odd_numbers(self):
+        for number in (2**70, 2**70 + 1):
+            await asyncio.gather(
+                *(self.once("mail", n=n, score=math.nan) for n in (number, -number))
+            )
+
+    async def mail_with_retries(self):
+        patient = RetryPolicy(initial_interval=timedelta(minutes=1))
+        await start("mail", self.args, retry=patient)
+
+    async def local_mail(self):
+        limit = timedelta(seconds=20)
+        with contextlib.suppress(ActivityError, ApplicationError):
+            await workflow.execute_local_activity(
+                "mail", self.args, start_to_close_timeout=limit, retry_policy=ONCE
+            )
+
+    async def bug_in_the_first_task(self):
+        if self.order not in self.task_failed:
+            self.task_failed.add(self.order)
+            raise RuntimeError("a bug, which fails the workflow task")
+
+    async def fail(self):
+        raise ApplicationError("no more", non_retryable=True)
+
+    async def fail_once(self):
+        if workflow.info().attempt == 1:
+            raise ApplicationError("not yet")
 
 
 @workflow.defn
@@ -182,4 +253,4 @@ class Overlap:
         await slow
 
 
-WORKFLOWS = [Overlap, Candidate, Race, Quotes, Saga, Reminders, Mailer, Restarter, Shipping]
+WORKFLOWS = [Overlap, Candidate, Race, Quotes, Saga, Script, Mailer, Restarter, Shipping]

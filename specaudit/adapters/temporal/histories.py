@@ -1,6 +1,7 @@
 """Reads an exported history: its events, their payloads, and the run that they make up."""
 
 import base64
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-import orjson
 from msgspec import Struct, field
 
 from specaudit.adapters.common.json_files import Document, damage, documents
@@ -17,7 +17,7 @@ from specaudit.adapters.common.tools import Args, by_position
 from specaudit.errors import Problem
 from specaudit.files import OnProblem, display_name
 from specaudit.journal.events import seconds
-from specaudit.redact import plain
+from specaudit.redact import comparable, digest
 
 _SUFFIX = "EventAttributes"
 _EVENT_ID = re.compile(r'"eventId"\s*:\s*"?(\d{1,18})')
@@ -25,22 +25,36 @@ CLOSINGS = ("Completed", "Failed", "TimedOut", "Canceled", "Terminated", "Contin
 ACTIVITY_CLOSINGS = {f"activityTask{closing}" for closing in CLOSINGS}
 CHILD_CLOSINGS = {f"childWorkflowExecution{closing}" for closing in CLOSINGS}
 CHILD_CLOSINGS.add("startChildWorkflowExecutionFailed")
+# The attributes of other events are not looked at, so a newer server's cannot get in the way.
+_KINDS_READ = {
+    *ACTIVITY_CLOSINGS,
+    *CHILD_CLOSINGS,
+    *(f"workflowExecution{closing}" for closing in CLOSINGS),
+    "workflowExecutionStarted",
+    "workflowTaskFailed",
+    "activityTaskScheduled",
+    "activityTaskStarted",
+    "markerRecorded",
+    "startChildWorkflowExecutionInitiated",
+    "childWorkflowExecutionStarted",
+}
+_EXPORT = "export all of it with `temporal workflow show -o json`"
 
 
-class Named(Struct):
+class Named(Struct, gc=False):
     """An activity's or a workflow's type."""
 
     name: str = ""
 
 
-class Execution(Struct, rename="camel"):
+class Execution(Struct, rename="camel", gc=False):
     """A workflow and one of its runs."""
 
     workflow_id: str = ""
     run_id: str = ""
 
 
-class Attributes(Struct, rename="camel"):
+class Attributes(Struct, rename="camel", gc=False):
     """The attributes that we read, of whichever kind of event."""
 
     workflow_id: str = ""
@@ -60,6 +74,7 @@ class Attributes(Struct, rename="camel"):
     scheduled_event_id: int = 0
     initiated_event_id: int = 0
     attempt: int = 1
+    search_attributes: Any = None
     marker_name: str = ""
     details: Any = None
     input: Any = None
@@ -68,8 +83,10 @@ class Attributes(Struct, rename="camel"):
     last_failure: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
+_UNREAD = Attributes()
+
+
+class Event(Struct, gc=False):
     """A history event. Its `kind` is spelled as in `activityTaskScheduled`."""
 
     id: int
@@ -98,6 +115,21 @@ class Run:
     def began(self) -> float:
         """When its own events begin."""
         return (self.reset or self.events[0]).ts
+
+    @property
+    def first_run_id(self) -> str:
+        """Shared by the runs that retries, resets and continue-as-new make of one start."""
+        return self.started.first_execution_run_id or self.started.original_execution_run_id
+
+    @property
+    def is_cron(self) -> bool:
+        """Whether a cron schedule began it, after an earlier run."""
+        return "cron" in self.started.initiator.lower()
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it closed before its work was done."""
+        return self.closing in ("Failed", "TimedOut", "Terminated", "Canceled")
 
     @property
     def closing(self) -> str | None:
@@ -141,22 +173,36 @@ def _events(document: Document) -> Iterator[Event]:
                 document.line,
                 "this is no workflow history; export one with `temporal workflow show -o json`",
             )
+    if isinstance(page := document.value, dict) and page.get("nextPageToken"):
+        message = f"this is one page of a history, as its nextPageToken shows; {_EXPORT}"
+        raise _DamagedError(document.line, message)
     lines = _lines(document)
     for number, raw in enumerate(listed, 1):
         line = lines.get(number, document.line)
         try:
-            key = next(key for key in raw if key.endswith(_SUFFIX))
-            attributes = msgspec.convert(raw[key], Attributes, strict=False)
+            kind, attributes = _kind_of(raw), _UNREAD
+            if kind in _KINDS_READ:
+                attributes = msgspec.convert(raw[kind + _SUFFIX], Attributes, strict=False)
             ts = seconds(datetime.fromisoformat(raw["eventTime"]))
-            event = Event(int(raw["eventId"]), key.removesuffix(_SUFFIX), ts, line, attributes)
-        except (StopIteration, LookupError, TypeError, AttributeError):
+            event = Event(int(raw["eventId"]), kind, ts, line, attributes)
+        except (LookupError, TypeError, AttributeError):
             raise _DamagedError(line, "an event lacks its id, its time or its attributes") from None
         except ValueError as error:
             raise _DamagedError(line, f"event {number} is damaged: {damage(error)}") from None
         if event.id != number:
-            message = f"event {number} is missing or out of order; export the whole history"
+            message = f"event {number} is missing or out of order; {_EXPORT}"
             raise _DamagedError(line, message)
         yield event
+
+
+def _kind_of(raw: dict[str, Any]) -> str:
+    for key in reversed(raw):
+        if key.endswith(_SUFFIX):
+            return key.removesuffix(_SUFFIX)
+    # A client drops the attributes of an event that is newer than it, if workers may ignore it.
+    if raw.get("workerMayIgnore"):
+        return "ignored"
+    raise LookupError
 
 
 def _lines(document: Document) -> dict[int, int]:
@@ -182,6 +228,11 @@ def _run(file: str, events: list[Event]) -> Run:
 
 # Bytes that cannot be looked into, but that are equal for equal values.
 _OPAQUE = ("binary/plain", "binary/protobuf")
+_PAYLOAD_JSON = json.JSONDecoder(parse_constant=str)
+
+
+class _NoHashError(Exception):
+    pass
 
 
 def arguments_in(payloads: Any, secrets: list[str] | None = None) -> Args:
@@ -205,7 +256,7 @@ def errors_in(failure: Any) -> tuple[str, ...]:
             return (kind,)
         case {"activityFailureInfo": _, "cause": {"applicationFailureInfo": {"type": str(kind)}}}:
             return (kind,)  # as Java's local activities fail
-        case {"timeoutFailureInfo": _}:
+        case {"timeoutFailureInfo": _} | {"cause": {"timeoutFailureInfo": _}}:
             return ("a timeout",)
     return ()
 
@@ -213,8 +264,13 @@ def errors_in(failure: Any) -> tuple[str, ...]:
 def _values(payloads: Any, secrets: list[str] | None) -> list[Any] | Unreadable:
     listed = payloads.get("payloads", []) if isinstance(payloads, dict) else payloads or []
     try:
-        return [plain(_decode(payload), secrets) for payload in listed]
-    except (ValueError, TypeError) as error:
+        return [comparable(_by_hash(_decode(payload)), secrets) for payload in listed]
+    except _NoHashError:
+        return Unreadable(
+            "a payload is in external storage, and its reference has no hash; "
+            "have the storage driver add a hash_value to its claims"
+        )
+    except (ValueError, TypeError, RecursionError) as error:
         return Unreadable(
             f"a payload cannot be decoded ({error}); export the history through your codec, "
             "with `temporal workflow show --codec-endpoint URL -o json`"
@@ -233,7 +289,21 @@ def _decode(payload: Any) -> Any:
     if encoding == "binary/null":
         return None
     if encoding.startswith("json/"):
-        return orjson.loads(base64.b64decode(data))
+        # Python's SDK writes NaN and integers of any size, which stricter parsers refuse or round.
+        return _PAYLOAD_JSON.decode(base64.b64decode(data).decode())
     if encoding in _OPAQUE:
         return base64.b64decode(data)
     raise ValueError(f"its encoding is {encoding[:40]}")
+
+
+def _by_hash(value: Any) -> Any:
+    """A reference to external storage names its run too, so only its hash says what it holds."""
+    match value:
+        case {"driverName": _, "claimData": dict(claim)} | {
+            "driver_name": _,
+            "driver_claim": {"claim_data": dict(claim)},
+        }:
+            if not (content := claim.get("hash_value") or claim.get("hashValue")):
+                raise _NoHashError
+            return digest(content)
+    return value

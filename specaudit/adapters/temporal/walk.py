@@ -2,88 +2,86 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from specaudit.adapters.common import repeat_causes
 from specaudit.adapters.common.fan_outs import FanOut
 from specaudit.adapters.common.repeats import Memory, Turn
-from specaudit.adapters.common.transcript import Branch, Call, Cause, Place, Transcript, Unit
-from specaudit.adapters.temporal.activities import MAX_ATTEMPTS, Activity, Attempt, local_activity
-from specaudit.adapters.temporal.histories import (
-    ACTIVITY_CLOSINGS,
-    CHILD_CLOSINGS,
-    Event,
-    Run,
-    value_in,
+from specaudit.adapters.common.templates import Unreadable
+from specaudit.adapters.common.transcript import Branch, Call, Place, Transcript
+from specaudit.adapters.temporal.activities import (
+    LOCAL_MARKERS,
+    MAX_ATTEMPTS,
+    Activity,
+    Attempt,
+    LocalActivities,
+    was_declined,
 )
+from specaudit.adapters.temporal.histories import ACTIVITY_CLOSINGS, CHILD_CLOSINGS, Event, value_in
+from specaudit.adapters.temporal.repeats import Lineage, Scheduled
 from specaudit.config.policy import FIRST_COMPLETED
 
-
-class Setting(NamedTuple):
-    """Where a run stands in its root workflow."""
-
-    actor: Branch
-    root: Unit
-    seen: dict[object, Call]  # the latest call of each intent under the root
-    cause: str | None = None  # why the parent may be repeating itself
+_TASK_FAILURES = ("workflowTaskFailed", "workflowTaskTimedOut")
+_HIDDEN_MARKER = (
+    "a codec hides which local activity this was, and how often it was tried; export the history "
+    "with `temporal workflow show --codec-endpoint URL -o json`"
+)
 
 
 class Family(Protocol):
     """Whoever can find a run's children."""
 
-    def child(self, started: Event, parent: Run, setting: Setting, memory: Memory) -> Memory | None:
+    def child(self, started: Event, of: Scheduled, actor: Branch, memory: Memory) -> Memory | None:
         """Walk the child workflow that this event started. Returns what it learned."""
 
 
-@dataclass
+@dataclass(slots=True)
 class _Work:
     """An activity or a child workflow that has not closed."""
 
-    name: str
+    scheduled: Scheduled
     actor: Branch
-    fan_out: FanOut | None
+    fan_out: FanOut | None = None
     memory: Memory | None = None  # a child's
     activity: Activity | None = None
     call: Call | None = None  # stands for each of an activity's attempts
 
 
 class Walk:
-    """One run. The prefix that a reset copied is remembered, and not counted again."""
+    """One run. The events that a reset copied into it are remembered, and not counted again."""
 
     def __init__(
-        self,
-        transcript: Transcript,
-        family: Family,
-        run: Run,
-        setting: Setting,
-        start: Memory,
-        kept: float,
+        self, transcript: Transcript, family: Family, lineage: Lineage, start: Memory, actor: Branch
     ) -> None:
+        self.lineage = lineage
         self.start = start
         self.memory = start.copy()
-        self.cause: str | None = None
+        self.activities: list[Scheduled] = []  # those that were attempted, and are not pure
         self._transcript = transcript
         self._family = family
-        self._run = run
-        self._setting = setting
-        self._kept = kept  # the id of the first event that a reset threw away
-        self._own = run.reset.id if run.reset else 0
+        self._run = run = lineage.run
+        self._actor = actor
+        self._began = run.began
+        self._last_copied = run.reset.id if run.reset else 0
         self._turn = Turn()
         self._races = Races(transcript)
         self._rivals: defaultdict[str, list[_Work]] = defaultdict(list)  # each table's last round
         self._open: dict[int, _Work] = {}
         self._running: Counter[str] = Counter()
-        self._local_attempts: dict[str, int] = {}
+        self._ordinals: Counter[str] = Counter()
+        self._local = LocalActivities()
         self._has_started = False  # a child has started since the last workflow task
         self._follows_start = False  # this workflow task was woken by such a start
+        self._failed_task: Event | None = None  # a workflow task that ran, and recorded nothing
+        self._redone_task: Event | None = None  # the same, if the current task took its place
 
-    def follow(self, cause: str | None) -> None:
-        """Lay the run's acts. `cause` says why it may repeat an earlier run's."""
-        self.cause = cause or self._setting.cause
+    def follow(self, reset_at: float, after_reset: Branch) -> None:
+        """Add the run's acts. From the event `reset_at` on, they are those of `after_reset`."""
         for event in self._run.events:
+            if event.id >= reset_at:
+                self._actor = after_reset
             self._event(event)
         for work in self._open.values():
-            if work.activity is not None:
+            if work.activity is not None and work.activity.scheduled.kind != "markerRecorded":
                 self._attempted(work, work.activity.attempts(None), None)
         last, closing = self._run.events[-1], self._run.closing
         if closing is None:
@@ -92,62 +90,84 @@ class Walk:
             )
         returned = {"Completed": last.attributes.result, "ContinuedAsNew": last.attributes.input}
         result = {"result": value_in(returned[closing])} if closing in returned else None
-        self._races.conclude(self._place(last) if closing else None, result)
+        self._races.conclude(self.place(last) if closing else None, result)
+
+    def place(self, event: Event, detail: str = "") -> Place:
+        """Where an event of this run is."""
+        run = self._run
+        origin = f"workflow {run.workflow_id}, run {run.id}, event {event.id}{detail}"
+        # What a reset left unfinished is attempted after it, not when it was first scheduled.
+        ts = max(event.ts, self._began)
+        return Place(run.file, event.line, ts, origin, None, round(ts * 1e6))
 
     def _event(self, event: Event) -> None:
-        given = event.attributes
-        work = self._open.get(given.scheduled_event_id or given.initiated_event_id)
-        if event.kind == "activityTaskScheduled":
-            self._open[event.id] = self._schedule(event, Activity.scheduled_by(event))
-        elif event.kind == "markerRecorded":
-            if local := local_activity(event, self._local_attempts):
-                self._close(self._schedule(event, local[0]), event, local[1])
-        elif event.kind == "startChildWorkflowExecutionInitiated":
-            ids = {"id": given.workflow_id, "workflow_id": given.workflow_id}
-            work = self._open[event.id] = self._begin(event, given.workflow_type.name, ids)
-            work.memory = self.memory.copy()
-        elif event.kind == "nexusOperationScheduled":
-            self._transcript.add_blind_spot("Nexus operations")
-        elif event is self._run.reset:
-            if any(self._transcript.policy.fan_out(work.name) for work in self._open.values()):
-                self._transcript.add_blind_spot("the new winner of a race that a reset cut in two")
-        elif event.kind == "workflowTaskStarted":
-            self._follows_start, self._has_started = self._has_started, False
-        elif work is not None:
+        given, kind = event.attributes, event.kind
+        if work := self._open.get(given.scheduled_event_id or given.initiated_event_id):
             self._progress(work, event)
+        elif kind == "workflowTaskStarted":
+            self._follows_start, self._has_started = self._has_started, False
+        elif kind == "workflowTaskCompleted":
+            self._redone_task, self._failed_task = self._failed_task, None
+        elif kind in _TASK_FAILURES and event is not self._run.reset:
+            if self._run.events[event.id - 2].kind == "workflowTaskStarted":
+                self._failed_task = event
+        elif kind == "activityTaskScheduled":
+            self._schedule(Activity.scheduled_by(event))
+        elif kind == "markerRecorded" and given.marker_name in LOCAL_MARKERS:
+            self._marker(event)
+        elif kind == "startChildWorkflowExecutionInitiated":
+            ids = {"id": given.workflow_id, "workflow_id": given.workflow_id}
+            self._begin(event, given.workflow_type.name, ids).memory = self.memory.copy()
+        elif kind == "nexusOperationScheduled":
+            self._transcript.add_blind_spot("what the Nexus operations did")
+        elif event is self._run.reset and any(
+            self._transcript.policy.fan_out(work.scheduled.name) for work in self._open.values()
+        ):
+            self._transcript.add_blind_spot("the new winner of a race that a reset cut in two")
 
     def _progress(self, work: _Work, event: Event) -> None:
-        given = event.attributes
         if work.activity is not None and event.kind == "activityTaskStarted":
             work.activity.started = event
         elif work.activity is not None and event.kind in ACTIVITY_CLOSINGS:
-            del self._open[given.scheduled_event_id]
-            self._close(work, event, work.activity.attempts(event))
+            self._attempted(work, work.activity.attempts(event), event)
+            self._close(work, event)
         elif work.memory is not None and event.kind == "childWorkflowExecutionStarted":
             self._has_started = True
-            setting = self._setting._replace(actor=work.actor, cause=self.cause)
-            work.memory = self._family.child(event, self._run, setting, work.memory)
+            work.memory = self._family.child(event, work.scheduled, work.actor, work.memory)
         elif work.activity is None and event.kind in CHILD_CLOSINGS:
-            del self._open[given.initiated_event_id]
-            completed = event.kind.endswith("Completed")
-            if completed and work.memory is not None:
-                self.memory.absorb(work.memory)
-            self._leave(work, event, completed)
+            self._close(work, event)
+
+    def _marker(self, event: Event) -> None:
+        if (marker := self._local.read(event)) is None:
+            self._transcript.complain(self.place(event), _HIDDEN_MARKER)
+            return
+        work = self._open.get(marker.activity.scheduled.id) or self._schedule(marker.activity)
+        attempts = marker.attempts
+        if (failed := self._redone_task) is not None and failed.id > self._last_copied:
+            # A local activity runs inside its workflow task, and leaves no marker if that fails.
+            attempts = [Attempt(attempts[0].number, failed, None), *attempts]
+            work.scheduled.why_retried = "a workflow task failed, which runs local activities again"
+        self._attempted(work, attempts, event)
+        if marker.is_last:
+            self._close(work, event)
 
     def _begin(self, event: Event, name: str, ids: dict[str, Any]) -> _Work:
         """Start an activity or a child, as a candidate if the policy says that it is one."""
-        work, place = _Work(name, self._actor(event), None), self._place(event)
+        self._ordinals[name] += 1
+        scheduled = Scheduled(self.lineage, name, self._ordinals[name], event.id)
+        work = self._open[event.id] = _Work(scheduled, self._actor)
         table = self._transcript.policy.fan_out(name)
         if table is not None or self._running[name]:
             given = value_in(event.attributes.input)
             self._transcript.survey.saw_fan_out(name, given)
         self._running[name] += 1
         if table is None:
-            self._races.move_on(place)
-        elif event.id > self._own:
+            if self._rivals:
+                self._races.move_on(self.place(event))
+        elif event.id > self._last_copied:
             known = {**ids, "input": given, "type": name}
             work.fan_out, work.actor = self._races.enter(
-                table, work.actor, place, known, follows_on=self._follows_start
+                table, work.actor, self.place(event), known, follows_on=self._follows_start
             )
             self._join(self._rivals[table], work)
         return work
@@ -160,98 +180,86 @@ class Walk:
                 self.memory.assume(rival.call)
             elif rival.memory is not None:
                 self.memory.absorb(rival.memory)
+            rival.scheduled.closed = rival.scheduled.closed or work.scheduled.opened
         rivals.append(work)
 
-    def _schedule(self, event: Event, activity: Activity) -> _Work:
+    def _schedule(self, activity: Activity) -> _Work:
+        event, run = activity.scheduled, self._run
         work = self._begin(event, activity.name, {"id": activity.id, "activity_id": activity.id})
-        ids = {
-            "workflow_id": self._run.workflow_id,
-            "run_id": self._run.id,
-            "activity_id": activity.id,
-        }
-        is_local = event.kind == "markerRecorded"
-        stand_in = f"local, in {self._run.workflow_id}" if is_local else None
-        place = self._place(event)
-        call = self._transcript.call(place, work.actor, activity.name, activity.args, ids, stand_in)
-        # Rivals that make the same call mean one call. Any other two were both asked for.
-        self.memory.number(call, None if work.fan_out else self._turn, str(event.id))
+        ids = {"workflow_id": run.workflow_id, "run_id": run.id, "activity_id": activity.id}
+        stand_in = None
+        if isinstance(activity.args, Unreadable):
+            # Only the same place in another run of the same work stands for the same call.
+            stand_in = f"call {self.lineage.step}.{work.scheduled.ordinal}"
+        call = self._transcript.call(
+            self.place(event), work.actor, activity.name, activity.args, ids, stand_in
+        )
+        if call.tool.matters:
+            # Rivals that make the same call mean one call. Any other two were both asked for.
+            self.memory.number(call, None if work.fan_out else self._turn, str(event.id))
         work.activity, work.call = activity, call
         return work
 
-    def _close(self, work: _Work, closed: Event, attempts: list[Attempt]) -> None:
-        if closed.id > self._own:
-            self._attempted(work, attempts, closed)
-        ending = attempts[-1].ending
+    def _close(self, work: _Work, closed: Event) -> None:
+        scheduled = work.scheduled
+        del self._open[scheduled.opened]
+        scheduled.closed = scheduled.closed or closed.id
+        self._running[scheduled.name] -= 1
+        completed = closed.kind.endswith("Completed")
         if work.call is not None:
-            work.call.ending = ending
-            self.memory.settle(work.call)
-        self._leave(work, closed, ending is not None and ending.how == "returned")
-
-    def _leave(self, work: _Work, closed: Event, completed: bool) -> None:
-        self._running[work.name] -= 1
+            completed = work.call.ending is not None and work.call.ending.how == "returned"
+            if work.call.tool.matters:
+                self.memory.settle(work.call)
+        elif completed and work.memory is not None:
+            self.memory.absorb(work.memory)
         if work.fan_out is not None:
-            self._races.leave(work.fan_out, work.actor, self._place(closed), completed=completed)
+            self._races.leave(work.fan_out, work.actor, self.place(closed), completed=completed)
+        elif not (completed or closed.kind.endswith("Canceled")):
+            self.lineage.errors.append((closed.id, scheduled.name))
 
     def _attempted(self, work: _Work, attempts: list[Attempt], closed: Event | None) -> None:
-        if (model := work.call) is None:
+        model, scheduled = work.call, work.scheduled
+        assert model is not None
+        last, _, model.ending = attempts[-1]
+        if closed is not None and closed.id <= self._last_copied:
             return
-        last = attempts[-1].number
-        if last > MAX_ATTEMPTS:
-            self._transcript.add_blind_spot(
-                f"all but the last {MAX_ATTEMPTS:,} attempts of {work.name}"
-            )
-        if (closed or self._run.closing) and model.tool.matters and _is_uncounted(attempts[-1]):
-            self._transcript.add_blind_spot(
-                f"how often {work.name} was tried: it was given up, and no attempt is recorded"
-            )
+        if model.tool.matters:
+            self._note_unseen_attempts(scheduled.name, attempts[-1], closed)
+            if not scheduled.attempts:
+                self.activities.append(scheduled)
+        if work.actor.heir and model.tool.entry.compensator and _was_turned_down(attempts):
+            # A saga owes no undo for the step that was turned down, only for those before it.
+            attempts = [
+                a._replace(ending=a.ending and replace(a.ending, unsent=True)) for a in attempts
+            ]
         for number, event, ending in attempts:
-            place = self._place(event, f", attempt {number} of {last}" if last > 1 else "")
-            call = replace(model, place=place, ids={**model.ids, "attempt": number}, ending=ending)
-            call.cause = self._remark(call, number)
+            place = self.place(event, f", attempt {number} of {last}" if last > 1 else "")
+            ids = {**model.ids, "attempt": number}
+            call = Call(place, model.actor, model.tool, model.args, ids, model.identity, model.nth)
+            call.ending = ending
+            scheduled.attempts.append(call)
             self._transcript.acts.append(call)
         if closed is not None and call.ending is not None:
-            self._transcript.end(call, self._place(closed), call.ending)
+            self._transcript.end(call, self.place(closed), call.ending)
 
-    def _remark(self, call: Call, attempt: int) -> Cause | None:
-        seen = self._setting.seen
-        earlier, seen[call.call_key, call.nth] = seen.get((call.call_key, call.nth)), call
-        if not call.tool.matters or earlier is None:
-            return None
-        return repeat_causes.of_repeat(earlier, _cause(earlier, call, attempt, self.cause))
-
-    def _actor(self, event: Event) -> Branch:
-        if event.id < self._kept:
-            return self._setting.actor
-        return Branch(self._setting.root, f"abandoned run {self._run.id[-12:]}")
-
-    def _place(self, event: Event, detail: str = "") -> Place:
-        run = self._run
-        origin = f"workflow {run.workflow_id}, run {run.id}, event {event.id}{detail}"
-        # What a reset left unfinished is attempted after it, not when it was first scheduled.
-        ts = max(event.ts, run.began)
-        return Place(run.file, event.line, ts, origin, order=round(ts * 1e6))
+    def _note_unseen_attempts(self, name: str, last: Attempt, closed: Event | None) -> None:
+        if last.number > MAX_ATTEMPTS:
+            self._transcript.add_blind_spot(f"all but the last {MAX_ATTEMPTS:,} attempts of {name}")
+        # Only a started event has the count, and it is written only beside an attempt's own end.
+        is_uncounted = last.event.kind == "activityTaskScheduled"
+        if (
+            is_uncounted
+            and (closed or self._run.closing)
+            and not (last.ending and last.ending.unsent)
+        ):
+            self._transcript.add_blind_spot(
+                f"how often {name} was tried: it was given up, and no attempt is recorded"
+            )
 
 
-def _is_uncounted(last: Attempt) -> bool:
-    """Only a started event has the count, and it is written only when an attempt closes."""
-    return last.event.kind == "activityTaskScheduled" and not (last.ending and last.ending.unsent)
-
-
-def _cause(earlier: Call, later: Call, attempt: int, begun_by: str | None) -> Cause:
-    is_same_run = earlier.ids["run_id"] == later.ids["run_id"]
-    if attempt > 1:
-        again = f", in a run begun by {begun_by}" if begun_by else ""
-        remedy = repeat_causes.STABLE_KEY if begun_by else repeat_causes.ONE_ATTEMPT
-        return Cause(f"a retry of the activity{again}", remedy)
-    if not is_same_run and begun_by is not None:
-        return Cause(f"run again by {begun_by}", repeat_causes.STABLE_KEY)
-    if earlier.actor is not later.actor and later.actor and later.actor.unit.parent:
-        return Cause("a rival candidate made the same call", repeat_causes.AFTER_THE_CHOICE)
-    if is_same_run:
-        return Cause("a retry: the workflow scheduled it again", repeat_causes.STABLE_KEY)
-    other = earlier.ids["workflow_id"]
-    why = f"workflow {other} made the same call, at the same time or before it failed"
-    return Cause(why, repeat_causes.STABLE_KEY)
+def _was_turned_down(attempts: list[Attempt]) -> bool:
+    """A history shows why the last two attempts failed, and no earlier one."""
+    return all(was_declined(attempt.ending) for attempt in attempts[-2:])
 
 
 class Races:
