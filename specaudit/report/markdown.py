@@ -11,6 +11,7 @@ from specaudit.report.layout import Layout
 from specaudit.report.source_paths import Places
 from specaudit.report.summary import grounds_text, verdict_sentence
 from specaudit.report.text import block_text, errors_text
+from specaudit.report.trials import grid
 from specaudit.text import clip, counted, printable
 
 # GitHub drops a summary over 1 MiB. In bytes, these add up to less, with the table.
@@ -29,6 +30,8 @@ def render(audit: Audit, layout: Layout) -> Iterator[str]:
     if audit.findings:
         yield from _table(audit)
         yield from _proofs(audit)
+    if audit.trials:
+        yield from _trials(audit)
     if grounds := list(grounds_text(audit, _LOOK)):
         yield f"### What this rests on\n\n{_fenced(grounds)}"
 
@@ -44,6 +47,15 @@ def _table(audit: Audit) -> Iterator[str]:
     if len(counts) > _MOST_ROWS:
         yield f"\nAnd {counted(len(counts) - _MOST_ROWS, 'more kind')} of fault.\n"
     yield "\n"
+
+
+def _trials(audit: Audit) -> Iterator[str]:
+    header, rows = grid(audit.trials)
+    yield f"### What was tried\n\n| {' | '.join(header)} |\n{'|---' * len(header)}|\n"
+    for call, at, *outcomes in rows[:_MOST_ROWS]:
+        yield f"| {_cell(call)} | {at and _cell(at)} | {' | '.join(outcomes)} |\n"
+    more = len(rows) - _MOST_ROWS
+    yield f"\nAnd {counted(more, 'more call')}.\n\n" if more > 0 else "\n"
 
 
 def _proofs(audit: Audit) -> Iterator[str]:

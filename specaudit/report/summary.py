@@ -9,6 +9,7 @@ from typing import NamedTuple
 from specaudit import adapters
 from specaudit.auditor import Audit, Finding, Rederive, Stale
 from specaudit.auditor.gate import BaselineChange
+from specaudit.report import trials
 from specaudit.report.layout import STYLES, Layout
 from specaudit.rules import RULES
 from specaudit.text import clip, counted, series, work_phrase
@@ -43,7 +44,10 @@ def verdict_sentence(audit: Audit) -> str:
         rules = f"{len(audit.rules)} of {len(RULES)} rules"
     found = by_kind(audit.findings) or ("nothing new" if audit.hidden else "nothing")
     where = f" of {summary.files:,} files" if summary.files > 1 else ""
-    sentence = f"{rules} found {found} in {counted(summary.events, 'event')}{where}"
+    extent = f"{counted(summary.events, 'event')}{where}"
+    if audit.trials:
+        extent = counted(sum(each.outcome != "not tried" for each in audit.trials), "faulted run")
+    sentence = f"{rules} found {found} in {extent}"
     if audit.hidden:
         sentence += f"; {audit.hidden_count:,} hidden"
     if not all(map(audit.fails, audit.findings)):
@@ -81,6 +85,8 @@ def coverage_sentence(audit: Audit) -> str:
 def remarks(audit: Audit) -> Iterator[Remark]:
     """What was hidden or skipped, which entries hide nothing any more, and the blind spots."""
     first = next(iter(audit.files), "")
+    for label, text in trials.remarks(audit.trials):
+        yield Remark(label, text, first)
     if skipped := audit.skipped:
         verb = "is" if len(skipped) == 1 else "are"
         yield Remark("skipped", f"{series(skipped)} {verb} no journal or record", skipped[0])
@@ -164,6 +170,8 @@ def closing_text(audit: Audit, layout: Layout) -> Iterator[str]:
 def grounds_text(audit: Audit, layout: Layout) -> Iterator[str]:
     """What was checked, and what was hidden or could not be seen."""
     if audit.summary.events:
-        yield layout.labelled("checked", coverage_sentence(audit), "dim")
+        yield layout.labelled(
+            "clean run" if audit.trials else "checked", coverage_sentence(audit), "dim"
+        )
     for remark in remarks(audit):
         yield layout.labelled(remark.label, remark.text, STYLES.get(remark.label, "dim"))

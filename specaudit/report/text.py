@@ -11,6 +11,7 @@ from specaudit.errors import Problem
 from specaudit.report.grouping import repeats, sections, severity
 from specaudit.report.layout import STYLES, Layout
 from specaudit.report.summary import chains, closing_text, rederive_sentence
+from specaudit.report.trials import trials_text
 from specaudit.text import clip, counted, printable, series
 
 _MOST_ERRORS = 20  # for one file
@@ -20,6 +21,7 @@ _WIDEST_COLUMN = 100  # past which a role follows its line rather than lining up
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
     yield from findings_text(audit.findings, layout)
+    yield from trials_text(audit, layout)
     yield from errors_text(audit.errors, layout)
     yield from closing_text(audit, layout)
 
@@ -39,7 +41,11 @@ def block_text(block: Sequence[Finding], layout: Layout) -> Iterator[str]:
     fixes = list(dict.fromkeys(same[0].fix for same in groups))
     groups.sort(key=lambda same: (severity(same[0]), fixes.index(same[0].fix)))
     yield _headline(groups[0], layout)
-    unit = "" if lead.unit is None else f" (unit {clip(lead.unit)})"
+    unit = (
+        ""
+        if lead.unit is None or (lead.fault and lead.unit == "provoked")
+        else f" (unit {clip(lead.unit)})"
+    )
     yield f"  {layout.paint('-->', 'blue')} {printable(lead.place + unit)}\n"
     yield from _proof([finding for same in groups for finding in _examples(same)], layout)
     yield from _advice(groups[0], None, layout, indent=2)

@@ -27,7 +27,7 @@ def grid(trials: list[Trial]) -> tuple[list[str], list[list[str]]]:
 
 def remarks(trials: list[Trial]) -> Iterator[tuple[str, str]]:
     """How the runs came out, and why any fault was left out. Each remark has a label."""
-    outcomes = Counter(trial.outcome for trial in trials if trial.outcome != "not tried")
+    outcomes = Counter[str](trial.outcome for trial in trials if trial.outcome != "not tried")
     if outcomes:
         words = {"harm": "did harm", "gave up": "gave up with no harm", "survived": "survived"}
         parts = [f"{outcomes[each]} {said}" for each, said in words.items() if outcomes[each]]

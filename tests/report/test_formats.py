@@ -14,6 +14,7 @@ from markdown_it import MarkdownIt
 
 import specaudit
 from specaudit import report
+from specaudit.auditor.outcome import Trial
 from specaudit.report.layout import Layout
 from tests.faulty_journals import clean, duplicate, hazard, leak
 from tests.support import CASES, line, run, write_journal
@@ -253,3 +254,16 @@ def test_every_report_names_what_was_skipped(name):
     write_journal(Path("runs/a.jsonl"), clean())
     Path("runs/notes.json").write_text("{}")
     assert "runs/notes.json" in render(name, "runs")
+
+
+@pytest.mark.parametrize("name", ["text", "markdown", "html", "json"])
+def test_what_provoke_tried_is_listed(name):
+    audit = specaudit.audit(clean())
+    audit.trials = [
+        Trial("POST /charge", "pay.py:4", "timeout", "timeout-1", "gave up"),
+        Trial("POST /charge", "pay.py:4", "crash", "crash-1", "not tried", "the time ran out"),
+    ]
+    text = "".join(report.render(name, audit, Layout()))
+    assert re.search(r"POST /charge.*pay\.py:4.*gave up.*not tried", text)
+    assert "the time ran out" in text
+    assert name == "json" or "found nothing in 1 faulted run" in text

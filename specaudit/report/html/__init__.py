@@ -25,6 +25,7 @@ from specaudit.report.summary import (
     remarks,
     verdict_sentence,
 )
+from specaudit.report.trials import grid
 from specaudit.rules import FAMILIES
 from specaudit.text import counted, printable
 
@@ -80,6 +81,7 @@ def _content(audit: Audit) -> Item:
         "errors": _notices(audit.errors),
         "remarks": _notices([*_unchecked(audit.summary), *remarks(audit)]),
         "checked": shown(coverage_sentence(audit), 1500).split("; "),
+        "trials": _trials(audit),
         "families": list(_families(audit)),
         "owed": _owed([r for stage in stages.values() for r in stage.repairs], _MOST_NOTICES),
     }
@@ -90,6 +92,11 @@ def _notices(notices: Sequence[object]) -> list[str]:
     if len(notices) > _MOST_NOTICES:
         listed.append(f"{len(notices):,} in all; `--format concise` lists them")
     return listed
+
+
+def _trials(audit: Audit) -> list[list[str]]:
+    header, rows = grid(audit.trials)
+    return [[shown(cell, 120) for cell in row] for row in [header, *rows[:500]]] if rows else []
 
 
 def _unchecked(summary: Summary) -> Iterator[str]:

@@ -126,7 +126,8 @@ function rulesTable() {
     return [first ? anchor(first.id, rule.name) : rule.name, element("span", style, result), paragraph(rule.about)];
   };
   const family = ({ name, invariant, rules }) => section(name, paragraph(`The invariant: ${invariant}.`, "quiet"), table(rules.map(row)));
-  return element("div", "rules", ...content.families.map(family));
+  const tried = content.trials.length > 0 && element("div", "trials", section("What was tried", table(content.trials)));
+  return element("div", "", tried, element("div", "rules", ...content.families.map(family)));
 }
 
 function headline(item) {
