@@ -1,14 +1,16 @@
-"""Drafts a commented policy. Whatever would make an audit more lenient is left as a comment."""
+"""Drafts a commented policy. A guess that would make an audit more lenient is left as a comment."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from specaudit.adapters.common.tools import KEY_NAME
 from specaudit.adapters.inventory import Inventory, ToolUse
 
 _MOST_NAMES = 20
 _PREAMBLE = """\
-# What each tool does to the outside world. A record cannot say, so every tool starts as
+# What each tool does to the outside world. A record seldom says, so your own tools start as
 # "irreversible", the class that excuses nothing. Change those that you know better:
 #
 #   pure          changes nothing that anyone relies on (a search, a lookup)
@@ -29,14 +31,64 @@ _EXAMPLE = """
 """
 
 
+class _BuiltIn(NamedTuple):
+    """A framework's own tool. Its args must match too: `transfer_to_savings` is no handoff."""
+
+    name: str  # a regular expression
+    args: str  # all that it may take
+    about: str
+    lines: tuple[str, ...] = ('class = "pure"',)
+
+
+_IN_STATE = 'With the default StateBackend, put class = "pure" in place of these lines.'
+_READS, _WRITES = 'reads = "{args.file_path}"', 'writes = "{args.file_path}"'
+_BUILT_INS = (
+    _BuiltIn(
+        r"(transfer|transfer_back|handoff)_to_(?!human).+|handoff",
+        "agent_name to_agent task_description reason message context state tool_call_id",
+        "A handoff, which only passes control to another agent.",
+    ),
+    _BuiltIn(
+        r"task|(?i:delegate.work|ask.question).to.coworker",
+        "description subagent_type task question context coworker runtime",
+        "It runs a sub-agent, whose own tools are audited.",
+    ),
+    _BuiltIn(
+        r"write_todos|compact_conversation|exit_loop|final_answer",
+        "todos answer runtime tool_call_id",
+        "It changes only the agent's own state.",
+    ),
+    _BuiltIn(
+        r"ls|glob|grep|glob_search|grep_search",
+        "path pattern glob include output_mode max_count runtime",
+        "A search of the agent's files.",
+    ),
+    _BuiltIn("read_file", "file_path offset limit runtime", "As in deepagents.", (_READS,)),
+    _BuiltIn(
+        "write_file|delete",
+        "file_path content runtime",
+        f"As in deepagents. {_IN_STATE}",
+        (_WRITES,),
+    ),
+    _BuiltIn(
+        "edit_file",
+        "file_path old_string new_string replace_all runtime",
+        f"As in deepagents. {_IN_STATE}",
+        (_READS, _WRITES),
+    ),
+)
+
+
 def draft(inventory: Inventory) -> Iterator[str]:
     """The text of a `specaudit.toml`."""
     yield _PREAMBLE
     surveys = [(name, one) for name, several in inventory.surveys.items() for one in several]
     callers = {name for _, survey in surveys for name in survey.callers}
-    tables = [
-        _effect(name, seen, name in callers) for name, seen in sorted(inventory.tools.items())
-    ]
+    tools = sorted(inventory.tools.items())
+    tables = [_effect(name, seen, name in callers) for name, seen in tools if seen.needs_table]
+    if harmless := [name for name, seen in tools if not seen.needs_table]:
+        about = "# These only read, or the record shows all that they do, so they need no table:"
+        tables.append([about, *(f"#   {_escaped(name)}" for name in harmless)])
     nodes = {name: at for _, survey in surveys for name, at in survey.rerun_nodes.items()}
     tables += (_node(name, at) for name, at in nodes.items() if name not in inventory.tools)
     fan_outs = {
@@ -63,8 +115,14 @@ def _effect(name: str, seen: ToolUse, calls_others: bool) -> list[str]:
             *lines,
             f"# The journal registers it as {seen.declared}; a table would override that.",
         ]
+    table = f"[effects.{_key(name)}]"
+    if built_in := _built_in(name, seen):
+        return [*lines, f"# {built_in.about}", table, *built_in.lines]
     if calls_others:
         lines.append('# It calls other tools, which are audited too. If that is all, it is "pure".')
+    if seen.hints:
+        hints = (f"{hint} = {str(value).lower()}" for hint, value in seen.hints.items())
+        lines.append(f"# Its server's annotations: {_names(hints)}")
     if seen.hints.get("readOnlyHint") is True:
         lines.append('# Its server hints that it only reads. If you trust that, it is "pure".')
     elif seen.hints.get("idempotentHint") is True:
@@ -72,22 +130,49 @@ def _effect(name: str, seen: ToolUse, calls_others: bool) -> list[str]:
             "# Its server hints that equal args are applied once. If you trust that, it is\n"
             '# "idempotent", with keyless = true.'
         )
-    lines += [f"[effects.{_key(name)}]", 'class = "irreversible"']
-    return lines + [f"# {line}  # {why}" for line, why in _suggestions(seen) if seen.is_adapted]
+    suggestions = [f"# {line}  # {why}" for line, why in _suggestions(seen)]
+    return [*lines, table, *_settings(seen), *suggestions]
+
+
+def _built_in(name: str, seen: ToolUse) -> _BuiltIn | None:
+    if seen.lacks_args or not seen.is_adapted:
+        return None
+    for known in _BUILT_INS:
+        needed = {"file_path"} & {*known.args.split()}
+        if re.fullmatch(known.name, name) and needed <= seen.args.keys() <= {*known.args.split()}:
+            return known
+    return None
+
+
+def _settings(seen: ToolUse) -> Iterator[str]:
+    """The strictest class, unless a request's protocol or its undo showed another."""
+    assumed = seen.assumed if seen.is_request else None
+    yield f"class = {_string((assumed and assumed.effect_class) or 'irreversible')}"
+    if assumed and assumed.keyless:
+        yield "keyless = true"
+    if assumed and assumed.compensator:
+        yield f"compensator = {_string(assumed.compensator)}"
 
 
 def _suggestions(seen: ToolUse) -> Iterator[tuple[str, str]]:
     keys = [name for name in seen.args if KEY_NAME.search(name)]
-    if "0" in seen.args:
-        yield f"params = {_list(['NAME'] * len(seen.args))}", "names for the args, in order"
-    elif len(others := [name for name in seen.args if name not in keys]) > 1:
-        yield f"identity = {_list(others)}", "keep those that make two calls the same act"
-    if keys:
-        yield f"key = {_string(f'{{args.{keys[0]}}}')}", "with a class that honours keys"
-    if seen.errors:
-        yield f"failed_on = {_list(seen.errors)}", "keep those that mean that nothing was applied"
-    if seen.was_interrupted:
-        yield 'interrupts = "before"', 'if it asks before it sends anything; else "after"'
+    if seen.has_key and not (seen.assumed and seen.assumed.compensator):
+        yield 'class = "idempotent"', "it is sent with a key; use this if the service honours it"
+    if seen.is_adapted:
+        others = [name for name in seen.args if name not in keys and not name.startswith("(")]
+        if "0" in seen.args:
+            yield f"params = {_list(['NAME'] * len(seen.args))}", "names for the args, in order"
+        if len(others) > 1:
+            yield f"identity = {_list(others)}", "keep those that make two calls the same act"
+        if keys and not seen.has_key:
+            yield f"key = {_string(f'{{args.{keys[0]}}}')}", "with a class that honours keys"
+        if seen.errors:
+            yield f"failed_on = {_list(seen.errors)}", "keep those that mean nothing was applied"
+        if seen.was_interrupted:
+            yield 'interrupts = "before"', 'if it asks before it sends anything; else "after"'
+    yield 'once_per = "history"', 'if even unrelated requests must not repeat it; or "branch"'
+    evidence = ", as they were here" if seen.was_repeated else ""
+    yield "repeatable = true", f"if equal calls may be made again on purpose{evidence}"
 
 
 def _node(name: str, at: str | None) -> list[str]:

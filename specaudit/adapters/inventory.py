@@ -1,21 +1,18 @@
 """What a record, a journal or an MCP server's list of tools shows that a policy could speak of."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, cast
+from typing import Any
 
 from specaudit.adapters import load
 from specaudit.adapters.common.json_files import documents
-from specaudit.adapters.common.transcript import Call, Survey, Transcript
-from specaudit.config import Policy
+from specaudit.adapters.common.transcript import Call, Survey
+from specaudit.config import EffectPolicy, Policy
 from specaudit.errors import Problem
 from specaudit.files import display_name
 from specaudit.journal.events import Defer, Effect, Fork, Register
 from specaudit.journal.reader import Journal
-
-
-class _LaysTrails(Protocol):
-    def transcribe(self, files: Sequence[str], policy: Policy) -> Transcript: ...
 
 
 @dataclass
@@ -24,12 +21,22 @@ class ToolUse:
 
     calls: int = 0
     args: dict[str, None] = field(default_factory=dict)
+    lacks_args: bool = False  # the record does not show those of some call
     at: str | None = None
     errors: dict[str, None] = field(default_factory=dict)
     was_interrupted: bool = False
-    hints: dict[str, Any] = field(default_factory=dict)  # an MCP server's annotations
+    hints: dict[str, bool] = field(default_factory=dict)  # an MCP server's annotations
     declared: str | None = None  # its class, if a journal registers it
+    is_request: bool = False
+    has_key: bool = False  # the record shows an idempotency key
+    was_repeated: bool = False
+    assumed: EffectPolicy | None = None  # with no policy; None if no call of it counts as an effect
     is_adapted: bool = True  # false for a journal's effect, whose lines say what a policy would
+
+    @property
+    def needs_table(self) -> bool:
+        """False where the record itself shows that each call was no effect."""
+        return self.assumed is not None or not (self.calls and self.is_adapted)
 
 
 @dataclass
@@ -43,17 +50,26 @@ class Inventory:
 
     def add_record(self, source_format: str, files: Sequence[str]) -> None:
         """Take in one history of another tool."""
-        transcript = cast(_LaysTrails, load(source_format)).transcribe(files, Policy())
+        transcript = load(source_format).transcribe(files, Policy())
         self.problems += transcript.problems
         self.surveys.setdefault(source_format, []).append(transcript.survey)
         for call in transcript.acts:
             if isinstance(call, Call):
-                seen = self._called(call.tool.name, call.args, call.place.at)
-                if call.ending is not None and not call.ending.unsent:
-                    seen.was_interrupted |= call.ending.how == "interrupted"
-                    named = [error for error in call.ending.errors[:1] if " " not in error]
-                    named += [error for error in call.ending.errors if error.isdecimal()]
-                    seen.errors |= dict.fromkeys(name.rpartition(".")[2] for name in named)
+                self._add_call(call)
+
+    def _add_call(self, call: Call) -> None:
+        seen = self._called(call.tool.name, call.args, call.place.at)
+        seen.lacks_args |= not isinstance(call.args, dict)
+        seen.is_request |= "request" in call.ids
+        seen.has_key |= call.key is not None
+        seen.was_repeated |= call.repeat is not None and call.repeat.verdict == "unexplained"
+        if call.tool.matters:
+            seen.assumed = call.tool.entry
+        if call.ending is not None and not call.ending.unsent:
+            seen.was_interrupted |= call.ending.how == "interrupted"
+            named = [error for error in call.ending.errors[:1] if " " not in error]
+            named += [error for error in call.ending.errors if error.isdecimal()]
+            seen.errors |= dict.fromkeys(name.rpartition(".")[2] for name in named)
 
     def add_journal(self, file: str) -> None:
         """Take in a journal."""
@@ -86,7 +102,12 @@ class Inventory:
             case {"properties": dict(properties)}:
                 seen.args |= dict.fromkeys(properties)
         if isinstance(tool.get("annotations"), dict):
-            seen.hints |= tool["annotations"]
+            # Python's SDK spells them `read_only_hint` unless it is asked for the wire's names.
+            seen.hints |= {
+                re.sub("_(.)", lambda letter: letter[1].upper(), name): hint
+                for name, hint in tool["annotations"].items()
+                if isinstance(hint, bool)
+            }
         return True
 
     def _called(self, name: str, args: Any, at: str | None) -> ToolUse:

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +11,12 @@ import typer
 from specaudit import adapters
 from specaudit.adapters.draft import draft
 from specaudit.adapters.inventory import Inventory
-from specaudit.adapters.recognition import ANY_SUFFIX, TOOL_LIST, kind_of
+from specaudit.adapters.recognition import JOURNAL, TOOL_LIST, kind_of
 from specaudit.cli import options
 from specaudit.cli.output import STDOUT, complain, write_output
 from specaudit.config import CONFIG_NAME
 from specaudit.errors import UsageError
-from specaudit.files import STDIN, find_files
-from specaudit.inputs import JOURNAL
+from specaudit.files import folder_contents
 from specaudit.text import counted
 
 _MOST_WARNINGS = 20
@@ -79,17 +79,13 @@ def _has_settings(project: Path) -> bool:
 
 def _take_stock(paths: list[str], source_format: str | None) -> Inventory:
     inventory = Inventory()
-    suffixes: tuple[str, ...] = ANY_SUFFIX
     if source_format not in (None, JOURNAL, TOOL_LIST):
-        suffixes = adapters.load(source_format or "").SUFFIXES
+        adapters.format_named(source_format or "")
     records = defaultdict(list)
-    for file in find_files(paths, suffixes, inventory.problems.append):
-        actual = kind_of(file)
+    for file, actual in _files(paths, inventory):
         if source_format and actual not in (None, source_format):
             raise UsageError(f"{file}: this is {actual} data; give --from {actual}, or none")
         kind = source_format or actual
-        if kind is None and file != STDIN and file not in paths:
-            continue  # a folder may hold any other JSON
         if kind == TOOL_LIST:
             inventory.add_tool_list(file)
         elif kind in (None, JOURNAL):
@@ -99,3 +95,13 @@ def _take_stock(paths: list[str], source_format: str | None) -> Inventory:
     for kind, files in records.items():
         inventory.add_record(kind, files)
     return inventory
+
+
+def _files(paths: list[str], inventory: Inventory) -> Iterator[tuple[str, str | None]]:
+    """Each file, with its format. Those of a folder that have none are passed over."""
+    for path in paths:
+        inside = folder_contents(path, inventory.problems.append)
+        if inside is None:
+            yield path, kind_of(path)
+        else:
+            yield from ((file, kind) for file in inside if (kind := kind_of(file)))

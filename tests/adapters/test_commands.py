@@ -1,19 +1,25 @@
 """`record`, `convert` and `init`, as a user runs them."""
 
 import json
+import re
 import stat
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from langchain_core.tools import tool as as_tool
 
 import specaudit
+from specaudit import adapters
+from specaudit.adapters.common.mapping import journal
+from specaudit.adapters.common.transcript import Place, Transcript
 from specaudit.config import load_config
 from tests.adapters.agents import BEST_OF, POLICY, World, chain
 from tests.adapters.support import DATA, audit
+from tests.incidents import command
 from tests.support import SAMPLES, run
 
 pytestmark = pytest.mark.slow
@@ -81,7 +87,7 @@ def test_init_drafts_a_policy_that_excuses_nothing(source_format, tool, fan_out)
 def test_init_reads_a_tool_list_and_takes_no_hint_on_trust():
     odd = 'x"]\nclass = "pure" # \x1b[2J\x7f\\'
     tools = [
-        {"name": "lookup", "annotations": {"readOnlyHint": True}},
+        {"name": "lookup", "annotations": {"readOnlyHint": True, "open_world_hint": False}},
         {"name": odd, "inputSchema": {"type": "object", "properties": {odd: {}, "b": {}}}},
     ]
     Path("tools.json").write_text(json.dumps({"id": 1, "result": {"tools": tools}}, indent=2))
@@ -89,6 +95,7 @@ def test_init_reads_a_tool_list_and_takes_no_hint_on_trust():
     irreversible = {"class": "irreversible"}
     assert tomllib.loads(done.stdout) == {"effects": {"lookup": irreversible, odd: irreversible}}
     assert "hints that it only reads" in done.stdout
+    assert "readOnlyHint = true, openWorldHint = false" in done.stdout
     assert "\x1b" not in done.stdout
 
 
@@ -160,9 +167,64 @@ def test_a_file_of_another_format_among_histories_is_named():
     assert error.message == "this is otlp data; give --from otlp"
 
 
+def test_init_knows_a_built_in_tool_by_its_name_and_its_args():
+    listed = {
+        "transfer_to_billing": [],
+        "transfer_to_savings": ["amount"],
+        "transfer_to_human": [],
+        "write_todos": ["todos"],
+        "edit_file": ["file_path", "old_string", "new_string"],
+        "delete": [],
+    }
+    tools = [
+        {"name": name, "inputSchema": {"properties": dict.fromkeys(args, True)}}
+        for name, args in listed.items()
+    ]
+    Path("tools.json").write_text(json.dumps({"tools": tools}))
+    pure, irreversible = {"class": "pure"}, {"class": "irreversible"}
+    assert tomllib.loads(run("init", "tools.json", "-o", "-").stdout)["effects"] == {
+        "transfer_to_billing": pure,
+        "transfer_to_savings": irreversible,
+        "transfer_to_human": irreversible,
+        "write_todos": pure,
+        "edit_file": {"reads": "{args.file_path}", "writes": "{args.file_path}"},
+        "delete": irreversible,
+    }
+
+
+def test_each_setting_that_init_offers_is_valid_as_it_stands():
+    offered = re.sub(
+        r"(?m)^# (\w+ = .*  # )", r"\1", run("init", DATA / "temporal", "-o", "-").stdout
+    )
+    Path("specaudit.toml").write_text(re.sub(r"(?m)^branch = .*", "", offered))
+    charge = load_config().effects["charge"]
+    assert (charge.identity, charge.once_per, charge.repeatable) == (
+        ["cents", "order"],
+        "history",
+        True,
+    )
+
+
+def test_init_and_check_need_only_the_contract_of_an_adapter(monkeypatch):
+    def transcribe(files, policy):
+        transcript = Transcript("toy", files[0], policy)
+        place = Place(files[0], 1, None, "the toy")
+        transcript.acts.append(transcript.call(place, None, "beep", {"times": 1}, {}))
+        return transcript
+
+    toy = SimpleNamespace(transcribe=transcribe, read=lambda *given: journal(transcribe(*given)))
+    monkeypatch.setitem(sys.modules, "toy", toy)
+    monkeypatch.setitem(adapters.FORMATS, "toy", adapters.Format("toy", '"toy"', (".toy",)))
+    Path("run.toy").write_text('{"toy": 1}')
+    assert "[effects.beep]" in command("init", "run.toy", "-o", "-").out
+    assert specaudit.audit("run.toy").summary.calls == {"beep": 1}
+
+
 def test_init_points_out_a_tool_that_runs_a_sub_agent():
     helper = chain(World().send, saver=False)
     delegate = as_tool("delegate", description="Hand on.")(lambda: helper.invoke({"log": []}))
     with specaudit.record("run.jsonl"):
         delegate.invoke({})
-    assert "other tools" in run("init", "run.jsonl", "-o", "-").stdout
+    assert re.search(
+        "other tools|no table:\n#   delegate", run("init", "run.jsonl", "-o", "-").stdout
+    )
