@@ -12,6 +12,7 @@ import msgspec
 from specaudit.errors import BadLineError, did_you_mean
 from specaudit.journal.events import EVENT_TYPES, LENIENT_FIELDS, EffectClass, Event, Header, Time
 from specaudit.journal.spelling import check_spelling
+from specaudit.redact import mask
 
 MAX_JSON_DEPTH = 256
 # A shorter line has no room for brackets that are nested too deep.
@@ -22,23 +23,23 @@ class NotAnEventError(BadLineError):
     """The line does not even have the `type` of an event."""
 
 
-def _number(digits: str) -> float:
+def parse_number(digits: str) -> float:
     # One writer's 900.0 is another's 900, and their args are equal.
     number = float(digits)
     return int(number) if number.is_integer() else number
 
 
 # Takes a line only in its usual spelling, at the speed of C. `decode` takes every spelling.
-decode_plain: Callable[[str], Event] = msgspec.json.Decoder(Event, float_hook=_number).decode
+decode_plain: Callable[[str], Event] = msgspec.json.Decoder(Event, float_hook=parse_number).decode
 _decode_json = msgspec.json.Decoder().decode
-_decode_numbers = msgspec.json.Decoder(float_hook=_number).decode
+_decode_numbers = msgspec.json.Decoder(float_hook=parse_number).decode
 _decode_digits = msgspec.json.Decoder(float_hook=str).decode
 
 
 def decode(line: str) -> Event:
     """The event on a line, however it is spelled. Raises `BadLineError` with the cause."""
     line = mend_escapes(line)
-    fields = _parse(line)
+    fields = parse_fields(line)
     kind = _event_type(fields)
     check_spelling(kind, fields)
     for name, value in fields.items():
@@ -46,7 +47,7 @@ def decode(line: str) -> Event:
             if name in _WORDS:
                 fields[name] = value.strip().lower()
             elif name == "ts":
-                fields[name] = _time(value)
+                fields[name] = parse_time(value)
         elif name == "args":
             fields[name] = _decode_numbers(line)[name]
         elif value is not None and name in _TEXT_FIELDS[kind]:
@@ -110,7 +111,18 @@ _TEXT_FIELDS = {
 }
 
 
-def _parse(line: str) -> dict[str, Any]:
+def parse_word(name: str, text: str) -> str:
+    """The word that a field such as `outcome` holds, in any letter case."""
+    if (word := text.strip().lower()) not in _WORDS[name]:
+        raise BadLineError(f"the field {name!r} is {_quoted(text)}; use {', '.join(_WORDS[name])}")
+    return word
+
+
+def _quoted(value: object) -> str:
+    return repr(mask(str(value)[:4096])[:60])
+
+
+def parse_fields(line: str) -> dict[str, Any]:
     if len(line) > SHALLOW_LENGTH and is_too_deep(line):
         raise BadLineError(f"the JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
     try:
@@ -120,7 +132,7 @@ def _parse(line: str) -> dict[str, Any]:
     except msgspec.DecodeError as error:
         raise NotAnEventError(_explain_json(str(error), line)) from None
     if not isinstance(fields, dict):
-        raise NotAnEventError("expected a JSON object; for an array of events, use jq -c '.[]'")
+        raise NotAnEventError("expected a JSON object")
     return fields
 
 
@@ -147,7 +159,7 @@ def _event_type(fields: dict[str, Any]) -> type[Event]:
     word = str(name).strip().lower()
     if word not in EVENT_TYPES:
         hint = did_you_mean(word, EVENT_TYPES) or f"; the types are {', '.join(EVENT_TYPES)}"
-        raise NotAnEventError(f"unknown type {word[:60]!r}{hint}")
+        raise NotAnEventError(f"unknown type {_quoted(str(name).strip())}{hint}")
     return EVENT_TYPES[word]
 
 
@@ -169,7 +181,7 @@ def _digits(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
-def _time(text: str) -> Time:
+def parse_time(text: str) -> Time:
     try:
         number = float(text)
     except ValueError:
@@ -180,7 +192,7 @@ def _time(text: str) -> Time:
         return datetime.fromisoformat(re.sub(" ?(UTC|GMT)$", "Z", text.strip().upper()))
     except ValueError:
         raise BadLineError(
-            f"the field 'ts' is {text[:60]!r}; write an ISO 8601 time "
+            f"the field 'ts' is {_quoted(text)}; write an ISO 8601 time "
             "(2026-03-01T09:30:00Z) or a number of seconds"
         ) from None
 
@@ -194,6 +206,6 @@ def _explain(complaint: str, fields: dict[str, Any]) -> str:
     if fields.get(name) is None:
         return f"a {fields['type']!r} line needs the field {name!r}"
     if name in _WORDS:
-        return f"the field {name!r} is {str(fields[name])[:60]!r}; use {', '.join(_WORDS[name])}"
+        return f"the field {name!r} is {_quoted(fields[name])}; use {', '.join(_WORDS[name])}"
     cause = cause.replace("`", "").replace(" | null", "").replace("Expected", "expected")
     return f"the field {name!r} is mistyped: {cause}"

@@ -19,11 +19,20 @@ class Entry(NamedTuple):
     event: Event
 
 
+class OwnValue(NamedTuple):
+    """What a field of the writer's own holds, on a line that names no branch."""
+
+    place: tuple[str, int]  # file and line
+    field: str
+    value: str
+
+
 class History(ABC):
     """Iterate once, for `(position, event)` pairs. Positions are above zero, and rise."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.own_values: list[OwnValue] = []  # a sample, in which a misnamed `branch` shows
         self._problems: list[Problem] = []
         self._unlisted = 0
 

@@ -5,6 +5,7 @@ import math
 import re
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 
 import msgspec
@@ -15,23 +16,26 @@ from specaudit.journal.decoding import (
     SHALLOW_LENGTH,
     NotAnEventError,
     decode,
-    decode_plain,
     is_too_deep,
+    mend_escapes,
+    parse_fields,
 )
+from specaudit.journal.dialect import Dialect, own_fields_of
 from specaudit.journal.events import (
     EVENT_TYPES,
     FORMAT_VERSION,
     Event,
     Fork,
     Header,
+    Register,
     seconds,
 )
-from specaudit.journal.history import Entry, EntryHistory, History
-from specaudit.journal.spelling import may_be_misspelled
+from specaudit.journal.history import Entry, EntryHistory, History, OwnValue
 from specaudit.journal.wrappers import unwrapper
 
 NOT_A_JOURNAL = "this is not a specaudit journal"
-_SPELLING_SAMPLE = 100  # lines of each type that are checked for misnamed fields
+_WATCHED_LINES = 200  # after a field of the writer's own first shows, for `own_values`
+_MOST_OWN_VALUES = 10_000
 _PATIENCE = 1000  # lines without one event, after which a file is taken for something else
 _MOST_OPEN = 128  # files that are read side by side; any more are held in memory
 _TIE_ORDER = {kind: rank for rank, kind in enumerate(EVENT_TYPES.values())}
@@ -43,7 +47,9 @@ class Journal(History):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._runs: Iterable[tuple[int, list[str]]] = ()
-        self._unsampled = dict.fromkeys(EVENT_TYPES.values(), _SPELLING_SAMPLE)
+        self._dialect = Dialect()
+        self._own_fields: set[str] = set()
+        self._watched = 0
         self._strays: list[Problem] | None = []  # the errors so far, until a line is an event
         self._stopped = False
         self._lines: array[int] | None = None  # by position, for a journal that was wrapped
@@ -102,18 +108,15 @@ class Journal(History):
             self.report(Problem(self.name, None, "the journal is empty: there is nothing to audit"))
 
     def _decode_all(self, lines: list[str]) -> list[Event] | None:
-        """The fast path: every line is plain, and none needs a closer look."""
-        if not lines or (max(map(len, lines)) > SHALLOW_LENGTH and any(map(is_too_deep, lines))):
+        """The fast path: no line needs a closer look."""
+        if self._watched or not lines:
+            return None
+        if max(map(len, lines)) > SHALLOW_LENGTH and any(map(is_too_deep, lines)):
             return None
         try:
-            events = list(map(decode_plain, lines))
+            events = self._dialect.decode(lines)
         except ValueError:
             return None
-        if not self._unsampled.keys().isdisjoint(map(type, events)):
-            unsampled = self._unsampled.copy()
-            if not all(map(self._passes_sampling, events, lines)):
-                self._unsampled = unsampled
-                return None
         self._accept_as_journal()
         return events
 
@@ -129,6 +132,8 @@ class Journal(History):
             else:
                 if self._strays is not None:
                     self._accept_as_journal()
+                if self._watched:
+                    self._watch(number, line, event)
                 if isinstance(event, Header) and event.version > FORMAT_VERSION:
                     self._refuse_format(number, event.version)
                 else:
@@ -138,28 +143,24 @@ class Journal(History):
 
     def _decode(self, line: str) -> Event:
         if len(line) <= SHALLOW_LENGTH or not is_too_deep(line):
-            try:
-                event = decode_plain(line)
-            except ValueError:
-                pass
-            else:
-                if self._passes_sampling(event, line):
-                    return event
-        return decode(line)
+            with suppress(ValueError):
+                return self._dialect.decode([line])[0]
+        event = decode(line)
+        fields = parse_fields(mend_escapes(line))
+        self._dialect.learn(fields, event)
+        new = own_fields_of(fields, event) - self._own_fields
+        if new and not isinstance(event, Header | Register):
+            self._own_fields |= new
+            self._watched = _WATCHED_LINES
+        return event
 
-    def _passes_sampling(self, event: Event, line: str) -> bool:
-        """Whether the line is outside the sample, or shows no cause for a closer look."""
-        kind = type(event)
-        if kind not in self._unsampled:
-            return True
-        if may_be_misspelled(kind, line):
-            return False
-        if isinstance(event, Header):  # in the sample for good: each one's version matters
-            return event.version <= FORMAT_VERSION
-        self._unsampled[kind] -= 1
-        if not self._unsampled[kind]:
-            del self._unsampled[kind]
-        return True
+    def _watch(self, position: int, line: str, event: Event) -> None:
+        self._watched -= 1
+        if event.branch is None and len(self.own_values) < _MOST_OWN_VALUES:
+            fields = parse_fields(mend_escapes(line))
+            for name in sorted(own_fields_of(fields, event)):
+                if type(value := fields[name]) in (str, int):
+                    self.own_values.append(OwnValue(self.locate(position), name, str(value)))
 
     def _reject(self, number: int, error: BadLineError) -> None:
         problem = Problem(*self.locate(number), str(error))
@@ -227,8 +228,10 @@ def together(journals: Sequence[Journal], shared_units: Collection[str] = ()) ->
             yield entry
         for journal in journals:
             yield from journal.problems
+            history.own_values += journal.own_values
 
-    return EntryHistory(journals[0].name, entries())
+    history = EntryHistory(journals[0].name, entries())
+    return history
 
 
 def _timed(index: int, journal: Journal) -> Iterator[tuple[float, int, int, Entry]]:

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 
-from msgspec import Raw, json
-
 from specaudit.errors import BadLineError
 from specaudit.journal.events import LENIENT_FIELDS, Event
 
@@ -35,31 +33,23 @@ _UNUSED = {
     "fork": {"branch"},
     "merge": {"branch"},
 }
-_names_of = json.Decoder(dict[str, Raw]).decode
-_NULL = Raw(b"null")
 
 
 def check_spelling(kind: type[Event], fields: Mapping[str, object]) -> None:
     """Raise if `fields` has another spelling of a field that it lacks."""
-    for name, meant in _suspects(kind, tuple(fields)):
+    for name, meant in other_spellings(kind, tuple(fields)):
         if fields[name] is not None and fields.get(meant) is None:
             raise BadLineError(f"the field {name!r} should be named {meant!r}")
 
 
-def may_be_misspelled(kind: type[Event], line: str) -> bool:
-    """A quick look at the names on a line of good JSON, with no regard to their values."""
-    names = _names_of(line)
-    suspects = _suspects(kind, tuple(names))
-    return bool(suspects) and any(names.get(meant, _NULL) == _NULL for _, meant in suspects)
-
-
 @lru_cache(maxsize=1024)
-def _suspects(kind: type[Event], names: tuple[str, ...]) -> list[tuple[str, str]]:
+def other_spellings(kind: type[Event], names: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Each of these names that is plainly another spelling of a field, with that field."""
     spellings = _spellings(kind)
     return [
-        (name, spellings[letters])
+        (name, spellings[spelled])
         for name in names
-        if name not in kind.__struct_encode_fields__ and (letters := _letters(name)) in spellings
+        if name not in kind.__struct_encode_fields__ and (spelled := letters(name)) in spellings
     ]
 
 
@@ -71,19 +61,19 @@ def _spellings(kind: type[Event]) -> dict[str, str]:
     stems = {
         stem: name
         for name in names
-        for stem in (_letters(name), *_OTHER_NAMES.get(name, "").split())
+        for stem in (letters(name), *_OTHER_NAMES.get(name, "").split())
     }
     endings = ("id", "ids", "name", "names", "s", "")
-    slips = {slip: name for name in names for slip in _slips(_letters(name))}
-    return slips | {stem + end: name for end in endings for stem, name in stems.items()}
+    slipped = {slip: name for name in names for slip in slips(letters(name))}
+    return slipped | {stem + end: name for end in endings for stem, name in stems.items()}
 
 
-def _slips(word: str) -> Iterator[str]:
+def slips(word: str) -> Iterator[str]:
     """The word with a letter dropped or two swapped, if it is too long to become another word."""
     for index in range(len(word)) if len(word) > 5 else ():
         yield word[:index] + word[index + 1 :]
         yield word[:index] + word[index : index + 2][::-1] + word[index + 2 :]
 
 
-def _letters(name: str) -> str:
+def letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()

@@ -1,5 +1,6 @@
 """A journal that was saved as spread-out JSON, or that a log collector wrapped, as plain lines."""
 
+import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -25,7 +26,7 @@ def unwrapper(lines: list[str]) -> Callable[[Lines, Complain], Lines] | None:
     """What gives one event a line, if the first lines of a file show that it needs that."""
     line = next((line for line in lines if re.search(_TYPE, line)), None)
     if line is None:
-        return None
+        return _tabled if any('""type""' in line for line in lines) else None
     start = "\n".join(lines[:8]).lstrip("\ufeff \t\n")
     is_list = re.match(rf"(?:{_LIST.pattern})\s*\{{", start) and not _is_event(lines[0])
     if is_list or re.match(r"\{[ \t]*\n|\{.*,[ \t]*\n\s*\"", start):
@@ -67,6 +68,23 @@ def _enveloped(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
             yield number, content, is_piece and len(content.encode(errors="replace")) > 16_000
 
     return _only_json(_joined(pieces()), complain)
+
+
+def _tabled(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
+    """A log as CSV, as CloudWatch's console exports it."""
+
+    def messages() -> Iterator[tuple[int, str]]:
+        rows, done = csv.reader(f"{line}\n" for _, line in lines), 0
+        try:
+            for row in rows:
+                message = next((cell for cell in row if cell.startswith("{")), None)
+                if message or done:  # else it is the header
+                    yield done + 1, (message or "".join(row)).strip()
+                done = rows.line_num
+        except csv.Error as error:
+            complain(done + 1, f"bad CSV, so reading stopped here: {error}")
+
+    return _only_json(messages(), complain)
 
 
 def _joined(pieces: Iterable[tuple[int, str, bool]]) -> Iterator[tuple[int, str]]:

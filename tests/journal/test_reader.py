@@ -4,15 +4,19 @@ import gzip
 import json
 import os
 import resource
+from contextlib import suppress
 from functools import partial
+from random import Random
 
 import pytest
 
 import specaudit
+from specaudit.errors import BadLineError
 from specaudit.files import MAX_LINE_LENGTH, zstd
 from specaudit.graph.lineage import MAX_FORK_DEPTH
-from specaudit.journal.decoding import MAX_JSON_DEPTH
+from specaudit.journal.decoding import MAX_JSON_DEPTH, decode
 from specaudit.journal.history import MAX_PROBLEMS
+from specaudit.journal.reader import Journal
 from tests.support import SAMPLES, found, line, run, write_journal
 
 INCIDENT = (SAMPLES / "incident-stale-override.jsonl").read_text()
@@ -54,6 +58,92 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, saving):
     other = specaudit.audit(saved(tmp_path, SAVINGS[saving](text)))
     assert clean.findings
     assert (other.findings, other.errors, other.summary) == (clean.findings, [], clean.summary)
+
+
+def each(form):
+    return lambda text: "".join(form(line) + "\n" for line in text.splitlines())
+
+
+def docker(line):
+    return json.dumps({"log": line + "\n", "stream": "stdout", "time": TIME})
+
+
+def cloudwatch(text):
+    events = [{"timestamp": 1, "message": line} for line in text.splitlines()]
+    return json.dumps({"events": events, "searchedLogStreams": [], "nextToken": "f/1"}, indent=4)
+
+
+def csv_row(line):
+    return '1,"{}\n"'.format(line.replace('"', '""'))
+
+
+def values(text):
+    return list(map(json.loads, text.splitlines()))
+
+
+TIME = "2030-01-31T09:30:00.123456789Z"
+LINE_BY_LINE = {
+    "docker": each(docker),
+    "docker compose": each("orders-1  | {}".format),
+    "kubectl": each(f"[pod/orders-7d9/app] {TIME} {{}}".format),
+    "containerd": each(f"{TIME} stdout F {{}}".format),
+    "aws logs tail": each(f"{TIME} 2030/01/31/[$LATEST]3fa8 {{}}".format),
+    "cloudwatch lines": each(lambda line: json.dumps({"@timestamp": TIME, "@message": line})),
+    "google cloud": each(lambda line: json.dumps({"jsonPayload": json.loads(line)})),
+    "array of lines": lambda text: "[" + ",\n".join(text.splitlines()) + "]",
+}
+SPREAD = {
+    "array": lambda text: json.dumps(values(text)),
+    "pretty array": lambda text: json.dumps(values(text), indent=2),
+    "jq .": each(lambda line: json.dumps(json.loads(line), indent=2)),
+    "events": lambda text: json.dumps({"run": 7, "events": values(text)}, indent=1),
+    "cloudwatch": cloudwatch,
+    "cloudwatch csv": lambda text: "timestamp,message\n" + each(csv_row)(text),
+}
+
+
+@pytest.mark.parametrize("text", [INCIDENT, LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("wrapper", [*LINE_BY_LINE, *SPREAD])
+def test_a_wrapped_journal_is_found_and_read(tmp_path, text, wrapper):
+    clean = specaudit.audit(text.splitlines(True))
+    saved(tmp_path, (LINE_BY_LINE | SPREAD)[wrapper](text), "run.log")
+    audit = specaudit.audit(tmp_path)
+    assert (audit.errors, audit.summary) == ([], clean.summary)
+    assert [f.message for f in audit.findings] == [f.message for f in clean.findings]
+    if wrapper in LINE_BY_LINE:
+        assert [f.line for f in audit.findings] == [f.line for f in clean.findings]
+
+
+def test_an_event_that_is_spread_is_at_the_line_where_it_starts(tmp_path):
+    text = SPREAD["pretty array"](INCIDENT)
+    [(number, _)] = found(saved(tmp_path, text))
+    assert text.splitlines()[number - 1 : number + 1] == ["  {", '    "type": "read",']
+
+
+def test_a_long_line_that_a_container_cut_in_pieces(tmp_path):
+    note = json.dumps(line("note", text="x" * 20_000))
+    first, rest = note[:16384], note[16384:]
+    logs = (
+        each(docker)(INCIDENT) + json.dumps({"log": first}) + "\n" + docker(rest),
+        LINE_BY_LINE["containerd"](INCIDENT) + f"{TIME} stdout P {first}\n{TIME} stdout F {rest}",
+    )
+    assert [found(saved(tmp_path, log)) for log in logs] == [[(4, "aborted-read")]] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (SPREAD["pretty array"](INCIDENT)[:-1], "cut short"),
+        (SPREAD["array"](INCIDENT)[:-9], "cut short"),
+        (LINE_BY_LINE["docker"]("Starting\n" + INCIDENT + "Done"), "docker, kubectl"),
+        (LINE_BY_LINE["kubectl"]("Starting\n" + INCIDENT + "Done"), "2 lines of other output"),
+    ],
+    ids=range(4),
+)
+def test_what_else_a_wrapper_holds_gets_one_message(tmp_path, text, cause):
+    audit = specaudit.audit(saved(tmp_path, text))
+    assert [cause in error.message for error in audit.errors] == [True]
+    assert "aborted-read" in [finding.rule for finding in audit.findings]
 
 
 def test_blank_lines_keep_their_numbers(tmp_path):
@@ -242,9 +332,81 @@ def test_another_spelling_beside_the_right_one_is_just_an_extra_field():
     assert found([line("effect", effect="e", intent="i", outcome="ok", status=200, score=1)]) == []
 
 
-def test_a_misnamed_field_is_caught_on_the_first_line_of_its_type_however_late(tmp_path):
-    text = '{"type":"note"}\n' * 9000 + '{"type":"write","resource":"x","branch_id":"A"}\n'
-    assert [number for number, _ in errors(saved(tmp_path, text))] == [9001]
+@pytest.mark.parametrize("good", [0, 5, 200, 9000])
+@pytest.mark.parametrize("own", [{}, {"level": "info"}, {"branch_id": "A"}], ids=str)
+def test_a_misnamed_field_is_caught_however_late(tmp_path, good, own):
+    write = line("write", resource="x")
+    events = [FORK, *[write | {"branch": "A"} | own] * good, write | {"branch_id": "B"}, MERGE]
+    [(number, message)] = errors(write_journal(tmp_path / "run.jsonl", events))
+    assert (number, "should be named 'branch'" in message) == (good + 2, True)
+
+
+@pytest.mark.parametrize("name", ["agent", "worker"])
+@pytest.mark.parametrize("before", ["", LARGE], ids=["first", "late"])
+def test_a_field_that_holds_the_names_of_branches_that_never_act(tmp_path, name, before):
+    calls = [line("effect", effect="mail", intent=branch) | {name: branch} for branch in "AB"]
+    text = before + "".join(json.dumps(event) + "\n" for event in [FORK, *calls, MERGE])
+    [(number, message)] = errors(saved(tmp_path, text))
+    assert (number, f"{name!r} names its branch 'A'" in message) == (before.count("\n") + 2, True)
+
+
+def test_the_trunk_may_name_a_branch_in_a_field_of_its_own():
+    send = line("effect", effect="mail", intent="i", chosen="A")
+    assert errors([FORK, line("note", best="A"), MERGE, send]) == []
+    assert errors([FORK, line("note", branch="B"), send, MERGE]) == []
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        line("write", resource="x", status="done"),
+        line("write", resource="x", outcome="success"),
+        line("effect", effect="e", intent="i", cause="a retry"),
+        line("effect", effect="e", intent="i", causes=["a retry"]),
+        line("note", **{'a "quoted"\\name': 1, "": 2, "field0": 3}),
+    ],
+)
+def test_a_field_that_was_the_writers_own_in_the_first_release_still_is(event):
+    assert errors([FORK, event, event, MERGE]) == []
+
+
+HABITS = [
+    {"type": "EFFECT"},
+    {"type": " Effect"},
+    {"intent": 7, "key": -1, "id": 10**30},
+    {"intent": 1.10},
+    {"outcome": "OK"},
+    {"outcome": "Failed "},
+    {"outcome": "fine"},
+    {"outcome": None},
+    {"status": 200},
+    {"status": None},
+    {"ts": "2030-01-31 09:30:00,5"},
+    {"ts": "2030-01-31T09:30:00.123456Z"},
+    {"ts": "17.5"},
+    {"ts": "soon"},
+    {"ts": 17},
+    {"args": {"n": 900.0}},
+    {"key": True},
+    {"effect": None},
+    {"level": {"deep": [1]}},
+    {"type": "fork", "unit": 1, "branches": [1, "2"]},
+    {"type": "journal", "version": 1, "source": 3},
+]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_learned_habit_decodes_as_the_closer_look_does(seed):
+    random = Random(seed)
+    lines, expected = [], []
+    for number in range(1, 400):
+        event = line("effect", effect="e", intent="i")
+        for habit in random.sample(HABITS, 2):
+            event |= habit
+        lines.append(json.dumps(event))
+        with suppress(BadLineError):
+            expected.append((number, decode(lines[-1])))
+    assert list(Journal.from_events(lines)) == expected
 
 
 def test_a_shared_branch_name_needs_its_unit():
@@ -277,9 +439,10 @@ def test_a_later_format_is_refused(tmp_path, before):
         ),
         ("a,b\n1,2\n" * 3000, "not a specaudit journal"),
         ('{"type":"user","message":"hi"}\n' * 50, "not a specaudit journal"),
+        ('{"type":"note"}\n' * 3, "every event is a note"),
         (bytes(range(256)) * 50, "not a specaudit journal"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_with_nothing_to_audit_gets_one_message(tmp_path, content, cause):
     [(_, message)] = errors(saved(tmp_path, content))
