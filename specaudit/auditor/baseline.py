@@ -1,33 +1,40 @@
-"""The baseline: the kinds of fault that a project already knows of."""
+"""The baseline: the faults that a project already knows of, and the source files they are in."""
 
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
 
 import msgspec
 
 from specaudit.auditor.findings import Finding
-from specaudit.auditor.fingerprint import Fault, Topic, fault_of
+from specaudit.auditor.fingerprint import Fingerprint, Topic, fingerprint_of, name_pattern
 from specaudit.config import Config
 from specaudit.errors import UsageError
 from specaudit.files import replacing, repository_root, short_name
+from specaudit.redact import mask
 from specaudit.rules import Kind
 
-VERSION = 1
+VERSION = 2  # format 1 has no `file` and no `places`
+_TOPICS = get_args(Topic)
 
 
 class Entry(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=True):
-    """One known kind of fault, as the file spells it."""
+    """One known fault, as the file spells it."""
 
     rule: str
     kind: Kind
     effect: str | None = None
     resource: str | None = None
     unit: str | None = None
+    file: str | None = None  # the source file that acts; without one, any does
+    # How many lines of that file do. Their numbers would not outlive an edit above them.
+    places: Annotated[int, msgspec.Meta(ge=1)] = 1
     certain: bool = True  # false for harm that only may have happened
     note: str | None = None  # the user's own; an update keeps it
 
@@ -36,25 +43,30 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaul
             raise ValueError("an entry needs exactly one of effect, resource and unit")
 
     @property
-    def fault(self) -> Fault:
-        topic = next(topic for topic in get_args(Topic) if getattr(self, topic) is not None)
-        return Fault(self.rule, topic, getattr(self, topic))
-
-    def covers(self, finding: Finding) -> bool:
-        """A known fault that gets worse is news."""
-        return _gravity(self) >= _gravity(finding)
+    def fingerprint(self) -> Fingerprint:
+        topic = next(topic for topic in _TOPICS if getattr(self, topic) is not None)
+        return Fingerprint(self.rule, topic, getattr(self, topic))
 
     def __str__(self) -> str:
-        return f"{'' if self.certain else 'possible '}{self.kind} {self.fault}"
+        return f"{'' if self.certain else 'possible '}{self.kind} {self.fingerprint}"
 
 
 def _gravity(fault: Entry | Finding) -> int:
+    """A known fault that gets worse is news."""
     return 0 if fault.kind == "hazard" else 2 if fault.certain else 1
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
-    version: Literal[1]
+    version: Literal[1, 2]
     faults: list[Entry]
+
+
+class Comparison(NamedTuple):
+    """Findings, as a baseline divides them."""
+
+    new: list[Finding]
+    known: list[Finding]
+    unseen: list[Entry]  # that no finding matches
 
 
 @dataclass(frozen=True)
@@ -63,43 +75,121 @@ class Baseline:
 
     path: Path  # absolute
     name: str  # for reports
-    entries: dict[Fault, Entry]
+    entries: list[Entry]
 
-    def fault_of(self, finding: Finding) -> Fault:
-        return fault_of(finding, self._project)
+    def compare(self, findings: Sequence[Finding]) -> Comparison:
+        matches = [self._matches(finding) for finding in findings]
+        lines: defaultdict[Entry, set[str]] = defaultdict(set)
+        for each in matches:
+            for entry, line in each:
+                if entry is not None:
+                    lines[entry].update([line] if entry.file and line else ())
+        result = Comparison([], [], [entry for entry in self.entries if entry not in lines])
+        for finding, each in zip(findings, matches, strict=True):
+            is_known = all(
+                entry and _gravity(entry) >= _gravity(finding) and len(lines[entry]) <= entry.places
+                for entry, _ in each
+            )
+            (result.known if is_known else result.new).append(finding)
+        return result
+
+    def updated(self, findings: Iterable[Finding], settled: Iterable[str]) -> "Baseline":
+        """With these findings' faults, and without any other of the `settled` rules."""
+        seen: defaultdict[tuple[Fingerprint, str | None], list[tuple[Finding, str]]]
+        seen = defaultdict(list)
+        for finding in findings:
+            for file, line in self._places(finding):
+                seen[self._fingerprint(finding), file].append((finding, line))
+        settled = set(settled)
+        entries = {(e.fingerprint, e.file): e for e in self.entries if e.rule not in settled}
+        placed = {fingerprint for fingerprint, file in seen if file}
+        for (fingerprint, file), each in seen.items():
+            if file is None and fingerprint in placed:
+                continue  # an entry with no file would accept the fault anywhere
+            faults: list[Finding | Entry] = [finding for finding, _ in each]
+            kept = entries.get((fingerprint, file))
+            worst = max([*faults, kept] if kept else faults, key=_gravity)
+            old = self._entry(fingerprint, file)
+            entries[fingerprint, file] = Entry(
+                fingerprint.rule,
+                worst.kind,
+                **{str(fingerprint.topic): fingerprint.pattern},
+                file=file,
+                places=max(len({line for _, line in each}), kept.places if kept else 1),
+                certain=worst.certain or worst.kind == "hazard",
+                note=old.note if old else None,
+            )
+        ordered = sorted(entries.values(), key=lambda entry: (entry.fingerprint, entry.file or ""))
+        return replace(self, entries=ordered)
+
+    def label(self, entry: Entry) -> str:
+        """An entry in words, with its file where another entry differs only by that."""
+        others = self._by_fingerprint.get(entry.fingerprint, ())
+        is_alone = all(other.file == entry.file for other in others)
+        return str(entry) if is_alone or entry.file is None else f"{entry} in {entry.file}"
+
+    def save(self) -> None:
+        """An entry a line, so that a change to it reads well in a review."""
+        lines = (msgspec.json.format(msgspec.json.encode(e), indent=0) for e in self.entries)
+        faults = b",".join(b"\n    " + line for line in lines)
+        version = VERSION if any(entry.file for entry in self.entries) else 1
+        try:
+            with replacing(self.path) as stream:
+                stream.write(b'{\n  "version": %d,\n  "faults": [%b\n  ]\n}\n' % (version, faults))
+        except OSError as error:
+            raise UsageError(f"cannot write {self.name}: {error.strerror}") from None
+
+    def _matches(self, finding: Finding) -> list[tuple[Entry | None, str]]:
+        """For each line of source that has a part in the finding, the entry that speaks of it."""
+        fingerprint = fingerprint_of(finding, self._project)
+        if fingerprint not in self._by_fingerprint:  # else an old entry holds a secret's pattern
+            fingerprint = self._fingerprint(finding)
+        return [(self._entry(fingerprint, file), line) for file, line in self._places(finding)]
+
+    def _entry(self, fingerprint: Fingerprint, file: str | None) -> Entry | None:
+        fitting = (e for e in self._by_fingerprint.get(fingerprint, ()) if _may_be(e.file, file))
+        # The worst wins, where a merge left a fault in twice.
+        return max(fitting, key=lambda e: (e.file == file, _gravity(e)), default=None)
+
+    def _fingerprint(self, finding: Finding) -> Fingerprint:
+        names = {topic: mask(name) for topic in _TOPICS if (name := getattr(finding, topic))}
+        return fingerprint_of(msgspec.structs.replace(finding, **names), self._project)
+
+    def _places(self, finding: Finding) -> list[tuple[str | None, str]]:
+        # Which of two racing calls comes second is up to chance, so both count.
+        alike = [line for line in finding.related if line.action == finding.primary.action]
+        ats = sorted({line.at for line in (finding.primary, *alike) if line.at})
+        return [_place(at, self._project) for at in ats] or [(None, "")]
+
+    @cached_property
+    def _by_fingerprint(self) -> dict[Fingerprint, list[Entry]]:
+        entries: dict[Fingerprint, list[Entry]] = {}
+        for entry in self.entries:
+            entries.setdefault(entry.fingerprint, []).append(entry)
+        return entries
 
     @cached_property
     def _project(self) -> str:
         # The checkout lies elsewhere on each machine that shares the baseline.
         return os.path.join(repository_root(self.path.parent) or self.path.parent, "")
 
-    def updated(self, findings: Iterable[Finding], settled: Iterable[str]) -> "Baseline":
-        """With these findings' faults, and without any other of the `settled` rules."""
-        settled = set(settled)
-        entries = {f: entry for f, entry in self.entries.items() if f.rule not in settled}
-        for finding in findings:
-            fault = self.fault_of(finding)
-            if fault not in entries or not entries[fault].covers(finding):
-                note = self.entries[fault].note if fault in self.entries else None
-                about = {str(fault.topic): fault.pattern}
-                certain = finding.certain or finding.kind == "hazard"
-                entries[fault] = Entry(
-                    fault.rule, finding.kind, **about, certain=certain, note=note
-                )
-        return replace(self, entries=entries)
 
-    def save(self) -> None:
-        """Sorted, an entry a line, so that a change to it reads well in a review."""
-        lines = (
-            msgspec.json.format(msgspec.json.encode(self.entries[fault]), indent=0)
-            for fault in sorted(self.entries)
-        )
-        faults = b",".join(b"\n    " + line for line in lines)
-        try:
-            with replacing(self.path) as stream:
-                stream.write(b'{\n  "version": %d,\n  "faults": [%b\n  ]\n}\n' % (VERSION, faults))
-        except OSError as error:
-            raise UsageError(f"cannot write {self.name}: {error.strerror}") from None
+@lru_cache(maxsize=1 << 12)
+def _place(at: str, project: str) -> tuple[str | None, str]:
+    """The file of an `at`, as every machine would name it, and the line."""
+    file = re.sub(r"(:\d+)+$", "", at)
+    line = at[len(file) :]
+    file = re.sub(
+        r"^(\./)+|.*/(site|dist)-packages/", "", file.removeprefix(project).replace("\\", "/")
+    )
+    return mask(name_pattern(file) if os.path.isabs(file) else file), line
+
+
+def _may_be(one: str | None, other: str | None) -> bool:
+    """Whether two paths may name one file. Each starts from the folder that its program ran in."""
+    if one is None or other is None:
+        return True
+    return f"/{one}".endswith(f"/{other}") or f"/{other}".endswith(f"/{one}")
 
 
 def open_baseline(
@@ -123,8 +213,7 @@ def open_baseline(
             raise UsageError(f"cannot read the baseline {name}: {error.strerror}{advice}") from None
         content = b""
     entries = [] if create and not content.strip() else _parse(content, name)
-    entries.sort(key=_gravity)  # so that the worst wins, where a merge left a fault in twice
-    return Baseline(file, name, {entry.fault: entry for entry in entries})
+    return Baseline(file, name, entries)
 
 
 def _parse(content: bytes, name: str) -> list[Entry]:

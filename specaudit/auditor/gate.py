@@ -1,27 +1,34 @@
 """From findings to a verdict: what is hidden, what fails, and what must have been recorded."""
 
-from collections.abc import Iterable, Iterator
+import glob
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import NamedTuple, get_args
 
 from specaudit import adapters
-from specaudit.auditor.baseline import Baseline, Entry
+from specaudit.auditor.baseline import Baseline
 from specaudit.auditor.findings import Finding
-from specaudit.auditor.ignores import IgnoreMatcher
 from specaudit.auditor.outcome import Audit, Hidden, Stale
-from specaudit.config import CONFIG_NAME, Config, FailOn
+from specaudit.config import CONFIG_NAME, Config, FailOn, Ignore
+from specaudit.config.globs import GlobIndex
 from specaudit.errors import Problem, UsageError, did_you_mean
 from specaudit.files import display_name
-from specaudit.rules import RULES, choose_rules
+from specaudit.inputs.parts import ends_in_an_empty_recording
+from specaudit.rules import RULES, choose_rules, rules_named
+
+_FIELDS = ("effect", "resource", "unit")
 
 
 class BaselineChange(NamedTuple):
     """What an update did to a baseline."""
 
     name: str
-    added: list[Entry]
-    removed: list[Entry]
+    added: list[str]  # entries, in words
+    removed: list[str]
     size: int
 
 
@@ -55,7 +62,7 @@ class Gate:
         self._partial = partial
         self._file = display_name(config.path or CONFIG_NAME)
         self._ignores = [
-            IgnoreMatcher(entry, f"{self._file}: [[ignore]] {number}")
+            _Ignore(entry, f"{self._file}: [[ignore]] {number}")
             for number, entry in enumerate(config.ignore_entries, 1)
         ]
         self._usual_rules = {r.name for r in choose_rules(config.select, config.ignored_rules)}
@@ -81,27 +88,36 @@ class Gate:
         # An ignored finding stays out, or the baseline would outlive the entry's expiry.
         audit = replace(found, hidden=[], stale=[])
         self._apply_ignores(audit, set())
-        retired = {fault.rule for fault in old.entries} - RULES.keys()
+        retired = {entry.rule for entry in old.entries} - RULES.keys()
         new = old.updated(audit.findings, () if self._partial else {*audit.rules, *retired})
         new.save()
         self._baseline = new
-        added = [entry for f, entry in sorted(new.entries.items()) if old.entries.get(f) != entry]
-        removed = [entry for fault, entry in old.entries.items() if fault not in new.entries]
+        before, after = set(old.entries), {(e.fingerprint, e.file) for e in new.entries}
+        added = [new.label(entry) for entry in new.entries if entry not in before]
+        # An entry that only gained a file is not gone.
+        after |= {(fingerprint, None) for fingerprint, _ in after}
+        removed = [old.label(e) for e in old.entries if (e.fingerprint, e.file) not in after]
         return BaselineChange(new.name, added, removed, len(new.entries))
 
     def _apply_ignores(self, audit: Audit, settled: set[str]) -> None:
-        findings = audit.findings
+        if not self._ignores:
+            return
+        matching = _index([ignore for ignore in self._ignores if not ignore.expired])
+        hidden: dict[_Ignore, list[Finding]] = {}  # for each entry that matches anything
+        findings, audit.findings = audit.findings, []
+        for finding in findings:
+            ignores = matching(finding.rule, finding.effect, finding.resource, finding.unit)
+            for ignore in ignores:
+                hidden.setdefault(ignore, [])
+            (hidden[ignores[0]] if ignores else audit.findings).append(finding)
         for ignore in self._ignores:
             entry = ignore.entry
+            looked_for = ignore.rules & (self._usual_rules | settled)
             if ignore.expired:
                 audit.stale.append(Stale("ignore", self._file, str(entry), entry.expires))
-                continue
-            hidden = list(filter(ignore.matches, audit.findings))
-            looked_for = ignore.rules & (self._usual_rules | settled)
-            if hidden:
-                audit.hidden.append(Hidden("ignore", self._file, str(entry), hidden))
-                audit.findings = [f for f in audit.findings if not ignore.matches(f)]
-            elif looked_for and looked_for <= settled and not any(map(ignore.matches, findings)):
+            elif hidden.get(ignore):
+                audit.hidden.append(Hidden("ignore", self._file, str(entry), hidden[ignore]))
+            elif looked_for and looked_for <= settled and ignore not in hidden:
                 audit.stale.append(Stale("ignore", self._file, str(entry)))
 
     def _unmet(self, found: Audit) -> list[Problem]:
@@ -109,10 +125,19 @@ class Gate:
             return []
         file = found.files[0] if found.files else self._file
         scope = f" in any of the {len(found.files):,} files" if len(found.files) > 1 else ""
-        return [
+        unmet = [
             Problem(file, None, f"{lack}{scope}{hint}; did the recorder stop recording?")
             for lack, hint in self._lacks(found)
         ]
+        if unmet or not (self._effects or self._fork):
+            return unmet
+        message = (
+            "the newest recording in this file holds no call, and older ones cannot meet its "
+            "requirements for it; did the recorder stop recording?"
+        )
+        files = found.files if set(found.summary.sources) & adapters.FORMATS.keys() else ()
+        empty = [file for file in files if ends_in_an_empty_recording(file, found.summary.calls)]
+        return [Problem(file, None, message) for file in empty]
 
     def _lacks(self, found: Audit) -> Iterator[tuple[str, str]]:
         summary = found.summary
@@ -127,19 +152,72 @@ class Gate:
 
 
 def _apply_baseline(audit: Audit, baseline: Baseline, settled: set[str]) -> None:
-    new: list[Finding] = []
-    known: list[Finding] = []
-    unseen = dict(baseline.entries)
-    for finding in audit.findings:
-        fault = baseline.fault_of(finding)
-        entry = baseline.entries.get(fault)
-        unseen.pop(fault, None)
-        (known if entry and entry.covers(finding) else new).append(finding)
-    audit.findings = new
+    audit.findings, known, unseen = baseline.compare(audit.findings)
     if known:
         audit.hidden.append(Hidden("baseline", baseline.name, None, known))
     audit.stale += [
-        Stale("baseline", baseline.name, str(entry))
-        for entry in unseen.values()
+        Stale("baseline", baseline.name, baseline.label(entry))
+        for entry in unseen
         if entry.rule in settled or (settled and entry.rule not in RULES)
     ]
+
+
+class _Ignore:
+    """An `[[ignore]]` entry that is known to name real rules, and to leave something showing."""
+
+    def __init__(self, entry: Ignore, where: str) -> None:
+        self.entry = entry
+        globs = entry.globs
+        try:
+            self.rules = {rule for each in globs.pop("rule", ["*"]) for rule in _rules_like(each)}
+        except UsageError as error:
+            raise UsageError(f"{where}: {error}") from None
+        narrowed = any(all(one.strip("*?") for one in each) for each in globs.values())
+        if not narrowed and len(self.rules) == len(RULES):
+            raise UsageError(f"{where}: it is too wide; name a rule, effect, resource or unit")
+        self.expired = entry.expires is not None and entry.expires < datetime.now(UTC).date()
+        # A name such as `items[0]` also stands for itself.
+        self.globs = {
+            field: {*each, *(glob.escape(one) for one in each if "[" in one)}
+            for field, each in globs.items()
+        }
+
+    def matches(self, rule: str, names: dict[str, str]) -> bool:
+        return rule in self.rules and all(
+            field in names and any(fnmatchcase(names[field], one) for one in globs)
+            for field, globs in self.globs.items()
+        )
+
+
+def _index(ignores: Sequence[_Ignore]) -> Callable[..., list[_Ignore]]:
+    """What gives the entries that match a rule, effect, resource and unit, without trying each."""
+    uses = Counter((f, one) for ignore in ignores for f in ignore.globs for one in ignore.globs[f])
+    filed: dict[str, list[tuple[str, int]]] = {field: [] for field in _FIELDS}
+    everywhere = []
+    for number, ignore in enumerate(ignores):
+        shared = {f: max(uses[f, one] for one in globs) for f, globs in ignore.globs.items()}
+        if shared:
+            rarest = min(shared, key=shared.__getitem__)
+            filed[rarest] += [(one, number) for one in ignore.globs[rarest]]
+        else:
+            everywhere.append(number)
+    indexes = {field: GlobIndex(globs) for field, globs in filed.items() if globs}
+
+    @cache
+    def matching(rule: str, *given: str | None) -> list[_Ignore]:
+        names = {f: name for f, name in zip(_FIELDS, given, strict=True) if name is not None}
+        likely = {n for f in indexes if f in names for n in indexes[f].matching(names[f])}
+        tried = map(ignores.__getitem__, sorted(likely.union(everywhere)))
+        return [ignore for ignore in tried if ignore.matches(rule, names)]
+
+    return matching
+
+
+@cache
+def _rules_like(pattern: str) -> list[str]:
+    rules = [
+        rule.name
+        for rule in RULES.values()
+        if fnmatchcase(rule.name, pattern) or fnmatchcase(rule.family, pattern)
+    ]
+    return rules or [rule.name for rule in rules_named(pattern)]

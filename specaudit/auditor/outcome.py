@@ -1,20 +1,76 @@
-"""The result of an audit."""
+"""The result of an audit, and what it had to go on."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
+from operator import attrgetter, countOf
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from msgspec import Struct
+
 from specaudit.auditor.findings import Finding
-from specaudit.auditor.summary import Summary
 from specaudit.config import FailOn
 from specaudit.errors import Problem
-from specaudit.inputs import Audited
+from specaudit.graph.effects import attempts_by_declaration
+from specaudit.graph.model import Graph
+from specaudit.inputs import LoadedHistory
+from specaudit.redact import masked
+
+
+class Summary(Struct, kw_only=True):
+    """Counts over all the histories of an audit."""
+
+    files: int = 0
+    histories: int = 0
+    events: int = 0
+    units: int = 0
+    branches: int = 0
+    forks: int = 0
+    forks_without_reach: int = 0  # of the speculative ones
+    calls: dict[str, int] = {}  # attempts, by effect
+    deferrals: int = 0
+    compensations: int = 0
+    writes: int = 0
+    reads: int = 0
+    sources: list[str] = []
+    blind_spots: list[str] = []
+
+    def add(self, other: "Summary") -> None:
+        for name in self.__struct_fields__:
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if isinstance(mine, dict):
+                mine.update({key: mine.get(key, 0) + count for key, count in theirs.items()})
+            elif isinstance(mine, list):
+                mine += [item for item in theirs if item not in mine]
+            else:
+                setattr(self, name, mine + theirs)
+
+
+def summarise(graph: Graph, files: int) -> Summary:
+    calls = Counter(map(attrgetter("declaration.name"), graph.pure_calls))
+    for declaration, attempts in graph.ask(attempts_by_declaration).items():
+        calls[declaration.name] += len(attempts)
+    return Summary(
+        files=files,
+        histories=1,
+        events=len(graph.steps) + graph.preamble,
+        units=len(graph.units),
+        branches=sum(map(len, map(attrgetter("branches"), graph.forks))),
+        forks=len(graph.forks),
+        forks_without_reach=countOf([f.reach for f in graph.forks if f.speculative], None),
+        calls=dict(calls),
+        deferrals=len(graph.deferrals),
+        compensations=len(graph.undos),
+        writes=sum(map(len, map(attrgetter("writes"), graph.resources.values()))),
+        reads=len(graph.reads) + len(graph.listings),
+        sources=list(graph.sources),
+        blind_spots=list(graph.blind_spots),
+    )
+
 
 if TYPE_CHECKING:
     import networkx as nx
-
-Verdict = Literal["pass", "fail", "error"]
 
 
 class Hidden(NamedTuple):
@@ -55,7 +111,7 @@ class Audit:
     summary: Summary = field(default_factory=Summary)
     rules: list[str] = field(default_factory=list)  # that were run
     files: list[str] = field(default_factory=list)
-    audited: list[Audited] = field(default_factory=list, repr=False)  # only where graphs are kept
+    audited: list[LoadedHistory] = field(default_factory=list, repr=False)  # if graphs are kept
     hidden: list[Hidden] = field(default_factory=list)  # not among `findings`
     stale: list[Stale] = field(default_factory=list)
     fail_on: FailOn = "hazard"
@@ -64,7 +120,7 @@ class Audit:
     trials: list[Trial] = field(default_factory=list)
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Literal["pass", "fail", "error"]:
         """`error` if anything could not be audited, else `fail` if any finding fails the gate."""
         if self.errors:
             return "error"
@@ -93,6 +149,21 @@ class Audit:
         if len(self.audited) == 1:
             return to_networkx({"": self.audited[0].graph})
         return to_networkx({f"{history.name}:": graph for history, graph in self.audited})
+
+    def masked(self) -> "Audit":
+        """The audit with no secret in any text, for a format that gives it as data."""
+        texts = (
+            "findings",
+            "errors",
+            "summary",
+            "files",
+            "hidden",
+            "stale",
+            "skipped",
+            "notes",
+            "trials",
+        )
+        return replace(self, **{name: masked(getattr(self, name)) for name in texts})
 
     def add(self, other: "Audit") -> None:
         self.findings += other.findings

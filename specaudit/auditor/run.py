@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from specaudit.auditor.findings import Finding
 from specaudit.auditor.judge import Judge
-from specaudit.auditor.outcome import Audit
-from specaudit.auditor.summary import summarise
+from specaudit.auditor.outcome import Audit, summarise
 from specaudit.config import Policy
 from specaudit.files import OnProgress, display_name
 from specaudit.graph import Graph, build_graph
-from specaudit.inputs import Audited, Source
+from specaudit.inputs import LoadedHistory, Source, problems_of
 from specaudit.journal.history import History
 from specaudit.rules import RULES
 
@@ -43,11 +42,11 @@ def audit_history(history: History, options: AuditOptions, source: Source | None
         findings = _with_near_misses(findings, graph, judge, options.rules)
     return Audit(
         findings=findings,
-        errors=history.problems if source is None else source.problems(history, graph),
+        errors=problems_of(history, graph),
         summary=summarise(graph, len(files)),
         rules=options.rules,
         files=files,
-        audited=[Audited(history, graph)] if options.keep_graphs else [],
+        audited=[LoadedHistory(history, graph)] if options.keep_graphs else [],
     )
 
 

@@ -12,11 +12,12 @@ from specaudit.auditor.fleet import audit_sources
 from specaudit.auditor.gate import Gate
 from specaudit.cli import options
 from specaudit.cli.destinations import conclude, destinations
+from specaudit.cli.inputs import progress_bar
 from specaudit.cli.output import (
     Color,
+    complain,
     refuse_to_overwrite,
 )
-from specaudit.cli.progress import progress_bar
 from specaudit.config import load_config
 from specaudit.errors import Problem, UsageError
 from specaudit.inputs import find_sources
@@ -112,5 +113,6 @@ def check(
             jobs=jobs,
             scheduler=scheduler,
             progress=progress,
+            waiting=lambda cause: complain(cause, "note"),
         )
     conclude(found, gate, reports, color, update_baseline=update_baseline)

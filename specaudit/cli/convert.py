@@ -6,6 +6,7 @@ import msgspec
 import typer
 
 from specaudit.cli import options
+from specaudit.cli.inputs import announced_sources
 from specaudit.cli.output import (
     COULD_NOT_AUDIT,
     complain,
@@ -15,8 +16,8 @@ from specaudit.cli.output import (
 )
 from specaudit.config import load_config
 from specaudit.errors import Problem
-from specaudit.inputs import find_sources
-from specaudit.redact import keyed_digest
+from specaudit.journal.events import Defer, Effect, Event
+from specaudit.redact import keyed_digest, plain
 
 _encode = msgspec.json.Encoder().encode
 
@@ -36,10 +37,10 @@ def convert(
     config = load_config(config_file)
     problems: list[Problem] = []
     lines: list[str] = []
-    for source in find_sources(paths, problems.append, source_format, one_history=True):
+    for source in announced_sources(paths, problems, source_format, together=True):
         refuse_to_overwrite(output, source.files)
         history = source.open(config, rename=keyed_digest)
-        lines += (_encode(event).decode() + "\n" for _, event in history)
+        lines += (_encode(_without_secrets(event)).decode() + "\n" for _, event in history)
         problems += history.problems
     if problems:
         complain_of(problems)
@@ -47,3 +48,10 @@ def convert(
         raise typer.Exit(COULD_NOT_AUDIT)
     os.umask(0o077)  # it holds the values of args, as the record does
     write_output(lines, output)
+
+
+def _without_secrets(event: Event) -> Event:
+    """Its args, as the recorder would have kept them."""
+    if isinstance(event, Effect | Defer):
+        event.args = plain(event.args)
+    return event

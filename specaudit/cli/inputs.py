@@ -1,21 +1,41 @@
-"""What `plan`, `trace` and `graph` share: opening their input, and what bad input does."""
+"""What the commands share in opening their input: progress, and what bad input does."""
 
 import gc
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import sys
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from specaudit.cli.output import STDOUT, complain_of, refuse_to_overwrite
-from specaudit.cli.progress import progress_bar
+from specaudit.cli.output import STDOUT, complain, complain_of, refuse_to_overwrite
 from specaudit.config import load_config
 from specaudit.errors import Problem, UsageError, did_you_mean
-from specaudit.inputs import Inputs, find_sources
+from specaudit.files import OnProgress
+from specaudit.inputs import Inputs, Source, find_sources
+from specaudit.text import series
+
+_QUIET_SECONDS = 0.5
 
 
 def require_format(name: str, formats: Collection[str]) -> None:
     if name not in formats:
         hint = did_you_mean(name, formats)
         raise UsageError(f"unknown format {name!r}{hint}; use {', '.join(formats)}")
+
+
+def announced_sources(
+    paths: list[str], errors: list[Problem], source_format: str | None, *, together: bool
+) -> list[Source]:
+    """The histories, for a command whose output has no place for what was skipped or joined."""
+    skipped: list[str] = []
+    sources = find_sources(
+        paths, errors.append, source_format, one_history=together, skip=skipped.append
+    )
+    if skipped:
+        complain(f"{series(skipped)}: no journal or record", "skipped")
+    for note in filter(None, (source.note for source in sources)):
+        complain(note, "note")
+    return sources
 
 
 @contextmanager
@@ -28,7 +48,7 @@ def open_inputs(
 ) -> Iterator[Inputs]:
     policy = load_config(config_file)
     errors: list[Problem] = []
-    sources = find_sources(paths, errors.append, source_format, one_history=together)
+    sources = announced_sources(paths, errors, source_format, together=together)
     files = [file for source in sources for file in source.files]
     refuse_to_overwrite(output, filter(None, [*files, policy.path]))
     gc.disable()  # for good: the process ends before a collection could pay off
@@ -40,3 +60,36 @@ def open_inputs(
         raise
     if output not in (None, STDOUT):
         complain_of(errors)
+
+
+@contextmanager
+def progress_bar(sources: Sequence[Source]) -> Iterator[OnProgress | None]:
+    """Gives what to call as bytes are read. The bar appears only if the work takes a while."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    due = time.monotonic() + _QUIET_SECONDS
+    done = 0
+    show: OnProgress | None = None
+
+    def advance(count: int) -> None:
+        nonlocal done, show
+        done += count
+        if show is None and time.monotonic() >= due:
+            show = stack.enter_context(_bar(sum(source.size for source in sources) or None))
+        if show is not None:
+            show(done)
+
+    with ExitStack() as stack:
+        yield advance
+
+
+@contextmanager
+def _bar(total: int | None) -> Iterator[OnProgress]:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
+
+    columns = ("auditing", BarColumn(), DownloadColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("", total=total)
+        yield lambda done: progress.update(task, completed=done)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tomllib
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +15,16 @@ from specaudit.config.policy import EffectPolicy, SpeculationPolicy
 from specaudit.config.settings import Config, Ignore
 from specaudit.errors import UsageError, did_you_mean
 from specaudit.journal.events import EffectClass
+from specaudit.journal.spelling import letters, slips
 
 CONFIG_NAME = "specaudit.toml"
+_NEAR_FILE_NAMES = [
+    *(
+        f"{stem}.toml"
+        for stem in ("spec-audit", "spec_audit", ".specaudit", "SpecAudit", "Specaudit")
+    ),
+    "specaudit.toml.txt",  # as Notepad saves it
+]
 Table = TypeVar("Table", bound=msgspec.Struct)
 _NAMED_TABLES: dict[str, type[msgspec.Struct]] = {
     "effects": EffectPolicy,
@@ -39,6 +48,8 @@ def load_config(path: str | os.PathLike[str] | None = None, start: Path | None =
         for file in (folder / CONFIG_NAME, folder / "pyproject.toml"):
             if file.is_file() and (table := _read(file)) is not None:
                 return _convert(table, os.path.relpath(file))
+        for file in filter(Path.is_file, map(folder.joinpath, _NEAR_FILE_NAMES)):
+            raise UsageError(f"{os.path.relpath(file)} would be ignored; name it {CONFIG_NAME}")
     return Config()
 
 
@@ -56,7 +67,26 @@ def _read(file: Path) -> Any:
     match document:
         case {"tool": {"specaudit": table}} if file.name == "pyproject.toml" or len(document) == 1:
             return table
+        case {"tool": dict(tools)} if "specaudit" not in tools:
+            _refuse_near_names(file, "tool.", tools)
+    if "tool" not in document or file.name == "pyproject.toml":
+        _refuse_near_names(file, "", document)
+        for name in _near_names("tool", document):
+            if isinstance(document[name], dict):
+                _refuse_near_names(file, f"{name}.", document[name])
     return None if file.name == "pyproject.toml" else document
+
+
+def _refuse_near_names(file: Path, prefix: str, tables: Iterable[str]) -> None:
+    """A table that was meant for us and is ignored takes its requirements with it."""
+    for name in _near_names("specaudit", tables):
+        raise UsageError(f"{file}: [{prefix}{name}] would be ignored; name it [tool.specaudit]")
+
+
+def _near_names(meant: str, names: Iterable[str]) -> list[str]:
+    """Those that differ only in letter case, separators, a plural, or one slip of the hand."""
+    spellings = {meant, f"{meant}s", f"{meant}or", f"tool{meant}", *slips(meant)}
+    return [name for name in names if letters(name) in spellings]
 
 
 def _convert(table: Any, path: str) -> Config:

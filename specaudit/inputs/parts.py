@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from specaudit.adapters import Format
@@ -13,6 +13,9 @@ from specaudit.journal.events import Event, Fork, Merge, Rollback, seconds
 from specaudit.journal.reader import Journal
 
 _FORK_LINE = r'(?i)"fork\\?"'
+_RECORDING_OR_ACT = (
+    r'"fact": ?"(?:(opened".*)|(call"|request"|fork"|run".*"start")|try".*"node": ?"([^"]*))'
+)
 _MOST_FORKS = 8  # of the head of each file
 _START_UP = 600  # seconds by which the processes of one fork may be apart
 
@@ -43,6 +46,25 @@ def _ids_in(file: str, makes: str, continues: str) -> tuple[set[str], set[str]]:
         made.update(re.findall(makes, text))
         continued.update(re.findall(continues, text))
     return made, {name for name in continued if name.strip("0x")}
+
+
+def ends_in_an_empty_recording(file: str, effects: Container[str]) -> bool:
+    """Whether a record was appended to by a program that called nothing, and resumed nothing.
+
+    A node counts as a call if it is one of `effects`.
+    """
+    if is_stream(file):
+        return False
+    recordings, is_empty = 0, False
+    for _, lines in read_lines(file, lambda _: None):
+        if not recordings and not any('"fact"' in line for line in lines[:1]):
+            break
+        for opened, act, node in re.findall(_RECORDING_OR_ACT, "\n".join(lines)):
+            if act or node in effects:
+                is_empty = False
+            elif opened and '"inherited"' not in opened:  # as a recorded program's child is
+                recordings, is_empty = recordings + 1, True
+    return is_empty and recordings > 1
 
 
 def units_in(head: str) -> list[str]:

@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -11,13 +12,15 @@ from specaudit.adapters.recognition import JOURNAL
 from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.files import OnProgress, display_name, is_stream
-from specaudit.graph import Graph, build_graph
+from specaudit.graph import Graph, build_graph, model
+from specaudit.graph.model import Branch, Note
 from specaudit.journal.events import EVENT_TYPES, Event, Header, Rollback
-from specaudit.journal.history import EntryHistory, History
+from specaudit.journal.history import EntryHistory, History, OwnValue
 from specaudit.journal.reader import Journal, together
 from specaudit.redact import DIGEST
-from specaudit.text import series
+from specaudit.text import clip, series
 
+_ABOUT_BRANCHES = (model.Fork, model.Merge, model.Rollback)
 _NAME_FIELDS = ("intent", "key", "receipt", "resource", "version")
 _NAMES = {
     kind: [
@@ -70,8 +73,8 @@ class Source(NamedTuple):
             history = journals[0] if len(journals) == 1 else together(journals, self.shared_units)
         return _WithoutDigests(history, rename) if self.has_digests else history
 
-    def problems(self, history: History, graph: Graph | None = None) -> list[Problem]:
-        return history.problems
+    def problems(self, history: History, graph: Graph) -> list[Problem]:
+        return problems_of(history, graph)
 
 
 class _WithoutDigests(History):
@@ -113,11 +116,57 @@ class _WithoutDigests(History):
         return self._history.problems
 
 
-class Audited(NamedTuple):
+def problems_of(history: History, graph: Graph) -> list[Problem]:
+    """What could not be audited: the history's bad lines, and what only its graph shows."""
+    problems = [*history.problems, *_misnamed_branches(history, graph)]
+    is_adapted = not adapters.FORMATS.keys().isdisjoint(graph.sources)
+    if not (problems or is_adapted) and all(type(step) is Note for step in graph.steps):
+        return [Problem(history.name, None, "there is nothing to audit: every event is a note")]
+    return problems
+
+
+def _misnamed_branches(history: History, graph: Graph) -> Iterator[Problem]:
+    """Where no branch of a unit ever acts, and a field of the writer's own holds their names."""
+    names = (
+        {branch.name for fork in graph.forks for branch in fork.branches}
+        if history.own_values
+        else ()
+    )
+    suspects: defaultdict[tuple[str, int], list[OwnValue]] = defaultdict(list)
+    for own in history.own_values:
+        if own.value in names:
+            suspects[own.place].append(own)
+    if not suspects:
+        return
+    acts = [step for step in graph.steps if not isinstance(step, _ABOUT_BRANCHES)]
+    busy = {step.branch.unit for step in acts} | {fork.branch.unit for fork in graph.forks}
+    idle: defaultdict[str, list[Branch]] = defaultdict(list)
+    for fork in graph.forks:
+        for branch in fork.branches if fork.unit not in busy else ():
+            idle[branch.name].append(branch)
+    for step in acts if idle else ():
+        for place, field, name in suspects.get(history.locate(step.position), ()):
+            if type(step) is not Note and any(_is_running(b, step.position) for b in idle[name]):
+                message = (
+                    f"no branch of the fork ever acts, and the field {field!r} names its branch "
+                    f"{clip(name)!r}; it should be named 'branch'"
+                )
+                yield Problem(*place, message)
+                return
+
+
+def _is_running(branch: Branch, position: int) -> bool:
+    return branch.fork is not None and branch.fork.position < position < branch.decided_at
+
+
+class LoadedHistory(NamedTuple):
     """A history that has been read, and its graph."""
 
     history: History
     graph: Graph
+
+
+Audited = LoadedHistory
 
 
 Answer = TypeVar("Answer")
@@ -138,7 +187,7 @@ class Inputs(NamedTuple):
                 gc.collect(0)  # the last graph, where the collector is paused
             yield question(source, source.open(self.policy, self.progress))
 
-    def read(self, source: Source, history: History) -> Audited:
+    def read(self, source: Source, history: History) -> LoadedHistory:
         graph = build_graph(history, self.policy)
-        self.errors.extend(history.problems)
-        return Audited(history, graph)
+        self.errors.extend(problems_of(history, graph))
+        return LoadedHistory(history, graph)

@@ -1,11 +1,12 @@
 """Knowing a secret by its name or its shape, and masking it in what is shown."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
+from msgspec.structs import astuple, replace
 
 from specaudit.redact.digests import DIGEST
 
@@ -60,8 +61,8 @@ def _is_named(found: re.Match[str]) -> bool:
 
 def _is_labelled(found: re.Match[str]) -> bool:
     """After a colon, a plain word is more often prose, as in "refresh_token: it has no class"."""
-    is_password = re.search("(?i)passw|passphrase", found["name"])
-    return _is_named(found) and bool(is_password or _is_no_word(found))
+    is_password = found["name"].lower() in ("password", "passwd", "passphrase")
+    return _is_named(found) and (is_password or _is_no_word(found))
 
 
 class _Shape(NamedTuple):
@@ -71,8 +72,8 @@ class _Shape(NamedTuple):
 
 
 _NAME = r"(?<![\w-])(?P<name>[\w-]{1,64})"
-_QUOTED = r"""(?P<quote>\\*["'])(?P<secret>(?:\\.|.){1,4096}?)(?=(?P=quote)|$)"""
-_BARE = r"""(?P<secret>[^\s"'&;]*[^\s"'&;,)}\]\\])"""
+_QUOTED = r"""(?P<quote>\\*["'])(?P<secret>(?:\\.|[^\\]){1,1000}?)(?:(?P=quote)|$)"""
+_BARE = r"""(?P<secret>[^\s"'&;]{0,2000}[^\s"'&;,)}\]\\])"""
 # What each service puts before the keys that it issues.
 _ISSUERS = (
     r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|gl(?:pat|dt|rt)-|xox[a-z]-|xapp-"
@@ -81,6 +82,7 @@ _ISSUERS = (
     r"|sb_secret_|AGE-SECRET-KEY-"
 )
 _TOKEN_SIGN = r"[\w.+/-]{20}"
+_DIGITS_SIGN = r"\d[\d -]{8}\d"
 _SHAPES = (
     _Shape("-----", r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(.+?)(?=-----END|\Z)"),
     _Shape(_TOKEN_SIGN, r"(?<![\w-])eyJ[\w-]{8,}\.[\w.-]{8,}"),  # a JSON web token
@@ -97,28 +99,34 @@ _SHAPES = (
     _Shape(" -", r"""\s(?:-[uU] ?|--(?:proxy-)?user[ =])["']?[^\s:]*:([^\s"']+)"""),
     _Shape(" -", r"""\b(?:mysql\w*|sshpass|login)\b.{0,200}? -p ?["']?([^\s"']+)"""),
     _Shape("--", rf"""(?<!\S)--(?P<name>[\w-]{{1,64}}) +(?!-)["']?{_BARE}""", _is_named),
-    _Shape("[=:]", rf"""{_NAME}(?:\\*["'])? *[=:] *{_QUOTED}""", _is_named),
+    _Shape("[=:]", rf"""{_NAME}(?:\\*["'])? *[=:] *(?={_QUOTED})""", _is_named),
     _Shape("[=:]", rf"""{_NAME}(?: ?= ?|\\*["'] *: *)(?=(?![{{\[]){_BARE})""", _is_named),
     _Shape(": ", rf"{_NAME}: +(?={_BARE})", _is_labelled),
     _Shape(" is ", rf"(?i)\b(?:password|passcode|pin|otp|cvv) is:? +{_BARE}", _is_no_word),
-    _Shape(r"\d{4}", r"(?<![^\W_])(?<!\d[.-])\d{4}(?:[ -]?\d){10,12}(?![^\W_]|-\d)", _is_card),
-    _Shape(r"\d{4}", r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?\b", _is_iban),
-    _Shape(r"\d{4}", r"(?<![\w-])[0-8]\d\d-\d\d-\d{4}(?![\w-])"),  # a US social security number
+    _Shape(_DIGITS_SIGN, r"(?<![^\W_])(?<!\d[.-])\d{4}(?:[ -]?\d){10,12}(?![^\W_]|-\d)", _is_card),
+    _Shape(_DIGITS_SIGN, r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?\b", _is_iban),
+    _Shape(_DIGITS_SIGN, r"(?<![\w-])[0-8]\d\d-\d\d-\d{4}(?![\w-])"),  # a US social security number
 )
 
 
 @cache
-def _by_sign() -> dict[re.Pattern[str], list[_Shape]]:
+def _by_sign() -> list[tuple[re.Pattern[str], list[_Shape]]]:
     signs = dict.fromkeys(shape.sign for shape in _SHAPES)
-    return {re.compile(sign): [s for s in _SHAPES if s.sign == sign] for sign in signs}
+    return [(re.compile(sign), [s for s in _SHAPES if s.sign == sign]) for sign in signs]
 
 
-def _spans(text: str) -> Iterator[tuple[int, int]]:
-    for sign, shapes in _by_sign().items():
-        for _, pattern, confirm in shapes if sign.search(text) else ():
-            for found in re.finditer(pattern, text):
-                if confirm is None or confirm(found):
-                    yield found.span(found.re.groups)
+_compiled = cache(re.compile)  # each only when its sign first shows, which a clean audit is spared
+
+
+def _spans(text: str) -> list[tuple[int, int]]:
+    return [
+        found.span(found.re.groups)
+        for sign, shapes in _by_sign()
+        if sign.search(text)
+        for _, pattern, confirm in shapes
+        for found in _compiled(pattern).finditer(text)
+        if confirm is None or confirm(found)
+    ]
 
 
 def replace_secrets(text: str, replacement: Callable[[str], str]) -> str:
@@ -145,10 +153,14 @@ def masked(data: Data) -> Data:
 
 def _masked(data: Any) -> Any:
     if isinstance(data, str):
-        return data if (safe := mask(data)) == data else safe
+        return data if (safe := mask(data)) == data else safe  # an enum stays one
     if isinstance(data, msgspec.Struct):
-        fields = {name: _masked(getattr(data, name)) for name in data.__struct_fields__}
-        return msgspec.structs.replace(data, **fields)
+        changed = {
+            name: safe
+            for name, old in zip(data.__struct_fields__, astuple(data), strict=True)
+            if old and type(old) is not int and (safe := _masked(old)) != old
+        }
+        return replace(data, **changed) if changed else data
     if isinstance(data, dict):
         return {_masked(name): _masked(value) for name, value in data.items()}
     if isinstance(data, list | tuple):

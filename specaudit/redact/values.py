@@ -16,7 +16,7 @@ from uuid import UUID
 
 import msgspec
 
-from specaudit.redact.digests import digest, encode, keyed_digest, text, valid
+from specaudit.redact.digests import DIGEST, digest, encode, keyed_digest, text, valid
 from specaudit.redact.secrets import MASK, is_card_number, is_secret, mask, replace_secrets
 
 MAX_TEXT = 512  # characters of a text, past which only its digest is kept
@@ -153,7 +153,7 @@ class _Flattener:
             items = [self.flatten(item) for item in value]
             if isinstance(value, set | frozenset):
                 items.sort(key=text)
-            return items if len(items) <= MAX_ITEMS else digest(items)
+            return items if len(items) <= MAX_ITEMS else self._digest(items)
         return self._other(value)
 
     def _name(self, name: object) -> str:
@@ -190,6 +190,8 @@ class _Redactor(_Flattener):
     """Also finds secrets by their shape, inside any text, and by their place in a list."""
 
     def _short_text(self, value: str) -> str:
+        if "sha256:" in value:  # from `comparable`
+            value = DIGEST.sub(lambda found: self._digest(found[0]), value)
         value = replace_secrets(value, lambda secret: self._hide(secret) or "")
         return super()._short_text(value)
 

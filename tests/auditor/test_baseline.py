@@ -113,7 +113,7 @@ def test_a_missing_or_unnamed_baseline_is_an_error():
     ("content", "cause"),
     [
         ("", "it is empty"),
-        ('{"version": 2, "faults": {}}', "upgrade specaudit"),
+        ('{"version": 3, "faults": {}}', "upgrade specaudit"),
         ('{"version": 1, "faults": [\n<<<<<<< HEAD\n', "merge conflicts"),
         ('{"version": 1, "findings": []}', "findings"),
         ('{"version": 1, "faults": [{"rule": "leaked-write", "kind": "harm"}]}', "exactly one"),
@@ -162,3 +162,50 @@ def test_the_first_releases_files_still_work_however_they_are_saved(encoding, ne
         ("ignore", 1),
         ("baseline", 5),
     ]
+
+
+class TestWhereTheFaultIs:
+    def test_an_entry_outlives_an_edit_above_it_and_a_run_from_another_folder(self, project):
+        update(duplicate(at="app/mail.py:10"))
+        for at in ("app/mail.py:57", "mail.py:3", "app\\mail.py:9", f"{project}/app/mail.py:1"):
+            result = audit(duplicate(at=at))
+            assert (result.verdict, result.stale) == ("pass", [])
+
+    def test_the_same_fault_in_another_file_is_new(self):
+        update(duplicate(at="app/mail.py:10"))
+        result = audit(duplicate(at="app/mail.py:10") + duplicate(at="app/bill.py:10"))
+        assert [finding.at for finding in result.findings] == ["app/bill.py:10"]
+
+    def test_one_more_place_in_the_same_file_is_new(self):
+        two = duplicate(at="mail.py:10") + duplicate(at="mail.py:20")
+        update(two)
+        assert audit(two + duplicate(at="mail.py:10")).ok
+        assert not audit(two + duplicate(at="mail.py:30")).ok
+
+    def test_either_of_two_racing_calls_may_come_second(self):
+        first, second = duplicate()
+        calls = [first | {"at": "a.py:1"}, second | {"at": "b.py:1"}]
+        update(calls)
+        result = audit(calls[::-1])
+        assert (result.verdict, result.stale) == ("pass", [])
+        assert not audit([calls[0] | {"at": "c.py:1"}, calls[1]]).ok
+
+    def test_a_stale_entry_names_its_file_where_another_lives_on(self):
+        update(duplicate(at="a.py:1") + duplicate(at="b.py:1"))
+        [stale] = audit(duplicate(at="a.py:1")).stale
+        assert stale.entry == "harm duplicate-effect of effect notify in b.py"
+
+    def test_an_old_entry_holds_anywhere_until_it_is_updated(self):
+        old = {"rule": "duplicate-effect", "kind": "harm", "effect": "notify", "note": "in hand"}
+        BASELINE.write_text(json.dumps({"version": 1, "faults": [old]}))
+        assert audit(duplicate(at="a.py:1") + duplicate(at="a.py:2") + duplicate(at="b.py:1")).ok
+        assert "removed" not in update(duplicate(at="a.py:1")).stderr
+        assert entries() == [old | {"file": "a.py"}]
+        assert not audit(duplicate(at="b.py:1")).ok
+
+    def test_a_stored_baseline_of_format_2(self):
+        """Never edit this file to make this pass: users have ones like it."""
+        shutil.copy(KEPT.with_name("baseline-2.json"), BASELINE)
+        known = duplicate(at="app/mail.py:1") + duplicate(at="app/mail.py:2") + leak()
+        assert (audit(known).verdict, audit(known).stale) == ("pass", [])
+        assert not audit(known + duplicate(at="app/mail.py:3")).ok

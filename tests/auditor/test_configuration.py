@@ -40,6 +40,48 @@ def test_the_nearest_configuration_wins_and_an_explicit_one_overrides_it(monkeyp
     assert "missing-key" not in rules_found()
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        "tool.spec-audit",
+        "tool.spec_audit",
+        "tool.SpecAudit",
+        "tool.specaduit",
+        "tool.spec-audit.effects.mail",
+        "tools.specaudit",
+        "Tool.specaudit",
+        "specaudit",
+        '"tool.specaudit"',
+    ],
+)
+def test_a_table_that_was_meant_for_us_is_not_ignored(table):
+    Path("pyproject.toml").write_text(f"[tool.ruff]\n[{table}]\nrequire_fork = true")
+    with pytest.raises(specaudit.UsageError, match=r"name it \[tool.specaudit\]"):
+        specaudit.audit(clean())
+
+
+@pytest.mark.parametrize("name", ["spec-audit.toml", ".specaudit.toml", "specaudit.toml.txt"])
+def test_nor_is_a_file(name):
+    Path(name).write_text("require_fork = true")
+    with pytest.raises(specaudit.UsageError, match=r"name it specaudit\.toml"):
+        specaudit.audit(clean())
+
+
+def test_other_tools_tables_are_left_alone():
+    Path("pyproject.toml").write_text("[tool.pip-audit]\n[tool.spec]\n[tools.x]\n[project]")
+    assert specaudit.audit(clean()).ok
+
+
+def test_each_finding_goes_to_the_first_of_many_ignores_that_matches():
+    entries = [f'effect = "mail-{number}*"\nrule = "duplicate-*"' for number in range(100, 0, -1)]
+    ignore(*entries, 'effect = "items[0]"', 'effect = "mail-7"')
+    names = ["mail-7", "mail-70", "mail-70b", "items[0]", "post"]
+    audit = specaudit.audit([event for name in names for event in duplicate(name)])
+    assert [finding.effect for finding in audit.findings] == ["post"]
+    hidden = [[finding.effect for finding in each.findings] for each in audit.hidden]
+    assert (hidden, len(audit.stale)) == ([names[1:3], names[:1], ["items[0]"]], 98)
+
+
 def test_flags_override_the_configured_rules():
     configure('ignore = ["key-scope"]')
     journal = write_journal(Path("run.jsonl"), duplicate() + hazard() + leak())
@@ -157,6 +199,6 @@ def test_the_unit_that_an_adapter_wraps_each_run_in_is_no_fork():
 
 
 def test_a_declaration_meets_no_requirement():
-    events = [{"type": "register", "effect": "notify", "class": "pure"}, {"type": "note"}]
+    events = [{"type": "register", "effect": "notify", "class": "pure"}, line("read", resource="x")]
     assert specaudit.audit(events).ok
     assert len(specaudit.audit(events, require_effects="notify", require_fork=True).errors) == 2

@@ -5,8 +5,7 @@ import uuid
 import pytest
 
 import specaudit
-from specaudit.auditor.fingerprint import fault_of
-from specaudit.auditor.patterns import effect_pattern, name_pattern, unit_pattern
+from specaudit.auditor.fingerprint import effect_pattern, fingerprint_of, name_pattern, unit_pattern
 from tests.faulty_journals import leak
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -86,7 +85,7 @@ def test_an_adapters_unit_is_known_by_its_node():
 
 def test_it_does_not_matter_which_branch_lost():
     findings = [specaudit.audit(leak(f"work/{loser}/plan", loser)).findings[0] for loser in "AB"]
-    assert {fault_of(finding).pattern for finding in findings} == {"work/{branch}/plan"}
+    assert {fingerprint_of(finding).pattern for finding in findings} == {"work/{branch}/plan"}
 
 
 def test_a_units_own_folder_is_an_id_whatever_it_is_called():

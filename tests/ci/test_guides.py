@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from specaudit.auditor.patterns import name_pattern
+from specaudit.auditor.fingerprint import name_pattern
 from specaudit.config import Config, Ignore
 from specaudit.report import FORMATS
 from tests.faulty_journals import check_json, leak

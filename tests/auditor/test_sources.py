@@ -1,0 +1,243 @@
+"""Each file's source is told by its content, and nothing in a folder is left out in silence."""
+
+import gzip
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+
+import specaudit
+from specaudit.files import zstd
+from specaudit.inputs import find_sources
+from tests.faulty_journals import clean, duplicate
+from tests.support import COMMAND, ROOT, SAMPLES, line, run, write_journal
+
+pytestmark = pytest.mark.usefixtures("project")
+
+DATA = ROOT / "tests" / "adapters" / "data"
+RECORDS = ROOT / "tests" / "records"
+CASES = json.loads((RECORDS / "manifest.json").read_text())
+TRACE = DATA / "otlp" / "retry.jsonl"
+
+
+def journal(name, events):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    return write_journal(Path(name), events)
+
+
+def rules(audit):
+    assert audit.errors == []
+    return sorted({finding.rule for finding in audit.findings})
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["case"])
+def test_each_real_recording_is_told_by_its_content(case):
+    problems = []
+    sources = find_sources([str(RECORDS / case["case"])], problems.append, None, one_history=False)
+    assert ({source.format for source in sources}, problems) == ({case["from"]}, [])
+
+
+def test_a_folder_may_mix_sources():
+    shutil.copytree(DATA / "temporal", "runs/temporal")
+    shutil.copy(TRACE, "runs/spans.log")
+    shutil.copy(DATA / "langgraph" / "format-1.jsonl", "runs/record")
+    journal("runs/own.jsonl", duplicate())
+    audit = specaudit.audit("runs")
+    assert (audit.errors, audit.skipped, audit.summary.histories) == ([], [], 4)
+    assert {"langgraph", "otlp", "temporal"} <= set(audit.summary.sources)
+    assert "runs/own.jsonl" in {finding.file for finding in audit.findings}
+
+
+@pytest.mark.parametrize(
+    "name", ["a.ndjson", "a.json", "a.log", "a.jsonl.1", "a.jsonl.2030-01-31", "a", "a.data"]
+)
+def test_a_journal_under_any_name_is_audited(name):
+    journal("runs/clean.jsonl", clean())
+    journal(f"runs/{name}", duplicate())
+    assert rules(specaudit.audit("runs")) == ["duplicate-effect"]
+
+
+def test_what_is_no_journal_or_record_is_listed():
+    faulty = journal("runs/clean.jsonl", clean()).read_text() + json.dumps(duplicate()[0])
+    others = {
+        "README.md": f"A journal:\n\n```json\n{faulty}\n```\n",
+        "app.py": f"LINES = [\n    {json.dumps(duplicate()[0])},\n]\nKEY = '\"resourceSpans\":'",
+        "chat.ndjson": '{"type":"user"}\n{"type":"result","subtype":"success"}\n',
+        "empty.log": "",
+        "package.json": '{"type": "module"}',
+    }
+    for name, text in others.items():
+        Path("runs", name).write_text(text)
+    with closing(sqlite3.connect("runs/vault")) as database:
+        database.execute("CREATE TABLE orders (id)")
+    os.mkfifo("runs/pipe")
+    journal("runs/node_modules/theirs.jsonl", duplicate())
+    audit = specaudit.audit("runs")
+    assert audit.verdict == "pass"
+    names = [*others, "node_modules/", "pipe", "vault"]
+    assert audit.skipped == sorted(f"runs/{name}" for name in names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["text", "json", "markdown", "sarif", "junit", "github", "html"])
+def test_our_own_reports_in_the_folder_are_skipped_and_each_format_says_so(name):
+    journal("runs/a.jsonl", duplicate())
+    run("check", "runs", "--format", f"{name}=runs/report.json")
+    result = run("check", "runs", "--format", name)
+    assert (result.returncode, "runs/report.json" in result.stdout) == (1, True)
+
+
+def test_a_damaged_jsonl_file_is_an_error_and_not_skipped():
+    journal("runs/clean.jsonl", clean())
+    Path("runs/torn.jsonl").write_text('{"type":"eff')
+    assert [error.file for error in specaudit.audit("runs").errors] == ["runs/torn.jsonl"]
+
+
+def test_a_journal_is_not_taken_for_what_its_args_hold():
+    events = duplicate(args={"resourceSpans": [], "fact": "opened"})
+    path = Path("run.jsonl")
+    path.write_text("".join(json.dumps(event, sort_keys=True) + "\n" for event in events))
+    assert rules(specaudit.audit(path)) == ["duplicate-effect"]
+
+
+def test_sources_of_two_kinds_are_not_one_history():
+    with pytest.raises(specaudit.UsageError, match="cannot be one history"):
+        specaudit.audit([TRACE, journal("run.jsonl", clean())], together=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+def test_the_source_of_standard_input_is_told_too(pack):
+    command = [*COMMAND, "check", "-", "--format", "json"]
+    result = subprocess.run(command, input=pack(TRACE.read_bytes()), capture_output=True)
+    expected = [finding.message for finding in specaudit.audit(TRACE).findings]
+    assert [finding["message"] for finding in json.loads(result.stdout)["findings"]] == expected
+    assert expected
+
+
+def test_the_collectors_zstd_batches():
+    frames = [zstd.compress(batch) for batch in TRACE.read_bytes().splitlines()]
+    packed = b"".join(len(frame).to_bytes(4) + frame for frame in frames)
+    Path("traces.json").write_bytes(packed)
+    assert specaudit.audit("traces.json").summary == specaudit.audit(TRACE).summary
+    Path("traces.json").write_bytes(packed + packed[:20])
+    assert "cut short" in str(specaudit.audit("traces.json").errors)
+
+
+class TestParts:
+    FORK = line("fork", unit="u", branches=["A", "B"])
+    MERGE = line("merge", unit="u", winners=["B"])
+
+    @staticmethod
+    def send(branch, **fields):
+        return line("effect", branch=branch, effect="mail", intent="notice", **fields)
+
+    def audit(self, *files):
+        for number, events in enumerate(files):
+            journal(f"runs/{number}.jsonl", events)
+        return specaudit.audit("runs", select="duplicate-effect")
+
+    def test_a_journal_for_each_branch(self):
+        audit = specaudit.audit(SAMPLES / "per-branch")
+        assert rules(audit) == ["aborted-read"]
+        assert "--together" in audit.notes[0]
+
+    @pytest.mark.parametrize("merges", [1, 2])
+    def test_the_same_fork_and_different_branches(self, merges):
+        first = [self.FORK, self.send("A"), self.MERGE][: 1 + merges]
+        audit = self.audit(first, [self.FORK, self.send("B"), self.MERGE], clean())
+        assert (rules(audit), audit.summary.histories) == (["duplicate-effect"], 2)
+        assert audit.summary.branches == 4
+
+    def test_each_process_logs_the_fork_as_it_starts(self):
+        audit = self.audit(
+            [self.FORK | {"ts": 1}, self.send("A", ts=2)],
+            [self.FORK | {"ts": 5}, self.send("B", ts=6), self.MERGE],
+        )
+        assert (rules(audit), audit.summary.branches) == (["duplicate-effect"], 2)
+
+    @pytest.mark.parametrize(
+        "other",
+        [
+            [FORK, line("effect", branch="B", effect="mail", intent="notice"), MERGE],
+            [FORK, line("note", branch="A"), line("merge", unit="u", winners=["A"])],
+            [FORK, line("note", branch="A"), line("note", branch="B")],
+            [FORK | {"ts": 50}, line("note", branch="A"), MERGE],
+            [FORK | {"checkpoint": "K2"}, line("note", branch="A")],
+            [line("fork", unit="u", branches=["C", "D"]), line("note", branch="C")],
+        ],
+        ids=["same branch", "other winner", "whole", "later", "other checkpoint", "other fork"],
+    )
+    def test_runs_that_only_share_a_units_name_stay_apart(self, other):
+        fork = self.FORK | {"ts": 1, "checkpoint": "K1"}
+        audit = self.audit([fork, self.send("B", ts=2), self.MERGE], other)
+        assert (rules(audit), audit.summary.histories, audit.notes) == ([], 2, [])
+
+    def test_a_trace_that_was_rotated_into_two_files(self):
+        spans = [
+            {"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}
+            for batch in map(json.loads, TRACE.read_text().splitlines())
+            for resource in batch["resourceSpans"]
+            for scope in resource["scopeSpans"]
+            for span in scope["spans"]
+        ]
+        journal("runs/spans.jsonl", spans[::2])
+        journal("runs/spans.jsonl.1", spans[1::2])
+        whole, parts = specaudit.audit(TRACE), specaudit.audit("runs")
+        assert (parts.summary.histories, rules(parts)) == (1, rules(whole))
+
+    def test_copies_of_a_trace_stay_apart(self):
+        audit = specaudit.audit([shutil.copy(TRACE, "a.jsonl"), shutil.copy(TRACE, "b.jsonl")])
+        assert audit.summary.histories == 2
+
+
+@pytest.mark.slow
+class TestRecords:
+    @staticmethod
+    def app(*, fails):
+        from langchain_core.tools import tool
+        from langgraph.graph import START, StateGraph
+
+        @tool
+        def charge(order: str) -> str:
+            """Charge."""
+            return "ok"
+
+        def pay(_):
+            charge.invoke({"order": "o1"})
+            if fails:
+                raise RuntimeError
+
+        return StateGraph(dict).add_node(pay).add_edge(START, "pay")
+
+    def record(self, path, saver, given, *, fails=False):
+        graph = self.app(fails=fails).compile(saver)
+        with specaudit.record(path), suppress(RuntimeError):
+            graph.invoke(given, {"configurable": {"thread_id": "t"}})
+
+    def test_one_that_continues_anothers_checkpoint_is_its_part(self):
+        from langgraph.checkpoint.memory import InMemorySaver
+
+        saver = InMemorySaver()
+        self.record("1.jsonl", saver, {}, fails=True)
+        self.record("2.jsonl", saver, None)
+        self.record("3.jsonl", InMemorySaver(), {})
+        audit = specaudit.audit(".", select="duplicate-effect")
+        assert (rules(audit), audit.summary.histories) == (["duplicate-effect"], 2)
+
+    def test_an_old_recording_meets_no_requirement_for_a_new_one(self):
+        from langgraph.checkpoint.memory import InMemorySaver
+
+        saver = InMemorySaver()
+        self.record("run.jsonl", saver, {})
+        self.record("run.jsonl", saver, None)  # it has nothing left to do
+        assert specaudit.audit("run.jsonl", require_effects=["charge"]).errors == []
+        with specaudit.record("run.jsonl"):
+            pass
+        [error] = specaudit.audit("run.jsonl", require_effects=["charge"]).errors
+        assert "newest recording" in error.message
