@@ -9,7 +9,7 @@ import re
 import stat
 import sys
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from io import FileIO
@@ -49,19 +49,6 @@ def display_name(path: str) -> str:
 def has_suffix(path: str, suffixes: tuple[str, ...]) -> bool:
     """Whether a file's name ends in one of these, before any `.gz` or `.zst`."""
     return re.sub(r"\.(gz|zst)$", "", path.lower()).endswith(suffixes)
-
-
-def find_files(paths: Iterable[str], suffixes: tuple[str, ...], report: OnProblem) -> list[str]:
-    """The files meant by these paths, each once. A folder gives those with one of `suffixes`."""
-    found: dict[str, str] = {}
-    for path in paths:
-        inside = folder_contents(path, report)
-        files = [path] if inside is None else [f for f in inside if has_suffix(f, suffixes)]
-        if not files:
-            report(Problem(display_name(path), None, "this folder holds nothing to audit"))
-        for file in files:
-            found.setdefault(identity(file), file)
-    return list(found.values())
 
 
 def folder_contents(path: str, report: OnProblem) -> list[str] | None:

@@ -20,8 +20,6 @@ __all__ = ["FORMATS", "Adapter", "Format", "format_named", "load"]
 class Adapter(Protocol):
     """What each source's module provides."""
 
-    SUFFIXES: tuple[str, ...]
-
     def read(self, files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
         """The journal that the files of one history amount to under this policy."""
 

@@ -11,7 +11,6 @@ from specaudit.journal.reader import Journal
 
 JOURNAL = "journal"
 TOOL_LIST = "mcp"
-ANY_SUFFIX = (".jsonl", ".json", ".db", ".sqlite", ".sqlite3")
 _SQLITE = "SQLite format 3\0"
 _TOOL_LIST = r'"tools"\s*:\s*\[|"input_?[sS]chema"\s*:'
 _LOG_NAME = r"(?i)(\.(jsonl|ndjson|log|out|txt)([._-][\d._-]+)?|^[^.]*)(\.gz|\.zst)?$"

@@ -4,20 +4,24 @@ import gzip
 import json
 import os
 import shutil
+import socket
+import subprocess
 
 import boto3
 import pytest
 from distributed import LocalCluster
 from moto.server import ThreadedMotoServer
 
-from tests.support import CASES, SAMPLES, run
+from tests.support import CASES, COMMAND, SAMPLES, run
+
+pytestmark = pytest.mark.slow
 
 # Kills the worker that opens `flaky.jsonl` the first time, and `poison.jsonl` every time.
 KILLER = """
-import os, sys
+import multiprocessing, os, sys
 
 def kill(event, args):
-    if event == "open" and isinstance(args[0], str):
+    if event == "open" and isinstance(args[0], str) and multiprocessing.parent_process():
         if args[0].endswith("poison.jsonl"):
             os._exit(9)
         if args[0].endswith("flaky.jsonl") and os.path.exists(armed := args[0] + ".armed"):
@@ -72,6 +76,16 @@ def test_a_file_that_kills_every_worker_is_an_error(archive, spread):
     assert [error["file"] for error in report["errors"]] == ["runs/poison.jsonl", "runs/torn.jsonl"]
 
 
+def test_a_scheduler_with_no_workers_says_what_it_waits_for():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 60}
+    with LocalCluster(n_workers=0, processes=False, protocol="tcp", **options) as cluster:
+        check = ["check", SAMPLES / "clean-run.jsonl", "--scheduler", cluster.scheduler_address]
+        with subprocess.Popen([*COMMAND, *check], stderr=subprocess.PIPE, text=True) as process:
+            said = process.stderr.readline()
+            cluster.scale(1)
+    assert (process.returncode, "no workers; waiting" in said) == (0, True)
+
+
 def test_standard_input_is_read_here_whatever_the_jobs():
     journal = (CASES / "lost-update.jsonl").read_text()
     result = run("check", SAMPLES / "clean-run.jsonl", "-", "--jobs", "2", input=journal)
@@ -105,3 +119,18 @@ def test_journals_in_an_object_store(store, monkeypatch):
     ]
     assert [error["file"] for error in report["errors"]] == ["s3://runs/gone.jsonl"]
     assert report["summary"]["files"] == 3
+
+
+def test_a_store_that_cannot_be_reached_is_an_error_of_the_input(monkeypatch):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{unused.getsockname()[1]}")
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(name, "testing")
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        result = run("check", "s3://runs/march/", SAMPLES / "clean-run.jsonl", "--format", "json")
+    report = json.loads(result.stdout)
+    [error] = report["errors"]
+    assert (error["file"], report["summary"]["events"] > 0) == ("s3://runs/march/", True)
+    assert "Could not connect" in error["message"]
