@@ -14,6 +14,23 @@ FIRST_COMPLETED = "first-completed"
 ALL_COMPLETED = "completed"
 
 
+class LedgerPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
+    """An `[effects.NAME.ledger]` table: the columns of the service's own export."""
+
+    receipt: str | None = None
+    key: str | None = None
+    time: str | None = None
+    status: str | None = None
+    args: list[str] | dict[str, str] = []  # each with its column, if that is named otherwise
+    applied: list[str] = []  # statuses, beside the usual words
+    not_applied: list[str] = []
+    day_first: bool | None = None  # for a date such as 01/02/2027
+
+    def __post_init__(self) -> None:
+        if not (self.receipt or self.key or self.args):
+            raise ValueError("name the column of the receipt, of the key, or of args to match on")
+
+
 class EffectPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
     """An `[effects.NAME]` table."""
 
@@ -46,6 +63,8 @@ class EffectPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True
     span: str | None = None
     args_from: str | list[str] | None = None
     result_from: str | None = None
+
+    ledger: LedgerPolicy | None = None
 
     def __post_init__(self) -> None:
         for name in ("key", "receipt", "status", "writes", "reads", "version"):
@@ -110,6 +129,11 @@ class Policy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True, dict
     def effect_of_span(self, span: str) -> str | None:
         """The name of the `[effects]` table whose `span` matches this span's name."""
         return next(iter(self._span_globs.matching(span)), None)
+
+    @cached_property
+    def names_spans(self) -> bool:
+        """Whether any table has a `span`."""
+        return any(entry.span for entry in self.effects.values())
 
     @cached_property
     def _span_globs(self) -> GlobIndex[str]:
