@@ -31,6 +31,10 @@ class BadLineError(ValueError):
     """A line makes no sense. It is skipped, and the rest is still audited."""
 
 
+class UnseenError(BadLineError):
+    """A line names a unit, a branch or a call that no earlier line made."""
+
+
 class RefusedError(BadLineError):
     """A line is past a stated limit, or of a later format. Nothing after it is read."""
 

@@ -35,7 +35,8 @@ def test_sample(name):
 
 
 def test_no_one_branch_shows_the_fault():
-    assert specaudit.audit(SAMPLES / "per-branch").verdict == "pass"
+    assert all(specaudit.audit(file) for file in (SAMPLES / "per-branch").iterdir())
+    assert [f.rule for f in specaudit.audit(SAMPLES / "per-branch").findings] == ["aborted-read"]
 
 
 def test_every_sample_says_what_it_shows():

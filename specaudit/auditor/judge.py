@@ -34,7 +34,9 @@ class Judge:
 
     def findings(self, rules: Iterable[Rule]) -> list[Finding]:
         """What these rules find in a closed graph, in the order of the journal."""
-        found = [self.finding(rule, breach) for rule in rules for breach in rule.check(self._graph)]
+        found = [
+            self.finding(rule, breach) for rule in rules for breach in rule.breaches(self._graph)
+        ]
         found.sort(key=lambda finding: finding.primary.position)
         return found
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from specaudit.config import Policy
-from specaudit.errors import BadLineError, Problem, RefusedError
+from specaudit.errors import BadLineError, Problem, RefusedError, UnseenError
 from specaudit.graph.applications import group_applications
 from specaudit.graph.calls import Calls
 from specaudit.graph.declarations import Catalogue
@@ -19,24 +19,29 @@ from specaudit.journal.history import History
 _NOTE_LENGTH = 200  # characters of a note that are kept: it may be a whole model reply
 
 
-def build_graph(history: History, policy: Policy) -> Graph:
-    """The closed graph of a history. Lines that make no sense are reported to the history."""
-    builder = GraphBuilder(policy)
+def build_graph(history: History, policy: Policy, live: float | None = None) -> Graph:
+    """The closed graph of a history. Lines that make no sense are reported to the history.
+
+    With `live`, a number of seconds, the history is a slice of a running system's.
+    """
+    builder = GraphBuilder(policy, live)
     builder.add_all(history)
     graph = builder.graph
     del builder  # closing reuses the memory of its indexes
     if not graph.steps and not history.problems:
         message = "there is nothing to audit: no events but headers and declarations"
         history.report(Problem(history.name, None, message))
-    return _close(graph)
+    return close(graph)
 
 
 class GraphBuilder:
     """Takes events in order. `close` may be called at any point, and again after more events."""
 
-    def __init__(self, policy: Policy) -> None:
-        graph = self.graph = Graph(trunk=Branch("trunk", None, None, None, PackedMetadata()))
-        self.catalogue = Catalogue(policy)
+    def __init__(self, policy: Policy, live: float | None = None) -> None:
+        graph = self.graph = Graph(
+            trunk=Branch("trunk", None, None, None, PackedMetadata()), live=live
+        )
+        self.catalogue = Catalogue(policy, is_slice=live is not None)
         self._lineage = Lineage(graph)
         self.actor = self._lineage.actor
         calls, store = Calls(graph, self.catalogue), Resources(graph)
@@ -71,7 +76,7 @@ class GraphBuilder:
 
     def close(self) -> Graph:
         """Work out fates and applications, as if the journal ended here."""
-        return _close(self.graph)
+        return close(self.graph)
 
     def _add_until_rejected(
         self, lines: Iterable[tuple[int, events.Event]]
@@ -89,12 +94,39 @@ class GraphBuilder:
                     keep(self._lineage.merge(position, line))
                 else:
                     self._add_preamble(line)
+            except UnseenError as error:
+                if self.graph.live is None:
+                    self.graph.names_the_unseen = True
+                    return position, error
+                if rejected := self._add_continuation(position, line):
+                    return rejected
+                continue
             except BadLineError as error:
                 return position, error
             recent[position] = line
             if len(recent) == PAGE_LINES:
                 packed.pack()
         return None
+
+    def _add_continuation(
+        self, position: int, line: events.Event
+    ) -> tuple[int, BadLineError] | None:
+        """Record a line of a slice that goes on with work from before it."""
+        graph, assume = self.graph, self._lineage.assume_forked
+        forks = len(graph.forks)
+        graph.names_the_unseen = True
+        if isinstance(line, events.Fork):
+            assume(position, line.parent_unit, [line.parent])
+        else:
+            winners = line.winners if isinstance(line, events.Merge) else [line.branch]
+            assume(position, line.unit, winners)
+        if len(graph.forks) == forks:  # so it is about a call that came before
+            actor = self.actor(line.unit, line.branch)
+            if unit := (actor.unit if line.unit is None else graph.units[line.unit]):
+                graph.earlier_units.add(unit)
+            text = "a result or an undo of a call before the slice"
+            line = events.Note(unit=line.unit, branch=line.branch, ts=line.ts, text=text)
+        return self._add_until_rejected([(position, line)])
 
     def _add_preamble(self, line: events.Event) -> None:
         graph = self.graph
@@ -111,7 +143,8 @@ def _note(position: int, line: events.Note, actor: Branch) -> Note:
     return Note(position, actor, line.text and sys.intern(line.text[:_NOTE_LENGTH]))
 
 
-def _close(graph: Graph) -> Graph:
+def close(graph: Graph) -> Graph:
+    """Work out fates and applications. It may be done again once an outcome has changed."""
     graph.answers.clear()
     settle_fates(graph)
     group_applications(graph)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from specaudit.errors import BadLineError
+from specaudit.errors import BadLineError, UnseenError
 from specaudit.graph.declarations import Catalogue, Declaration
 from specaudit.graph.model import (
     NEVER,
@@ -124,7 +124,7 @@ class Calls:
         attempt, undo = self._attempt_ids.find(line.of, actor), self._undo_ids.find(line.of, actor)
         sent = attempt or undo
         if sent is None:
-            raise BadLineError(f"no earlier effect or compensate line has the id {line.of!r}")
+            raise UnseenError(f"no earlier effect or compensate line has the id {line.of!r}")
         if attempt and undo:
             rank = (attempt.branch is actor, attempt.position)
             sent = attempt if rank > (undo.branch is actor, undo.position) else undo
@@ -144,7 +144,7 @@ class Calls:
     def _attempt_named(self, name: str, actor: Branch) -> Attempt:
         attempt = self._attempt_ids.find(name, actor)
         if attempt is None:
-            raise BadLineError(f"no earlier effect line has the id {name!r}")
+            raise UnseenError(f"no earlier effect line has the id {name!r}")
         return attempt
 
     def _note_rare_fields(

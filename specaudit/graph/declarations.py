@@ -36,7 +36,7 @@ class Declaration(Struct, eq=False):
     identity: list[str] | None = None  # the args whose values a report may show
 
     # Derived, and stored because the pass asks for them on every attempt.
-    pure: bool = False
+    pure: bool = False  # no rule looks at it
     keyed: bool = False  # the service applies one key once
     undo: "Declaration | None" = None  # the compensator's own declaration
 
@@ -47,6 +47,11 @@ class Declaration(Struct, eq=False):
     @property
     def idempotent(self) -> bool:
         return self.effect_class is EffectClass.IDEMPOTENT
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it has a class, and so has its compensator."""
+        return self.effect_class is not None and (self.undo is None or self.undo.is_known)
 
     @property
     def irreversible(self) -> bool:
@@ -66,6 +71,8 @@ class Declaration(Struct, eq=False):
     @property
     def safe_to_reach(self) -> bool:
         """Whether a speculative branch may be able to call it."""
+        if self.pure:
+            return True
         if self.compensable:
             return self.safely_undone
         return not self.irreversible
@@ -80,7 +87,8 @@ class Declaration(Struct, eq=False):
 class Catalogue(dict[str, Declaration]):
     """Maps any effect name to its declaration as of now."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, *, is_slice: bool = False) -> None:
+        self._is_slice = is_slice
         self._policy = policy
         self._registered: dict[str, dict[str, Any]] = {}
         self._compensated_by: dict[str, set[str]] = {}
@@ -100,6 +108,8 @@ class Catalogue(dict[str, Declaration]):
         if declaration.compensator is not None:
             declaration.undo = self._declare(declaration.compensator)
             self._compensated_by.setdefault(declaration.compensator, set()).add(name)
+        if self._is_slice and not declaration.is_known:
+            declaration.pure = True  # its `register` line may lie before the slice
         return declaration
 
     def _declare(self, name: str) -> Declaration:

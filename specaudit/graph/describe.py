@@ -15,6 +15,7 @@ from specaudit.graph.model import (
     Read,
     Result,
     Rollback,
+    Row,
     Step,
     Undo,
     Write,
@@ -85,6 +86,7 @@ ACTIONS: dict[type[Step], str] = {
     Read: "read",
     Listing: "read",
     Note: "note",
+    Row: "ledger",
 }
 _MOST_ARGS = 6
 
@@ -99,6 +101,9 @@ def describe(step: Step, *, show_args: bool = False) -> str:
         return name if step.version is None else f"{name} = {clip(step.version)}"
     if isinstance(step, Undo):
         return what(step.attempt) + (" by hand" if step.manual else "") + _sent(step)
+    if isinstance(step, Row):
+        key = "" if step.key is None else f" key={clip(step.key)}"
+        return clip(step.effect) + key + _outcome(clip(step.status or "applied"), step.receipt)
     if isinstance(step, Fork):
         return f"{clip(step.unit.name)} into {series([b.name for b in step.branches]) or 'nothing'}"
     if isinstance(step, Merge):

@@ -1,13 +1,15 @@
 """Units and branches: who is meant by a name, who won, and who descends from whom."""
 
 import sys
+from collections.abc import Iterable
 
-from specaudit.errors import BadLineError, RefusedError, did_you_mean
+from specaudit.errors import BadLineError, RefusedError, UnseenError, did_you_mean
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.model import NEVER, Branch, Fork, Graph, Merge, Unit
 from specaudit.journal import events
 
 MAX_FORK_DEPTH = 100_000
+UNNAMED_UNIT = "(before the slice)"
 _HINT_LIMIT = 200  # names among which a near one is still looked for
 
 
@@ -28,7 +30,7 @@ class Lineage:
             if owner is not None:
                 return owner.branches[branch]
         except KeyError:
-            raise BadLineError(self._unknown(unit, branch)) from None
+            raise UnseenError(self._unknown(unit, branch)) from None
         raise BadLineError(
             f"several units have a branch {branch!r}, so the line must name its unit"
         )
@@ -90,14 +92,34 @@ class Lineage:
         self._graph.merges.append(merge)
         return merge
 
+    def assume_forked(self, position: int, unit: str | None, names: Iterable[str | None]) -> None:
+        """Make the unit and the branches that a line of a slice names, and that came before it."""
+        known = (
+            self._unit_of
+            if unit is None
+            else self._units[unit].branches
+            if unit in self._units
+            else {}
+        )
+        missing = [name for name in names if name is not None and name not in known]
+        if not missing and (unit is None or unit in self._units):
+            return
+        unnamed = self._units.get(UNNAMED_UNIT)
+        for name in missing:
+            if unnamed is not None and self._unit_of.get(name) is unnamed:
+                del self._unit_of[name]  # this line says at last which unit has it
+        line = events.Fork(unit=unit or UNNAMED_UNIT, branches=missing, speculative=False)
+        self._graph.earlier_units.add(self.fork(position, line, None).unit)
+
     def _parent(self, line: events.Fork, unit: Unit | None) -> Branch:
         if line.parent is None and line.parent_unit is None:
             return self._graph.trunk if unit is None else unit.parent
         try:
             parent = self.actor(line.parent_unit, line.parent)
         except BadLineError as error:
-            raise BadLineError(f"parent: {error}".replace("its unit", "its parent_unit")) from None
-        if unit is not None and parent is not unit.parent and not is_lost_now(unit.parent):
+            raise type(error)(f"parent: {error}".replace("its unit", "its parent_unit")) from None
+        moved = unit is not None and parent is not unit.parent
+        if unit and moved and not is_lost_now(unit.parent) and not self._may_have_moved(unit):
             owner = repr(unit.parent.name) if unit.parent.unit else "the trunk"
             raise BadLineError(
                 f"the unit {unit.name!r} belongs to {owner}, which is not lost; "
@@ -109,6 +131,10 @@ class Lineage:
                 "so reading stopped here"
             )
         return parent
+
+    def _may_have_moved(self, unit: Unit) -> bool:
+        """Whether the parent's loss, or the parent itself, may lie before the slice."""
+        return not self._graph.earlier_units.isdisjoint((unit, unit.parent.unit))
 
     def _unknown(self, unit: str | None, branch: str | None) -> str:
         if not self._units:

@@ -11,7 +11,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from msgspec import Struct
 
@@ -302,6 +302,30 @@ class Resource(Struct, eq=False):
         return [write for write in self.writes if not write.branch.lost]
 
 
+class Row(Step):
+    """A row of a service's ledger. It has a position after every line, and counts as the trunk's."""
+
+    effect: str
+    receipt: str | None
+    key: str | None
+    status: str | None
+    time: float | None
+
+    @property
+    def metadata(self) -> Metadata:
+        return Metadata(ts=self.time)
+
+
+class Difference(NamedTuple):
+    """One disagreement between a ledger and the journal."""
+
+    kind: Literal["extra", "missing", "applied", "unlogged"]
+    sent: Attempt | Undo | None
+    row: Row | None
+    certain: bool = True
+    twin: Row | None = None  # for an extra row, the one that the call accounts for
+
+
 class Graph(Struct, eq=False):
     """One history. Every list is in the order of the journal."""
 
@@ -325,6 +349,11 @@ class Graph(Struct, eq=False):
     empty_keys: list[Attempt | Undo] = []
     false_failures: list[tuple[Step, Result]] = []  # a line that said `failed`, and a later `ok`
     repeats: dict[Intent, Intent] = {}  # equal calls that may not be meant, each to the first
+    live: float | None = None  # for a slice: the longest pause of any work, in seconds
+    names_the_unseen: bool = False  # a line names something that no earlier line made
+    earlier_units: set[Unit] = set()  # of a slice: those that began before it
+    # Where a service's ledger and the journal disagree.
+    differences: list[Difference] = []
     preamble: int = 0  # how many headers and declarations there were
     sources: dict[str, None] = {}  # as ordered sets
     blind_spots: dict[str, None] = {}

@@ -33,7 +33,7 @@ def manual_reviews(graph: Graph, plan: Plan) -> list[ManualReview]:
         ManualReview(rule, breach)
         for rule in RULES.values()
         if rule.advice is not None
-        for breach in rule.check(graph)
+        for breach in rule.breaches(graph)
         if is_left(breach)
     ]
     return sorted(found, key=lambda review: review.breach.step.position)

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from specaudit.graph.dependencies import Dependency
 from specaudit.graph.model import Graph, Step
+from specaudit.graph.slices import Slice
 from specaudit.rules.choices import Choices, Winners
 from specaudit.text import clip
 
@@ -59,6 +60,10 @@ class Rule:
         self.advice = advice  # what a person must do where no step of a plan repairs the harm
         self._near_misses: list[NearMisses] = []
 
+    def breaches(self, graph: Graph) -> Iterator[Breach]:
+        """What the rule finds in a closed graph."""
+        return _judged(self.check(graph), graph)
+
     def any_winner(self, question: NearMisses) -> NearMisses:
         """Adds a form of this rule that finds harm which only the choice of winners prevented.
 
@@ -73,7 +78,7 @@ class Rule:
         """What this rule would have found, had other branches won."""
         for question in self._near_misses:
             if (choices := graph.ask(Choices)).of:
-                yield from question(graph, choices)
+                yield from _judged(question(graph, choices), graph)
 
     @cached_property
     def manual(self) -> Manual:
@@ -89,6 +94,19 @@ class Rule:
         summary, body = prose.split("\n\n", 1)
         failing, fixed, *ledger = (textwrap.dedent(text).strip() + "\n" for text in examples)
         return Manual(summary, body.strip(), failing, fixed, ledger[0] if ledger else None)
+
+
+def _judged(breaches: Iterator[Breach], graph: Graph) -> Iterator[Breach]:
+    """In a slice, work that is cut off is judged only for what is already certain."""
+    if graph.live is None:
+        return breaches
+    edges = graph.ask(Slice)
+    return (
+        breach
+        for breach in breaches
+        if (breach.final and not edges.has_lost_its_scope(breach.step))
+        or not edges.cuts_off([breach.step, *(step for step, _ in breach.related)])
+    )
 
 
 class Family:

@@ -122,7 +122,7 @@ def _decisions(steps: Iterable[Step]) -> set[Step]:
 
 def _breaches_about(graph: Graph, own: set[Step]) -> Iterator[tuple[Rule, Breach]]:
     for rule in RULES.values():
-        for breach in rule.check(graph):
+        for breach in rule.breaches(graph):
             if breach.step in own or any(step in own for step, _ in breach.related):
                 yield rule, breach
 
