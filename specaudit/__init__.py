@@ -1,7 +1,8 @@
 """Audit the journals of speculative agent runs for what a rollback did not take back.
 
 `__init__.pyi` lists the public names. Each is imported on first use, because pytest loads our
-plugin, and so this package, on every run.
+plugin, and so this package, on every run. PYTEST_DONT_REWRITE keeps pytest from warning where the
+package was imported before it, as under `specaudit record -- pytest`.
 """
 
 import os

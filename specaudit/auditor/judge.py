@@ -48,6 +48,9 @@ class Judge:
             unit = call.unit
         cause = breach.group or (step if call is None else call.intent)
         related = {other: role for other, role in breach.related if other and other is not step}
+        if settled_by := self._graph.settled_by:
+            rows = filter(None, map(settled_by.get, [step, *related]))
+            related |= {row: "the ledger has it" for row in rows if row is not step}
         message, fix = breach.message, breach.fix
         if (stated := self._graph.causes.get(step)) is not None:
             message = f"{message}; {clip(stated.why, _CAUSE_LENGTH)}" if stated.why else message
@@ -61,7 +64,7 @@ class Judge:
             fix=fix,
             unit=unit.name if unit else None,
             branch=step.branch.name if step.branch.unit else None,
-            effect=breach.effect if call is None else call.declaration.name,
+            effect=breach.effect or (call.declaration.name if call else None),
             resource=_resource(step),
             primary=self.proof_line(step, breach.role),
             related=tuple([self.proof_line(other, role) for other, role in related.items()]),

@@ -11,7 +11,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
 from msgspec import Struct
 
@@ -303,8 +303,12 @@ class Resource(Struct, eq=False):
 
 
 class Row(Step):
-    """A row of a service's ledger. It has a position after every line, and counts as the trunk's."""
+    """A row of a service's ledger. It comes after every line, and counts as the trunk's."""
 
+    FIRST_POSITION: ClassVar[int] = 1 << 48
+
+    file: str
+    line: int
     effect: str
     receipt: str | None
     key: str | None
@@ -316,14 +320,18 @@ class Row(Step):
         return Metadata(ts=self.time)
 
 
+DifferenceKind = Literal["extra", "missing", "applied", "unlogged"]
+
+
 class Difference(NamedTuple):
     """One disagreement between a ledger and the journal."""
 
-    kind: Literal["extra", "missing", "applied", "unlogged"]
+    kind: DifferenceKind
+    effect: str
     sent: Attempt | Undo | None
     row: Row | None
-    certain: bool = True
-    twin: Row | None = None  # for an extra row, the one that the call accounts for
+    twin: Row | None  # beside an extra row, the one that the call accounts for
+    certain: bool
 
 
 class Graph(Struct, eq=False):
@@ -352,7 +360,8 @@ class Graph(Struct, eq=False):
     live: float | None = None  # for a slice: the longest pause of any work, in seconds
     names_the_unseen: bool = False  # a line names something that no earlier line made
     earlier_units: set[Unit] = set()  # of a slice: those that began before it
-    # Where a service's ledger and the journal disagree.
+    rows: list[Row] = []  # of ledgers, as far as they show anything; the last of `steps`
+    settled_by: dict[Step, Row] = {}  # calls whose outcome a row changed
     differences: list[Difference] = []
     preamble: int = 0  # how many headers and declarations there were
     sources: dict[str, None] = {}  # as ordered sets
@@ -361,6 +370,13 @@ class Graph(Struct, eq=False):
     # closing
     applications: list[Application] = []
     answers: dict[object, Any] = {}
+
+    @property
+    def lines(self) -> list[Step]:
+        """The steps that are lines of the history."""
+        return (
+            self.steps[: -len(self.rows)] if self.steps[-1:] == self.rows[-1:] != [] else self.steps
+        )
 
     def ask(self, question: Callable[[Graph], Answer]) -> Answer:
         """The answer to a question that several rules share, worked out once per closing."""

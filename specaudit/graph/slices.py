@@ -32,17 +32,19 @@ Work = str | Intent  # a scope, or an intent that has none
 class Slice:
     """The edges of a graph that has `live` set. Ask for it with `graph.ask`."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, pause: float = 0) -> None:
         self._graph = graph
-        steps, pause = graph.steps, graph.live or 0
+        steps, pause = graph.lines, graph.live or pause
         self._tail = _near_the_edge(steps[::-1], pause, -1)
-        self._head = _near_the_edge(steps, pause, 1)
         self.has_times = bool(self._tail)
         self.in_flight = {work for step in self._tail for work in self._works(step)}
         self.began_before: set[Work] = {unit.scope for unit in graph.earlier_units}
-        if graph.names_the_unseen:
-            # A replay forks a unit again, so a fork this early may not be the unit's first.
-            self.began_before.update(work for step in self._head for work in self._works(step))
+        # Only a fork shows where work begins. A replay forks again, so if the start is plainly
+        # cut, even an early fork may not be its unit's first.
+        early = (work for step in _near_the_edge(steps, pause, 1) for work in self._works(step))
+        self.began_before.update(
+            w for w in early if graph.names_the_unseen or isinstance(w, Intent)
+        )
         for fork in reversed(graph.forks):  # whoever forked waits for what it forked
             if fork.unit.scope in self.in_flight and fork.branch.unit is not None:
                 self.in_flight.add(fork.branch.unit.scope)
@@ -56,17 +58,20 @@ class Slice:
     def cuts_off(self, steps: Iterable[Step | None]) -> bool:
         """Whether lines outside the slice may change what these steps show."""
         for step in filter(None, steps):
-            if (
-                self._tail
-                and self._tail[-1].position <= step.position
-                and not isinstance(step, Row)
-            ):
-                return True
-            if any(w in self.in_flight or w in self.began_before for w in self._works(step)):
+            if self.is_in_flight([step]) or not self.began_before.isdisjoint(self._works(step)):
                 return True
             if self.has_lost_its_scope(step):
                 return True
         return False
+
+    def is_in_flight(self, steps: Iterable[Step]) -> bool:
+        """Whether any of these steps belongs to work that is still active near the end."""
+        start = self._tail[-1].position if self._tail else NEVER
+        return any(
+            start <= step.position < Row.FIRST_POSITION
+            or not self.in_flight.isdisjoint(self._works(step))
+            for step in steps
+        )
 
     def has_lost_its_scope(self, step: Step) -> bool:
         """Whether this may be the flush of a call that a unit queued before the slice."""
@@ -80,7 +85,7 @@ class Slice:
     @property
     def unclassed(self) -> list[str]:
         """The effects that are not judged, because their class is not known."""
-        calls = (step for step in self._graph.steps if isinstance(step, Call))
+        calls = (step for step in self._graph.lines if isinstance(step, Call))
         return list({c.declaration.name: None for c in calls if not c.declaration.is_known})
 
     @cached_property
@@ -89,10 +94,10 @@ class Slice:
         graph = self._graph
         scopes = {unit.scope for unit in graph.earlier_units}
         last = 0
-        for index, step in enumerate(graph.steps if scopes else ()):
+        for index, step in enumerate(graph.lines if scopes else ()):
             if not scopes.isdisjoint(self._works(step)):
                 last = index
-        near = _near_the_edge(graph.steps[last:], graph.live or 0, 1)
+        near = _near_the_edge(graph.lines[last:], graph.live or 0, 1)
         return near[-1].position if near else NEVER
 
     def _works(self, step: Step) -> Iterator[Work]:
@@ -112,7 +117,7 @@ class Slice:
 
 def time_span(graph: Graph) -> tuple[float, float] | None:
     """The first and the last time of a history, in seconds, if it has any."""
-    first, last = (_times(graph.steps), _times(reversed(graph.steps)))
+    first, last = (_times(graph.lines), _times(reversed(graph.lines)))
     return (min(first), max(last)) if first else None
 
 

@@ -217,3 +217,6 @@ def json_schema() -> dict[str, Any]:
         "title": f"One line of a specaudit journal, format {FORMAT_VERSION}",
         **schema,
     }
+
+
+EARLIEST_DATE = 1e8  # a smaller time counts from the start of its own run, not from 1970

@@ -5,12 +5,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from specaudit.errors import Problem
+from specaudit.journal.events import EARLIEST_DATE
 from specaudit.report.json import VERSION, dumps, error_json
 from specaudit.report.layout import STYLES, Layout, aligned, column_widths
 from specaudit.report.plan import json_list
 from specaudit.report.text import errors_text
 from specaudit.text import clip, counted, printable
-from specaudit.trace.story import EARLIEST_DATE, Beat
+from specaudit.trace.story import Beat
 
 _LATEST_DATE = 253_402_300_799  # the end of the year 9999
 

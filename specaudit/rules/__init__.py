@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from specaudit.errors import UsageError, did_you_mean
-from specaudit.rules import compensation, divergence, effect_class, key_scope, lifecycle
+from specaudit.rules import compensation, divergence, effect_class, key_scope, ledger, lifecycle
 from specaudit.rules.rule import Breach, Family, Kind, Rule
 
 __all__ = ["FAMILIES", "RULES", "Breach", "Family", "Kind", "Rule", "choose_rules", "rules_named"]
 
 FAMILIES: dict[str, Family] = {
     module.family.name: module.family
-    for module in (effect_class, key_scope, compensation, divergence, lifecycle)
+    for module in (effect_class, key_scope, compensation, divergence, lifecycle, ledger)
 }
 RULES = {rule.name: rule for family in FAMILIES.values() for rule in family.rules}
 

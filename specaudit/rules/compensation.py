@@ -206,7 +206,7 @@ def double_compensation(graph: Graph) -> Iterator[Breach]:
             earlier.setdefault((undo.key, undo.receipt, _came_to_nothing(undo, application)), undo)
 
 
-@family.rule("harm")
+@family.rule("harm", clean_up=True)
 def missing_compensation(graph: Graph) -> Iterator[Breach]:
     """An effect that should have been undone still stands.
 

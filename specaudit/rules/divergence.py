@@ -125,7 +125,7 @@ def _aborted_reads_if_another_won(graph: Graph, choices: Choices) -> Iterator[Br
                 break
 
 
-@family.rule("harm")
+@family.rule("harm", clean_up=True)
 def leaked_write(graph: Graph) -> Iterator[Breach]:
     """A lost branch's write is still there at the end.
 

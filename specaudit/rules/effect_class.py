@@ -246,7 +246,7 @@ def _orphaned_effects_if_another_won(graph: Graph, choices: Choices) -> Iterator
             )
 
 
-@family.rule("harm")
+@family.rule("harm", clean_up=True)
 def dropped_effect(graph: Graph) -> Iterator[Breach]:
     """A survivor queued an effect that was never sent.
 

@@ -62,7 +62,7 @@ def conflicting_decision(graph: Graph) -> Iterator[Breach]:
             )
 
 
-@family.rule("hazard")
+@family.rule("hazard", clean_up=True)
 def unresolved_unit(graph: Graph) -> Iterator[Breach]:
     """The journal ends before a unit is decided.
 

@@ -52,12 +52,15 @@ class Manual(NamedTuple):
 class Rule:
     """A check of the graph, with its manual, its advice on repair and its any-winner forms."""
 
-    def __init__(self, check: Check, family: str, kind: Kind, advice: str | None) -> None:
+    def __init__(
+        self, check: Check, family: str, kind: Kind, advice: str | None, clean_up: bool
+    ) -> None:
         self.name = check.__name__.replace("_", "-")
         self.check = check
         self.family = family
         self.kind = kind
         self.advice = advice  # what a person must do where no step of a plan repairs the harm
+        self.clean_up = clean_up  # it reports a step that is missing, and may be just about to come
         self._near_misses: list[NearMisses] = []
 
     def breaches(self, graph: Graph) -> Iterator[Breach]:
@@ -117,11 +120,13 @@ class Family:
         self.invariant = invariant
         self.rules: list[Rule] = []
 
-    def rule(self, kind: Kind, *, advice: str | None = None) -> Callable[[Check], Rule]:
+    def rule(
+        self, kind: Kind, *, advice: str | None = None, clean_up: bool = False
+    ) -> Callable[[Check], Rule]:
         """Makes a function a rule of this family, under the function's own name."""
 
         def register(check: Check) -> Rule:
-            self.rules.append(Rule(check, self.name, kind, advice))
+            self.rules.append(Rule(check, self.name, kind, advice, clean_up))
             return self.rules[-1]
 
         return register

@@ -26,13 +26,11 @@ from specaudit.graph.model import (
     position_of,
 )
 from specaudit.inputs import Audited, Inputs, Source
-from specaudit.journal.events import seconds
+from specaudit.journal.events import EARLIEST_DATE, seconds
 from specaudit.journal.history import History
 from specaudit.rules import RULES, Breach, Kind, Rule
 from specaudit.text import series
 from specaudit.trace.subjects import Subject
-
-EARLIEST_DATE = 1e8  # a smaller time counts from the start of its own run, not from 1970
 
 
 class Verdict(NamedTuple):

@@ -1,1 +1,0 @@
-from specaudit.graph.dependencies import work_done as work_done

@@ -1,0 +1,129 @@
+"""The times of an export's rows, however they are spelled, on the journal's clock."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from specaudit.journal.events import EARLIEST_DATE, seconds
+from specaudit.ledger.export import Entry, Export
+from specaudit.text import clip
+
+DAY = 24 * 3600
+_ZONE_STEP = 900  # every zone is a whole number of these seconds from UTC
+_DRIFT = 120  # seconds that a service may take, or its clock be off
+_SPREADSHEET_EPOCH = 25_569  # 1970 as a spreadsheet's count of days
+_TIME_OF_DAY = re.compile(r"(?i)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?(?:\s*([ap])\.?m\b\.?)?")
+_DAY_AND_MONTH = re.compile(r"\s*(\d\d?)[./-](\d\d?)[./-]\d+")
+
+
+class Moment(NamedTuple):
+    """A row's time lies in `start` to `start + length`, since exports drop seconds or hours."""
+
+    start: float
+    length: float
+    has_zone: bool = True
+
+
+class Clock:
+    """Reads a row's time only when it is needed, as most rows are matched without it."""
+
+    def __init__(self, export: Export, span: tuple[float, float]) -> None:
+        self._export = export
+        self._span = span
+        self.offset = 0  # of the zone that the export's times seem to be in, where they name none
+
+    def time(self, entry: Entry) -> Moment | None:
+        """None if the row has no time, or one that cannot be compared with the journal's."""
+        if not entry.time:
+            return None
+        moment = self._parse(entry)
+        if (moment.start > EARLIEST_DATE) != (self._span[0] > EARLIEST_DATE):
+            return None
+        return moment if moment.has_zone else moment._replace(start=moment.start - self.offset)
+
+    def set_by(self, pairs: Iterable[tuple[Entry, float]]) -> None:
+        """Work out the export's zone, from rows and the times of the calls that they match."""
+        votes: Counter[int | None] = Counter()
+        for entry, time in pairs:
+            if (moment := self.time(entry)) and not moment.has_zone and moment.length < DAY:
+                ahead = moment.start + self.offset - time
+                zone = round(ahead / _ZONE_STEP) * _ZONE_STEP
+                votes[zone if abs(ahead - zone) <= _DRIFT and abs(zone) < DAY else None] += 1
+        for offset, count in votes.most_common(1):
+            if offset is not None and 2 * count > votes.total():
+                self.offset = offset
+
+    def _parse(self, entry: Entry) -> Moment:
+        text = entry.time
+        if text.replace(".", "", 1).isdecimal() and len(text) != len("20270102"):
+            number = float(text)
+            if self._span[0] > EARLIEST_DATE and _SPREADSHEET_EPOCH < number < 10**5:
+                return Moment((number - _SPREADSHEET_EPOCH) * DAY, 1, has_zone=False)
+            return Moment(seconds(number), 1)
+        time_of_day, length = 0.0, DAY
+        if found := _TIME_OF_DAY.search(text):
+            hours, minutes, second, half = found.groups()
+            hour = int(hours) % 12 + 12 * (half in "pP") if half else int(hours)
+            time_of_day = hour * 3600 + int(minutes) * 60 + float((second or "0").replace(",", "."))
+            length = 60 if second is None else 1 if len(second) == 2 else 0
+            text = f"{text[: found.start()]}00:00{text[found.end() :]}"
+        day = _day(text, bool(_DAY_AND_MONTH.match(text)) and self._is_day_first)
+        if day is None:
+            message = f"{clip(entry.time)!r} is no time that can be read; try 2027-01-31 09:30:00"
+            self._export.refuse(entry.line, message)
+        return Moment(
+            day.replace(tzinfo=day.tzinfo or UTC).timestamp() + time_of_day,
+            length,
+            bool(day.tzinfo),
+        )
+
+    @cached_property
+    def _is_day_first(self) -> bool:
+        """As configured; else as a date shows; else the reading that meets the journal's time."""
+        export, (start, end) = self._export, self._span
+        if export.columns.day_first is not None:
+            return export.columns.day_first
+        dates = {d[0]: d for entry in export.entries if (d := _DAY_AND_MONTH.match(entry.time))}
+        for date in dates.values():
+            if max(int(date[1]), int(date[2])) > 12:
+                return int(date[1]) > 12
+
+        def meets(day_first: bool) -> bool:
+            days = filter(None, (_day(date, day_first) for date in dates))
+            return any(start - 2 * DAY < seconds(day) < end + DAY for day in days)
+
+        unclear = [text for text, date in dates.items() if int(date[1]) != int(date[2])]
+        if unclear and meets(True) == meets(False) and start > EARLIEST_DATE:
+            message = (
+                f"{unclear[0]} may have the day or the month first; set day_first in its table"
+            )
+            export.refuse(None, message)
+        return meets(True)
+
+
+@lru_cache(maxsize=1 << 12)
+def _day(text: str, day_first: bool) -> datetime | None:
+    from dateutil import parser
+
+    # A zone's name, such as CST, may mean several. Without it, the matched rows show the offset.
+    text = (
+        re.sub(r"\(?\b(?!UTC|GMT)[A-Z]{1,3}T\b\)?\s*$", "", text)
+        .replace("GMT+", "+")
+        .replace("GMT-", "-")
+    )
+    with suppress(ValueError, OverflowError):
+        # Two defaults show a date that lacks a part, which the parser would fill in.
+        one, other = (
+            parser.parse(
+                re.sub(r"UTC(?=[+-])", "", text),
+                datetime(2001 + n, 1 + n, 1 + n),
+                dayfirst=day_first,
+            )
+            for n in (0, 1)
+        )
+        return one if one == other else None
+    return None
