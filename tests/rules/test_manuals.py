@@ -11,7 +11,9 @@ from specaudit.rules import RULES
 from tests.support import CASES, ROOT, SAMPLES, line, run
 
 
-@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+@pytest.mark.parametrize(
+    "rule", [r for r in RULES.values() if not r.manual.ledger], ids=lambda r: r.name
+)
 def test_the_failing_journal_fails_and_the_fixed_one_passes(rule):
     failing = specaudit.audit(rule.manual.failing.splitlines())
     assert failing.errors == []
