@@ -1,54 +1,31 @@
-"""Records what a LangGraph program does, for `specaudit check --from langgraph`."""
+"""Records what a Python program does to the world, for `specaudit check`.
+
+The core imports no library of the program's. A tap is installed once the program has imported the
+library that it watches: `session.py` has the table.
+"""
 
 import os
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib import metadata
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from specaudit.errors import UsageError
-from specaudit.recorder.log import Log, RecordFile
-from specaudit.recorder.patches import Patches
+if TYPE_CHECKING:
+    from specaudit.recorder.log import RecordFile
 
 __all__ = ["record"]
 
-_lock = threading.Lock()
-_log = Log()
-_hooks = ExitStack()
-
 
 @contextmanager
-def record(path: str | os.PathLike[str]) -> Iterator[RecordFile]:
-    """Append to the record at `path` all that LangGraph does in this process, until the exit."""
-    version = _langgraph_version()
-    with _lock:
-        file = RecordFile(os.fspath(path))
-        is_first = not _log.files
-        _log.attach(file, version)
-        if is_first:
-            _install(_hooks.enter_context(Patches()))
+def record(path: str | os.PathLike[str]) -> Iterator["RecordFile"]:
+    """Append to the record at `path` what this process and its Python children do."""
+    # Not at the top: a program that only marks its branches imports this package too.
+    from specaudit.recorder import session
+
+    file = session.start(os.fspath(path))
     try:
         yield file
+    except BaseException as error:
+        file.failed = not isinstance(error, SystemExit) or bool(error.code)
+        raise
     finally:
-        with _lock:
-            _log.detach(file)
-            if not _log.files:
-                _hooks.close()
-
-
-def _langgraph_version() -> str:
-    try:
-        return metadata.version("langgraph")
-    except metadata.PackageNotFoundError:
-        raise UsageError(
-            "recording needs LangGraph: install specaudit in the environment that runs your app"
-        ) from None
-
-
-def _install(patches: Patches) -> None:
-    # A release of LangGraph that moved what we tap must show as a gap, never as a quiet record.
-    with _log.guard("everything, because this release of LangGraph could not be tapped"):
-        from specaudit.recorder.langgraph import frames, graphs, retries, stores, tools
-
-        for tap in (tools.tap, graphs.tap, stores.tap, retries.tap, frames.tap):
-            tap(patches, _log)
+        session.stop(file)

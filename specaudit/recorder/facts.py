@@ -59,6 +59,7 @@ class Closed(Line, tag="closed", kw_only=True):
     """A recording ended in good order."""
 
     of: str
+    failed: bool = False  # the program raised, or exited with a status other than 0
 
 
 class Gap(Line, tag="gap", kw_only=True):
@@ -90,6 +91,7 @@ class Request(Call, tag="request", kw_only=True):
     method: str
     host: str
     port: int | None = None
+    proxy: str | None = None  # `HOST:PORT` of a proxy, or a socket's path, that it goes through
     client: str | None = None  # the package that the program called, such as `stripe`
     mocked: bool = False  # a mock in this process answers it
     protocol: Literal["aws", "jsonrpc", "graphql"] | None = None
@@ -132,6 +134,7 @@ class Receipt(Line, tag="receipt", kw_only=True):
     receipt: str | None = None  # the likeliest id of what was made, which the request lacked
     ids: dict[str, str] = {}  # digests of all such ids by dotted name, `Location` among them
     refused: bool = False  # a success by its status, but `"ok": false` or a JSON-RPC error
+    replayed: bool = False  # the service says that it had done this before
     read_only: tuple[str, ...] = ()  # the tools that an MCP server lists with `readOnlyHint`
 
 
@@ -141,6 +144,7 @@ class Child(Act, tag="child", kw_only=True):
     id: str
     program: str
     python: bool = False
+    traced: bool = False  # strace follows its use of files
 
 
 class Connection(Act, tag="connection", kw_only=True):
@@ -197,7 +201,7 @@ class Run(Act, tag="run", kw_only=True):
     start: str | None = None
     saver: str | None = None  # the checkpointer's class
     addressed: bool = False  # the caller named the checkpoint
-    graph: str | None = None  # its name
+    graph: str | None = None  # a digest of its nodes' names
     input: str | None = None  # a digest; a resume has none
 
 
@@ -240,6 +244,7 @@ class Try(Line, tag="try", kw_only=True):
     at: str | None = None
     triggers: tuple[str, ...] = ()  # the channels that made it run
     after: tuple[str, ...] = ()  # the nodes of the step before that wrote to those
+    retries: bool = False  # it has a `RetryPolicy`
 
 
 class ToolCall(Call, tag="call", kw_only=True):
@@ -251,6 +256,9 @@ class ToolCall(Call, tag="call", kw_only=True):
     message: str | None = None  # the id of the model's message that asked for it
     # The ids of this tool's calls whose results the model could see. None if that is not known.
     seen: tuple[str, ...] | None = None
+    prompted: bool = False  # a person, or another tool's error, spoke since the last of those
+    rejected: bool = False  # the state already holds an error in answer to this call
+    called_at: str | None = None  # the program's own line that called it
     adrift: bool = False  # a graph was running, and the call's thread belongs to none of its tasks
 
 
@@ -258,7 +266,6 @@ class Attempt(Act, tag="attempt", kw_only=True):
     """A retry loop began to run its body."""
 
     id: str
-    frame: str = ""
     loop: str | None = None  # the same for the attempts of one retry
     by: str | None = None  # `tenacity`, `backoff` or `with_fallbacks`
 

@@ -1,82 +1,125 @@
 """Appends facts to the record, each with one write, so that a kill loses none."""
 
 import itertools
-import logging
 import os
-import threading
-import time
-from collections import deque
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from io import FileIO
+from os import fstat
+from time import time
 from types import TracebackType
 
 import msgspec
 
 from specaudit.errors import UsageError
-from specaudit.journal.writer import JournalWriter
 from specaudit.recorder.facts import RECORD_VERSION, Closed, Fact, Gap, Opened
+from specaudit.recorder.patches import Patches
+from specaudit.redact import key_id, keyed_digest
 
 _PRIVATE = 0o600
 _START = b'{"fact":'
 _encode = msgspec.json.Encoder().encode
-_logger = logging.getLogger("specaudit")
 
 
 class RecordFile:
-    """A record that is open for appending. `gaps` counts what it is known to lack."""
+    """A record that is open for appending. `gaps` counts what it is known to lack.
+
+    It takes no lock: the system keeps each appended line whole, and a lock could be held by a
+    thread that a fork left behind, or by the code that a signal handler interrupted.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self.real_path = os.path.realpath(path)
         self.id = os.urandom(4).hex()
         self.gaps = 0
-        self._owed = b""  # a gap that could not be written either
+        self.failed = False  # the program ended with an error
+        self._pid = os.getpid()
+        self._is_closed = False
         try:
-            self.is_continued = _holds_a_record(path)
-            self._writer = JournalWriter(path)
+            ending = _last_byte(path)
+            os.makedirs(os.path.dirname(self.real_path), exist_ok=True)
+            self._open()
             os.chmod(path, _PRIVATE)
         except OSError as error:
             raise UsageError(f"{path}: cannot write the record: {error.strerror}") from None
-        self.real_path = os.path.realpath(path)
+        self.is_continued = bool(ending)
+        self._owed = b"" if ending in b"\n" else b"\n"  # what must come before the next line
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, which leaves it to its parent to end the recording."""
+        return self._pid == os.getpid()
 
     def append(self, line: bytes) -> None:
         """Write a line. If the disk refuses it, the next line that gets through says so."""
+        if self._is_closed:
+            return
+        lines, written = self._owed + line, 0
         try:
-            self._writer.append(self._owed + line)
+            if not self._holds_descriptor():
+                self._open()
+            # Not `os.write`, which tools that look for blocking calls replace.
+            while written < len(lines):
+                written += self._file.write(lines[written:])
             self._owed = b""
         except OSError as error:
             what = f"facts that could not be written ({error.strerror})"
-            self._owed = _encode(Gap(what=what)) + b"\n"
+            self._owed = b"\n" + _encode(Gap(what=what)) + b"\n"
             self.missed(what)
 
     def missed(self, what: str) -> None:
         """Count a gap, and warn of the first."""
         self.gaps += 1
         if self.gaps == 1:
-            _logger.warning("specaudit: %s is incomplete; it lacks %s", self.path, what)
+            with suppress(Exception):
+                print(f"specaudit: {self.path} is incomplete; it lacks {what}", file=sys.stderr)
 
     def close(self) -> None:
         """Let go of the file."""
-        self._writer.close()
+        self._is_closed = True
+        if self._holds_descriptor():
+            os.close(self._file.fileno())
+
+    def _open(self) -> None:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        self._file = FileIO(os.open(self.real_path, flags, _PRIVATE), "a", closefd=False)
+        self._inode = fstat(self._file.fileno()).st_ino
+
+    def _holds_descriptor(self) -> bool:
+        """A daemon closes every descriptor, and its next file then gets our number."""
+        try:
+            return fstat(self._file.fileno()).st_ino == self._inode
+        except OSError:
+            return False
 
 
-def _holds_a_record(path: str) -> bool:
-    """False for a new or empty file. Anything but a record is refused, and left as it was."""
+def _last_byte(path: str) -> bytes:
+    """Empty for a new or empty file. Anything but a record is refused, and left as it was."""
     if path.lower().endswith((".gz", ".zst")):
         raise UsageError(f"{path}: a record is written as plain text; compress it afterwards")
     if not os.path.exists(path):
-        return False
+        return b""
     if not os.path.isfile(path):
         raise UsageError(f"{path}: a record must be a regular file")
     with open(path, "rb") as stream:
         head = stream.read(len(_START))
-    if head not in (b"", _START):
-        raise UsageError(f"{path}: the file holds something other than a record; name another")
-    return bool(head)
+        if head not in (b"", _START):
+            raise UsageError(f"{path}: the file holds something other than a record; name another")
+        stream.seek(-len(head[:1]), os.SEEK_END)
+        return stream.read(1)
 
 
 class Log:
     """Sends each fact to every open record."""
 
     def __init__(self) -> None:
-        self.files: list[RecordFile] = []
+        self.files: tuple[RecordFile, ...] = ()
+        self.patches = Patches()  # undone when the last recording ends
+        self.before_closing: list[Callable[[], None]] = []  # each may write its last facts
+        self.attached = 0  # how many recordings have begun
+        self._distinct: tuple[RecordFile, ...] = ()
         self._start_afresh()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._start_afresh)
@@ -84,50 +127,57 @@ class Log:
     def _start_afresh(self) -> None:
         self._prefix = os.urandom(4).hex()
         self._count = itertools.count(1)
-        self._lock = threading.RLock()
-        self._waiting: deque[bytes] = deque()
-        self._is_writing = False
 
     def new_id(self) -> str:
         """An id that no other process that appends to the record will use."""
         return f"{self._prefix}.{next(self._count)}"
 
-    def attach(self, file: RecordFile, langgraph_version: str) -> None:
+    def digest(self, value: str | bytes) -> str:
+        """A keyed digest of bytes, or of a text that need not be valid."""
+        return keyed_digest(value.encode(errors="surrogatepass") if type(value) is str else value)
+
+    def attach(self, file: RecordFile, *, child: str | None, inherited: bool) -> None:
         """Start to write to a file."""
+        if not self.files:
+            self.patches = Patches()
         opened = Opened(
-            version=RECORD_VERSION, id=file.id, langgraph=langgraph_version, ts=time.time()
+            version=RECORD_VERSION,
+            id=file.id,
+            key=key_id(),
+            child=child,
+            inherited=inherited,
+            ts=time(),
         )
-        with self._lock:
-            file.append(_encode(opened) + b"\n")
-            self.files.append(file)
+        file.append(_encode(opened) + b"\n")
+        self._set_files(*self.files, file)
+        self.attached += 1
+
+    def prepare_to_close(self) -> None:
+        """Have the last facts written, while they still can be."""
+        for finish in list(self.before_closing):
+            with self.guard("the end of a recording"):
+                finish()
 
     def detach(self, file: RecordFile) -> None:
         """Stop writing to a file, and close it."""
-        with self._lock:
-            self.files.remove(file)
-            file.append(_encode(Closed(of=file.id, ts=time.time())) + b"\n")
-            file.close()
+        self._set_files(*(other for other in self.files if other is not file))
+        if file.is_ours:
+            file.append(_encode(Closed(of=file.id, failed=file.failed, ts=time())) + b"\n")
+        file.close()
+
+    def _set_files(self, *files: RecordFile) -> None:
+        self.files = files
+        self._distinct = tuple({file.real_path: file for file in files}.values())
 
     def write(self, fact: Fact) -> None:
         """Append a fact, once to each file."""
-        fact.ts = round(time.time(), 6)
+        fact.ts = time()
         line = _encode(fact) + b"\n"
-        with self._lock:
-            # A signal handler or a finalizer can bring us back here in the middle of a write.
-            self._waiting.append(line)
-            if self._is_writing:
-                return
-            try:
-                self._is_writing = True
-                while self._waiting:
-                    line = self._waiting.popleft()
-                    for file in {file.real_path: file for file in self.files}.values():
-                        file.append(line)
-            finally:
-                self._is_writing = False
+        for file in self._distinct:
+            file.append(line)
 
     def guard(self, what: str) -> "_Guard":
-        """A block whose errors are ours: they become a gap, and never reach the app."""
+        """A block whose errors are ours: they become a gap, and never reach the program."""
         return _Guard(self, what)
 
 
@@ -143,8 +193,12 @@ class _Guard:
         if not isinstance(error, Exception):
             return False
         what = f"{self._what} ({type(error).__name__})"
-        _logger.debug("specaudit could not record %s", what, exc_info=error)
+        if logging := sys.modules.get("logging"):
+            logging.getLogger("specaudit").debug("could not record %s", what, exc_info=error)
         self._log.write(Gap(what=what))
-        for file in list(self._log.files):
+        for file in self._log.files:
             file.missed(what)
         return True
+
+
+log = Log()

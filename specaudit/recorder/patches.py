@@ -1,16 +1,25 @@
 """Replaces attributes of other libraries, and puts them back."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
-from inspect import iscoroutinefunction
+from importlib import _bootstrap
+from importlib.machinery import ModuleSpec
+from inspect import getattr_static, iscoroutinefunction
+from types import ModuleType
 from typing import Any
+
+OnImport = Callable[[ModuleType], object]
 
 
 class Patches(ExitStack):
     """Every patch is undone on exit."""
 
-    active = True
+    def __init__(self) -> None:
+        super().__init__()
+        self.active = True
+        self._awaited: dict[str, list[OnImport]] = {}
 
     def __exit__(self, *details: Any) -> bool | None:
         self.active = False
@@ -18,7 +27,8 @@ class Patches(ExitStack):
 
     def around(self, owner: Any, name: str, tap: Callable[..., Any]) -> None:
         """Calls of `owner.name(...)` become calls of `tap(original, ...)`."""
-        original = getattr(owner, name)
+        is_classmethod = isinstance(getattr_static(owner, name, None), classmethod)
+        original = getattr(owner, name).__func__ if is_classmethod else getattr(owner, name)
 
         # Whoever kept a reference to the wrapper gets the original's behaviour after the exit.
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -27,8 +37,8 @@ class Patches(ExitStack):
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
             return await wrapper(*args, **kwargs)
 
-        chosen = async_wrapper if iscoroutinefunction(original) else wrapper
-        self.put(owner, name, wraps(original)(chosen))
+        chosen = wraps(original)(async_wrapper if iscoroutinefunction(original) else wrapper)
+        self.put(owner, name, classmethod(chosen) if is_classmethod else chosen)
 
     def put(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute of a class or a module."""
@@ -44,3 +54,39 @@ class Patches(ExitStack):
                 setattr(owner, name, own)
 
         self.callback(restore)
+
+    def when_imported(self, name: str, then: OnImport) -> None:
+        """Call `then` with a module: now if it is loaded, or else as soon as it is."""
+        if not self._awaited:
+            # A finder on `sys.meta_path` would miss what an earlier one finds, as pytest's does.
+            self.around(_bootstrap, "_find_spec", self._find_spec)
+        self._awaited.setdefault(name, []).append(then)
+        if module := sys.modules.get(name):
+            then(module)
+
+    def _find_spec(self, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        spec = original(name, *args, **kwargs)
+        if name in self._awaited and spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _NotifyingLoader(spec, self._imported)
+        return spec
+
+    def _imported(self, module: ModuleType) -> None:
+        for then in self._awaited.get(module.__name__, ()) if self.active else ():
+            then(module)
+
+
+class _NotifyingLoader:
+    """Stands in for a module's loader until the module runs, and leaves no trace in it."""
+
+    def __init__(self, spec: ModuleSpec, then: OnImport) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+        self._then = then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._then(module)

@@ -79,7 +79,7 @@ def test_a_kill_in_the_middle_of_a_call_loses_nothing(durability):
         False,
         "app.py:7",
     )
-    assert "crash" in finding.primary.origin
+    assert "crash" in finding.message
 
 
 def test_every_hook_is_gone_after_the_exit():

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from types import ModuleType
 from typing import Any
 from weakref import finalize
 
 from langgraph.store.base import BaseStore, GetOp, PutOp, SearchOp
-from langgraph.store.memory import InMemoryStore
 
+from specaudit.recorder import actors
 from specaudit.recorder.facts import ABSENT, StoreAccess
-from specaudit.recorder.langgraph import frames
-from specaudit.recorder.log import Log
+from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
-from specaudit.recorder.source import called_from
 from specaudit.redact import digest, plain, valid
 
 # A store's methods call one another, and only the outermost call is the app's.
@@ -37,9 +36,9 @@ _OPERATIONS: dict[str, Any] = {
 }
 
 
-def tap(patches: Patches, log: Log) -> None:
+def tap(patches: Patches, _: ModuleType) -> None:
     """Tap every kind of store, also those that are imported later."""
-    taps = _StoreTaps(log)
+    taps = _StoreTaps()
 
     def tap_class(kind: type) -> None:
         for name, operation in _OPERATIONS.items():
@@ -68,9 +67,6 @@ def _descendants(kind: type[object]) -> Iterator[type]:
 
 
 class _StoreTaps:
-    def __init__(self, log: Log) -> None:
-        self._log = log
-
     def batch(self, original: Any, store: BaseStore, ops: Any) -> Any:
         with self._recorded(store, ops := list(ops)) as results:
             results += original(store, ops)
@@ -97,7 +93,7 @@ class _StoreTaps:
         return results[0]
 
     def _operation(self, make: Any, args: Any, kwargs: Any) -> list[Any]:
-        with self._log.guard("an operation on the Store"):
+        with log.guard("an operation on the Store"):
             return [make(*args, **kwargs)]
         return []
 
@@ -107,7 +103,7 @@ class _StoreTaps:
         if _in_store.get() is not None:
             yield results
             return
-        with self._log.guard("a write to the Store"):
+        with log.guard("a write to the Store"):
             if puts := [op for op in ops if isinstance(op, PutOp)]:
                 items = [_item(op.namespace, op.key, op.value) for op in puts]
                 self._write(store, StoreAccess(items=items, write=True))
@@ -117,20 +113,19 @@ class _StoreTaps:
         finally:
             with suppress(ValueError):  # a coroutine that is collected ends in another context
                 _in_store.reset(token)
-        with self._log.guard("a read of the Store"):
+        with log.guard("a read of the Store"):
             for op, result in zip(ops, results, strict=False):
                 if isinstance(op, GetOp | SearchOp):
                     self._write(store, _read(op, result))
 
     def _write(self, store: BaseStore, access: StoreAccess) -> None:
-        frame = frames.current()
-        access.frame, access.at = frame.id if frame else None, called_from()
-        if isinstance(store, InMemoryStore):
+        actors.stamp(access)
+        if any(kind.__name__ == "InMemoryStore" for kind in type(store).__mro__):
             if id(store) not in _names:
-                _names[id(store)] = self._log.new_id()
+                _names[id(store)] = log.new_id()
                 finalize(store, _names.pop, id(store))
             access.store = _names[id(store)]
-        self._log.write(access)
+        log.write(access)
 
 
 def _read(op: GetOp | SearchOp, result: Any) -> StoreAccess:

@@ -1,26 +1,28 @@
 """Records each call of a LangChain tool, before it is sent."""
 
+import asyncio
 import dis
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from types import CodeType
+from time import sleep
+from types import CodeType, ModuleType
 from typing import Any
 
-from langchain_core.messages import ToolMessage
-from langchain_core.tools import BaseTool, base
-from langgraph.types import Command, interrupt
+from langchain_core.messages.tool import ToolMessage
+from langchain_core.tools.base import BaseTool
 
+from specaudit.recorder import actors, seam
+from specaudit.recorder.actors import Frame
 from specaudit.recorder.facts import End, ToolCall
 from specaudit.recorder.failures import errors_in
-from specaudit.recorder.langgraph import frames
-from specaudit.recorder.langgraph.frames import Frame
 from specaudit.recorder.langgraph.sketch import keep_out
-from specaudit.recorder.log import Log
+from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
 from specaudit.recorder.source import defined_at
-from specaudit.redact import is_secret, plain, valid
+from specaudit.redact import fields_of, is_secret, plain, valid
 
 _MESSAGES_SEARCHED = 200
 # Bytecode that only moves values about: nothing outside the function can notice it.
@@ -30,21 +32,27 @@ _INERT = re.compile(
 )
 
 
-def tap(patches: Patches, log: Log) -> None:
+def tap(patches: Patches, base: ModuleType) -> None:
     """Tap every tool, whoever calls it."""
 
     def run(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        with _recorded(log, tool, tool_input, kwargs.get("tool_call_id")) as outputs:
-            outputs.append(original(tool, tool_input, *args, **kwargs))
-        return outputs[0]
+        call = _Call(tool, tool_input, kwargs.get("tool_call_id"))
+        with call.recorded():
+            call.output = original(tool, tool_input, *args, **kwargs)
+        if call.fault:
+            sleep(call.fault.strike(seam.PLAIN_ERRORS))
+        return call.output
 
     async def arun(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kw: Any) -> Any:
-        with _recorded(log, tool, tool_input, kw.get("tool_call_id")) as outputs:
-            outputs.append(await original(tool, tool_input, *args, **kw))
-        return outputs[0]
+        call = _Call(tool, tool_input, kw.get("tool_call_id"))
+        with call.recorded():
+            call.output = await original(tool, tool_input, *args, **kw)
+        if call.fault and (delay := call.fault.strike(seam.PLAIN_ERRORS)):
+            await asyncio.sleep(delay)
+        return call.output
 
     def handle(original: Any, error: BaseException, *args: Any, **kwargs: Any) -> Any:
-        if (frame := frames.current()) is not None:
+        if isinstance(frame := actors.frames.get(), Frame):
             frame.error = error
         return original(error, *args, **kwargs)
 
@@ -54,27 +62,72 @@ def tap(patches: Patches, log: Log) -> None:
     patches.around(base, "_handle_validation_error", handle)
 
 
-@contextmanager
-def _recorded(log: Log, tool: BaseTool, given: Any, call_id: str | None) -> Iterator[list[Any]]:
-    outer = frames.current()
-    frame = Frame(log.new_id(), outer and outer.loop)
-    secrets: list[str] = []
-    with log.guard(f"a call of {valid(tool.name)}"):
-        call = ToolCall(
-            id=frame.id,
-            tool=valid(tool.name),
-            args=plain(_arguments(tool, given), secrets),
-            frame=outer.id if outer else None,
-            call_id=None if call_id is None else valid(str(call_id)),
-            message=_asking_message(frame.loop, call_id),
-            at=defined_at(_function(tool)),
-            adrift=outer is None and frames.is_adrift(),
-        )
-        log.write(call)
-        keep_out(secrets)
-    outputs: list[Any] = []
-    with frames.inside(frame, log, lambda error: _end(frame, tool, error, outputs, secrets)):
-        yield outputs
+class _Call:
+    """One call of a tool. It is recorded as it is made."""
+
+    def __init__(self, tool: BaseTool, given: Any, call_id: str | None) -> None:
+        self.output: Any = None
+        self.fault: seam.Fault | None = None
+        self._tool = tool
+        self._frame = Frame(log.new_id(), loop=actors.graph_loop())
+        self._secrets: list[str] = []
+        fact = None
+        with log.guard(f"a call of {valid(tool.name)}"):
+            fact = self._describe(given, call_id)
+        if fact:
+            self.fault = seam.offer(fact)
+            with log.guard(f"a call of {fact.tool}"):
+                log.write(fact)
+
+    def _describe(self, given: Any, call_id: str | None) -> ToolCall:
+        args = plain(_arguments(self._tool, given), self._secrets)
+        keep_out(self._secrets)
+        fact = actors.stamp(ToolCall(id=self._frame.id, tool=valid(self._tool.name), args=args))
+        fact.called_at, fact.at = fact.at, defined_at(_function(self._tool))
+        fact.adrift = fact.frame is None and actors.is_adrift()
+        if call_id is not None:
+            fact.call_id = valid(str(call_id))
+            _read_conversation(fact, _messages(self._frame.loop), call_id)
+        return fact
+
+    @contextmanager
+    def recorded(self) -> Iterator[None]:
+        with actors.in_frame(self._frame, self._end):
+            if self.fault and self.fault.comes_first:
+                raise ConnectionError(f"{self._tool.name} is unavailable")
+            yield
+
+    def _end(self, frame: Frame) -> End:
+        end = actors.ending(frame.id, frame.error)
+        if frame.error is not None:
+            is_refused = bool(self.fault and self.fault.comes_first)
+            end.unsent = is_refused or _came_before_sending(frame.error, self._tool)
+            return end
+        output, end.in_state = self.output, frame.wrote_state
+        if isinstance(output, _from_langgraph("Command") or ()):
+            update = fields_of(output.update) or {}
+            end.in_state |= any(name != "messages" for name in update)
+            end.handoff = output.graph == output.PARENT
+            messages = update.get("messages")
+            output = messages[-1] if isinstance(messages, list) and messages else None
+        if isinstance(output, ToolMessage):
+            if output.status == "error":
+                return End(of=frame.id, how="raised", errors=errors_in(output.text))
+            output = output.content
+        match output:
+            case [{"type": "text", "text": str(only)}]:  # as MCP tools answer
+                output = only
+        name = self._tool.name
+        end.result = plain(output, self._secrets)
+        if is_secret(name) and isinstance(end.result, str):
+            end.result = plain({name: output}, self._secrets)[valid(name)]
+        keep_out(self._secrets)
+        return end
+
+
+def _from_langgraph(name: str) -> Any:
+    """A program may have tools and no LangGraph."""
+    return getattr(sys.modules.get("langgraph.types"), name, None)
 
 
 def _function(tool: BaseTool) -> Any:
@@ -95,46 +148,43 @@ def _arguments(tool: BaseTool, given: Any) -> dict[str, Any]:
     return tool._filter_injected_args({**defaults, **given})
 
 
-def _asking_message(loop: Any, call_id: str | None) -> str | None:
-    """Some providers reuse call ids, so an id means one call only together with its message."""
-    if loop is None or call_id is None:
-        return None
-    for name, channel in loop.channels.items():
+def _messages(loop: Any) -> Iterator[Sequence[Any]]:
+    for name, channel in loop.channels.items() if loop else ():
         if "message" in name and channel.is_available() and isinstance(channel.get(), list | tuple):
-            for message in islice(reversed(channel.get()), _MESSAGES_SEARCHED):
-                if calls := getattr(message, "tool_calls", None):
-                    asked = message.id and any(call["id"] == call_id for call in calls)
-                    return valid(message.id) if asked else None
-    return None
+            yield channel.get()
 
 
-def _end(
-    frame: Frame,
-    tool: BaseTool,
-    error: BaseException | None,
-    outputs: list[Any],
-    secrets: list[str],
-) -> End:
-    end = frames.ending(frame.id, error)
-    if error is not None:
-        end.unsent = _came_before_sending(error, tool)
-        return end
-    output = outputs[0]
-    if isinstance(output, Command):
-        messages = output.update.get("messages") if isinstance(output.update, dict) else None
-        output = messages[-1] if isinstance(messages, list) and messages else None
-    if isinstance(output, ToolMessage):
-        if output.status == "error":
-            return End(of=frame.id, how="raised", errors=errors_in(output.text))
-        output = output.content
-    match output:
-        case [{"type": "text", "text": str(only)}]:  # as MCP tools answer
-            output = only
-    end.result = plain(output, secrets)
-    if is_secret(tool.name) and isinstance(end.result, str):
-        end.result = plain({tool.name: output}, secrets)[valid(tool.name)]
-    keep_out(secrets)
-    return end
+def _read_conversation(fact: ToolCall, channels: Iterator[Sequence[Any]], call_id: str) -> None:
+    """Note which message asked for a call, and what the model knew when it did."""
+    for messages in channels:
+        recent = islice(reversed(messages), _MESSAGES_SEARCHED)
+        for message in recent:
+            if calls := getattr(message, "tool_calls", None):
+                # Some providers reuse call ids, so an id means one call only with its message.
+                if any(call["id"] == call_id for call in calls):
+                    fact.message = valid(message.id) if message.id else None
+                    _read_earlier(fact, list(recent))
+                return
+            if isinstance(message, ToolMessage) and message.tool_call_id == call_id:
+                fact.rejected = message.status == "error"
+
+
+def _read_earlier(fact: ToolCall, newest_first: list[Any]) -> None:
+    asked = {
+        call["id"]
+        for message in newest_first
+        for call in getattr(message, "tool_calls", None) or ()
+        if call["name"] == fact.tool
+    }
+    seen: list[str] = []
+    for message in newest_first:
+        is_result = isinstance(message, ToolMessage)
+        if is_result and (message.tool_call_id in asked or message.name == fact.tool):
+            seen.append(valid(message.tool_call_id))
+        elif not seen:
+            is_prompt = getattr(message, "type", None) in ("human", "system")
+            fact.prompted |= is_prompt or (is_result and message.status == "error")
+    fact.seen = tuple(reversed(seen))
 
 
 def _came_before_sending(error: BaseException, tool: BaseTool) -> bool:
@@ -145,7 +195,8 @@ def _came_before_sending(error: BaseException, tool: BaseTool) -> bool:
         stack.append(link)
         link = link.tb_next
     codes = [link.tb_frame.f_code for link in stack]
-    if codes[-2:] == [getattr(_function(tool), "__code__", None), interrupt.__code__]:
+    callers = (_function(tool), _from_langgraph("interrupt"))
+    if codes[-2:] == [getattr(function, "__code__", None) for function in callers]:
         return _is_first(codes[-2], stack[-2].tb_lasti)
     names = [code.co_name for code in codes]
     # Past `_run`, it is another tool's input that was refused.

@@ -1,0 +1,322 @@
+"""Knows who runs the code at hand: the process, thread or task, and its frame and branch."""
+
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from time import time
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+from zlib import crc32
+
+from msgspec import Struct
+
+from specaudit.recorder import loops, source
+from specaudit.recorder.facts import Act, Actor, ActorKind, Call, End, Request
+from specaudit.recorder.failures import errors_of
+from specaudit.recorder.log import log
+from specaudit.redact import valid
+
+_DEEPEST = 24  # a task that always starts the next must not make an endless line of parents
+_MOST_LINES = 60
+A = TypeVar("A", bound=Act)
+
+
+@dataclass(eq=False)
+class Block:
+    """A frame, fork or branch that code can run inside."""
+
+    id: str
+    open: bool = True
+    outer: "Block | None" = None
+
+
+@dataclass(eq=False)
+class Frame(Block):
+    """A try of a task, a call of a tool, or an attempt of a retry loop."""
+
+    loop: Any = None  # LangGraph's loop around it, while it is open
+    error: BaseException | None = None  # also one that a tool turned into its result
+    wrote_state: bool = False
+
+
+_UNSET = Block("")
+
+
+class Blocks:
+    """The innermost block of one kind. It follows the program into its threads and children."""
+
+    def __init__(self, name: str) -> None:
+        self._variable: ContextVar[Block | None] = ContextVar(name, default=_UNSET)
+        self.of_threads: WeakKeyDictionary[threading.Thread, Block | None] = WeakKeyDictionary()
+        self.of_process: Block | None = None
+
+    def get(self) -> Block | None:
+        """The block around the running code. A task or job stays in the one that started it."""
+        if (block := self._variable.get()) is not _UNSET:
+            return block
+        # A thread that outlives the block that started it may be working for another by now.
+        block = self.of_threads.get(threading.current_thread(), self.of_process)
+        while block and not block.open:
+            block = block.outer
+        return block
+
+    def get_id(self) -> str | None:
+        """That block's id."""
+        return block.id if (block := self.get()) else None
+
+    def is_unset(self) -> bool:
+        """Whether no block was entered in this context, nor carried into it."""
+        return self._variable.get() is _UNSET
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        """Open a block around some code."""
+        block.outer = self.get()
+        while block.outer and not block.outer.open:  # or a chain of tasks would keep them all
+            block.outer = block.outer.outer
+        try:
+            with self.resumed(block):
+                yield
+        finally:
+            block.open = False
+
+    @contextmanager
+    def resumed(self, block: Block | None) -> Iterator[None]:
+        """Run code for a block that was opened elsewhere."""
+        before = self._variable.get()
+        self._variable.set(block)
+        try:
+            yield
+        finally:
+            self._variable.set(before)  # not `reset`: another context may close a generator
+
+
+frames = Blocks("specaudit_frame")
+branches = Blocks("specaudit_branch")
+_in_graphs: set[Frame] = set()
+
+
+def graph_loop() -> Any:
+    """LangGraph's loop around the running code, if any."""
+    return getattr(frames.get(), "loop", None)
+
+
+def is_adrift() -> bool:
+    """Whether code with no frame may be working for a node, on a thread that we cannot follow."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return bool(_in_graphs) and frames.is_unset() and not is_main
+
+
+@contextmanager
+def in_frame(frame: Frame, end: Callable[[Frame], End] | None = None) -> Iterator[None]:
+    """Run code inside a frame, and record its end."""
+    if frame.loop is not None:
+        _in_graphs.add(frame)
+    try:
+        with frames.inside(frame):
+            yield
+    except BaseException as error:
+        frame.error = error
+        raise
+    finally:
+        _in_graphs.discard(frame)
+        with log.guard("the end of a call or a try"):
+            log.write(end(frame) if end else ending(frame.id, frame.error))
+        frame.error = frame.loop = None  # a thread that it started may keep the frame for long
+
+
+def ending(of: str, error: BaseException | None) -> End:
+    """How something ended. An error's message is left out, since it may quote a secret."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if error is None or "ParentCommand" in kinds:
+        return End(of=of)
+    if "GraphBubbleUp" in kinds:
+        return End(of=of, how="interrupted")
+    if kinds & {"CancelledError", "Cancelled", "GeneratorExit"}:
+        return End(of=of, how="cancelled")
+    return End(of=of, how="raised", errors=errors_of(error))
+
+
+class Origin(Struct, frozen=True):
+    """Where work in another process came from."""
+
+    name: str = "main"
+    parent: str | None = None
+    frame: str | None = None
+    branch: str | None = None
+    child: str | None = None
+    lines: tuple[str, ...] = ()
+
+
+class Who:
+    """An actor. Most never act, so its fact is written only when it is needed."""
+
+    __slots__ = ("_counts", "_depth", "_fact", "_parent", "_written", "lines")
+
+    def __init__(self, fact: Actor, lines: tuple[str, ...], parent: "Who | None" = None) -> None:
+        fact.started, fact.at = time(), lines[0] if lines else None
+        self._fact = fact
+        self.lines = lines  # of the stack that started it
+        self._parent = parent
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._counts: Counter[str] | None = None
+        self._written = 0
+
+    @property
+    def name(self) -> str:
+        return self._fact.name
+
+    def id(self) -> str:
+        """Its id, which every open record can then look up."""
+        if self._written != log.attached:
+            self._fact.id = self._fact.id or log.new_id()
+            if self._parent:
+                self._fact.parent = self._parent.id()
+            log.write(self._fact)
+            self._written = log.attached
+        return self._fact.id
+
+    def next_name(self, kind: str) -> str:
+        """The name of the next actor of this kind that it starts."""
+        counts = self._counts = self._counts or Counter()
+        counts[kind] += 1
+        return f"{self._fact.name}/{kind}-{counts[kind]}"
+
+    def start(self, kind: ActorKind, lines: tuple[str, ...] = (), name: str = "") -> "Who":
+        """An actor that this one starts."""
+        parent = self._parent if self._parent and self._depth >= _DEEPEST else self
+        fact = Actor(id="", kind=kind, name=name or parent.next_name(kind), frame=frames.get_id())
+        return Who(fact, lines, parent)
+
+
+_process = Who(Actor(id="", kind="process", name="main"), ())
+running: WeakKeyDictionary[Any, Who] = WeakKeyDictionary()  # by thread or task
+
+
+def _task() -> Any:
+    events = sys.modules.get("_asyncio")
+    loop = events and events._get_running_loop()
+    return sys.modules["asyncio.tasks"].current_task(loop) if loop else None
+
+
+def _who(task: Any) -> Who:
+    runner = task or threading.current_thread()
+    if (who := running.get(runner)) is None:  # we did not see it start
+        who = running[runner] = _who(None).start("task") if task else _process.start("thread")
+    return who
+
+
+def _look() -> tuple[Who, source.Stack, tuple[str, ...]]:
+    """The running actor, its stack, and the program's lines on that and on its parents'."""
+    task = _task()
+    who = _who(task)
+    stack = source.stack(getattr(task.get_coro(), "cr_frame", None) if task else None)
+    return who, stack, (stack.lines + who.lines)[:_MOST_LINES]
+
+
+def current() -> Who:
+    """The running actor."""
+    return _who(_task())
+
+
+def name() -> str:
+    """The running actor's name, which is the same in each run of the program."""
+    return current().name
+
+
+def spawn(kind: ActorKind) -> Who:
+    """An actor that the running code is about to start."""
+    who, _, lines = _look()
+    return who.start(kind, lines)
+
+
+@contextmanager
+def _running_as(who: Who) -> Iterator[None]:
+    runner, before = _task() or threading.current_thread(), current()
+    running[runner] = who
+    try:
+        yield
+    finally:
+        running[runner] = before
+
+
+@contextmanager
+def acting_as(kind: ActorKind, name: str = "") -> Iterator[None]:
+    """Run code as an actor of its own, such as a test."""
+    with _running_as(current().start(kind, name=valid(name))):
+        yield
+
+
+def as_job(function: Callable[..., Any], who: Who) -> Callable[..., Any]:
+    """The function, made to run on another thread in the frame and branch that are open here."""
+    frame, branch = frames.get(), branches.get()
+
+    def job(*args: Any, **kwargs: Any) -> Any:
+        with _running_as(who), frames.resumed(frame), branches.resumed(branch):
+            return function(*args, **kwargs)
+
+    return job
+
+
+def origin(kind: ActorKind, child: str | None = None) -> Origin:
+    """What to hand over to a process or a job in one, which the running code is about to start."""
+    who, _, lines = _look()
+    return Origin(who.next_name(kind), who.id(), frames.get_id(), branches.get_id(), child, lines)
+
+
+def _from(origin: Origin, kind: ActorKind) -> tuple[Who, Block | None, Block | None]:
+    fact = Actor(id="", kind=kind, name=origin.name, parent=origin.parent, frame=origin.frame)
+    frame, branch = (Block(id) if id else None for id in (origin.frame, origin.branch))
+    return Who(fact, origin.lines), frame, branch
+
+
+def become(origin: Origin) -> None:
+    """Make this process, and the running thread, the actor that `origin` describes."""
+    global _process
+    _process, frames.of_process, branches.of_process = _from(origin, "process")
+    running.clear()
+    running[threading.current_thread()] = running[threading.main_thread()] = _process
+
+
+@contextmanager
+def working_for(origin: Origin) -> Iterator[None]:
+    """Run a job that another process submitted."""
+    who, frame, branch = _from(origin, "job")
+    with _running_as(who), frames.resumed(frame), branches.resumed(branch):
+        yield
+
+
+def stamp(act: A) -> A:
+    """Fill in who does an act, and where."""
+    who, stack, lines = _look()
+    act.actor, act.frame, act.branch = who.id(), frames.get_id(), branches.get_id()
+    act.at = lines[0] if lines else stack.installed
+    if isinstance(act, Call):
+        act.stack = f"{crc32(' '.join(lines or [act.at or '']).encode()):08x}"
+        act.handling = type(error).__name__ if (error := sys.exception()) else None
+        act.loop = next(filter(None, map(loops.retry_loop, stack.frames)), None)
+    if isinstance(act, Request) and stack.callee:
+        act.client, act.call = source.package_of(stack.callee), loops.invocation_of(stack.callee)
+    return act
+
+
+_forking: Origin | None = None
+
+
+def _before_fork() -> None:
+    global _forking
+    _forking = origin("process") if log.files else None
+
+
+def _after_fork() -> None:
+    if _forking:
+        become(_forking)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

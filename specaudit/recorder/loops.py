@@ -1,0 +1,100 @@
+"""Finds the hand-written retry loop that a call is made in, if there is one.
+
+Python gives no cheap way to see an exception that the program catches. But a retry loop has a
+shape: its `try` ends by leaving the loop, so a second pass means that the first one failed.
+
+    for attempt in range(3):
+        try:
+            charge(order)
+            return confirm(order)
+        except TimeoutError:
+            sleep(1)
+"""
+
+import ast
+import sys
+import warnings
+from functools import lru_cache
+from io import FileIO
+from types import FrameType
+from typing import NamedTuple
+
+from specaudit.recorder.log import log
+
+
+class _Loop(NamedTuple):
+    first: int  # the lines of its body
+    last: int
+    counter: str | None  # the variable that a `for` counts its passes in
+
+
+class _Invocation(str):
+    """Marks a frame, which has no weak references, and whose `id` is soon reused."""
+
+    def __call__(self, *_: object) -> None:
+        """Do nothing, if a debugger takes this for the frame's trace function."""
+
+
+def invocation_of(frame: FrameType) -> str | None:
+    """An id for this call of a function, unless a debugger or a coverage tool has its frame."""
+    if frame.f_trace is None and sys.gettrace() is None:
+        frame.f_trace = _Invocation(log.new_id())
+    return str(frame.f_trace) if isinstance(frame.f_trace, _Invocation) else None
+
+
+def retry_loop(frame: FrameType) -> str | None:
+    """`LOOP` or `LOOP/PASS`, if this frame of the program's own code is inside a retry loop."""
+    if not frame.f_code.co_exceptiontable:
+        return None
+    for loop in _loops_in(frame.f_code.co_filename):
+        if loop.first <= frame.f_lineno <= loop.last:
+            number = frame.f_locals.get(loop.counter) if loop.counter else None
+            invocation = invocation_of(frame)
+            if type(number) is int:
+                return f"{invocation or id(frame)}:{loop.first}/{number}"
+            return invocation and f"{invocation}:{loop.first}"
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _loops_in(path: str) -> tuple[_Loop, ...]:
+    """The retry loops of a file, inner ones first."""
+    try:
+        # Not `open`, which tools that look for blocking calls watch.
+        with FileIO(path) as file, warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(file.readall())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return ()
+    loops = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.For | ast.While) and _retries(node):
+            target = node.target if isinstance(node, ast.For) else None
+            counter = target.id if isinstance(target, ast.Name) else None
+            loops.append(_Loop(node.body[0].lineno, node.body[-1].end_lineno or 0, counter))
+    return tuple(reversed(loops))
+
+
+def _retries(loop: ast.For | ast.While) -> bool:
+    """Whether a loop goes round only by way of an `except`."""
+    match loop:
+        case ast.While(test=ast.UnaryOp(op=ast.Not(), operand=ast.Name(id=flag))):
+            done = f"{flag} = True"
+        case _:
+            done = None
+    for position, step in enumerate(loop.body):
+        if isinstance(step, ast.Try) and step.handlers:
+            return _leaves([*step.body, *step.orelse, *loop.body[position + 1 :]], done)
+    return False
+
+
+def _leaves(steps: list[ast.stmt], done: str | None) -> bool:
+    for step in steps:
+        if isinstance(step, ast.Return | ast.Break):
+            return True
+        if isinstance(step, ast.Assign) and ast.unparse(step) == done:
+            return True
+        if isinstance(step, ast.With | ast.AsyncWith) and _leaves(step.body, done):
+            return True
+        if any(isinstance(inner, ast.Continue) for inner in ast.walk(step)):
+            return False
+    return False

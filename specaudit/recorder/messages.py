@@ -1,0 +1,316 @@
+"""Turns a request and its reply into facts that hold names and digests, and no content."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import lru_cache
+from time import time
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+
+from specaudit.recorder.facts import Receipt, Request
+from specaudit.recorder.log import log
+from specaudit.redact import is_secret, valid
+
+MOST_BYTES = 256 << 10  # of a body whose fields are looked at
+_MOST_FIELDS = 40
+_LONGEST_NAME = 255
+_RECENT = 600  # seconds within which a time may be "now", and so differ in a retry
+
+Fields = list[tuple[str, str]]
+
+_VERSION = re.compile(r"v?\d+\.\d+|v\d+([a-z]+\d*)?|\d{4}-\d\d-\d\d|[a-z]{1,6}\d|i18n|a2a")
+_WORDS = re.compile(r"[$_.~-]{0,2}[A-Za-z][a-z]{0,19}([_.:-][A-Za-z][a-z]{0,19}|[A-Z][a-z]{1,19})*")
+_KEY_HEADER = re.compile(r"(idempoten|dedup).*(key|token|id)$|^(paypal|repeatability)-request-id$")
+_KEY_FIELD = re.compile(
+    r"(?i:idempoten[a-z]*[_-]?(key|token|id)|dedup[a-z]*[_-]?(key|id))$"
+    r"|(^|\.)([Cc]lient(Request)?Token|CallerReference)$"
+)
+_ID_FIELD = re.compile(
+    r"(^|[._-])(?i:id|sid|uuid|guid|gid|ts|arn|key|number|ref|reference|receipt|confirmation)$"
+    r"|[a-z](Id|ID|Sid|Arn|Key|Number|Handle)$|(^|\.)(url|self|name|code|token|result)$"
+)
+_NO_RECEIPT = re.compile(r"(?i)(request|trace|correlation|span)[_-]?id$|^error")
+_PRIVATE_ID = re.compile(r"(?i)session|key$|url$|self$|name$|code$|token$|result$|number$|handle$")
+_VOLATILE = re.compile(
+    r"\b(?:(?P<uuid>[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){4}[0-9a-fA-F]{8})"
+    r"|(?P<iso>\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?P<fraction>\.\d*[1-9]\d*)?(?:\.0+)?"
+    r"(?:Z|[+-]\d\d:?\d\d)?)"
+    r"|(?P<epoch>[12]\d{9})(?:\d{3}){0,3}(?:\.\d+)?)\b"
+)
+_GRAPHQL = re.compile(
+    r"^\s*(query|mutation|subscription)\b\s*(\w*)[^{]*\{\s*(\w*)|\A\s*\{\s*(\w*)", re.M
+)
+_REPLAY = re.compile(
+    r"(?i)(duplicate|deduplicated|replayed|already_?\w+)=true|created=false"
+    r"|(status|result|message)=(duplicate|already|exists)"
+)
+_PART = re.compile(rb'\bname="([^"]*)"[^\0]*?\r\n\r\n(.*)\r\n', re.S)
+_XML_LEAF = re.compile(r"<(\w+)>([^<]{1,255})</")
+_decode = msgspec.json.Decoder().decode
+
+
+def describe_request(
+    method: str, host: str, target: str, headers: Mapping[str, str], body: bytes | None
+) -> tuple[Request, set[str]]:
+    """A request's fact, and the values in it. `headers` has lower-case names."""
+    path, _, query = target.partition("?")
+    segments = [unquote(segment) for segment in path.split("/")]
+    route = "/".join(segment if _is_word(segment) else "*" for segment in segments)
+    host, method = valid(host.lower()), valid(method.upper())
+    fact = Request(id=log.new_id(), effect=f"{method} {host}{route}", method=method, host=host)
+    fact.path, fact.last = log.digest(path), log.digest(segments[-1])
+    fact.path_ids = tuple(log.digest(segment) for segment in segments if not _is_word(segment))
+    in_query = parse_qsl(query, keep_blank_values=True) if query else []
+    in_body = _request_fields(body, headers.get("content-type", "")) if body else []
+    values = {*segments, *(value for _, value in in_query), *(value for _, value in in_body)}
+
+    in_body = _name_operation(fact, headers, in_query, in_body)
+    _read_headers(fact, headers)
+    in_query, in_body = _without_keys(fact, in_query), _without_keys(fact, in_body)
+    values.add(fact.key or "")
+    set_content(fact, f"{path}?{sorted(in_query)}", in_body, in_query)
+    if body is None:
+        length = headers.get("content-length", "")
+        fact.streamed, fact.size, fact.body = (
+            True,
+            int(length) if length.isdecimal() else None,
+            None,
+        )
+    return fact, values
+
+
+def set_content(fact: Request, url: str, in_body: Fields, in_query: Fields | None = None) -> None:
+    """Fill in the digests by which requests are compared."""
+    body = "\0".join(map("=".join, sorted(in_body, key=lambda field: field[0])))
+    fact.url, fact.body = log.digest(url), log.digest(body) if in_body else None
+    fact.masked = log.digest(_VOLATILE.sub(_mask, f"{url}\0{body}"))
+    fact.fields = _digests([*(in_query or ()), *in_body])
+
+
+def fields_of(value: Any) -> dict[str, str]:
+    """JSON data in the form of a request's `fields`."""
+    return _digests(_leaves(value, "", []))
+
+
+def _digests(fields: Fields) -> dict[str, str]:
+    if len(fields) > _MOST_FIELDS:
+        fields = sorted(fields, key=lambda field: field[0].count("."))[:_MOST_FIELDS]
+    return {_field_name(name): _sign(value) + log.digest(value) for name, value in fields}
+
+
+@lru_cache(maxsize=1024)
+def _is_word(segment: str) -> bool:
+    """Whether this part of a path or of a field's name is the API's, and not an id or a secret."""
+    if not segment or _VERSION.fullmatch(segment):
+        return True
+    # Stripe's ids can be all letters, but their capitals come thicker than those of words.
+    capitals = sum(map(str.isupper, segment))
+    return bool(_WORDS.fullmatch(segment)) and capitals <= 1 + len(segment) // 5
+
+
+@lru_cache(maxsize=1024)
+def _is_plain_name(name: str) -> bool:
+    return all(
+        _is_word(part) or (len(part) <= 4 and part.isascii() and part.isalnum())
+        for part in re.split(r"[.\[\]_]|(?<=[a-z])(?=\d\d?$|ID$|URL$)", name)
+    )
+
+
+def _field_name(name: str) -> str:
+    """A mapping's keys can be data too, such as addresses."""
+    return name if len(name) <= _LONGEST_NAME and _is_plain_name(name) else log.digest(name)
+
+
+def _sign(value: str) -> str:
+    if len(value) >= 10 and (found := _VOLATILE.fullmatch(value)) and _mask(found) == "*":
+        return "@"
+    return "~" if " " in value or "\n" in value else ""
+
+
+def _mask(found: re.Match[str]) -> str:
+    """Mask a UUID or the time of sending. Another time, such as a meeting's, is content."""
+    if found["uuid"] or found["fraction"]:
+        return "*"
+    moments = []
+    with suppress(ValueError, OverflowError):
+        if found["epoch"]:
+            moments = [float(found["epoch"])]
+        else:
+            moment = datetime.fromisoformat(found["iso"])
+            moments = [moment.timestamp(), moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()]
+    return "*" if any(abs(moment - time()) < _RECENT for moment in moments) else found[0]
+
+
+def _leaves(value: Any, name: str, into: Fields) -> Fields:
+    if isinstance(value, dict | list) and value:
+        prefix = f"{name}." if name else ""
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _leaves(item, f"{prefix}{key}", into)
+    else:
+        into.append((name, value if isinstance(value, str) else str(value)))
+    return into
+
+
+def _request_fields(body: bytes, content_type: str) -> Fields:
+    if "boundary=" in content_type:  # which is drawn afresh for each request
+        boundary = content_type.partition("boundary=")[2].partition(";")[0].strip('"')
+        parts = filter(None, map(_PART.search, body.split(f"--{boundary}".encode())))
+        if fields := [(part[1].decode(errors="replace"), _text(part[2])) for part in parts]:
+            return fields
+    if len(body) <= MOST_BYTES:
+        with suppress(ValueError, RecursionError):
+            if body.lstrip().startswith((b"{", b"[")):
+                return _leaves(_decode(body), "", [])
+            if "urlencoded" in content_type or not content_type:
+                return parse_qsl(body.decode(), keep_blank_values=True, strict_parsing=True)
+    return [("", _text(body))]
+
+
+def _text(content: bytes) -> str:
+    return content.decode(errors="surrogateescape") if len(content) < 4096 else log.digest(content)
+
+
+def _name_operation(
+    fact: Request, headers: Mapping[str, str], in_query: Fields, in_body: Fields
+) -> Fields:
+    """Name what an RPC asks for. Returns the body's fields, less those that only number it."""
+    fields = dict(in_query + in_body)
+    operation = None
+    if "x-amz-target" in headers or "amz-sdk-invocation-id" in headers or "x-amz-date" in headers:
+        fact.protocol = "aws"
+        operation = headers.get("x-amz-target", "").rpartition(".")[2] or fields.get("Action")
+    elif "jsonrpc" in fields:
+        fact.protocol, operation = "jsonrpc", fields.get("method")
+        if operation == "tools/call":
+            operation += f" {fields.get('params.name')}"
+        in_body = [(n, v) for n, v in in_body if n != "id" and not n.startswith("params._meta")]
+    elif found := list(_GRAPHQL.finditer(fields.get("query", ""))):
+        named = fields.get("operationName")
+        chosen = next((match for match in found if match[2] == named), found[0])
+        if chosen[3] or chosen[4]:
+            fact.protocol = "graphql"
+            operation = f"{chosen[1] or 'query'} {chosen[2] or chosen[3] or chosen[4]}"
+    fact.operation = valid(operation[:_LONGEST_NAME]) if operation else None
+    return in_body
+
+
+def _read_headers(fact: Request, headers: Mapping[str, str]) -> None:
+    for name in filter(_is_key_header, headers):
+        fact.key, fact.key_in = valid(headers[name]), name
+    if link := headers.get("amz-sdk-invocation-id"):
+        fact.retry_of = log.digest(link)
+        attempt = re.search(r"attempt=(\d{1,6})", headers.get("amz-sdk-request", ""))
+        fact.retry_count = int(attempt[1]) - 1 if attempt else 0
+    elif (count := headers.get("x-stainless-retry-count", "")).isdecimal():
+        fact.retry_count = int(count[:6])
+
+
+@lru_cache(maxsize=1024)
+def _is_key_header(name: str) -> bool:
+    return bool(_KEY_HEADER.search(name))
+
+
+@lru_cache(maxsize=4096)
+def _is_key_field(name: str) -> bool:
+    return bool(_KEY_FIELD.search(name))
+
+
+def _without_keys(fact: Request, fields: Fields) -> Fields:
+    """A key is no part of what a request means: if it were, a fresh key would hide a duplicate."""
+    keys = [field for field in fields if _is_key_field(field[0])]
+    if not keys:
+        return fields
+    if fact.key is None and (given := [value for _, value in keys if value != "None"]):
+        name, key = keys[0][0], ",".join(given)
+        # Outside AWS, a `clientToken` may as well be a credential.
+        may_be_secret = name.lower().endswith("clienttoken") and fact.protocol != "aws"
+        fact.key = log.digest(key) if may_be_secret or len(key) > _LONGEST_NAME else valid(key)
+        fact.key_in = _field_name(name)
+    return [field for field in fields if not _is_key_field(field[0])]
+
+
+def describe_reply(request: Request, sent: set[str], location: str | None, body: bytes) -> Receipt:
+    """The ids in a reply that its request lacked, and whether it says no."""
+    receipt = Receipt(of=request.id)
+    fields = [field for document in _documents(body) for field in _read(document, request, receipt)]
+    if location:
+        fields.append(("Location", unquote(location.partition("?")[0]).rstrip("/").split("/")[-1]))
+    ids = [
+        (name, value)
+        for name, value in fields
+        if _is_id_field(name) and 0 < len(value) <= _LONGEST_NAME
+        and value not in sent and value not in ("None", "True", "False", "{}", "[]")
+    ]  # fmt: skip
+    ids.sort(key=lambda field: _rank(field[0]))
+    receipt.ids = {_field_name(name): log.digest(value) for name, value in ids[:_MOST_FIELDS]}
+    if ids and not _rank(ids[0][0])[0]:
+        name, value = ids[0]
+        # An id that may open a door, or be a person's, is still compared by its digest.
+        is_private = (
+            is_secret(name) or _PRIVATE_ID.search(name + request.effect[-8:]) or "@" in value
+        )
+        receipt.receipt = log.digest(value) if is_private or len(value) > 64 else valid(value)
+    return receipt
+
+
+@lru_cache(maxsize=4096)
+def _is_id_field(name: str) -> bool:
+    return name == "Location" or bool(_ID_FIELD.search(name) and not _NO_RECEIPT.search(name))
+
+
+@lru_cache(maxsize=4096)
+def _rank(name: str) -> tuple[bool, bool, int, bool]:
+    """Sorts first the field that most likely names what was made."""
+    last = name.rpartition(".")[2].lower()
+    is_weak = last in ("url", "self", "name", "code", "token", "result")
+    return is_weak, name == "Location", name.count("."), last not in ("id", "sid", "uuid", "ts")
+
+
+def _documents(body: bytes) -> Iterator[Any]:
+    """The JSON of a reply, or of each of its server-sent events, or an XML reply's leaves."""
+    body = body.lstrip()
+    if body.startswith(b"<"):
+        yield dict(_XML_LEAF.findall(body.decode(errors="replace")))
+        return
+    is_json = body.startswith((b"{", b"["))
+    for text in [body] if is_json else re.findall(rb"(?m)^data: ?(\{.*)", body)[-1:]:
+        with suppress(ValueError, RecursionError):
+            yield _decode(text)
+
+
+def _read(document: Any, request: Request, receipt: Receipt) -> Fields:
+    if not isinstance(document, dict):
+        return _leaves(document, "", [])
+    if request.protocol == "jsonrpc":
+        result = document.get("result")
+        receipt.refused = bool(document.get("error"))
+        return _read_mcp(result, receipt) if isinstance(result, dict) else [("result", str(result))]
+    if request.protocol == "graphql":
+        receipt.refused = bool(document.get("errors")) and not document.get("data")
+    else:
+        receipt.refused = document.get("ok") is False or document.get("success") is False
+    receipt.replayed = any(
+        _REPLAY.match(f"{name}={document[name]}")
+        for name in document
+        if not isinstance(document[name], dict | list)
+    )
+    return _leaves(document, "", [])
+
+
+def _read_mcp(result: dict[str, Any], receipt: Receipt) -> Fields:
+    fields = _leaves(result, "", [])
+    values = dict(fields)
+    receipt.read_only = tuple(
+        values.get(name.replace("annotations.readOnlyHint", "name"), "")
+        for name, value in fields
+        if name.endswith(".annotations.readOnlyHint") and value == "True"
+    )
+    if "tools" in result:
+        return []
+    for document in _documents(values.get("content.0.text", "").encode()):
+        _leaves(document, "", fields)
+    return fields

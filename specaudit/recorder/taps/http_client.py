@@ -1,0 +1,184 @@
+"""Taps `http.client`, and with it urllib, urllib3, requests, botocore, stripe and slack_sdk."""
+
+import errno
+from contextlib import suppress
+from functools import partial
+from io import BytesIO
+from time import sleep
+from types import ModuleType
+from typing import Any
+from urllib.parse import urlsplit
+
+from specaudit.recorder import seam
+from specaudit.recorder.exchange import (
+    UNAVAILABLE,
+    Exchange,
+    in_memory,
+    seconds,
+    unavailable_socket,
+)
+from specaudit.recorder.facts import Request
+from specaudit.recorder.messages import describe_request
+from specaudit.recorder.patches import Patches
+
+# Kept on a connection, from one of its methods to the next.
+_BODY = "_specaudit_body"
+_EXCHANGE = "_specaudit_exchange"
+
+
+def tap(patches: Patches, module: ModuleType) -> None:
+    """A request begins when its headers are about to be sent."""
+    patches.around(module.HTTPConnection, "endheaders", _end_headers)
+    patches.around(module.HTTPConnection, "getresponse", _get_response)
+
+
+def tap_urllib3(patches: Patches, module: ModuleType) -> None:
+    """urllib3 sends the body by itself, after the headers."""
+
+    def request(
+        original: Any, connection: Any, /, method: Any, url: Any, body: Any = None, *args: Any,
+        **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        vars(connection)[_BODY] = body
+        try:
+            return original(connection, method, url, body, *args, **kwargs)
+        except BaseException as error:
+            # After a broken pipe urllib3 still looks for a reply.
+            if not isinstance(error, ConnectionError) and _EXCHANGE in vars(connection):
+                vars(connection).pop(_EXCHANGE).failed(error)
+            raise
+        finally:
+            vars(connection).pop(_BODY, None)
+
+    patches.around(module.HTTPConnection, "request", request)
+
+
+def _describe(connection: Any, body: Any) -> tuple[Request, set[str]]:
+    first, *lines = (
+        line if isinstance(line, str) else line.decode("latin-1") for line in connection._buffer
+    )
+    method, _, target = first.rpartition(" ")[0].partition(" ")
+    headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
+    host, port = connection.host, connection.port
+    if connection._tunnel_host:
+        host, port = connection._tunnel_host, connection._tunnel_port
+    elif target.startswith(("http://", "https://")):  # as a proxy is asked
+        url = urlsplit(target)
+        host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
+        target = f"{url.path or '/'}?{url.query}"
+    is_announced = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
+    content = None if body is None and is_announced else in_memory(body)
+    fact, values = describe_request(method, host.strip("[]"), target, headers, content)
+    fact.port, fact.timeout = port, seconds(connection.timeout)
+    if (host, port) != (connection.host, connection.port):
+        fact.proxy = f"{connection.host}:{connection.port}"
+    return fact, values
+
+
+def _end_headers(original: Any, connection: Any, message_body: Any = None, **options: Any) -> Any:
+    if not connection._buffer:  # no request was begun, as `original` will say
+        return original(connection, message_body, **options)
+    body = vars(connection).get(_BODY) if message_body is None else message_body
+    exchange = vars(connection)[_EXCHANGE] = Exchange(partial(_describe, connection, body))
+    try:
+        if exchange.kind == "refuse":
+            connection._buffer.clear()
+            raise ConnectionRefusedError(errno.ECONNREFUSED, seam.REFUSAL)
+        if exchange.kind == "unavailable":
+            if connection.sock is not None:
+                connection.sock.close()
+            connection.sock = unavailable_socket()
+        return original(connection, message_body, **options)
+    except BaseException as error:
+        exchange.failed(error, unsent=connection.sock is None)
+        raise
+
+
+def _get_response(original: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
+    exchange: Exchange | None = vars(connection).pop(_EXCHANGE, None)
+    if exchange is None:
+        return original(connection, *args, **kwargs)
+    try:
+        response = original(connection, *args, **kwargs)
+    except BaseException as error:
+        exchange.failed(error)
+        raise
+    exchange.answered(response.status, response.headers.get)
+    if exchange.is_held:
+        _hold(exchange, connection, response)
+    elif exchange.wants_body and response.fp and response.length != 0:
+        response.fp = _Watched(response.fp, exchange, response.chunked)
+    else:
+        exchange.finish()
+    return response
+
+
+def _hold(exchange: Exchange, connection: Any, response: Any) -> None:
+    try:
+        if exchange.wants_body:
+            exchange.feed(body := response.read())
+            exchange.finish()
+            _refill(response, body)
+        sleep(exchange.strike(seam.PLAIN_ERRORS))
+    except BaseException:
+        response.close()
+        connection.close()
+        raise
+    if exchange.kind == "gateway":
+        if response.fp:
+            response.fp.close()
+        if connection.sock:  # not the connection, which would close the response too
+            connection.sock.close()
+            connection.sock = None
+        response.status = response.code = 504
+        response.reason = "Gateway Timeout"
+        response.headers = response.msg = type(response.headers)()
+        _refill(response, UNAVAILABLE)
+
+
+def _refill(response: Any, body: bytes) -> None:
+    response.fp, response.length, response.chunked = BytesIO(body), len(body), False
+    del response.headers["transfer-encoding"]
+
+
+class _Watched:
+    """A reply's stream. It shows the exchange what the program reads, and never reads ahead."""
+
+    def __init__(self, stream: Any, exchange: Exchange, is_chunked: bool) -> None:
+        self._stream = stream
+        self._exchange = exchange
+        self._is_chunked = is_chunked
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _seen(self, data: Any) -> Any:
+        self._exchange.feed(data or b"")
+        return data
+
+    def read(self, *size: Any) -> Any:
+        return self._seen(self._stream.read(*size))
+
+    def read1(self, *size: Any) -> Any:
+        return self._seen(self._stream.read1(*size))
+
+    def readline(self, *size: Any) -> Any:
+        return self._seen(self._stream.readline(*size))
+
+    def readinto(self, buffer: Any) -> Any:
+        count = self._stream.readinto(buffer)
+        self._seen(memoryview(buffer).cast("B")[: count or 0])
+        return count
+
+    def close(self) -> None:
+        self._exchange.finish(_unchunk if self._is_chunked else None)
+        self._stream.close()
+
+
+def _unchunk(data: bytes) -> bytes:
+    stream, chunks = BytesIO(data), []
+    with suppress(ValueError):
+        while size := int(stream.readline().partition(b";")[0], 16):
+            chunks.append(stream.read(size))
+            stream.readline()
+    return b"".join(chunks)

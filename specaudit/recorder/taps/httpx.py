@@ -1,0 +1,203 @@
+"""Taps the transports of httpx and httpx2, and with them openai, anthropic and mcp."""
+
+import sys
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from time import sleep
+from types import ModuleType
+from typing import Any
+
+from specaudit.recorder import seam
+from specaudit.recorder.exchange import UNAVAILABLE, Exchange, seconds
+from specaudit.recorder.facts import Request
+from specaudit.recorder.messages import describe_request
+from specaudit.recorder.patches import Patches
+
+_MOST_BUFFERED = 1 << 20
+
+
+def tap(patches: Patches, httpx: ModuleType) -> None:
+    """A transport sees each attempt, also of a redirect, an auth flow or a retrying transport."""
+    wire, mock = _Transports(httpx, mocked=False), _Transports(httpx, mocked=True)
+    patches.around(httpx.HTTPTransport, "handle_request", wire.send)
+    patches.around(httpx.AsyncHTTPTransport, "handle_async_request", wire.asend)
+    patches.around(httpx.MockTransport, "handle_request", mock.send)
+    patches.around(httpx.MockTransport, "handle_async_request", mock.asend)
+
+    def tap_pytest_httpx(plugin: ModuleType) -> None:  # it takes the place of the patches above
+        for name, send in (("_handle_request", mock.send), ("_handle_async_request", mock.asend)):
+            if hasattr(plugin.HTTPXMock, name):
+                patches.around(plugin.HTTPXMock, name, partial(_for_mock, send))
+
+    if httpx.__name__ == "httpx":
+        patches.when_imported("pytest_httpx", tap_pytest_httpx)
+
+
+def _for_mock(send: Any, original: Any, mock: Any, transport: Any, request: Any) -> Any:
+    return send(partial(original, mock), transport, request)
+
+
+class _Transports:
+    def __init__(self, httpx: Any, *, mocked: bool) -> None:
+        self._httpx = httpx
+        self._mocked = mocked
+        self._unsent = (
+            httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.UnsupportedProtocol
+        )  # fmt: skip
+        self._errors: seam.Errors = {
+            "timeout": partial(httpx.ReadTimeout, "timed out"),
+            "reset": partial(httpx.ReadError, "[Errno 104] Connection reset by peer"),
+        }
+        # A client checks the class of a stream.
+        self._watched = type("Watched", (_Watched, httpx.SyncByteStream), {})
+        self._awatched = type("Watched", (_AsyncWatched, httpx.AsyncByteStream), {})
+
+    def send(self, original: Any, transport: Any, request: Any) -> Any:
+        with Exchange(partial(self._describe, transport, request)) as exchange:
+            try:
+                response = self._in_place_of(exchange) or original(transport, request)
+            except self._unsent as error:
+                exchange.failed(error, unsent=True)
+                raise
+        if not self._watch(exchange, response, self._watched) or not exchange.is_held:
+            return response
+        try:
+            if exchange.wants_body:
+                self._buffer(response, b"".join(stream := response.stream))
+                stream.close()
+            sleep(exchange.strike(self._errors))
+        except BaseException:
+            response.close()
+            raise
+        if exchange.kind == "gateway":
+            response.close()
+            return self._made_up(504)
+        return response
+
+    async def asend(self, original: Any, transport: Any, request: Any) -> Any:
+        with Exchange(partial(self._describe, transport, request)) as exchange:
+            try:
+                response = self._in_place_of(exchange) or await original(transport, request)
+            except self._unsent as error:
+                exchange.failed(error, unsent=True)
+                raise
+        if not self._watch(exchange, response, self._awatched) or not exchange.is_held:
+            return response
+        import anyio  # httpx needs it itself, and it sleeps under trio too
+
+        try:
+            if exchange.wants_body:
+                stream = response.stream
+                self._buffer(response, b"".join([chunk async for chunk in stream]))
+                await stream.aclose()
+            if delay := exchange.strike(self._errors):
+                await anyio.sleep(delay)
+        except BaseException:
+            await response.aclose()
+            raise
+        if exchange.kind == "gateway":
+            await response.aclose()
+            return self._made_up(504)
+        return response
+
+    def _describe(self, transport: Any, request: Any) -> tuple[Request, set[str]]:
+        url = request.url
+        headers = {
+            name.decode("latin-1").lower(): value.decode("latin-1")
+            for name, value in request.headers.raw
+        }
+        target = url.raw_path.decode("latin-1")
+        fact, values = describe_request(request.method, url.host, target, headers, _body(request))
+        fact.port = url.port or (443 if url.scheme == "https" else 80)
+        fact.timeout = seconds(request.extensions.get("timeout", {}).get("read"))
+        pool = getattr(transport, "_pool", None)
+        if proxy := getattr(pool, "_proxy_url", None):
+            fact.proxy = f"{proxy.host.decode()}:{proxy.origin.port}"
+        elif socket_path := getattr(pool, "_uds", None):
+            fact.proxy = str(socket_path)
+        fact.mocked = self._mocked or (self._httpx.__name__ == "httpx" and _is_respx_on())
+        return fact, values
+
+    def _in_place_of(self, exchange: Exchange) -> Any:
+        if exchange.kind == "refuse":
+            raise self._httpx.ConnectError(seam.REFUSAL)
+        return self._made_up(503) if exchange.kind == "unavailable" else None
+
+    def _made_up(self, status: int) -> Any:
+        stream = self._httpx.ByteStream(UNAVAILABLE)
+        return self._httpx.Response(
+            status, headers={"Content-Type": "application/json"}, stream=stream
+        )
+
+    def _watch(self, exchange: Exchange, response: Any, watched: type) -> bool:
+        """False if a mock gave something that is no response, as the client will say."""
+        if not isinstance(response, self._httpx.Response):
+            return False
+        exchange.answered(response.status_code, response.headers.get)
+        if hasattr(response, "_content"):  # a mock's
+            exchange.feed(response._content)
+            exchange.finish(decoded=True)
+        elif exchange.wants_body and isinstance(response.stream, watched.__bases__[1]):
+            response.stream = watched(response.stream, exchange)
+        return True
+
+    def _buffer(self, response: Any, body: bytes) -> None:
+        response.stream = self._httpx.ByteStream(body)
+
+
+def _body(request: Any) -> bytes | None:
+    if hasattr(request, "_content"):
+        return bytes(request._content)
+    stream = request.stream
+    if type(stream).__name__ == "ByteStream":  # after a redirect
+        return b"".join(stream)
+    # A form whose files are all in memory can be rendered twice.
+    parts = [getattr(field, "file", b"") for field in getattr(stream, "fields", [None])]
+    if hasattr(stream, "fields") and all(isinstance(part, str | bytes) for part in parts):
+        return b"".join(stream) if sum(map(len, parts)) < _MOST_BUFFERED else None
+    return None
+
+
+def _is_respx_on() -> bool:
+    """respx answers from underneath the real transport."""
+    mocks = sys.modules.get("respx.mocks")
+    return bool(mocks and any(mocker.routers for mocker in mocks.Mocker.registry.values()))
+
+
+class _Stream:
+    """A reply's stream. It shows the exchange what the program reads, and never reads ahead."""
+
+    def __init__(self, stream: Any, exchange: Exchange) -> None:
+        self._original = stream
+        self._exchange = exchange
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class _Watched(_Stream):
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._original:
+            self._exchange.feed(chunk)
+            yield chunk
+
+    def close(self) -> None:
+        self._exchange.finish()
+        self._original.close()
+
+
+class _AsyncWatched(_Stream):
+    # No generator: one that the program abandons would be left for the loop to close.
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        self._chunks = aiter(self._original)
+        return self
+
+    async def __anext__(self) -> bytes:
+        chunk: bytes = await anext(self._chunks)
+        self._exchange.feed(chunk)
+        return chunk
+
+    async def aclose(self) -> None:
+        self._exchange.finish()
+        vars(self).pop("_chunks", None)
+        await self._original.aclose()
