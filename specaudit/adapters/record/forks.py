@@ -1,0 +1,258 @@
+"""Turns what `specaudit.fork` recorded into forks, merges, reads, writes and rollbacks."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from specaudit.adapters.common.transcript import (
+    Access,
+    Branch,
+    Decision,
+    Place,
+    Start,
+    Transcript,
+    Unit,
+    Verbatim,
+)
+from specaudit.adapters.record.files import FileUse, file_uses
+from specaudit.errors import did_you_mean
+from specaudit.journal.events import Rollback
+from specaudit.recorder import facts
+from specaudit.recorder.facts import ABSENT
+
+Use = FileUse[Branch]
+
+
+@dataclass(eq=False)
+class _Fork:
+    unit: Unit
+    branches: dict[str, Branch] = field(default_factory=dict)
+    decided: Place | None = None
+
+
+class Forks:
+    """Takes a history's facts in order. `finish` then adds what its files show."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._forks: dict[str, _Fork] = {}
+        self._blocks: dict[str | None, Branch | None] = {}  # who acts in each block
+        self._file_facts: list[facts.FileAccess | facts.End] = []
+        self._places: list[Place] = []
+
+    def actor(self, fact: facts.Act, outer: Branch | None) -> Branch | None:
+        """The marked branch that the fact lies in, or else `outer`."""
+        branch = self._blocks.get(fact.branch)
+        return outer if branch is None else branch
+
+    def take(self, fact: facts.Fact, place: Place, outer: Branch | None) -> bool:
+        """Whether the fact was about a fork. `outer` is the timeline or candidate around it."""
+        match fact:
+            case facts.Fork():
+                self._open(fact.id, fact.name, self.actor(fact, outer))
+            case facts.Branch():
+                self._enter(fact, place, outer)
+            case facts.Keep():
+                self._decide(self._fork(fact.fork, outer), fact.names, place)
+            case facts.FileAccess():
+                self._file_facts.append(fact)
+                self._places.append(place)
+            case facts.End() if fact.of in self._blocks:
+                self._file_facts.append(fact)
+                self._places.append(place)
+                if fact.how != "returned" and fact.of in self._forks:
+                    self._decide(self._forks[fact.of], [], place)
+            case _:
+                return False
+        return True
+
+    def finish(self) -> None:
+        """Check the winners' names, and add the lines about files."""
+        for fork in self._forks.values():
+            for name in fork.unit.winners or ():
+                if name not in fork.branches and fork.decided:
+                    message = f"the fork {fork.unit.name!r} keeps {name!r}, but has no such branch"
+                    hint = did_you_mean(name, fork.branches)
+                    self._transcript.complain(fork.decided, message + hint)
+        if self._forks:
+            lines = _FileLines(self._transcript, list(self._forks.values()), self._places)
+            blocks = self._blocks
+            lines.add(file_uses(self._file_facts, lambda f: blocks.get(f.branch), lines.is_lost))
+
+    def _open(self, fork_id: str, name: str, parent: Branch | None) -> None:
+        unit = self._transcript.unit(name, parent)
+        unit.speculative, unit.winners = True, None
+        self._forks[fork_id] = _Fork(unit)
+        self._blocks[fork_id] = parent
+
+    def _fork(self, fork_id: str, outer: Branch | None) -> _Fork:
+        if fork_id not in self._forks:  # it began during an earlier recording
+            self._open(fork_id, "fork", outer)
+        return self._forks[fork_id]
+
+    def _enter(self, fact: facts.Branch, place: Place, outer: Branch | None) -> None:
+        fork = self._fork(fact.fork, outer)
+        if fact.name not in fork.branches:
+            fork.branches[fact.name] = Branch(fork.unit, fact.name)
+            self._transcript.acts.append(Start(place, fork.branches[fact.name]))
+        self._blocks[fact.id] = fork.branches[fact.name]
+
+    def _decide(self, fork: _Fork, names: list[str], place: Place) -> None:
+        fork.unit.winners = list(dict.fromkeys([*(fork.unit.winners or ()), *names]))
+        if fork.decided is None and (fork.branches or names):
+            fork.decided = place
+            self._transcript.acts.append(Decision(place, fork.unit))
+
+
+class _FileLines:
+    """Picks the files that branches really share, and gives their lines."""
+
+    def __init__(self, transcript: Transcript, forks: list[_Fork], places: list[Place]) -> None:
+        self._transcript = transcript
+        self._places = places
+        self._decided = {fork.unit: fork.decided for fork in forks}
+        self._folders: defaultdict[Unit, dict[str, set[Branch]]] = defaultdict(dict)
+        self._writers: defaultdict[Unit, set[Branch]] = defaultdict(set)
+        self._roots: dict[Unit, str] = {}
+
+    def is_lost(self, actor: Branch | None) -> bool:
+        return self._loser(actor) is not None
+
+    def add(self, uses: list[Use]) -> None:
+        by_path: defaultdict[str, list[Use]] = defaultdict(list)
+        for use in uses:
+            by_path[use.path].append(use)
+            for branch in self._lineage(use.actor) if not use.is_probe else ():
+                self._folders[branch.unit].setdefault(os.path.dirname(use.path), set()).add(branch)
+                if use.is_write:
+                    self._writers[branch.unit].add(branch)
+        wipes = dict(self._wipes(uses))
+        shared = []
+        for history in by_path.values():
+            history = list(self._without_judging(history))
+            if self._is_shared(history) or any(use in wipes for use in history):
+                shared += history
+        for use in sorted(shared, key=lambda use: use.position):
+            self._emit(use, wipes.get(use))
+
+    def _lineage(self, actor: Branch | None) -> Iterator[Branch]:
+        """The marked branches that an actor is part of, from the inside out."""
+        while actor is not None:
+            if actor.unit in self._decided:
+                yield actor
+            actor = actor.unit.parent
+
+    def _loser(self, actor: Branch | None) -> Branch | None:
+        for branch in self._lineage(actor):
+            if branch.unit.winners is not None and branch.name not in branch.unit.winners:
+                return branch
+        return None
+
+    def _forked_by(self, reader: Branch | None, writer: Branch | None) -> Branch | None:
+        """If the reader forked the writer, the writer's branch in that fork."""
+        around = set(self._lineage(reader))
+        lineage = list(self._lineage(writer))
+        inside = [branch for branch in lineage if branch not in around]
+        return inside[-1] if inside and around.issubset(lineage) else None
+
+    def _without_judging(self, history: list[Use]) -> Iterator[Use]:
+        """Leaves out what a fork's parent reads of a loser's to choose, or to clean up."""
+        judged: set[Use] = set()
+        for use, after in zip(history, [*history[1:], None], strict=True):
+            source = None if use.is_write else use.source
+            if source and source.actor is use.actor:
+                continue
+            branch = source and self._forked_by(use.actor, source.actor)
+            if not (source and branch and self.is_lost(source.actor)):
+                yield use
+                continue
+            decided = self._decided[branch.unit]
+            if decided is None or self._places[use.position].order < decided.order:
+                judged.add(source)
+            is_cleanup = (
+                after is not None
+                and after.is_undo
+                and after.actor is use.actor
+                and (use.fact.branch is not None or use.fact.at == after.fact.at)
+            )
+            if not (source in judged or use.is_probe or is_cleanup):
+                yield use
+
+    def _is_shared(self, history: list[Use]) -> bool:
+        writes = {use for use in history if use.is_write and any(self._lineage(use.actor))}
+        reads = [
+            (use.actor, use.source)
+            for use in history
+            if use.source and use.source in writes and not (use.is_write or self.is_lost(use.actor))
+        ]
+        if any(not self._forked_by(reader, write.actor) for reader, write in reads):
+            return True
+        # What is only appended to, and git's refs, matter only to a branch that reads them.
+        if all(use.fact.op == "append" or ".git/" in use.path for use in writes):
+            return False
+        users: defaultdict[Unit, set[Branch]] = defaultdict(set)
+        for use in history:
+            for branch in self._lineage(use.actor) if use.fact.op != "list" else ():
+                users[branch.unit].add(branch)
+        if any(len(users[unit]) > 1 and not self.is_lost(unit.parent) for unit in users):
+            return True
+        read_later = {write for _, write in reads}
+        return any(
+            self.is_lost(use.actor)
+            and (use in read_later or use.before not in (None, ABSENT))
+            and not self._is_private(use)
+            for use in writes
+        )
+
+    def _is_private(self, write: Use) -> bool:
+        """Whether the path is named after the branch, or its rivals work in other folders."""
+        for branch in self._lineage(write.actor):
+            unit, folders = branch.unit, self._folders[branch.unit]
+            if unit not in self._roots:
+                is_one_tree = len({os.path.isabs(folder) for folder in folders}) == 1
+                self._roots[unit] = os.path.commonpath(list(folders)) if is_one_tree else ""
+            own_part = write.path.removeprefix(self._roots[unit])
+            if re.search(rf"(?<![^\W_]){re.escape(branch.name)}(?![^\W_])", own_part):
+                return True
+            if len(self._writers[unit]) > 1 and len(folders[os.path.dirname(write.path)]) == 1:
+                return True
+        return False
+
+    def _wipes(self, uses: list[Use]) -> Iterator[tuple[Use, Branch]]:
+        """Each change in a loser's clean-up that takes a winner's write too, with that loser."""
+        for _, group in groupby(uses, key=lambda use: use.actor):
+            reverts = [use for use in group if use.reverts and use.fact.branch is not None]
+            losers = (self._loser(each.actor) for use in reverts for each in use.reverts)
+            loser = next(filter(None, losers), None)
+            restores_a_copy = any(use.swept and use.version != ABSENT for use in reverts)
+            for use in reverts:
+                if loser and any(self._is_wiped(w, use, restores_a_copy) for w in use.reverts):
+                    yield use, loser
+
+    def _is_wiped(self, write: Use, by: Use, restores_a_copy: bool) -> bool:
+        if self.is_lost(write.actor) or write.actor is by.actor:
+            return False
+        if not any(self._lineage(write.actor)) or self._is_private(write):
+            return False
+        if any(self._forked_by(reader, write.actor) for reader in write.readers):
+            return False  # the parent took the result before it cleaned up
+        # Scratch files are deleted when the work is done, the winner's with the rest.
+        is_aimed = by.is_undo and not by.swept and not write.readers
+        return by.version != ABSENT or restores_a_copy or is_aimed
+
+    def _emit(self, use: Use, loser: Branch | None) -> None:
+        origin = f"a file used by {use.fact.by}" if use.fact.by else "a file"
+        place = self._places[use.position]._replace(at=use.fact.at, origin=origin)
+        acts, source = self._transcript.acts, use.source
+        if loser is None and use.is_undo and all(self.is_lost(w.actor) for w in use.reverts):
+            loser = self._loser(use.reverts[0].actor)
+        if loser is not None:
+            rollback = Rollback(branch="", restored={use.path: use.version})
+            acts.append(Verbatim(place, loser, rollback))
+            return
+        if use.is_write and use.fact.op == "append" and source and not self.is_lost(source.actor):
+            acts.append(Access(place, use.actor, False, use.path, source.version))
+        acts.append(Access(place, use.actor, use.is_write, use.path, use.version))

@@ -1,0 +1,93 @@
+"""`specaudit.fork`: marks a program's branches and its winners in the record.
+
+Programs keep these calls in production, so nothing is imported until a recording is on.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from specaudit.recorder import facts
+
+
+@contextmanager
+def fork(name: object) -> Iterator[MarkedUnit]:
+    """Mark a block that tries several branches and keeps some. It runs nothing itself."""
+    if not _is_recording():
+        yield MarkedUnit(None)
+        return
+    from specaudit.recorder import facts
+    from specaudit.recorder.log import log
+
+    fact = facts.Fork(id=log.new_id(), name=_name(name))
+    with _recorded(fact):
+        yield MarkedUnit(fact.id)
+
+
+class MarkedUnit:
+    """What `fork` gives. It can be pickled, and so sent to another process."""
+
+    def __init__(self, fork_id: str | None) -> None:
+        self._id = fork_id
+
+    @contextmanager
+    def branch(self, name: object) -> Iterator[None]:
+        """Mark a block as this branch's work. To enter a name again continues that branch."""
+        if self._id is None or not _is_recording():
+            yield
+            return
+        from specaudit.recorder import facts
+        from specaudit.recorder.log import log
+
+        with _recorded(facts.Branch(id=log.new_id(), fork=self._id, name=_name(name))):
+            yield
+
+    def keep(self, *names: object) -> None:
+        """Name the winners, one by one or as a list. The other branches lose."""
+        if self._id is None or not _is_recording():
+            return
+        from specaudit.recorder import actors, facts, files
+        from specaudit.recorder.log import log
+
+        with log.guard("the winners of a fork"):
+            files.catch_up()
+            winners = [_name(name) for given in names for name in _several(given)]
+            log.write(actors.stamp(facts.Keep(fork=self._id, names=winners)))
+
+
+def _is_recording() -> bool:
+    log = getattr(sys.modules.get("specaudit.recorder.log"), "log", None)
+    return bool(log and log.files)
+
+
+def _name(given: object) -> str:
+    from specaudit.redact import mask, valid
+
+    return mask(valid(str(given)))
+
+
+def _several(given: object) -> Iterable[object]:
+    if given is None:
+        return ()
+    return given if isinstance(given, list | set | frozenset | Iterator) else [given]
+
+
+@contextmanager
+def _recorded(fact: facts.Fork | facts.Branch) -> Iterator[None]:
+    from specaudit.recorder import actors, facts, files
+    from specaudit.recorder.log import log
+
+    with log.guard("a fork or a branch"):
+        files.catch_up()
+        log.write(actors.stamp(fact))
+    how: facts.How = "raised"
+    try:
+        with files.watching(fact.id), actors.branches.inside(actors.Block(fact.id)):
+            yield
+        how = "returned"
+    finally:
+        log.write(facts.End(of=fact.id, how=how))

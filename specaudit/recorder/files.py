@@ -1,0 +1,391 @@
+"""The tap on files. The first fork installs it, and it records what is done inside forks.
+
+Audit events show opens, listings, renames and deletes before they happen. There is none for a
+close, so a changed file is looked at again when its block ends, and when the recording does.
+"""
+
+import os
+import re
+import stat
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from io import FileIO
+from typing import Any
+
+import msgspec
+
+from specaudit.recorder import actors, children, source, strace
+from specaudit.recorder.facts import ABSENT, Child, FileAccess, FileOperation
+from specaudit.recorder.log import log
+from specaudit.recorder.patches import Patches
+from specaudit.redact import valid
+
+_LARGE = 8 << 20  # a larger file is known by its size and time of change, not by its bytes
+_MOST_FOLLOWED = 10_000
+_CHANGES = ("write", "edit", "append", "delete")
+_CHANGE_FACT = re.compile(rb'^\{"fact":"file".*"op":"(?:write|edit|append|delete)".*', re.MULTILINE)
+_NOT_THE_PROGRAMS = re.compile(
+    rf"{re.escape(os.path.dirname(os.__file__) + os.sep)}|/dev/(?!shm/)|/etc/ld\.so"
+    r"|/(proc|sys|s?bin|lib\d*|usr/(s?bin|lib\w*|share|include))/"
+    r"|.*[/\\](site-packages|dist-packages|__pycache__|\.git[/\\]objects)[/\\]"
+)
+
+_lock = threading.RLock()  # so that facts are written in the order in which files were hashed
+_local = threading.local()
+# Never opened here, since to close a file drops every POSIX lock that the process holds on it.
+_OFTEN_LOCKED = (".lock", ".lck", ".pid", ".db", ".sqlite", ".sqlite3", "-shm")
+_locked: set[str] = set()
+_tap: "_Tap | None" = None
+
+
+def watch(*, everywhere: bool = False) -> None:
+    """Record files until the recording ends: inside forks, or `everywhere`."""
+    global _tap
+    with _lock, log.guard("files"):
+        if _tap is None:
+            _add_hooks()
+            _tap = _Tap()
+        _tap.everywhere |= everywhere
+        _tap.hold()
+
+
+@contextmanager
+def watching(block: str) -> Iterator[None]:
+    """Record files during a fork's or a branch's block, and look at those that it changed."""
+    watch()
+    tap = _tap
+    try:
+        yield
+    finally:
+        if tap is not None and tap is _tap:
+            _run_aside(tap.settle, block)
+            tap.release()
+
+
+def catch_up() -> None:
+    """Record what traced children have done so far, so that it comes before the next fact."""
+    if _tap is not None and _tap.traces:
+        _run_aside(_tap.read_traces)
+
+
+def look_again() -> None:
+    """Record the present state of the files that were changed, as the recording's end does."""
+    if _tap is not None:
+        _run_aside(_tap.settle, None)
+
+
+def _run(step: Callable[..., None], *args: Any) -> None:
+    """The tap's own use of files is not recorded, and its errors never reach the program."""
+    if getattr(_local, "is_busy", False):
+        return
+    _local.is_busy = True
+    try:
+        # A path that the system refuses is the program's own error, which it is about to get.
+        with log.guard("a use of a file"), suppress(FileNotFoundError, ValueError):
+            step(*args)
+    finally:
+        _local.is_busy = False
+
+
+def _run_aside(step: Callable[..., None], *args: Any) -> None:
+    """The same where the program is using no file, and so may forbid blocking its event loop."""
+    events = sys.modules.get("_asyncio")
+    loop = events and events._get_running_loop()
+    with _lock:
+        try:
+            if events and loop:
+                events._set_running_loop(None)
+            _run(step, *args)
+        finally:
+            if events and loop:
+                events._set_running_loop(loop)
+
+
+@cache
+def _add_hooks() -> None:
+    """Neither can be removed, so they are added once, and late."""
+
+    def on_event(event: str, args: tuple[Any, ...]) -> None:
+        if event in _EVENTS and _tap is not None and _tap.is_wanted(args):
+            _run(_EVENTS[event], _tap, *args)
+
+    def after_fork() -> None:
+        global _lock
+        _lock = threading.RLock()
+        if _tap is not None:
+            _tap.traces.clear()  # they are the parent's to read
+
+    sys.addaudithook(on_event)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=after_fork)
+
+
+class _Tap:
+    def __init__(self) -> None:
+        self.everywhere = False
+        self.traces: dict[strace.Trace, Child] = {}
+        self._holders = 0
+        self._probes = Patches()
+        self._last_probe: tuple[str | None, ...] = ()
+        self._unsettled: defaultdict[str | None, set[str]] = defaultdict(set)  # by block
+        self._followed: dict[str, None] = {}  # changed in a fork, so watched outside it too
+        self._names: set[str] = set()  # their last parts, for a quick test
+        self._offsets = {file.real_path: os.lstat(file.real_path).st_size for file in log.files}
+        children.wrappers.append(self._traced)
+        log.before_closing.append(look_again)
+        log.patches.callback(self._close)
+        for name in ("wait", "poll"):
+            log.patches.around(subprocess.Popen, name, _then_catch_up)
+
+    def _close(self) -> None:
+        global _tap
+        _tap = None
+        children.wrappers.remove(self._traced)
+        log.before_closing.remove(look_again)
+        self._probes.close()
+        for trace in self.traces:
+            trace.close()
+
+    def hold(self) -> None:
+        """`exists()` raises no audit event, so it is patched, but only while a block is open."""
+        self._holders += 1
+        if self._holders > 1:
+            return
+        self._probes = Patches()
+        for name in ("stat", "access"):
+            original = getattr(os, name)
+            self._probes.around(os, name, self._probe)
+            # shutil asks these sets what a function can do.
+            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+                if original in able:
+                    able.add(getattr(os, name))
+                    self._probes.callback(able.discard, getattr(os, name))
+
+    def release(self) -> None:
+        with _lock:
+            self._holders -= 1
+            if not self._holders:
+                self._probes.close()
+
+    def is_wanted(self, args: tuple[Any, ...]) -> bool:
+        if self.everywhere or actors.branches.get() is not None:
+            return True
+        for arg in args[:2] if self._names else ():
+            if hasattr(arg, "__fspath__"):
+                arg = arg.__fspath__()
+            if type(arg) is str and arg.rpartition(os.sep)[2] in self._names:
+                return True
+        return False
+
+    def opened(self, path: Any, _: object, flags: int) -> None:
+        if not isinstance(path, int):
+            path = _real(path)
+            is_refused = flags & os.O_EXCL and os.path.lexists(path)
+            self.use("probe" if is_refused else strace.operation_of_open(flags), path)
+
+    def listed(self, folder: Any) -> None:
+        if not source.is_called_by(("importlib._bootstrap_external", "importlib.metadata")):
+            pattern = getattr(_local, "pattern", "*") if _is_globbing() else "*"
+            self.use("list", os.path.join(_real(folder or "."), pattern))
+
+    def renamed(self, old: Any, new: Any, old_folder: int, new_folder: int) -> None:
+        old, new = _entry(old, old_folder), _entry(new, new_folder)
+        for path in _files_at(old):
+            self.use("read", path)
+            self.use("delete", path)
+            self.use("write", new + path.removeprefix(old))
+
+    def _probe(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if args and isinstance(args[0], str | bytes | os.PathLike) and self.is_wanted(()):
+            _run(lambda: self.use("probe", _real(args[0], options.get("dir_fd"))))
+        return original(*args, **options)
+
+    def use(self, op: FileOperation, path: str) -> None:
+        if not os.path.isabs(path) or _NOT_THE_PROGRAMS.match(path) or path in self._offsets:
+            return
+        if not (self.is_wanted(()) or path in self._followed):
+            return
+        fact = actors.stamp(FileAccess(op=op, path=path))
+        with _lock:
+            self.read_traces()
+            if op == "probe":
+                fact.version = None if os.path.lexists(path) else ABSENT
+            elif op != "list":
+                fact.version = _version(path)
+            if fact.version or op in ("probe", "list"):
+                self._write(fact)
+
+    def _write(self, fact: FileAccess) -> None:
+        if fact.op in _CHANGES:
+            self._follow(fact.path, fact.branch)
+        probe = (fact.path, fact.version, fact.actor, fact.branch) if fact.op == "probe" else ()
+        if not probe or probe != self._last_probe:  # a loop that waits for a file adds one fact
+            self._last_probe = probe
+            fact.path = valid(fact.path.removeprefix(os.path.join(source.home, "")))
+            log.write(fact)
+
+    def _follow(self, path: str, block: str | None) -> None:
+        self._unsettled[block].add(path)
+        self._followed[path] = None
+        self._names.add(os.path.basename(path))
+        if len(self._followed) > _MOST_FOLLOWED:
+            for oldest in list(self._followed)[: _MOST_FOLLOWED // 2]:
+                del self._followed[oldest]
+                self._look(oldest)
+            self._names = set(map(os.path.basename, self._followed))
+            for key, paths in list(self._unsettled.items()):
+                paths.intersection_update(self._followed)
+                if not paths:
+                    del self._unsettled[key]
+
+    def settle(self, block: str | None) -> None:
+        """Look at the files that a block changed, or with no block at all that are followed."""
+        self.read_traces()
+        self._follow_other_processes()
+        for path in sorted(self._unsettled.pop(block, ()) if block else self._followed):
+            self._look(path)
+
+    def _look(self, path: str) -> None:
+        if version := _version(path):
+            self._write(FileAccess(op="look", path=path, version=version))
+
+    def _follow_other_processes(self) -> None:
+        """A child may be gone by the time that its files are cleaned up. The record names them."""
+        offsets, self._offsets = self._offsets, {}
+        for record in {file.real_path for file in log.files}:
+            with open(record, "rb") as stream:
+                stream.seek(offsets.get(record, 0))
+                for line in stream:
+                    if line.endswith(b"\n") and _CHANGE_FACT.match(line):
+                        fact = msgspec.json.decode(line, type=FileAccess)
+                        self._follow(os.path.join(source.home, fact.path), fact.branch)
+                self._offsets[record] = stream.tell()
+
+    def _traced(
+        self, child: Child, argv: list[str], cwd: str | None, env: Mapping[str, str]
+    ) -> list[str]:
+        command = list(argv)
+
+        def wrap() -> None:
+            self.read_traces()
+            folder = _real(cwd or ".")
+            if not strace.can_follow(argv, folder, env):
+                return
+            # strace tells of a write too late to hash the old file, so hash those that are named.
+            for word in set(re.split(r"""[\s<>|&;=()'"]+""", " ".join(argv))):
+                path = _real(os.path.join(folder, word))
+                if os.path.isfile(path) and not _NOT_THE_PROGRAMS.match(path):
+                    self._look(path)
+            trace = strace.Trace(folder, list(self._offsets))
+            self.traces[trace], child.traced = child, True
+            command[:] = trace.command(argv, env)
+
+        if child.branch is not None and not child.python:
+            _run_aside(wrap)
+        return command
+
+    def read_traces(self) -> None:
+        if not self.traces:
+            return
+        uses = [(use, child) for trace, child in self.traces.items() for use in trace.read()]
+        changed: set[str] = set()
+        program_folders = os.get_exec_path()
+        for (_, program, op, named), child in sorted(uses, key=lambda pair: pair[0].time):
+            if _NOT_THE_PROGRAMS.match(named) or os.path.dirname(named) in program_folders:
+                continue
+            path = _entry(named) if op == "delete" else _real(named)
+            if op == "list":
+                path = os.path.join(path, "*")
+            for each in (_files_at(path) if op == "write" else ()) or [path]:
+                fact = FileAccess(op=op, path=each, by=program, actor=child.actor, at=child.at)
+                fact.frame, fact.branch = child.frame, child.branch
+                self._write(fact)
+                if op in _CHANGES:
+                    changed.add(each)
+        for path in sorted(changed):
+            self._look(path)
+        for trace in [trace for trace in self.traces if trace.is_finished]:
+            del self.traces[trace]
+            trace.close()
+
+
+def _then_catch_up(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    try:
+        return original(*args, **options)
+    finally:
+        catch_up()
+
+
+def _version(path: str) -> str | None:
+    """None for a folder, a pipe, a device, or a file that cannot be read."""
+    try:
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            return log.digest(os.readlink(path))
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        if status.st_size > _LARGE or path in _locked or path.endswith(_OFTEN_LOCKED):
+            return log.digest(f"{status.st_size} {status.st_mtime_ns}")
+        with FileIO(path) as file:
+            return log.digest(file.readall())
+    except (FileNotFoundError, NotADirectoryError):
+        return ABSENT
+    except OSError:
+        return None
+
+
+def _real(path: Any, folder: int | None = None) -> str:
+    """The file that a path or a descriptor leads to. Empty where the system cannot say."""
+    if isinstance(path, int):
+        link = f"/proc/self/fd/{path}"
+        return os.readlink(link) if os.path.islink(link) else ""
+    name = os.fsdecode(path)
+    if folder is None or folder < 0 or os.path.isabs(name):
+        return os.path.realpath(name)
+    return (base := _real(folder)) and os.path.realpath(os.path.join(base, name))
+
+
+def _entry(path: Any, folder: int | None = None) -> str:
+    """The same, but a link is itself."""
+    parent, name = os.path.split(os.fsdecode(path).rstrip(os.sep))
+    return os.path.join(_real(parent or ".", folder), name)
+
+
+def _files_at(path: str) -> list[str]:
+    if os.path.islink(path) or os.path.isfile(path):
+        return [path]
+    return [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+
+
+def _is_globbing() -> bool:
+    frame = sys._getframe(4)  # the caller of `scandir`
+    return (
+        frame.f_globals.get("__name__") == "glob"
+        or "select" in frame.f_code.co_name
+        or (frame.f_code.co_name == "_scandir")
+    )
+
+
+def _note_pattern(pattern: Any) -> None:
+    _local.pattern = os.path.basename(os.fsdecode(pattern)) or "*"
+
+
+_EVENTS: dict[str, Callable[..., None]] = {
+    "open": _Tap.opened,
+    "os.listdir": _Tap.listed,
+    "os.scandir": _Tap.listed,
+    "os.rename": _Tap.renamed,
+    "os.remove": lambda tap, path, folder: tap.use("delete", _entry(path, folder)),
+    "os.truncate": lambda tap, path, _: tap.use("edit", _real(path)),
+    "os.link": lambda tap, _, path, __, folder: tap.use("write", _entry(path, folder)),
+    "os.symlink": lambda tap, _, path, folder: tap.use("write", _entry(path, folder)),
+    "fcntl.lockf": lambda _, descriptor, *__: _locked.add(_real(descriptor)),
+    "glob.glob": lambda _, pattern, __: _note_pattern(pattern),
+    "pathlib.Path.glob": lambda _, __, pattern: _note_pattern(pattern),
+    "pathlib.Path.rglob": lambda _, __, pattern: _note_pattern(pattern),
+}

@@ -1,0 +1,173 @@
+"""Follows the files of a child that is not Python, by running it under strace."""
+
+import os
+import re
+import shlex
+import shutil
+import stat
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from specaudit.recorder.facts import FileOperation
+
+# -DDD makes strace a detached grandchild, so the command keeps its pid, signals and exit status.
+_OPTIONS = "-DDD -f --seccomp-bpf -q -y -ttt --decode-pids=comm -e trace=%file,fchdir,/clone|fork"
+_NEEDS_PRIVILEGE = re.compile(r"\b(sudo|su|doas|pkexec|strace|ltrace|gdb|lldb)\b")
+_LINE = re.compile(r"(\d+)<(.*?)> +([\d.]+) (?:<\.\.\. \w+ resumed>)?(.*)")
+_CALL = re.compile(r"(\w+)\((.*)\) += (-1|\d+)")
+_PATH = re.compile(r'(?:(AT_FDCWD|\d+)<((?:[^>\\]|\\.)*)>, )?"((?:[^"\\]|\\.)*)"')
+_UNFINISHED = " <unfinished ...>"
+_OPERATIONS: dict[str, tuple[FileOperation | None, ...]] = {  # for each path of a system call
+    name: operations
+    for names, operations in (
+        ("stat lstat newfstatat fstatat64 statx access faccessat faccessat2", ("probe",)),
+        ("execve", ("read",)),
+        ("creat", ("write",)),
+        ("truncate", ("edit",)),
+        ("unlink unlinkat", ("delete",)),
+        ("link linkat symlink symlinkat", (None, "write")),
+        ("rename renameat renameat2", ("delete", "write")),
+    )
+    for name in names.split()
+}
+
+
+class Use(NamedTuple):
+    """One use of a file by a traced process."""
+
+    time: float
+    program: str
+    op: FileOperation
+    path: str
+
+
+def operation_of_open(flags: int) -> FileOperation:
+    """What a program means to do with a file that it opens with these flags."""
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        return "read"
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        return "write"
+    return "append" if flags & os.O_APPEND else "edit"
+
+
+def can_follow(argv: list[str], cwd: str, env: Mapping[str, str]) -> bool:
+    """Whether the command would run under strace just as it does without."""
+    name = os.path.join(cwd, argv[0]) if os.sep in argv[0] else argv[0]
+    program = shutil.which(name, path=os.pathsep.join(os.get_exec_path(env)))
+    # A missing program must raise in the caller, and a traced one cannot gain privileges.
+    if program is None or os.stat(program).st_mode & (stat.S_ISUID | stat.S_ISGID):
+        return False
+    return not _NEEDS_PRIVILEGE.search(" ".join(argv)) and _strace() is not None
+
+
+@cache
+def _strace() -> str | None:
+    """Its path, if it works here: it may be old, or forbidden, or be tracing this process."""
+    path = shutil.which("strace")
+    if path is None:
+        return None
+    trial = [path, *_OPTIONS.split(), "/bin/sh", "-c", ":"]
+    output = subprocess.run(trial, input=b"", capture_output=True, check=False).stderr
+    return path if b"execve(" in output else None
+
+
+class Trace:
+    """The output of one strace, which is read as it grows."""
+
+    def __init__(self, cwd: str, records: list[str]) -> None:
+        descriptor, self._path = tempfile.mkstemp(prefix="specaudit-", suffix=".strace")
+        os.close(descriptor)
+        self._offset = 0
+        self._records = records
+        self._recording: set[str] = set()  # programs that write to the record themselves
+        self._cwd = cwd  # the latest seen, for a process that has not shown its own
+        self._cwds: dict[str, str] = {}
+        self._unfinished: dict[str, str] = {}
+        self._started: set[str] = set()
+        self._ended: set[str] = set()
+        self._listed: defaultdict[str, set[str]] = defaultdict(set)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the command and all that it started have ended."""
+        return bool(self._started) and self._started <= self._ended
+
+    def command(self, argv: list[str], env: Mapping[str, str]) -> list[str]:
+        """The command line that runs `argv` under this trace."""
+        strace = [str(_strace()), *_OPTIONS.split(), "-o", self._path, "--"]
+        if not all(name.isidentifier() for name in env):
+            return [*strace, *argv]  # a shell would drop those variables
+        # strace lives as long as any daemon that the command leaves, and keeps its stderr open,
+        # so a caller that reads the pipe would hang. It does close its stdin: pass the pipe there.
+        inner = ["/bin/sh", "-c", 'exec "$@" 2>&0 <&9 9<&-', "sh"]
+        outer = f'exec {shlex.join(strace + inner)} "$@" 9<&0 <&2 2>/dev/null'
+        return ["/bin/sh", "-c", outer, "sh", *argv]
+
+    def read(self) -> Iterator[Use]:
+        """What has happened since the last call."""
+        with open(self._path, "rb", buffering=0) as stream:
+            stream.seek(self._offset)
+            whole_lines = stream.readall().rpartition(b"\n")[0]
+        self._offset += len(whole_lines)
+        for pid, program, time, text in _LINE.findall(whole_lines.decode("latin-1")):
+            text = self._unfinished.pop(pid, "") + text
+            self._started.add(pid)
+            if text.startswith("+++"):
+                self._ended.add(pid)
+            elif text.endswith(_UNFINISHED):
+                self._unfinished[pid] = text.removesuffix(_UNFINISHED)
+            elif call := _CALL.match(text):
+                for op, path in self._uses(pid, *call.groups()):
+                    if path in self._records:
+                        self._recording.add(program)
+                    if program not in self._recording and not self._is_survey(pid, op, path):
+                        yield Use(float(time), program, op, path)
+
+    def close(self) -> None:
+        """Delete the output."""
+        os.unlink(self._path)
+
+    def _uses(
+        self, pid: str, name: str, arguments: str, result: str
+    ) -> Iterator[tuple[FileOperation, str]]:
+        paths = [self._resolve(pid, *found) for found in _PATH.findall(arguments)[:2]]
+        failed = result == "-1"
+        operations = _OPERATIONS.get(name, ())
+        if name.startswith(("clone", "fork", "vfork")) and not failed:
+            self._started.add(result)
+            self._cwds.setdefault(result, self._cwds.get(pid, self._cwd))
+        elif name.endswith("chdir") and not failed:
+            folder = paths[0] if paths else _unescape(arguments.partition("<")[2][:-1])
+            self._cwd = self._cwds[pid] = folder
+        elif name.startswith("open") and "O_DIRECTORY" in arguments:
+            operations = () if "O_PATH" in arguments else ("list",)
+        elif name.startswith("open"):
+            flags = {getattr(os, flag, 0) for flag in re.findall(r"\bO_[A-Z]+", arguments)}
+            operations = (operation_of_open(sum(flags)),)
+        elif name.startswith("rename"):
+            operations, paths = ("read", *operations), [paths[0], *paths]
+        for op, path in zip(operations, paths, strict=False):
+            if op and path:
+                yield "probe" if failed else op, path
+
+    def _resolve(self, pid: str, descriptor: str, folder: str, name: str) -> str:
+        if descriptor == "AT_FDCWD":
+            self._cwd = self._cwds[pid] = _unescape(folder)
+        base = _unescape(folder) or self._cwds.get(pid, self._cwd)
+        return os.path.join(base, _unescape(name)) if name else ""
+
+    def _is_survey(self, pid: str, op: FileOperation, path: str) -> bool:
+        """Most git commands read every ref of a folder that they list, and use none of them."""
+        inside = os.path.normpath(path).partition(".git/")[2]
+        if inside and op == "list":
+            self._listed[pid].add("refs/heads" if inside == "worktrees" else inside)
+        return op == "read" and os.path.dirname(inside) in self._listed.get(pid, ())
+
+
+def _unescape(text: str) -> str:
+    """strace spells bytes as C does."""
+    return os.fsdecode(text.encode("latin-1").decode("unicode_escape").encode("latin-1"))
