@@ -1,10 +1,12 @@
 """Finds the files that are plainly parts of one history. Audited apart, each could pass."""
 
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from specaudit.adapters import Format
 from specaudit.adapters.recognition import is_sqlite
@@ -17,6 +19,9 @@ _RECORDING_OR_ACT = (
     r'"fact": ?"(?:(opened".*)|(call"|request"|fork"|run".*"start")|try".*"node": ?"([^"]*))'
 )
 _MOST_FORKS = 8  # of the head of each file
+_MOST_EVENTS = 10_000  # of each file, in which a unit's branches must show
+_COMPARED = 64  # files of a group, with which the next is compared
+_REAL_TIMES = 1e9  # a smaller `ts` is a count from the start of some run
 _START_UP = 600  # seconds by which the processes of one fork may be apart
 
 
@@ -115,6 +120,7 @@ class _View:
     end: float = -math.inf
     branches: set[str] = field(default_factory=set)
     acted: set[str] = field(default_factory=set)
+    discarded: set[str] = field(default_factory=set)
     winners: set[str] | None = None
 
     def see(self, event: Event) -> None:
@@ -122,7 +128,11 @@ class _View:
             self.branches.update(event.branches)
         elif isinstance(event, Merge):
             self.winners = set(event.winners)
-        elif event.branch in self.branches and not isinstance(event, Rollback):
+        elif isinstance(event, Rollback):
+            self.discarded.add(event.branch)
+            if self.winners is None and len(self.branches) > 1 and self.discarded >= self.branches:
+                self.winners = set()
+        elif event.branch in self.branches:
             self.acted.add(event.branch or "")
         if event.ts is not None:
             self.end = max(self.end, seconds(event.ts))
@@ -152,7 +162,7 @@ def _differ(one: object, other: object) -> bool:
 def _views(file: str, units: Sequence[str]) -> dict[str, _View]:
     views: dict[str, _View] = {}
     pending = set(units)
-    for _, event in Journal.from_file(file):
+    for _, event in islice(Journal.from_file(file), _MOST_EVENTS):
         if isinstance(event, Fork) and event.unit in pending and event.unit not in views:
             start = None if event.ts is None else seconds(event.ts)
             views[event.unit] = _View(file, event.checkpoint, start)
@@ -160,21 +170,34 @@ def _views(file: str, units: Sequence[str]) -> dict[str, _View]:
             view = views[name]
             if event.unit == name or (event.unit is None and event.branch in view.branches):
                 view.see(event)
-                if view.is_whole or view.winners is not None:
-                    pending.remove(name)
+            elif isinstance(event, Fork) and event.parent_unit in (None, name):
+                view.acted.update(view.branches & {event.parent})
+            if view.is_whole:
+                pending.remove(name)
         if not pending:
             break
     return {name: view for name, view in views.items() if not view.is_whole}
 
 
 def _matched(views: list[_View]) -> list[list[_View]]:
+    groups = _in_turn(views)
+    if len(groups) > 1 and not all((view.start or 0) > _REAL_TIMES for view in views):
+        # With no clock to tell runs apart, files are parts only if all of a folder's fit together.
+        folders: defaultdict[str, list[_View]] = defaultdict(list)
+        for view in views:
+            folders[os.path.dirname(view.file)].append(view)
+        groups = [each for each in folders.values() if len(_in_turn(each)) == 1]
+    return [group for group in groups if len(group) > 1 and any(view.acted for view in group)]
+
+
+def _in_turn(views: list[_View]) -> list[list[_View]]:
     groups: list[list[_View]] = []
     for view in sorted(views, key=lambda view: view.start or 0):
-        if groups and all(earlier.goes_with(view) for earlier in groups[-1][-64:]):
+        if groups and all(earlier.goes_with(view) for earlier in groups[-1][-_COMPARED:]):
             groups[-1].append(view)
         else:
             groups.append([view])
-    return [group for group in groups if len(group) > 1 and any(view.acted for view in group)]
+    return groups
 
 
 def _grouped(files: Sequence[str], links: Iterable[Sequence[str]]) -> list[list[str]]:

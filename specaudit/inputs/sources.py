@@ -15,7 +15,7 @@ from specaudit.files import OnProgress, display_name, is_stream
 from specaudit.graph import Graph, build_graph, model
 from specaudit.graph.model import Branch, Note
 from specaudit.journal.events import EVENT_TYPES, Event, Header, Rollback
-from specaudit.journal.history import EntryHistory, History, OwnValue
+from specaudit.journal.history import EntryHistory, FilteredHistory, History, OwnValue
 from specaudit.journal.reader import Journal, together
 from specaudit.redact import DIGEST
 from specaudit.text import clip, series
@@ -77,19 +77,18 @@ class Source(NamedTuple):
         return problems_of(history, graph)
 
 
-class _WithoutDigests(History):
+class _WithoutDigests(FilteredHistory):
     """Reports show names, and a short value can be guessed from its digest. A number keeps equal
     values equal and gives nothing away: the first args of a history are `args #1`.
     """
 
     def __init__(self, history: History, rename: Callable[[str], str] | None) -> None:
-        super().__init__(history.name)
-        self._history = history
+        super().__init__(history)
         self._rename = rename or (lambda _: f"#{len(self._names) + 1}")
         self._names: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
-        for position, event in self._history:
+        for position, event in self.inner:
             for field in _NAMES[type(event)]:
                 if (name := getattr(event, field)) and (":" in name or "args " in name):
                     setattr(event, field, DIGEST.sub(self._new_name, name))
@@ -104,16 +103,6 @@ class _WithoutDigests(History):
         if digest[0] not in self._names:
             self._names[digest[0]] = self._rename(digest[0])
         return self._names[digest[0]]
-
-    def locate(self, position: int) -> tuple[str, int]:
-        return self._history.locate(position)
-
-    def report(self, problem: Problem) -> None:
-        self._history.report(problem)
-
-    @property
-    def problems(self) -> list[Problem]:
-        return self._history.problems
 
 
 def problems_of(history: History, graph: Graph) -> list[Problem]:

@@ -44,8 +44,8 @@ def decode(line: str) -> Event:
     check_spelling(kind, fields)
     for name, value in fields.items():
         if type(value) is str:
-            if name in _WORDS:
-                fields[name] = value.strip().lower()
+            if (word := value.strip().lower()) in _WORDS.get(name, ()):
+                fields[name] = word
             elif name == "ts":
                 fields[name] = parse_time(value)
         elif name == "args":

@@ -61,6 +61,25 @@ class History(ABC):
         return listed
 
 
+class FilteredHistory(History):
+    """Another history, with its events changed on the way. A subclass gives `__iter__`."""
+
+    def __init__(self, history: History) -> None:
+        super().__init__(history.name)
+        self.inner = history
+        self.own_values = history.own_values
+
+    def locate(self, position: int) -> tuple[str, int]:
+        return self.inner.locate(position)
+
+    def report(self, problem: Problem) -> None:
+        self.inner.report(problem)
+
+    @property
+    def problems(self) -> list[Problem]:
+        return self.inner.problems
+
+
 class EntryHistory(History):
     """A history whose events say where they are from: several files, or an adapter's output."""
 

@@ -10,13 +10,14 @@ A `digest` has no key, so whoever sees one can guess a short value from it. It i
 """
 
 from specaudit.redact.digests import DIGEST, digest, key_id, keyed_digest, text, valid
-from specaudit.redact.secrets import is_secret, mask, masked
+from specaudit.redact.secrets import cut, is_secret, mask, masked
 from specaudit.redact.values import as_given, comparable, digest_args, fields_of, plain, shown
 
 __all__ = [
     "DIGEST",
     "as_given",
     "comparable",
+    "cut",
     "digest",
     "digest_args",
     "fields_of",

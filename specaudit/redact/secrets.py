@@ -1,6 +1,7 @@
 """Knowing a secret by its name or its shape, and masking it in what is shown."""
 
 import re
+import string
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeVar, cast
@@ -11,6 +12,7 @@ from msgspec.structs import astuple, replace
 from specaudit.redact.digests import DIGEST
 
 MASK = "[secret]"
+_WORD_SIGNS = string.ascii_letters + string.digits + "_./+=-"
 Data = TypeVar("Data")
 
 _SECRET_NAME = (
@@ -83,13 +85,14 @@ _ISSUERS = (
 )
 _TOKEN_SIGN = r"[\w.+/-]{20}"
 _DIGITS_SIGN = r"\d[\d -]{8}\d"
+_CARD = r"\d{14,16}|\d{4}(?:[ -]\d{4}){3}|\d{4}[ -]\d{6}[ -]\d{4,5}"
 _SHAPES = (
     _Shape("-----", r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(.+?)(?=-----END|\Z)"),
     _Shape(_TOKEN_SIGN, r"(?<![\w-])eyJ[\w-]{8,}\.[\w.-]{8,}"),  # a JSON web token
     _Shape(_TOKEN_SIGN, rf"(?<![^\W_])(?:{_ISSUERS})(?=[\w.-]{{0,99}}[\dA-Z])[\w.-]{{15,}}[\w-]"),
     _Shape(_TOKEN_SIGN, r"\b(?:(?:SK|dapi)[0-9a-f]{32}|[0-9a-f]{32}-us\d\d?)\b"),
     _Shape(_TOKEN_SIGN, r"(?<!\d)\d{8,10}:AA[\w-]{33}"),  # a Telegram bot's token
-    _Shape(_TOKEN_SIGN, r"(?<![\w/+])[A-Za-z0-9/+]{40}(?![\w/+=])", _is_random),  # AWS's secret
+    _Shape(_TOKEN_SIGN, r"(?<![\w+])[A-Za-z0-9/+]{40}(?![\w/+=])", _is_random),  # AWS's secret
     _Shape(_TOKEN_SIGN, r"(?<![\w/+])(?:MII[\w/+]{60,}|[A-Za-z0-9/+]{86}==)=*"),  # a bare key
     _Shape("://", r"://[^\s/:@]*:([^\s/]+)@"),
     _Shape("://", r"://([\w-]{20,})@"),
@@ -103,7 +106,7 @@ _SHAPES = (
     _Shape("[=:]", rf"""{_NAME}(?: ?= ?|\\*["'] *: *)(?=(?![{{\[]){_BARE})""", _is_named),
     _Shape(": ", rf"{_NAME}: +(?={_BARE})", _is_labelled),
     _Shape(" is ", rf"(?i)\b(?:password|passcode|pin|otp|cvv) is:? +{_BARE}", _is_no_word),
-    _Shape(_DIGITS_SIGN, r"(?<![^\W_])(?<!\d[.-])\d{4}(?:[ -]?\d){10,12}(?![^\W_]|-\d)", _is_card),
+    _Shape(_DIGITS_SIGN, rf"(?<![^\W_])(?<!\d[.-])(?:{_CARD})(?![^\W_]|-\d)", _is_card),
     _Shape(_DIGITS_SIGN, r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?\b", _is_iban),
     _Shape(_DIGITS_SIGN, r"(?<![\w-])[0-8]\d\d-\d\d-\d{4}(?![\w-])"),  # a US social security number
 )
@@ -144,6 +147,12 @@ def replace_secrets(text: str, replacement: Callable[[str], str]) -> str:
 def mask(text: str) -> str:
     """The text as a report may show it: with no secret, and no digest to guess one from."""
     return replace_secrets(DIGEST.sub(MASK, text), lambda _: MASK)
+
+
+def cut(text: str, length: int) -> str:
+    """The start of a text, without its last word: `mask` would not know half of a secret."""
+    start = text[:length].rstrip(_WORD_SIGNS).rstrip("0123456789 -")
+    return start or mask(text[: 2 * length])[:length]
 
 
 def masked(data: Data) -> Data:

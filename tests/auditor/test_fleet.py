@@ -22,9 +22,10 @@ import multiprocessing, os, sys
 
 def kill(event, args):
     if event == "open" and isinstance(args[0], str) and multiprocessing.parent_process():
+        armed = os.path.normpath(args[0] + "/../../armed")
         if args[0].endswith("poison.jsonl"):
             os._exit(9)
-        if args[0].endswith("flaky.jsonl") and os.path.exists(armed := args[0] + ".armed"):
+        if args[0].endswith("flaky.jsonl") and os.path.exists(armed):
             os.remove(armed)
             os._exit(9)
 
@@ -62,9 +63,9 @@ def alone(archive):
 
 
 def test_a_worker_that_dies_loses_no_verdict(archive, spread):
-    (archive / "runs" / "flaky.jsonl.armed").touch()
+    (archive / "armed").touch()
     result = spread()
-    assert not (archive / "runs" / "flaky.jsonl.armed").exists()
+    assert not (archive / "armed").exists()
     assert (result.returncode, result.stdout) == (2, alone(archive).stdout)
 
 

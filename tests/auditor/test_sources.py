@@ -178,6 +178,10 @@ class TestParts:
         audit = self.audit([fork, self.send("B", ts=2), self.MERGE], other)
         assert (rules(audit), audit.summary.histories, audit.notes) == ([], 2, [])
 
+    def test_a_folder_of_small_runs_with_one_units_name_is_no_history(self):
+        summary = specaudit.audit(ROOT / "tests" / "cases").summary
+        assert summary.histories == summary.files
+
     def test_a_trace_that_was_rotated_into_two_files(self):
         spans = [
             {"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}
