@@ -12,7 +12,7 @@ from specaudit.auditor.outcome import Audit
 from specaudit.auditor.run import AuditOptions, audit_history, collector_paused
 from specaudit.config import Config, FailOn, load_config
 from specaudit.errors import Problem, UsageError
-from specaudit.inputs import find_sources
+from specaudit.inputs import Duration, Evidence, Ledgers, find_sources
 from specaudit.journal.events import Event
 from specaudit.journal.reader import Journal
 from specaudit.rules import choose_rules
@@ -26,6 +26,8 @@ def audit(
     config: Config | Path | None = None,
     source_format: str | None = None,
     together: bool = False,
+    live: Duration | None = None,
+    ledgers: Ledgers = (),
     select: Iterable[str] | None = None,
     ignore: Iterable[str] | None = None,
     show_args: bool = False,
@@ -53,7 +55,8 @@ def audit(
         require_fork=require_fork,
         partial=partial,
     )
-    found = find(source, options._replace(keep_graphs=True), source_format, together=together)
+    options = options._replace(keep_graphs=True, evidence=Evidence(config, live, ledgers))
+    found = find(source, options, source_format, together=together)
     return gate.apply(found)
 
 

@@ -36,11 +36,15 @@ def audit_sources(
     `problems` and `skipped` are those met in finding the sources. `waiting` is told what holds
     the audit up.
     """
-    # A graph is too large to send back, and a pipe is this process's alone.
-    tied_here = options.keep_graphs or any(source.is_stream for source in sources)
+    options.evidence.histories = len(sources)
+    # A graph is too large to send back, a ledger is joined with all the histories, and a pipe is
+    # this process's alone.
+    tied_here = (
+        options.keep_graphs or options.evidence.files or any(source.is_stream for source in sources)
+    )
     if scheduler is not None:
         if tied_here:
-            raise UsageError("--scheduler cannot be used with a pipe or the html format")
+            raise UsageError("--scheduler cannot be used with a pipe, a ledger or the html format")
         audits = on_dask(sources, options, scheduler, progress, waiting)
     elif not tied_here and (workers := _worker_count(sources, jobs)) > 1:
         audits = in_processes(sources, options, workers, progress)

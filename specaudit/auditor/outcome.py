@@ -54,7 +54,7 @@ def summarise(graph: Graph, files: int) -> Summary:
     return Summary(
         files=files,
         histories=1,
-        events=len(graph.steps) + graph.preamble,
+        events=len(graph.steps) - len(graph.rows) + graph.preamble,
         units=len(graph.units),
         branches=sum(map(len, map(attrgetter("branches"), graph.forks))),
         forks=len(graph.forks),

@@ -10,8 +10,9 @@ from specaudit.auditor.judge import Judge
 from specaudit.auditor.outcome import Audit, summarise
 from specaudit.config import Policy
 from specaudit.files import OnProgress, display_name
-from specaudit.graph import Graph, build_graph
-from specaudit.inputs import LoadedHistory, Source, problems_of
+from specaudit.graph import Graph
+from specaudit.inputs import Evidence, LoadedHistory, Source, problems_of
+from specaudit.inputs.evidence import cut_note
 from specaudit.journal.history import History
 from specaudit.rules import RULES
 
@@ -24,6 +25,7 @@ class AuditOptions(NamedTuple):
     show_args: bool = False
     any_winner: bool = False
     keep_graphs: bool = False
+    evidence: Evidence = Evidence(Policy())
 
 
 def audit_source(
@@ -35,13 +37,17 @@ def audit_source(
 
 def audit_history(history: History, options: AuditOptions, source: Source | None = None) -> Audit:
     files = [history.name] if source is None else list(map(display_name, source.files))
-    graph = build_graph(history, options.policy)
+    history, graph = options.evidence.read(history, options.policy)
     judge = Judge(graph, history.name, history.locate, show_args=options.show_args)
     findings = judge.findings([RULES[name] for name in options.rules])
     if options.any_winner:
         findings = _with_near_misses(findings, graph, judge, options.rules)
+    unfinished = (f.primary.position for f in findings if RULES[f.rule].clean_up)
+    is_adapted = source is not None and source.has_digests
+    note = None if is_adapted else cut_note(history, graph, unfinished)
     return Audit(
         findings=findings,
+        notes=[note] if note else [],
         errors=problems_of(history, graph),
         summary=summarise(graph, len(files)),
         rules=options.rules,

@@ -19,14 +19,16 @@ from specaudit.cli.output import (
     refuse_to_overwrite,
 )
 from specaudit.config import load_config
-from specaudit.errors import Problem, UsageError
-from specaudit.inputs import find_sources
+from specaudit.errors import UsageError
+from specaudit.inputs import find_inputs
 
 
 def check(
     paths: options.Paths,
     source_format: options.From = None,
     together: options.Together = False,
+    live: options.Live = None,
+    ledgers: options.Ledgers = None,
     formats: options.Formats = None,
     output: options.Output = None,
     select: options.Select = None,
@@ -95,21 +97,26 @@ def check(
         require_fork=require_fork,
         partial=partial,
     )
-    problems: list[Problem] = []
-    skipped: list[str] = []
-    sources = find_sources(
-        paths, problems.append, source_format, one_history=together, skip=skipped.append
+    inputs = find_inputs(
+        paths,
+        config=config,
+        source_format=source_format,
+        together=together,
+        live=live,
+        ledgers=ledgers or (),
     )
-    settings = [str(file) for file in (config.path, config.baseline, baseline_file) if file]
+    audit_options = audit_options._replace(evidence=inputs.evidence)
+    read = [str(file) for file in (config.path, config.baseline, baseline_file) if file]
+    read += [*inputs.evidence.files.values(), *(f for s in inputs.sources for f in s.files)]
     for each in reports:
-        refuse_to_overwrite(each.output, [*settings, *(f for s in sources for f in s.files)])
+        refuse_to_overwrite(each.output, read)
     gc.disable()  # for good: the process ends before a collection could pay off
-    with progress_bar(sources) as progress:
+    with progress_bar(inputs.sources) as progress:
         found = audit_sources(
-            sources,
+            inputs.sources,
             audit_options,
-            problems,
-            skipped=skipped,
+            inputs.errors,
+            skipped=inputs.skipped,
             jobs=jobs,
             scheduler=scheduler,
             progress=progress,

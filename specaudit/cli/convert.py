@@ -6,7 +6,7 @@ import msgspec
 import typer
 
 from specaudit.cli import options
-from specaudit.cli.inputs import announced_sources
+from specaudit.cli.inputs import announce
 from specaudit.cli.output import (
     COULD_NOT_AUDIT,
     complain,
@@ -14,8 +14,7 @@ from specaudit.cli.output import (
     refuse_to_overwrite,
     write_output,
 )
-from specaudit.config import load_config
-from specaudit.errors import Problem
+from specaudit.inputs import find_inputs
 from specaudit.journal.events import Defer, Effect, Event
 from specaudit.redact import keyed_digest, plain
 
@@ -34,12 +33,13 @@ def convert(
     Example:
       specaudit convert histories/ -o run.jsonl
     """
-    config = load_config(config_file)
-    problems: list[Problem] = []
+    inputs = find_inputs(paths, config=config_file, source_format=source_format, together=True)
+    announce(inputs)
+    problems = inputs.errors
     lines: list[str] = []
-    for source in announced_sources(paths, problems, source_format, together=True):
+    for source in inputs.sources:
         refuse_to_overwrite(output, source.files)
-        history = source.open(config, rename=keyed_digest)
+        history = source.open(inputs.policy, rename=keyed_digest)
         lines += (_encode(_without_secrets(event)).decode() + "\n" for _, event in history)
         problems += history.problems
     if problems:

@@ -8,10 +8,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from specaudit.cli.output import STDOUT, complain, complain_of, refuse_to_overwrite
-from specaudit.config import load_config
-from specaudit.errors import Problem, UsageError, did_you_mean
+from specaudit.errors import UsageError, did_you_mean
 from specaudit.files import OnProgress
-from specaudit.inputs import Inputs, Source, find_sources
+from specaudit.inputs import Inputs, Source, find_inputs
 from specaudit.text import series
 
 _QUIET_SECONDS = 0.5
@@ -23,19 +22,12 @@ def require_format(name: str, formats: Collection[str]) -> None:
         raise UsageError(f"unknown format {name!r}{hint}; use {', '.join(formats)}")
 
 
-def announced_sources(
-    paths: list[str], errors: list[Problem], source_format: str | None, *, together: bool
-) -> list[Source]:
-    """The histories, for a command whose output has no place for what was skipped or joined."""
-    skipped: list[str] = []
-    sources = find_sources(
-        paths, errors.append, source_format, one_history=together, skip=skipped.append
-    )
-    if skipped:
-        complain(f"{series(skipped)}: no journal or record", "skipped")
-    for note in filter(None, (source.note for source in sources)):
+def announce(inputs: Inputs) -> None:
+    """Say what was skipped or joined, for a command whose output has no place for that."""
+    if inputs.skipped:
+        complain(f"{series(inputs.skipped)}: no journal or record", "skipped")
+    for note in filter(None, (source.note for source in inputs.sources)):
         complain(note, "note")
-    return sources
 
 
 @contextmanager
@@ -45,16 +37,27 @@ def open_inputs(
     together: bool,
     config_file: Path | None,
     output: Path | None,
+    live: str | None = None,
+    ledgers: list[str] | None = None,
 ) -> Iterator[Inputs]:
-    policy = load_config(config_file)
-    errors: list[Problem] = []
-    sources = announced_sources(paths, errors, source_format, together=together)
+    inputs = find_inputs(
+        paths,
+        config=config_file,
+        source_format=source_format,
+        together=together,
+        live=live,
+        ledgers=ledgers or (),
+    )
+    announce(inputs)
+    sources, errors = inputs.sources, inputs.errors
     files = [file for source in sources for file in source.files]
-    refuse_to_overwrite(output, filter(None, [*files, policy.path]))
+    refuse_to_overwrite(
+        output, filter(None, [*files, *inputs.evidence.files.values(), inputs.policy.path])
+    )
     gc.disable()  # for good: the process ends before a collection could pay off
     try:
         with progress_bar(sources) as progress:
-            yield Inputs(sources, policy, errors, progress)
+            yield inputs._replace(progress=progress)
     except UsageError:
         complain_of(errors)  # they may well be why a name is unknown
         raise

@@ -40,6 +40,22 @@ From = Annotated[
 Together = Annotated[
     bool, typer.Option("--together", help="Take the files for one history, interleaved by time.")
 ]
+Live = Annotated[
+    str | None,
+    typer.Option(
+        "--live",
+        metavar="DURATION",
+        help="This is a slice of a running system, in which no work pauses for longer, as in 5m.",
+    ),
+]
+Ledgers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ledger",
+        metavar="EFFECT=FILE",
+        help="Check an effect against the service's CSV or JSON export. May be repeated.",
+    ),
+]
 ConfigFile = Annotated[
     Path | None,
     typer.Option(

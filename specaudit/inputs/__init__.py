@@ -1,16 +1,23 @@
 """Which histories a set of paths amounts to, and how each is opened."""
 
 from specaudit.adapters.recognition import JOURNAL
-from specaudit.inputs.discovery import find_sources
+from specaudit.inputs.discovery import InputOptions, Paths, find_inputs, find_sources
+from specaudit.inputs.evidence import Duration, Evidence, Ledgers
 from specaudit.inputs.sources import Answer, Audited, Inputs, LoadedHistory, Source, problems_of
 
 __all__ = [
     "JOURNAL",
     "Answer",
     "Audited",
+    "Duration",
+    "Evidence",
+    "InputOptions",
     "Inputs",
+    "Ledgers",
     "LoadedHistory",
+    "Paths",
     "Source",
+    "find_inputs",
     "find_sources",
     "problems_of",
 ]

@@ -4,11 +4,11 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
 
 from specaudit import adapters
 from specaudit.adapters.recognition import JOURNAL, recognise
-from specaudit.config import CONFIG_NAME
+from specaudit.config import CONFIG_NAME, Config, load_config
 from specaudit.errors import Problem, UsageError
 from specaudit.files import (
     OnProblem,
@@ -20,8 +20,9 @@ from specaudit.files import (
     is_url,
     read_head,
 )
+from specaudit.inputs.evidence import Duration, Evidence, Ledgers
 from specaudit.inputs.parts import journal_parts, record_parts, units_in
-from specaudit.inputs.sources import Source
+from specaudit.inputs.sources import Inputs, Source
 from specaudit.text import series
 
 _JOURNAL_SUFFIXES = (".jsonl",)
@@ -37,6 +38,38 @@ class _File(NamedTuple):
     is_converted: bool = False
     units: Sequence[str] = ()  # that a journal forks
     error: str | None = None
+
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+class InputOptions(TypedDict, total=False):
+    """How the input of a plan or a trace is read, as for `audit`."""
+
+    config: Config | str | os.PathLike[str] | None
+    source_format: str | None
+    together: bool
+    live: Duration | None
+    ledgers: Ledgers
+
+
+def find_inputs(paths: Paths, **options: Unpack[InputOptions]) -> Inputs:
+    """The histories under these paths, ready to be asked."""
+    config = options.get("config")
+    policy = config if isinstance(config, Config) else load_config(config)
+    evidence = Evidence(policy, options.get("live"), options.get("ledgers", ()))
+    named = [os.fspath(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    errors: list[Problem] = []
+    skipped: list[str] = []
+    sources = find_sources(
+        named,
+        errors.append,
+        options.get("source_format"),
+        one_history=options.get("together", False),
+        skip=skipped.append,
+    )
+    evidence.histories = len(sources)
+    return Inputs(sources, policy, evidence, errors, skipped)
 
 
 def find_sources(

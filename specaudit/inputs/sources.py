@@ -9,11 +9,12 @@ from typing import NamedTuple, TypeVar
 
 from specaudit import adapters
 from specaudit.adapters.recognition import JOURNAL
-from specaudit.config import Policy
+from specaudit.config import Config, Policy
 from specaudit.errors import Problem
 from specaudit.files import OnProgress, display_name, is_stream
-from specaudit.graph import Graph, build_graph, model
+from specaudit.graph import Graph, model
 from specaudit.graph.model import Branch, Note
+from specaudit.inputs.evidence import Evidence
 from specaudit.journal.events import EVENT_TYPES, Event, Header, Rollback
 from specaudit.journal.history import EntryHistory, FilteredHistory, History, OwnValue
 from specaudit.journal.reader import Journal, together
@@ -109,7 +110,8 @@ def problems_of(history: History, graph: Graph) -> list[Problem]:
     """What could not be audited: the history's bad lines, and what only its graph shows."""
     problems = [*history.problems, *_misnamed_branches(history, graph)]
     is_adapted = not adapters.FORMATS.keys().isdisjoint(graph.sources)
-    if not (problems or is_adapted) and all(type(step) is Note for step in graph.steps):
+    is_whole = graph.live is None and not (problems or is_adapted)
+    if is_whole and graph.steps and all(type(step) is Note for step in graph.steps):
         return [Problem(history.name, None, "there is nothing to audit: every event is a note")]
     return problems
 
@@ -165,8 +167,10 @@ class Inputs(NamedTuple):
     """The histories to ask. `errors` gathers what could not be read."""
 
     sources: Sequence[Source]
-    policy: Policy
+    policy: Config
+    evidence: Evidence
     errors: list[Problem]
+    skipped: Sequence[str] = ()  # files in a folder that are no known source
     progress: OnProgress | None = None
 
     def ask(self, question: Callable[[Source, History], Answer]) -> Iterator[Answer]:
@@ -177,6 +181,6 @@ class Inputs(NamedTuple):
             yield question(source, source.open(self.policy, self.progress))
 
     def read(self, source: Source, history: History) -> LoadedHistory:
-        graph = build_graph(history, self.policy)
+        history, graph = self.evidence.read(history, self.policy)
         self.errors.extend(problems_of(history, graph))
         return LoadedHistory(history, graph)

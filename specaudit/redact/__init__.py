@@ -9,12 +9,22 @@
 A `digest` has no key, so whoever sees one can guess a short value from it. It is never shown.
 """
 
-from specaudit.redact.digests import DIGEST, digest, key_id, keyed_digest, text, valid
+from specaudit.redact.digests import (
+    DIGEST,
+    KEY_VARIABLE,
+    digest,
+    key,
+    key_id,
+    keyed_digest,
+    text,
+    valid,
+)
 from specaudit.redact.secrets import cut, is_secret, mask, masked
 from specaudit.redact.values import as_given, comparable, digest_args, fields_of, plain, shown
 
 __all__ = [
     "DIGEST",
+    "KEY_VARIABLE",
     "as_given",
     "comparable",
     "cut",
@@ -22,6 +32,7 @@ __all__ = [
     "digest_args",
     "fields_of",
     "is_secret",
+    "key",
     "key_id",
     "keyed_digest",
     "mask",

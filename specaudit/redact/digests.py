@@ -5,9 +5,12 @@ import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+
+if TYPE_CHECKING:
+    from hashlib import blake2b
 
 KEY_VARIABLE = "SPECAUDIT_KEY"
 # The last form is the intent in a journal that release 0.1 converted.
@@ -34,9 +37,9 @@ def digest(value: Any) -> str:
 
 def keyed_digest(value: Any) -> str:
     """A name for plain data or bytes that gives nothing away to those who lack the user's key."""
-    import hmac
-
-    return f"hmac:{hmac.digest(_key(), _bytes(value), 'sha256')[:8].hex()}"
+    state = _keyed().copy()
+    state.update(value if type(value) is bytes else _bytes(value))
+    return f"hmac:{state.hexdigest()}"
 
 
 def key_id() -> str:
@@ -49,7 +52,14 @@ def _bytes(value: Any) -> bytes | bytearray:
 
 
 @cache
-def _key() -> bytes:
+def _keyed() -> "blake2b":
+    from hashlib import blake2b
+
+    return blake2b(key=blake2b(key()).digest(), digest_size=8)
+
+
+@cache
+def key() -> bytes:
     """One key for all of a user's processes and runs, so that a resumed run's calls compare."""
     if not os.environ.get(KEY_VARIABLE):
         with suppress(OSError, RuntimeError):
@@ -70,3 +80,6 @@ def _stored_key() -> bytes:
         with path.open("ab") as file:
             file.write(os.urandom(32).hex().encode() + b"\n")
     return path.read_bytes().partition(b"\n")[0].strip()
+
+
+_key = key
