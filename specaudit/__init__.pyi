@@ -30,5 +30,7 @@ from specaudit.guard.handles import Unit as Unit
 from specaudit.journal.events import EffectClass as EffectClass
 from specaudit.journal.writer import JournalWriter as JournalWriter
 from specaudit.recorder import record as record
+from specaudit.recorder.branches import MarkedUnit as MarkedUnit
+from specaudit.recorder.branches import fork as fork
 
 __version__: str
