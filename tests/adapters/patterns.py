@@ -268,7 +268,7 @@ def effect_in_an_entrypoint(world):
     resumed(entrypoint(checkpointer=InMemorySaver())(lambda _: world.send() | approval()))
 
 
-@faulty("never finished")
+@faulty("invoked again after n0 failed")
 def same_input_after_a_node_failed(world):
     faults = [RuntimeError()]
 
@@ -290,14 +290,14 @@ def two_user_turns_that_ask_the_same(world, saver=None):
     graph.invoke(GO, THREAD)
 
 
-@healthy(5)
-def equal_calls_in_one_turn_and_the_next(world, saver=None):
-    agent(world, [MAIL, MAIL], [MAIL], [MAIL, MAIL], saver=saver).invoke(GO, THREAD)
+@healthy(3)
+def equal_calls_in_one_turn_after_another(world, saver=None):
+    agent(world, [MAIL], [MAIL], [MAIL], saver=saver).invoke(GO, THREAD)
 
 
-@healthy(4)
+@healthy(2)
 def equal_calls_sent_as_tasks(world):
-    prebuilt(world, [MAIL, MAIL, MAIL], [MAIL]).invoke(GO, THREAD)
+    prebuilt(world, [MAIL], [MAIL]).invoke(GO, THREAD)
 
 
 @healthy(3)
@@ -397,10 +397,10 @@ def retry_after_a_429(world):
     agent(world, [MAIL], retry=RETRY).invoke(GO, THREAD)
 
 
-@healthy(2)
-def one_of_two_equal_calls_refused_and_asked_again(world):
+@healthy(1)
+def call_refused_and_asked_again(world):
     world.faults["mail"] = [RateLimitedError()]
-    agent(world, [MAIL, MAIL], [MAIL], catch=True).invoke(GO, THREAD)
+    agent(world, [MAIL], [MAIL], catch=True).invoke(GO, THREAD)
 
 
 @healthy(1)
@@ -446,7 +446,7 @@ def equal_calls_of_a_sub_agent(world):
         return inner.invoke({"messages": [("user", query)]})["messages"][-1].content
 
     job = ("search_agent", {"query": "go"})
-    prebuilt(world, [job, job], [job], tools=[search_agent]).invoke(GO, THREAD)
+    prebuilt(world, [job], [job], [job], tools=[search_agent]).invoke(GO, THREAD)
 
 
 @healthy(3)

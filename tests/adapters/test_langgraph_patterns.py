@@ -78,7 +78,7 @@ def test_a_long_healthy_loop_passes():
         turns = []
         for number in range(12):
             order = ("charge", {"order": f"o{number}", "cents": 5})
-            turns += [[MAIL, MAIL, ("search", {"query": "q"})], [order], [MAIL]]
+            turns += [[MAIL, ("search", {"query": "q"})], [MAIL], [order], [MAIL]]
             turns += [[("search_agent", {"query": "go"})]]
         world.faults["mail"] = [RateLimitedError(), None, None, None] * 8
         middleware = [

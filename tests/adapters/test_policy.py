@@ -60,7 +60,8 @@ def table(*lines, name="send", effect_class="irreversible"):
 def test_identity(lines, found):
     notes = iter("ab")
     node = lambda: [call("send", mail={"to": "x"}, note=next(notes)), approval()]  # noqa: E731
-    assert len(checked(table(*lines), node, resume=True).findings) == found
+    (finding,) = checked(table(*lines), node, resume=True).findings
+    assert finding.certain == found  # with no help, it is only inferred to be the same mail
 
 
 @pytest.mark.parametrize(

@@ -49,11 +49,13 @@ def journal(transcript: Transcript) -> Iterator[Entry | Problem]:
     """The journal of a transcript, after whatever could not be made out."""
     entries = _Mapper(transcript).map()
     yield from transcript.problems
-    if entries:
+    if entries or not transcript.problems or transcript.blind_spots:
         header = Header(
-            version=FORMAT_VERSION, source=transcript.source, blind_spots=transcript.blind_spots
+            version=FORMAT_VERSION,
+            source=transcript.source,
+            blind_spots=list(transcript.blind_spots),
         )
-        yield Entry(entries[0].file, 1, header)
+        yield Entry(entries[0].file if entries else transcript.file, 1, header)
         yield from entries
 
 
@@ -109,7 +111,10 @@ class _Mapper:
             key = call.key or (entry.key and self._name(call, "key"))
             receipt = call.receipt or (entry.receipt and self._name(call, "receipt"))
             undoable = self._undoable.get(tool.effect)
-            if undoable and (target := undoable.target(call)):
+            target = call.undoes if call.undoes in self._lines else None
+            if target is None and undoable is not None:
+                target = undoable.target(call)
+            if target is not None:
                 undo = Compensate(of=self._id(target), key=key, outcome=outcome, receipt=receipt)
                 self._emit(place, call.actor, undo)
             else:
@@ -158,7 +163,7 @@ class _Mapper:
             return
         intent = call.identity
         if call.nth or call.lane:
-            intent += (f" #{call.nth + 1}" if call.nth else "") + call.lane
+            intent += (f", call {call.nth + 1}" if call.nth else "") + call.lane
         if repeat and not self._is_same_act(call) and (scope, line.effect, intent) in self._intents:
             intent += f" ({len(self._intents)})"
         self._intents.add((scope, line.effect, intent))
@@ -176,7 +181,7 @@ class _Mapper:
     def _cause(self, call: Call) -> Cause | None:
         entry, repeat = call.tool.entry, call.repeat
         why, remedy = call.cause or (call.actor and call.actor.cause) or (None, None)
-        cause = Cause(why=why, remedy=remedy, rerun_by=call.rerun_by)
+        cause = Cause(why=why or None, remedy=remedy, rerun_by=call.rerun_by)
         if repeat and repeat.earlier in self._lines:
             if repeat.verdict == "reworded" and self._is_same_act(call):
                 cause.reworded = True
@@ -205,7 +210,7 @@ class _Mapper:
 
     def _declared_access(self, place: Place, call: Call, field: str, version: str | None) -> None:
         if (resource := self._name(call, field)) is not None:
-            actor = call.actor and (call.actor.heir or call.actor)
+            actor = call.accessor or (call.actor and (call.actor.heir or call.actor))
             self._access(Access(place, actor, field == "writes", resource, version))
 
     def _access(self, access: Access) -> None:
@@ -223,8 +228,7 @@ class _Mapper:
         if template is None:
             return None
         roots = {path.partition(".")[0] for path in paths(template)}
-        has_result = call.ending is not None and call.ending.how == "returned"
-        if ("result" in roots or field == "receipt") and not (has_result and call.outcome == "ok"):
+        if ("result" in roots or field == "receipt") and not _has_result(call):
             return None
         if field == "key" and "args" not in roots:
             self._transcript.add_blind_spot(
@@ -246,7 +250,7 @@ class _Mapper:
         return None if value in (None, "") and field in ("key", "receipt") else text(value)
 
     def _register(self, place: Place, tool: Tool) -> None:
-        entry = self._transcript.tool(tool.effect).entry
+        entry = (tool if tool.name == tool.effect else self._transcript.tool(tool.effect)).entry
         if tool.effect in self._registered:
             return
         self._registered.add(tool.effect)
@@ -304,6 +308,11 @@ class _Mapper:
         self._entries.append(Entry(place.file, place.line, event))
 
 
+def _has_result(call: Call) -> bool:
+    has_returned = call.ending is not None and call.ending.how == "returned"
+    return has_returned and call.outcome == call.tool.outcome(call.ending) == "ok"
+
+
 def _scope(call: Call) -> str | None:
     return call.actor.unit.scope if call.actor else None
 
@@ -316,7 +325,8 @@ def _with_fate(call: Call, outcome: Outcome) -> Place:
     elif ending.how == "interrupted" and outcome == "unknown":
         fate = 'it was interrupted; if that comes first, set interrupts = "before"'
     elif ending.how == "raised" and ending.errors:
-        fate = f"it raised {ending.errors[0].rpartition('.')[2]}"
+        error = ending.errors[0].rpartition(".")[2]
+        fate = f"its status was {error}" if error.isdecimal() else f"it raised {error}"
     elif ending.how == "cancelled":
         fate = "it was cancelled in flight"
     return call.place._replace(origin=f"{call.place.origin}: {fate}") if fate else call.place

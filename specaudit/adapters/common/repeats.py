@@ -14,6 +14,7 @@ whose state was rewound, retried or resumed has forgotten the first call, and ta
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from specaudit.adapters.common.transcript import Call, Cause, Repeat, Verdict
@@ -75,16 +76,22 @@ class Repeats(Generic[Context]):
         return None
 
     def reworded(
-        self, call: Call, context: Context, step: Hashable, run: Hashable
+        self,
+        call: Call,
+        context: Context,
+        step: Hashable,
+        run: Hashable,
+        memory: "Memory | None" = None,
     ) -> Earlier[Context] | None:
         """The call that an earlier run of this step made in other words, if there is one.
 
         Give it each call of a step that may run again, after `add`. `run` names this run of it.
+        A call that `memory` knows of is not being repeated, since its result was saved.
         """
         entry = call.tool.entry
         if not call.tool.matters or entry.identity is not None or entry.keyless:
             return None
-        found = self._by_step[step, call.tool.effect].twin(call, context, run)
+        found = self._by_step[step, call.tool.effect].twin(call, context, run, memory)
         if found is None or (call.repeat and call.repeat.verdict == "unmeant"):
             return None
         call.repeat = Repeat("reworded", found[0])
@@ -99,7 +106,9 @@ class _Step(Generic[Context]):
         self._current: list[tuple[Call, Context]] = []
         self._unmatched: dict[Call, Context] = {}  # of earlier runs, oldest first
 
-    def twin(self, call: Call, context: Context, run: Hashable) -> tuple[Call, Context] | None:
+    def twin(
+        self, call: Call, context: Context, run: Hashable, memory: "Memory | None"
+    ) -> tuple[Call, Context] | None:
         if run != self._run:
             self._unmatched = dict(self._current) | self._unmatched
             self._run, self._current = run, []
@@ -107,14 +116,16 @@ class _Step(Generic[Context]):
         if call.repeat and call.repeat.verdict == "unmeant":
             self._unmatched.pop(call.repeat.earlier, None)
             return None
-        for earlier, _ in zip(self._unmatched, range(_TWINS_TRIED), strict=False):
-            if differ_in_wording(earlier, call):
+        for earlier in islice(self._unmatched, _TWINS_TRIED):
+            if not (memory and memory.knows(earlier)) and differ_in_wording(earlier, call):
                 return earlier, self._unmatched.pop(earlier)
         return None
 
 
 _TWINS_TRIED = 50  # a step makes its calls in much the same order each time
-_PROSE_NAME = re.compile(r"(?i)subject|title|body|text|message|content|summary|note|reason|comment")
+_PROSE_NAME = re.compile(
+    r"(?i)(?<![a-z])(subject|title|body|text|message|content|summary|note|reason|comment)s?$"
+)
 # Three words, a long text's digest, a UUID, a time, or a value that the recorder marked as such.
 _WORDING = re.compile(
     r"\S+\s+\S+\s+\S|^sha256:|^[~@]|^[\da-fA-F]{8}(-?[\da-fA-F]{4}){3}-?[\da-fA-F]{12}$"
@@ -208,8 +219,13 @@ class Memory:
         """The memory of the calls that this call makes."""
         if call.nth > _get(self._known, call.call_key)[0]:
             # Neither of two equal calls in one turn has forgotten what the other one does.
-            return Memory(self._known, f"{self._lane} in {call.tool.name} #{call.nth + 1}")
+            return Memory(self._known, f"{self._lane} in call {call.nth + 1} of {call.tool.name}")
         return self.copy()
+
+    def knows(self, call: Call) -> bool:
+        """Whether it has learned that this call succeeded."""
+        floor, others = _get(self._known, call.call_key)
+        return call.nth < floor or call.nth in others
 
     def settle(self, call: Call) -> None:
         """Take note of how a call ended."""

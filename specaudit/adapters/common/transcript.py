@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from msgspec import structs
+
 from specaudit.adapters.common.templates import Unreadable, UnresolvedError
 from specaudit.adapters.common.tools import Args, Ending, Tool
 from specaudit.config import Policy
@@ -95,6 +97,9 @@ class Call:
     rerun_by: str | None = None  # what would make it again, such as "a resume of the node pay"
     key: str | None = None  # an idempotency key that the record shows, which needs no template
     receipt: str | None = None  # the same, for the service's id of what it did
+    observed: Outcome | None = None  # what the wire showed, which outranks how the tool ended
+    undoes: "Call | None" = None  # the call that it names, where the record shows that
+    accessor: Branch | None = None  # who answers for its reads and writes, if not its actor
 
     @property
     def call_key(self) -> tuple[str, str, str]:
@@ -104,7 +109,7 @@ class Call:
     @property
     def outcome(self) -> Outcome:
         """What can be said of its effect."""
-        return self.tool.outcome(self.ending)
+        return self.observed or self.tool.outcome(self.ending)
 
 
 class Return(NamedTuple):
@@ -171,7 +176,7 @@ class Transcript:
         self.file = file
         self.policy = policy
         self.acts: list[Act] = []
-        self.blind_spots: list[str] = []
+        self.blind_spots: dict[str, None] = {}
         self.survey = Survey()
         self._problems: dict[object, Problem] = {}
         self._tools: dict[str, Tool] = {}
@@ -192,13 +197,18 @@ class Transcript:
 
     def add_blind_spot(self, blind_spot: str) -> None:
         """Note something that the record cannot show."""
-        if blind_spot not in self.blind_spots:
-            self.blind_spots.append(blind_spot)
+        self.blind_spots[blind_spot] = None
 
     def tool(self, name: str) -> Tool:
         """The tool of that name, under the policy."""
         if name not in self._tools:
             self._tools[name] = Tool(name, self.policy)
+        return self._tools[name]
+
+    def assume(self, name: str, **settings: Any) -> Tool:
+        """The tool of that name, from now on with these settings, which its policy lacks."""
+        entry = structs.replace(self.tool(name).entry, **settings)
+        self._tools[name] = Tool(name, Policy(effects={name: entry}))
         return self._tools[name]
 
     def unit(self, name: str, parent: Branch | None = None) -> Unit:

@@ -1,20 +1,23 @@
-"""LangGraph: the recorder's record, or an SQLite checkpointer's database."""
+"""The recorder's record of any program, or the database of LangGraph's SQLite checkpointer."""
 
 from collections.abc import Iterator, Sequence
 
 from specaudit.adapters.common.mapping import journal
-from specaudit.adapters.common.transcript import Access, Call, Transcript
+from specaudit.adapters.common.transcript import Transcript
 from specaudit.adapters.langgraph import checkpointer
 from specaudit.adapters.recognition import is_sqlite
 from specaudit.adapters.record import reading
-from specaudit.adapters.record.threads import Threads
+from specaudit.adapters.record.follower import Facts, Follower
 from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.files import display_name
 from specaudit.journal.history import Entry
 
 SUFFIXES = (".jsonl", ".db", ".sqlite", ".sqlite3")
-ONE_HISTORY = False
+NOTHING_TO_AUDIT = (
+    "the record holds no request, no call of a tool, no fork and no use of a Store, "
+    "so there is nothing to audit"
+)
 
 
 def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
@@ -23,17 +26,20 @@ def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
 
 
 def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
-    """What the graphs did. Several files are taken in the order in which they begin."""
+    """What the program did. Several files are taken in the order in which they begin."""
     transcript = Transcript("langgraph", display_name(files[0]), policy)
-    sources = [checkpointer if is_sqlite(file) else reading for file in files]
-    read_files = [
-        (display_name(file), list(source.facts(file, transcript)))
-        for file, source in zip(files, sources, strict=True)
-    ]
-    threads = Threads(transcript)
-    for name, facts in sorted(read_files, key=lambda one: (one[1] and one[1][0][1].ts) or 0):
-        threads.follow(name, facts)
-    threads.finish()
-    if not transcript.problems and all(type(act) not in (Call, Access) for act in transcript.acts):
-        transcript.report(Problem(transcript.file, None, sources[0].NOTHING_TO_AUDIT))
+    found = [(display_name(file), _facts(file, transcript)) for file in files]
+    found.sort(key=lambda one: (one[1] and one[1][0][1].ts) or 0)
+    follower = Follower(transcript, found)
+    follower.follow()
+    if not transcript.acts and not transcript.problems:
+        if is_sqlite(files[0]):
+            transcript.report(Problem(transcript.file, None, checkpointer.NOTHING_TO_AUDIT))
+        elif not follower.note_that_it_ran():
+            unseen = "".join(f"; blind spot: {line}" for line in transcript.blind_spots)
+            transcript.report(Problem(transcript.file, None, NOTHING_TO_AUDIT + unseen))
     return transcript
+
+
+def _facts(file: str, transcript: Transcript) -> Facts:
+    return list((checkpointer if is_sqlite(file) else reading).facts(file, transcript))

@@ -1,91 +1,404 @@
-"""Says, in LangGraph's words, why a call ran again."""
+"""Judges each repeat in a record, and says in the framework's own words why it happened."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from itertools import dropwhile, zip_longest
 
-from specaudit.adapters.common import repeat_causes
-from specaudit.adapters.common.transcript import Call, Cause
-from specaudit.adapters.record.model import Frame
+from specaudit.adapters.common import repeats
+from specaudit.adapters.common.repeats import Memory, Repeats, judge
+from specaudit.adapters.common.transcript import Branch, Call, Cause, Verdict
+from specaudit.adapters.record.model import Frame, Invocation, Point, Task
+from specaudit.adapters.record.processes import Processes
+from specaudit.recorder import facts
+from specaudit.recorder.facts import Attempt, Request, ToolCall
+
+_Judgement = tuple[Verdict, Cause | None]
+_MEANT: _Judgement = "meant", None
+_STEPS_SEARCHED = 200  # between two calls, for whether one led to the other
+
+_SEND_A_KEY = "send an idempotency key that is made once, outside the retry"
+_ONCE_OR_REPEATABLE = f"{repeats.AFTER_THE_CHOICE}, or declare repeatable = true if each is meant"
+_RESUME_THE_JOB = "resume the thread with invoke(None, config), so that finished steps are kept"
+_ABANDONED = Cause("it is on a timeline that time travel or a restart left behind")
 
 
-def explain(frames: Iterable[Frame]) -> None:
-    """Cause on each call that repeats an earlier one, or whose timeline was abandoned."""
-    latest: dict[object, tuple[Frame, Call]] = {}
-    for frame in frames:
-        if (call := frame.call) is None or not call.tool.matters:
-            continue
-        intent = (call.actor and call.actor.unit.scope, call.call_key, call.nth)
-        if intent in latest:
-            earlier, earlier_call = latest[intent]
-            call.cause = repeat_causes.of_repeat(earlier_call, _cause(earlier, frame))
-        elif frame.task and frame.task.edge.timeline.lost:
-            call.cause = Cause("on a timeline that time travel or a restart left behind")
-        latest[intent] = frame, call
+class Causes:
+    """Passes a verdict on each call that follows an equal one."""
+
+    def __init__(self, processes: Processes, frames: list[Frame], attempts: list[Attempt]) -> None:
+        self._processes = processes
+        self._frames = frames
+        self._repeats = Repeats[Frame]()
+        self._passes = Counter(attempt.loop for attempt in attempts if attempt.loop)
+        self._passes.update(link for frame in frames if (link := _client_link(frame)))
+        self._unanswered: dict[Hashable, Call] = {}
+
+    def judge_all(self) -> None:
+        """Judge the calls in the order in which they were made."""
+        for frame in self._frames:
+            if (call := frame.call) is None or not call.tool.matters:
+                continue
+            if earlier := self._repeats.add(call, frame, frame.scope):
+                weigh = self._forgotten if earlier.is_forgotten else self._known
+                verdict, cause = weigh(earlier.context, frame)
+                judge(call, verdict, earlier.call, cause)
+            for step, run, memory in self._reruns(frame):
+                if twin := self._repeats.reworded(call, frame, step, run, memory):
+                    why, remedy = _ran_again(twin.context, frame)
+                    judge(call, "reworded", twin.call, Cause(f"{why}, in other words", remedy))
+            if isinstance(frame.fact, Request):
+                self._judge_handler(call, frame.fact)
+            if call.cause is None and frame.task and frame.task.edge.timeline.lost:
+                call.cause = _ABANDONED
+
+    def _reruns(self, frame: Frame) -> Iterator[tuple[Hashable, Hashable, Memory | None]]:
+        """Each step around a call that ran more than once, this run of it, and what it knew."""
+        fact, job = frame.fact, frame.job
+        line = fact.called_at if isinstance(fact, ToolCall) else fact and fact.at
+        for outer in frame.outward():
+            if outer.is_try and outer.task and outer.task.tries > 1:
+                yield (outer.task, line), outer, frame.memory
+            elif isinstance(outer.fact, Attempt) and self._passes[outer.fact.loop or ""] > 1:
+                yield (outer.fact.loop, line), outer, frame.memory
+        if job and (job.redoes or job.is_redone):
+            yield (job.redoes or job, line), job, None
+        if isinstance(fact, facts.Call) and fact.loop:
+            loop, _, number = fact.loop.partition("/")
+            yield (loop, line), number or frame, None if number else frame.memory
+        if (link := _client_link(frame)) and self._passes[link] > 1:
+            yield link, frame, frame.memory
+
+    def _judge_handler(self, call: Call, request: Request) -> None:
+        """An `except` block that sends a request again may give it a fresh id or time."""
+        shape = request.actor, request.effect, request.path, request.masked
+        earlier = self._unanswered.pop(shape, None)
+        if earlier and request.handling and call.repeat is None and not call.tool.entry.keyless:
+            why = f"it was sent again with a fresh id or time, while handling {_handled(request)}"
+            judge(call, "reworded", earlier, Cause(why, _SEND_A_KEY))
+        if call.outcome == "unknown":
+            self._unanswered[shape] = call
+
+    def _forgotten(self, earlier: Frame, later: Frame) -> _Judgement:
+        """The later call's caller did not know that the earlier call had succeeded."""
+        rival = None if later.task else _rival_branch(earlier, later)
+        if rival := rival or self._in_parallel(earlier, later):
+            return rival
+        is_in_turn = earlier.parent is later.parent and not _retried_by(earlier, later)
+        if is_in_turn and isinstance(later.fact, Request):
+            if _is_regular(earlier):
+                return _MEANT  # the next beat of a heartbeat is no retry of one that was lost
+            if later.fact.streamed:
+                return "reworded", Cause("a body that is not compared was sent to the same URL")
+        return "unmeant", _ran_again(earlier, later)
+
+    def _known(self, earlier: Frame, later: Frame) -> _Judgement:
+        """The earlier call had succeeded. The repeat is meant only if the record shows that."""
+        if rival := _rival_branch(earlier, later):
+            return rival
+        if _may_repeat(later):
+            return _MEANT
+        if _redoes(earlier, later) or _went_round(earlier, later):
+            return "unmeant", _ran_again(earlier, later)
+        first, again = _apart(earlier, later)
+        if _asked_together(first, again):
+            return "unexplained", Cause("the model asked for it twice in one turn")
+        if earlier.job is not later.job:
+            return _after_new_input(earlier, later)
+        if join := _join(first, again):
+            return "unmeant", join
+        if request := _asked(again):
+            return _asked_again(_asked(first), request)
+        return self._in_parallel(earlier, later) or _in_turn(earlier, later)
+
+    def _in_parallel(self, earlier: Frame, later: Frame) -> _Judgement | None:
+        """The verdict on calls by two threads, tasks or processes that no graph keeps apart."""
+        one, other = earlier.fact, later.fact
+        if not (isinstance(one, facts.Call) and isinstance(other, facts.Call)):
+            return None
+        if _innermost_try(earlier) is not _innermost_try(later) or earlier.root is not later.root:
+            return None
+        if _retried_by(earlier, later) or _asked(list(later.in_its_try())):
+            return None
+        kind = self._processes.rival(one.actor, _ended(earlier), other.actor)
+        if kind is None:
+            return None
+        if _may_repeat(later):
+            return _MEANT
+        cause = Cause(f"another {kind} had made the same call", _ONCE_OR_REPEATABLE)
+        return "unexplained" if kind == "process" and earlier.succeeded else "unmeant", cause
 
 
-def _cause(earlier: Frame, later: Frame) -> Cause:
-    before = {frame.task: frame for frame in _tries(earlier)}
-    for again in _tries(later):
-        if again.task in before:
-            first = before[again.task]
-            if first is not again:
-                return _rerun(first, again, earlier)
-            if earlier.task is later.task:
-                return _retry(earlier)
+def _client_link(frame: Frame) -> str | None:
+    """What the attempts have in common that a client library makes by itself."""
+    return (frame.fact.retry_of or frame.fact.call) if isinstance(frame.fact, Request) else None
+
+
+def _handled(fact: facts.Call) -> str:
+    return (fact.handling or "an error").rpartition(".")[2]
+
+
+def _ended(frame: Frame) -> float:
+    end = frame.exchange.reply if frame.exchange else frame.end
+    return (end and end.ts) or float("inf")
+
+
+def _innermost_try(frame: Frame) -> Frame | None:
+    return next((outer for outer in frame.outward() if outer.is_try), None)
+
+
+def _is_regular(frame: Frame) -> bool:
+    """Whether the call is one of a series that is known to be meant."""
+    return bool(frame.call and frame.call.repeat and frame.call.repeat.verdict == "meant")
+
+
+def _may_repeat(frame: Frame) -> bool:
+    """Whether the policy allows equal calls, or a stream keeps us from knowing that they are."""
+    is_stream = isinstance(frame.fact, Request) and frame.fact.streamed
+    return is_stream or bool(frame.call and frame.call.tool.entry.repeatable)
+
+
+def _rival_branch(earlier: Frame, later: Frame) -> _Judgement | None:
+    """Branches of one fork mean one call, and so do a loser and the parent that went on."""
+    around = list(_lineage(later))
+    for branch in _lineage(earlier):
+        if branch in around:
             break
+        has_lost = branch.lost and not any(one.unit.speculative for one in around)
+        if branch.unit.speculative and (has_lost or any(b.unit is branch.unit for b in around)):
+            return "unmeant", Cause(f"the branch {branch.name} had made the same call")
+    return None
+
+
+def _lineage(frame: Frame) -> Iterator[Branch]:
+    branch = frame.call.actor if frame.call else None
+    while branch is not None:
+        yield branch
+        branch = branch.unit.parent
+
+
+def _redoes(earlier: Frame, later: Frame) -> bool:
+    first, again = earlier.job, later.job
+    if first is None or again is None or first is again:
+        return False
+    return again.redoes is (first.redoes or first)
+
+
+def _went_round(earlier: Frame, later: Frame) -> bool:
+    """Whether a hand-written retry loop, which a success leaves, came to the call again."""
+    one, other = earlier.fact, later.fact
+    if not (isinstance(one, facts.Call) and isinstance(other, facts.Call) and one.loop):
+        return False
+    (loop, _, number), (same, _, next) = one.loop.partition("/"), (other.loop or "").partition("/")
+    return loop == same and (number != next if number else one.stack == other.stack)
+
+
+def _retried_by(earlier: Frame, later: Frame) -> str | None:
+    """The retry that made the later call, where the record shows one."""
+    fact = later.fact
+    link = _client_link(later)
+    if isinstance(fact, Request) and (fact.retry_count or (link and link == _client_link(earlier))):
+        return f"{fact.client or 'the client'} sent it again by itself"
+    first = {f.fact.loop: f for f in earlier.outward() if isinstance(f.fact, Attempt)}
+    for again in later.outward():
+        if isinstance(again.fact, Attempt) and first.get(again.fact.loop, again) is not again:
+            if again.fact.by == "with_fallbacks":
+                return "a fallback of with_fallbacks made it again"
+            return f"a retry by {again.fact.by or 'tenacity'} made it again"
+    if _went_round(earlier, later):
+        return "a retry loop made it again"
+    if isinstance(fact, facts.Call) and fact.handling:
+        return f"a retry made it again, while handling {_handled(fact)}"
+    return None
+
+
+def _apart(earlier: Frame, later: Frame) -> tuple[list[Frame], list[Frame]]:
+    """The frames around each call, from the outside in, without those around both."""
+
+    def name(frame: Frame | None) -> object:
+        if frame is not None and frame.is_try:
+            return frame.task
+        return (frame.task, frame.asked) if frame and frame.asked[1] else frame
+
+    chains = [[f for f in frame.outward() if f.fact][::-1] for frame in (earlier, later)]
+    pairs = list(dropwhile(lambda pair: name(pair[0]) == name(pair[1]), zip_longest(*chains)))
+    return [one for one, _ in pairs if one], [other for _, other in pairs if other]
+
+
+def _asked(frames: list[Frame]) -> Frame | None:
+    """The first of these that is a tool's call for which a model asked."""
+    return next((f for f in frames if isinstance(f.fact, ToolCall) and f.fact.call_id), None)
+
+
+def _asked_together(first: list[Frame], again: list[Frame]) -> bool:
+    one, other = _asked(first), _asked(again)
+    if one is None or other is None or one.asked[0] != other.asked[0]:
+        return False
+    is_one_step = (
+        one.task is not None and other.task is not None and one.task.edge is other.task.edge
+    )
+    return one.asked[0] is not None or (
+        is_one_step and (one.task, one.wave) == (other.task, other.wave)
+    )
+
+
+def _asked_again(earlier: Frame | None, later: Frame) -> _Judgement:
+    one, other = earlier and earlier.fact, later.fact
+    if not (isinstance(one, ToolCall) and isinstance(other, ToolCall) and earlier):
+        return _MEANT
+    if one.tool != other.tool or other.seen is None:
+        return _MEANT
+    if one.call_id not in other.seen:
+        if handoff := earlier.task and earlier.task.edge.handoff:
+            why = f"the handoff by {handoff} dropped the first result, so the model asked again"
+            return "unmeant", Cause(why, "let the model make one call a turn when it may hand off")
+        return "unexplained", Cause("the model asked again, and could not see the first result")
+    if other.prompted and _outermost_run(earlier) is _outermost_run(later):
+        return "unexplained", Cause("the model asked again after a prompt to retry")
+    return _MEANT
+
+
+def _outermost_run(frame: Frame) -> Invocation | None:
+    return next((outer.run for outer in [*frame.outward()][::-1] if outer.run), None)
+
+
+def _after_new_input(earlier: Frame, later: Frame) -> _Judgement:
+    """A person asked again, unless a paused job was given its input again in place of a resume."""
+    first, again = earlier.job, later.job
+    if (
+        first
+        and again
+        and first.is_paused
+        and first.input is not None
+        and first.input == again.input
+    ):
+        why = "the paused graph was invoked again with its input, and so began afresh"
+        return "unexplained", Cause(why, "resume it with Command(resume=...)")
+    return _MEANT
+
+
+def _in_turn(earlier: Frame, later: Frame) -> _Judgement:
+    """One run made both calls, which is meant unless an error came between them."""
+    one, other, error = earlier.fact, later.fact, later.error
+    if not (isinstance(one, facts.Call) and isinstance(other, facts.Call)) or _is_regular(earlier):
+        return _MEANT
+    if other.handling and not one.handling:
+        why = f"it was made again while handling {_handled(other)}"
+        return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)
+    is_between = error and earlier.call and error.place.order > earlier.call.place.order
+    if error and is_between and one.stack == other.stack and not one.handling:
+        why = f"the same code ran again after {error.tool.name} failed"
+        return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)
+    return _MEANT
+
+
+def _join(first: list[Frame], again: list[Frame]) -> Cause | None:
+    """The cause, if two steps lie on parallel paths of a graph, and neither led to the other."""
+    one, other = (
+        frames[0].task if frames and frames[0].is_try else None for frames in (first, again)
+    )
+    if one is None or other is None or one.is_spawned or other.is_spawned or _led_to(one, other):
+        return None
+    if one.node != other.node:
+        return Cause(f"{one.node}, on a parallel path, had made the same call", _ONCE_OR_REPEATABLE)
+    while len(one.after) == 1 and one.after == other.after:  # the join is further back
+        before = _predecessors(one), _predecessors(other)
+        if not (before[0] and before[1]):
+            break
+        one, other = before[0][0], before[1][0]
+    sources = sorted({*one.after, *other.after})
+    return Cause(
+        f"paths of unequal length join at {one.node}, which ran once for each",
+        f"make it wait for all, with add_edge({sources}, {one.node!r}) or defer=True",
+    )
+
+
+def _led_to(earlier: Task, later: Task) -> bool:
+    if sum(not task.is_spawned for task in earlier.edge.tasks.values()) == 1:
+        return True
+    tasks = [later]
+    for _ in range(_STEPS_SEARCHED):
+        if not tasks or tasks[0].edge is earlier.edge:
+            return not tasks or earlier in tasks
+        tasks = list({before: None for task in tasks for before in _predecessors(task)})
+    return True
+
+
+def _predecessors(task: Task) -> list[Task]:
+    """The tasks of the step before that led to this one, or all of them if that is not known."""
+    point: Point | None = task.edge.start
+    while point is not None and point.edge is None and point.source != "input":
+        point = point.parent
+    tasks = (
+        [t for t in point.edge.tasks.values() if not t.is_spawned] if point and point.edge else []
+    )
+    return [before for before in tasks if before.node in task.after] or tasks
+
+
+def _ran_again(earlier: Frame, later: Frame) -> Cause:
+    """Why work that had made a call made it again."""
+    if _redoes(earlier, later) and earlier.job:
+        after = f"{earlier.job.failed} failed" if earlier.job.failed else "its first run failed"
+        return Cause(f"the graph was invoked again after {after}", _RESUME_THE_JOB)
     if earlier.task is None or later.task is None:
-        return _retry(earlier)
+        if earlier.root is not later.root:
+            return Cause("the program was run again after it failed or was killed", _SEND_A_KEY)
+        return _retry(earlier, later)
+    before = {frame.task: frame for frame in earlier.outward() if frame.is_try}
+    tries = [frame for frame in later.outward() if frame.is_try]
+    if again := next((frame for frame in tries if frame.task in before), None):
+        if before[again.task] is not again:
+            return _rerun(before[again.task], again, earlier)
+        if earlier.task is later.task or _retried_by(earlier, later):
+            return _retry(earlier, later)
     if earlier.task.edge.timeline.name != later.task.edge.timeline.name:
-        rewinds = (frame.task.edge.rewind for frame in _tries(later) if frame.task)
-        why = f"run again by {next(filter(None, rewinds), 'time travel')}"
-        return Cause(why, repeat_causes.ASK_FIRST)
+        rewinds = (frame.task.edge.rewind for frame in tries if frame.task)
+        why = f"it was run again by {next(filter(None, rewinds), 'time travel')}"
+        return Cause(why, repeats.ASK_FIRST)
     edges = {task.edge for task in before if task}
-    if any(f.task and f.task not in before and f.task.edge in edges for f in _tries(later)):
+    if any(f.task and f.task not in before and f.task.edge in edges for f in tries):
         why = f"a parallel task, {earlier.task.node}, made the same call"
-        return Cause(why, repeat_causes.AFTER_THE_CHOICE)
-    if not earlier.succeeded:
-        return Cause("a retry in a later step, after the call failed", repeat_causes.ASK_FIRST)
-    why = "run again because the earlier step never finished, so the state does not know of it"
-    return Cause(why, repeat_causes.APART_FROM_SIBLING)
+        return Cause(why, repeats.AFTER_THE_CHOICE)
+    if not (earlier.call and earlier.call.outcome == "ok" and earlier.succeeded):
+        return Cause("a retry in a later step, after the call failed", repeats.ASK_FIRST)
+    why = (
+        "it was run again because the earlier step never finished, so the state does not know of it"
+    )
+    return Cause(why, repeats.APART_FROM_SIBLING)
 
 
-def _retry(earlier: Frame) -> Cause:
-    if earlier.ending is None:
-        return Cause("an equal call at the same time")
+def _retry(earlier: Frame, later: Frame) -> Cause:
+    by = _retried_by(earlier, later)
+    began = later.fact and later.fact.ts
+    if by is None and (began or 0) < _ended(earlier):
+        return Cause("an equal call was in flight at the same time")
     if earlier.succeeded:
-        return Cause("a retry of the code around the call", "move the call out of what is retried")
-    return Cause("a retry of the call", repeat_causes.RETRY_REFUSALS)
-
-
-def _tries(frame: Frame | None) -> Iterator[Frame]:
-    """The tries around a frame, innermost first."""
-    while frame is not None:
-        if frame.is_try:
-            yield frame
-        frame = frame.parent
+        return Cause(by or "a retry of the code around the call", repeats.OUT_OF_THE_RETRY)
+    remedy = _SEND_A_KEY if isinstance(later.fact, Request) else repeats.RETRY_REFUSALS
+    return Cause(by or "a retry of the call", remedy)
 
 
 def _rerun(first: Frame, again: Frame, call: Frame) -> Cause:
     node = first.task.node if first.task else "the node"
     ran = f"{'a retry' if first.run is again.run else 'a resume'} ran {node} again"
-    culprit = first.culprit.call if first.culprit and first.culprit is not call else None
+    culprit = first.culprit.call if first.culprit and first.culprit not in call.outward() else None
     sibling = culprit.tool.name if culprit else None
-    if first.ending is None:
-        return Cause(f"a resume ran {node} again, after a crash", repeat_causes.ASK_FIRST)
-    match first.ending.how:
+    if first.end is None:
+        return Cause(f"a resume ran {node} again, after a crash", repeats.ASK_FIRST)
+    match first.end.how:
         case "interrupted":
             why = f"a resume ran {node} again from its start, after an interrupt"
             if sibling:
-                return Cause(f"{why} in its sibling {sibling}", repeat_causes.APART_FROM_SIBLING)
-            return Cause(why, repeat_causes.AFTER_INTERRUPT)
+                return Cause(f"{why} in its sibling {sibling}", repeats.APART_FROM_SIBLING)
+            return Cause(why, repeats.AFTER_INTERRUPT)
         case "cancelled":
             failed = first.task and first.task.edge.failed
             by = f"a failed sibling, {failed}, had cancelled it" if failed else "it was cancelled"
-            return Cause(f"{ran}, after {by}", repeat_causes.ASK_FIRST)
+            return Cause(f"{ran}, after {by}", repeats.ASK_FIRST)
         case "raised":
-            error = first.ending.errors[0].rpartition(".")[2] if first.ending.errors else "an error"
+            error = first.end.errors[0].rpartition(".")[2] if first.end.errors else "an error"
             after = f"a failed sibling, {sibling}" if sibling else error
-            remedy = (
-                repeat_causes.APART_FROM_SIBLING if call.succeeded else repeat_causes.RETRY_REFUSALS
-            )
+            remedy = repeats.APART_FROM_SIBLING if call.succeeded else repeats.RETRY_REFUSALS
+            if call.exchange and not call.succeeded:
+                remedy = _SEND_A_KEY
             return Cause(f"{ran}, after {after}", remedy)
-    return Cause(f"{ran}, because its result had not been saved", repeat_causes.ASK_FIRST)
+    return Cause(f"{ran}, because its result had not been saved", repeats.ASK_FIRST)

@@ -1,17 +1,49 @@
-"""The shape of a thread: a tree of checkpoints, with the work that was done on each edge."""
+"""Where a call was made. A thread is a tree of checkpoints with work on each edge, and work nests.
 
+Outside any graph, work belongs to a root: a run of the program, a test or a request that it served.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from specaudit.adapters.common.fan_outs import FanOut
 from specaudit.adapters.common.repeats import Memory, Turn
-from specaudit.adapters.common.tools import Ending
 from specaudit.adapters.common.transcript import Branch, Call, Unit
+from specaudit.recorder import facts
+from specaudit.recorder.meaning import Exchange
 
 # What parts a timeline from the one that it replaced.
 REPLAY = "time travel (a replay from an earlier checkpoint)"
 FORK = "time travel (update_state on an earlier checkpoint)"
 NEW_INPUT = "time travel (new input on an earlier checkpoint)"
 UNSAVED = "a restart from the last saved checkpoint (a crash, or two runs of the thread at once)"
+
+
+@dataclass(eq=False, slots=True)
+class Root:
+    """A run of the program, a test or a served request. It has nothing to do with the next."""
+
+    branch: Branch  # a run that follows a crash has that of the run that crashed
+    world: str  # the test or run, within which a service is taken to remember its keys
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """What a graph does with one input, through all its resumes."""
+
+    thread: "Thread"
+    input: object  # equal for equal input to one graph, or None if that is not known
+    previous: "Job | None"  # on the same thread
+    redoes: "Job | None" = None  # the first job that failed at what this one tries again
+    is_redone: bool = False
+    can_resume: bool = False  # its checkpoints outlive the process
+    end: facts.End | None = None  # of its latest run
+    failed: str | None = None  # the latest node that raised
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it waits for a resume."""
+        return self.end is not None and self.end.how == "interrupted"
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +54,8 @@ class Thread:
     unit: Unit
     head: "Point | None" = None
     unfinished: int = 0  # runs that have not ended
+    job: Job | None = None  # its latest
+    retries: "Thread | None" = None  # the thread whose failed job it was begun to do again
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +88,7 @@ class Edge:
     spawned: dict[str, tuple["Frame", Memory]] = field(default_factory=dict)
     sent: set[str] = field(default_factory=set)  # the nodes that were sent work
     failed: str | None = None  # the latest node that raised
+    handoff: str | None = None  # the tool that passed control to the parent graph
 
     def finished(self) -> list["Frame"]:
         """The last try of each of the step's own tasks, where it returned."""
@@ -68,6 +103,9 @@ class Invocation:
     point: Point
     caller: "Frame | None"
     rewind: str | None
+    fact: facts.Run
+    root: Root
+    job: Job | None = None  # a subgraph's is that of the graph around it
     edge: Edge | None = None
     edges: list[Edge] = field(default_factory=list)
 
@@ -82,46 +120,94 @@ class Task:
     candidate: Branch | None  # the innermost that it is, or is part of
     fan_out: FanOut | None = None  # if it is itself a candidate
     is_spawned: bool = False
+    after: tuple[str, ...] = ()  # the nodes of the step before that led to it, if that is known
     latest: "Frame | None" = None
+    tries: int = 0
+
+    @property
+    def origin(self) -> str:
+        """Where it ran, in LangGraph's words."""
+        start = self.edge.start
+        return f"{start.thread.unit.name}, checkpoint {start.id}, node {self.node}"
 
 
 @dataclass(eq=False, slots=True)
 class Frame:
-    """A try of a task, a call of a tool, or an attempt of a retry loop."""
+    """A try of a task, a call of a tool, a request, or an attempt of a retry loop."""
 
+    fact: facts.Try | facts.Call | facts.Attempt | None  # None for the frame of a root
     parent: "Frame | None"
     memory: Memory
-    run: Invocation | None
-    task: Task | None
+    root: Root
+    run: Invocation | None = None
+    task: Task | None = None
+    job: Job | None = None
+    depth: int = 0
     is_try: bool = False
     call: Call | None = None
-    asked: tuple[str | None, str | None] = (None, None)  # for a wrapper: its message and call id
-    ending: Ending | None = None
+    exchange: Exchange | None = None  # a request's
+    client: str | None = None  # the package that sent it, or its latest request
+    asked: tuple[str | None, str | None] = (None, None)  # the model's message, and its call id
+    end: facts.End | None = None
     culprit: "Frame | None" = None  # the latest call inside it that did not return
+    error: Call | None = None  # the latest call before it that failed, and was not made good
     awaiting: tuple[FanOut, ...] = ()
-    depth: int = 0
+    running: int = 0  # the calls and tasks inside it that have not ended
+    waves: int = 0  # how often that number has risen from zero
+    wave: int = 0  # its parent's `waves` when it began: siblings that overlap share this
 
-    def __post_init__(self) -> None:
-        self.depth = self.parent.depth + 1 if self.parent else 0
-
-    def inner(self) -> "Frame":
+    def inner(self, fact: facts.Call | facts.Attempt) -> "Frame":
         """A call or an attempt inside this frame. What it learns is lost unless it returns."""
-        return Frame(self, self.memory.copy(), self.run, self.task)
+        memory, depth = self.memory.copy(), self.depth + 1
+        return Frame(fact, self, memory, self.root, self.run, self.task, self.job, depth)
+
+    def begin_among_siblings(self) -> None:
+        """Join the wave of those that are running, or begin a new one."""
+        if (parent := self.parent) is not None:
+            parent.waves += not parent.running
+            parent.running += 1
+            self.wave = parent.waves
+
+    def outward(self) -> Iterator["Frame"]:
+        """This frame and those around it."""
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.parent
+
+    def in_its_try(self) -> Iterator["Frame"]:
+        """The same, as far as the nearest try."""
+        for frame in self.outward():
+            yield frame
+            if frame.is_try:
+                return
 
     @property
     def actor(self) -> Branch | None:
-        """The candidate or the timeline that it works for."""
+        """The candidate or the timeline that it works for, if it is part of a graph."""
         return (self.task.candidate or self.task.edge.timeline) if self.task else None
+
+    @property
+    def origin(self) -> str:
+        """Where it ran, for a report."""
+        return self.task.origin if self.task else self.root.branch.name
+
+    @property
+    def scope(self) -> object:
+        """Equal calls are related only if they have this in common."""
+        if self.task is None:
+            return self.root.branch
+        thread = self.task.edge.start.thread
+        return thread.retries or thread
 
     @property
     def tool_call(self) -> Call | None:
         """The innermost call of a tool that it is, or is part of."""
-        frame: Frame | None = self
-        while frame and (frame.is_try or frame.call is None):
-            frame = frame.parent
-        return frame.call if frame else None
+        return next((f.call for f in self.outward() if f.call and not f.is_try), None)
 
     @property
     def succeeded(self) -> bool:
         """Whether it has returned."""
-        return self.ending is not None and self.ending.how == "returned"
+        if self.exchange is not None:
+            return self.exchange.outcome == "ok"
+        return self.end is not None and self.end.how == "returned"

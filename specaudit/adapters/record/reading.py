@@ -1,5 +1,6 @@
 """Reads the facts that the recorder wrote."""
 
+import os
 from collections.abc import Iterator
 
 import msgspec
@@ -7,55 +8,53 @@ import msgspec
 from specaudit.adapters.common.json_files import damage, documents
 from specaudit.adapters.common.transcript import Transcript
 from specaudit.errors import Problem
-from specaudit.files import display_name
-from specaudit.recorder.facts import RECORD_VERSION, Closed, Fact, Gap, Opened
+from specaudit.files import display_name, read_lines
+from specaudit.recorder.facts import RECORD_VERSION, Fact, Opened
 
-NOTHING_TO_AUDIT = (
-    "the record holds no call of a tool and no use of a Store, so there is nothing to audit; "
-    "for a node that acts by itself, write node = true under [effects.NODE]"
-)
+_decode = msgspec.json.Decoder(Fact).decode
 
 
-def facts(path: str, transcript: Transcript) -> Iterator[tuple[int, Fact]]:
-    """Each fact with its line. What the recorder says that it missed is reported."""
-    name = display_name(path)
-    transcript.add_blind_spot(
-        "what nodes do outside LangChain tools and the Store, unless marked node = true"
-    )
-    unclosed: dict[str, int] = {}
-    has_begun = False
+def facts(path: str, transcript: Transcript) -> list[tuple[int, Fact]]:
+    """Each fact with its line."""
+    return _as_written(path) or list(_carefully(path, transcript))
+
+
+def _as_written(path: str) -> list[tuple[int, Fact]] | None:
+    """The quick way, for a file that is just as the recorder left it."""
+    if not os.path.isfile(path):  # a pipe cannot be read a second time
+        return None
+    problems: list[Problem] = []
+    found: list[tuple[int, Fact]] = []
+    try:
+        for first, lines in read_lines(path, problems.append):
+            found += enumerate(map(_decode, lines), first)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    versions = [fact.version for _, fact in found if type(fact) is Opened]
+    is_sound = versions and type(found[0][1]) is Opened and max(versions) <= RECORD_VERSION
+    return found if is_sound and not problems else None
+
+
+def _carefully(path: str, transcript: Transcript) -> Iterator[tuple[int, Fact]]:
+    name, has_begun = display_name(path), False
     for value, _, line in documents(path, transcript.report):
+        if refusal := _refusal(value, has_begun):
+            transcript.report(Problem(name, line, refusal))
+            return
         try:
-            if not has_begun and not (isinstance(value, dict) and value.get("fact") == "opened"):
-                raise ValueError("this is not the start of a record from `specaudit record`")
-            fact = _fact(value)
+            yield line, msgspec.convert(value, Fact, strict=False)
+            has_begun = True
         except msgspec.ValidationError as error:
             transcript.report(Problem(name, line, f"the fact is damaged: {damage(error)}"))
-            continue
-        except ValueError as error:
-            transcript.report(Problem(name, line, str(error)))
-            return
-        has_begun = True
-        if isinstance(fact, Opened):
-            unclosed[fact.id] = line
-        elif isinstance(fact, Closed):
-            unclosed.pop(fact.of, None)
-        elif isinstance(fact, Gap):
-            transcript.report(Problem(name, line, f"the recorder missed {fact.what}"))
-        else:
-            yield line, fact
-    if unclosed:
-        transcript.add_blind_spot(
-            "the end of a recording: its process was killed, or is still running"
-        )
 
 
-def _fact(value: object) -> Fact:
+def _refusal(value: object, has_begun: bool) -> str | None:
     match value:
         case {"fact": "opened", "version": int(version)} if version > RECORD_VERSION:
-            raise ValueError(
+            return (
                 f"the record is of format {version}, and this specaudit reads format "
                 f"{RECORD_VERSION}; upgrade specaudit"
             )
-    fact: Fact = msgspec.convert(value, Fact, strict=False)
-    return fact
+        case {"fact": "opened"}:
+            return None
+    return None if has_begun else "this is not the start of a record from `specaudit record`"

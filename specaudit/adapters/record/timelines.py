@@ -1,4 +1,4 @@
-"""Grows each thread's tree of checkpoints, and tells at the end which timelines were abandoned."""
+"""Grows each thread's tree of checkpoints, and tells which timelines were abandoned."""
 
 from collections import Counter
 
@@ -12,10 +12,11 @@ from specaudit.adapters.record.model import (
     Edge,
     Frame,
     Invocation,
+    Job,
     Point,
     Thread,
 )
-from specaudit.recorder.facts import Run, Update
+from specaudit.recorder.facts import Attempt, End, Run, Update
 
 
 class Timelines:
@@ -26,11 +27,15 @@ class Timelines:
         self._threads: list[Thread] = []
         self._by_id: dict[str | None, Thread] = {}
         self._points: dict[tuple[str | None, str], Point] = {}
-        self._thread_ids: dict[Invocation, str | None] = {}
+        self._failed: dict[object, Job] = {}  # by input
+        self._attempted: dict[str, tuple[Frame, Job]] = {}  # the latest under each retry loop
+        self._attempts: dict[Invocation, Frame] = {}  # the attempt of a retry loop around a run
         self._edges: list[Edge] = []
 
-    def begin(self, fact: Run, caller: Frame | None) -> Invocation:
+    def begin(self, fact: Run, around: Frame) -> Invocation:
         """A run starts from the checkpoint that it loaded."""
+        # Around a whole graph, a retry loop remembers nothing: the graph's thread does.
+        caller = around if around.task or around.tool_call else None
         point = self._points.get((fact.thread, fact.start or ""))
         if point is None:
             point = self._first_point(fact, caller)
@@ -39,11 +44,42 @@ class Timelines:
             point.thread.unfinished += 1
             if point.has_child or point.thread.head not in (None, point):
                 rewind = REPLAY if fact.addressed else UNSAVED
-        run = Invocation(point, caller, rewind)
-        self._thread_ids[run] = fact.thread
-        if caller and caller.task:
-            caller.task.edge.nested.append(run)
+        run = Invocation(point, caller, rewind, fact, around.root, around.job or point.thread.job)
+        if around.task:
+            around.task.edge.nested.append(run)
+        if caller is None and isinstance(around.fact, Attempt):
+            self._attempts[run] = around
         return run
+
+    def end(self, run: Invocation, fact: End) -> None:
+        """A whole graph's run ends."""
+        run.point.thread.unfinished -= 1
+        if (job := run.job) is not None:
+            job.end = fact
+            if fact.how in ("raised", "cancelled") and job.input is not None:
+                self._failed[job.input] = job
+            elif self._failed.get(job.input) is job:
+                del self._failed[job.input]
+
+    def _begin_job(self, run: Invocation) -> None:
+        """New input begins a job. It redoes one that had the same input and failed."""
+        fact, thread = run.fact, run.point.thread
+        given = fact.input and (run.root.world, fact.graph, fact.input)
+        job = run.job = thread.job = Job(thread, given, thread.job)
+        job.can_resume = fact.saver is not None and "Memory" not in fact.saver
+        failed = self._failed.pop(given, None)
+        if job.previous and job.previous.end is None and job.previous.input == given is not None:
+            failed = job.previous  # its process was killed
+        if (attempt := self._attempts.get(run)) and isinstance(attempt.fact, Attempt):
+            loop = attempt.fact.loop or attempt.fact.id
+            earlier_attempt, earlier = self._attempted.get(loop, (attempt, None))
+            self._attempted[loop] = attempt, job
+            if earlier_attempt is not attempt and not earlier_attempt.succeeded:
+                failed = failed or earlier
+        if failed is not None:
+            job.redoes, failed.is_redone = failed.redoes or failed, True
+            if job.previous is None:
+                thread.retries = failed.thread.retries or failed.thread
 
     def edge(self, run: Invocation) -> Edge:
         """The step that a run is on. A resume joins the step that was left unfinished."""
@@ -58,6 +94,10 @@ class Timelines:
             run.edges.append(run.edge)
             if not _is_nested(run.caller):
                 point.thread.head = point
+                if run.job is None:  # it began before the record
+                    self._begin_job(run)
+                elif run.job.end is not None:
+                    run.job.end = run.job.failed = None
         return run.edge
 
     def advance(self, run: Invocation, checkpoint: str, source: str) -> Point:
@@ -71,7 +111,9 @@ class Timelines:
                 point.thread = run.caller.run.point.thread
         if not _is_nested(run.caller):
             point.thread.head = point
-        self._points[self._thread_ids[run], checkpoint] = run.point = point
+            if source == "input":
+                self._begin_job(run)
+        self._points[run.fact.thread, checkpoint] = run.point = point
         run.edge = None
         return point
 
@@ -140,7 +182,7 @@ class Timelines:
         if fact.start is not None:
             self._points[fact.thread, fact.start] = point
             self._transcript.add_blind_spot(
-                "what a thread did before it was recorded, which a resume may repeat"
+                f"what {thread.unit.name} did before it was recorded, which a resume may repeat"
             )
         return point
 

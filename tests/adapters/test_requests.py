@@ -1,0 +1,419 @@
+"""Plain programs with real clients, audited with no policy, against what the service applied."""
+
+import asyncio
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import httpx
+import pytest
+import requests
+import responses
+import tenacity
+import urllib3
+
+from specaudit.recorder.branches import fork
+from tests.adapters.shop import audited, checked
+from tests.adapters.support import errors, rules
+
+FAULTY = {}
+HEALTHY = []
+ORDER = {"order": "o1", "cents": 500}
+RETRYING = tenacity.retry(stop=tenacity.stop_after_attempt(3))
+
+
+def faulty(rule, cause):
+    return lambda program: FAULTY.setdefault(program.__name__, (program, rule, cause))[0]
+
+
+def healthy(program):
+    HEALTHY.append(program)
+    return program
+
+
+def post(shop, path="/charges", body=ORDER, key=None):
+    headers = {"Idempotency-Key": key} if key else {}
+    reply = requests.post(shop.url + path, json=body, headers=headers, timeout=5)
+    reply.raise_for_status()
+    return reply.json()
+
+
+def get(shop, path="/status"):
+    requests.get(shop.url + path, timeout=5).raise_for_status()
+
+
+def failing_once():
+    faults = [ValueError()]
+
+    def step():
+        if faults:
+            raise faults.pop()
+
+    return step
+
+
+@faulty("duplicate-effect", "requests sent it again by itself")
+def client_that_retries_a_lost_reply(shop):
+    shop.faults["/charges"] = ["drop"]
+    with requests.Session() as http:
+        retry = urllib3.Retry(3, allowed_methods=None)
+        http.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
+        http.post(shop.url + "/charges", json=ORDER)
+
+
+@faulty("duplicate-effect", "a retry by tenacity")
+def fresh_key_inside_the_retry(shop):
+    shop.faults["/charges"] = ["504"]
+    RETRYING(lambda: post(shop, key=str(uuid.uuid4())))()
+
+
+@faulty("duplicate-effect", "a retry by tenacity")
+def retry_of_the_code_after_a_success(shop):
+    confirm = failing_once()
+    RETRYING(lambda: (post(shop), confirm()))()
+
+
+@faulty("duplicate-effect", "a retry loop made it again")
+def hand_written_loop_after_a_success(shop):
+    confirm = failing_once()
+    for _attempt in range(3):
+        try:
+            post(shop)
+            confirm()
+            break
+        except ValueError:
+            continue
+
+
+@faulty("duplicate-effect", "while handling ConnectionError")
+def sent_again_from_the_handler(shop):
+    shop.faults["/charges"] = ["drop"]
+    try:
+        post(shop)
+    except requests.ConnectionError:
+        post(shop)
+
+
+@faulty("repeated-effect", "while handling ValueError")
+def fallback_that_starts_over(shop):
+    try:
+        post(shop)
+        failing_once()()
+    except ValueError:
+        post(shop)
+
+
+@faulty("repeated-effect", "the same code ran again after GET")
+def batch_that_starts_over(shop):
+    shop.faults["/status"] = [503]
+    is_done = False
+    while not is_done:
+        with suppress(requests.HTTPError):
+            post(shop)
+            get(shop)
+            is_done = True
+
+
+@faulty("duplicate-effect", "one key, two receipts")
+def service_that_ignores_the_key(shop):
+    shop.honours_keys, confirm = False, failing_once()
+    RETRYING(lambda: (post(shop, key="o1"), confirm()))()
+
+
+@faulty("duplicate-effect", "another thread")
+def two_threads(shop):
+    threads = [threading.Thread(target=post, args=(shop,)) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+@faulty("duplicate-effect", "another task")
+def two_tasks_under_different_keys(shop):
+    async def send(http, key, wait):
+        await asyncio.sleep(wait)
+        await http.post(shop.url + "/charges", json=ORDER, headers={"Idempotency-Key": key})
+
+    async def main():
+        async with httpx.AsyncClient(verify=False) as http:
+            await asyncio.gather(send(http, "a", 0), send(http, "b", 0.05))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_surplus_request_is_one_finding_that_names_its_cause(name, shop):
+    program, rule, cause = FAULTY[name]
+    result = audited(lambda: program(shop))
+    assert shop.surplus == 1
+    assert rules(result) == {rule: 1}
+    assert cause in result.findings[0].message
+    assert result.findings[0].effect == "POST 127.0.0.1/charges"
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_the_drafted_policy_line_clears_the_finding(name, shop):
+    (finding,) = audited(lambda: FAULTY[name][0](shop)).findings
+    setting, table = re.search(r"write (.+?) under (\[.+?\])", finding.fix).groups()
+    assert rules(checked(f"{table}\n{setting}")) == {}
+
+
+@healthy
+def stable_key_outside_the_retry(shop):
+    shop.faults["/charges"] = ["drop", "504"]
+    RETRYING(lambda: post(shop, key="o1"))()
+
+
+@healthy
+def retry_after_refusals(shop):
+    shop.faults["/charges"] = [429, 503]
+    RETRYING(lambda: post(shop))()
+
+
+@healthy
+def batch_that_goes_on_after_a_lost_reply(shop):
+    shop.faults["/mails"] = [None, "drop"]
+    for _ in range(4):
+        with suppress(requests.ConnectionError):
+            post(shop, "/mails", {"customer": str(uuid.uuid4()), "text": "see you soon"})
+
+
+@healthy
+def retried_batch_that_skips_what_is_done(shop):
+    shop.faults["/mails"] = [None, 503]
+    pending = ["ann", "bo", "cy"]
+
+    @RETRYING
+    def send_all():
+        while pending:
+            post(shop, "/mails", {"to": pending[0], "text": f"see you soon, {pending[0]}"})
+            pending.pop(0)
+
+    send_all()
+
+
+@healthy
+def heartbeat_that_loses_a_reply(shop):
+    shop.faults["/beats"] = [None, None, "drop", None, 503]
+    for _ in range(7):
+        try:
+            post(shop, "/beats")
+        except requests.RequestException:
+            continue
+
+
+@healthy
+def equal_calls_through_a_retrying_helper(shop):
+    def send():
+        for _attempt in range(3):
+            try:
+                return post(shop, "/beats")
+            except requests.HTTPError:
+                pass
+        return None
+
+    shop.faults["/beats"] = [None, 429]
+    for _ in range(3):
+        send()
+
+
+@healthy
+def polling_around_a_read_that_is_not_there_yet(shop):
+    shop.faults["/status"] = [404, 404]
+    for _ in range(3):
+        post(shop, "/beats")
+        with suppress(requests.HTTPError):
+            get(shop)
+
+
+@healthy
+def equal_calls_handed_to_a_thread_in_turn(shop):
+    async def main():
+        for _ in range(3):
+            await asyncio.wait_for(asyncio.to_thread(post, shop, "/beats"), 5)
+
+    asyncio.run(main())
+
+
+@healthy
+def reads_and_model_calls_from_many_threads(shop):
+    def work(_):
+        get(shop, "/items?page=1")
+        post(shop, "/items/search", {"q": "tea"})
+        post(shop, "/v1/chat/completions", {"model": "m", "messages": []})
+        post(shop, "/graphql", {"query": "query items { id }"})
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+
+
+@healthy
+def retried_put_and_delete(shop):
+    shop.faults["/items/17"] = ["drop", None, "drop"]
+    for method in ("PUT", "DELETE"):
+        RETRYING(requests.request)(method, shop.url + "/items/17", json=ORDER, timeout=5)
+
+
+@healthy
+def retry_that_first_undoes_its_hold(shop):
+    confirm = failing_once()
+
+    @RETRYING
+    def book():
+        hold = post(shop, "/holds")["id"]
+        try:
+            confirm()
+        except ValueError:
+            requests.delete(f"{shop.url}/holds/{hold}", timeout=5)
+            raise
+
+    book()
+    assert len(shop.standing) == 1
+
+
+@healthy
+def server_that_is_asked_for_the_same_twice(shop):
+    class App(BaseHTTPRequestHandler):
+        def do_GET(self):
+            post(shop, "/views")
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    shop.faults["/views"] = []
+    with HTTPServer(("127.0.0.1", 0), App) as app:
+        threading.Thread(target=app.serve_forever, args=(0.002,), daemon=True).start()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(requests.get, [f"http://127.0.0.1:{app.server_port}"] * 2))
+        app.shutdown()
+
+
+@pytest.mark.parametrize("program", HEALTHY)
+def test_a_healthy_program_passes_with_no_blind_spot(program, shop):
+    result = audited(lambda: program(shop))
+    assert rules(result) == {}
+    assert result.summary.blind_spots == []
+
+
+def test_a_retry_in_other_words_may_be_a_duplicate(shop):
+    drafts, confirm = iter(["Your refund is coming.", "We have refunded you."]), failing_once()
+    send = RETRYING(lambda: (post(shop, "/mails", {"to": "jo", "text": next(drafts)}), confirm()))
+    (finding,) = audited(send).findings
+    assert (finding.rule, finding.certain) == ("duplicate-effect", False)
+    assert "in other words" in finding.message
+
+
+def test_a_mock_that_always_gives_one_id_hides_no_duplicate():
+    confirm = failing_once()
+
+    def program():
+        with responses.RequestsMock() as mock:
+            mock.post("https://pay.test/charges", json={"id": "ch_00000001"})
+            url = "https://pay.test/charges"
+            RETRYING(lambda: (requests.post(url, json=ORDER, timeout=5).json(), confirm()))()
+
+    assert rules(audited(program)) == {"duplicate-effect": 1}
+
+
+def test_repeatable_allows_parallel_calls_but_not_a_retry(shop):
+    policy = '[effects."POST */charges"]\nrepeatable = true'
+    assert rules(audited(lambda: two_threads(shop), policy, "a.jsonl")) == {}
+    retried = audited(lambda: client_that_retries_a_lost_reply(shop), policy, "b.jsonl")
+    assert rules(retried) == {"duplicate-effect": 1}
+
+
+def test_a_table_for_every_name_leaves_reads_alone(shop):
+    shop.faults["/status"] = ["drop"]
+    result = audited(RETRYING(lambda: get(shop)), '[effects."*"]\nclass = "irreversible"')
+    assert rules(result) == {}
+
+
+def speculate(shop, act, clean_up=lambda made: None):
+    with fork("plan") as unit:
+        made = {}
+        for name in "AB":
+            with unit.branch(name):
+                made[name] = act(name)
+        unit.keep("B")
+        clean_up(made["A"])
+
+
+def test_a_speculated_request_is_judged_by_its_keys(shop):
+    scoped = audited(lambda: speculate(shop, lambda n: post(shop, key=f"plan:{n}")), "", "a.jsonl")
+    assert rules(scoped) == {"duplicate-effect": 1, "branch-scoped-key": 2}
+    shared = audited(lambda: speculate(shop, lambda _: post(shop, key="plan")), "", "b.jsonl")
+    assert rules(shared) == {}
+
+
+def test_a_losers_request_is_an_orphan_with_a_drafted_policy_line(shop):
+    result = audited(lambda: speculate(shop, lambda name: post(shop, "/rate", {"hotel": name})))
+    assert rules(result) == {"irreversible-effect": 2, "orphaned-effect": 1}
+    assert all(
+        'class = "pure" under [effects."POST 127.0.0.1/rate"]' in f.fix for f in result.findings
+    )
+
+
+@pytest.mark.parametrize(
+    ("method", "path"), [("DELETE", "/holds/{}"), ("POST", "/holds/{}/cancel")]
+)
+def test_a_request_that_names_what_a_call_returned_undoes_it(method, path, shop):
+    def hold(name):
+        return post(shop, "/holds", {"room": name}, key=f"plan:room-{ord(name)}")["id"]
+
+    def release(made):
+        requests.request(method, shop.url + path.format(made), timeout=5)
+
+    assert rules(audited(lambda: speculate(shop, hold, release))) == {}
+    assert len(shop.standing) == 1
+
+
+def test_an_undo_of_something_else_leaves_the_orphan(shop):
+    def hold(name):
+        return post(shop, "/holds", {"room": name}, key=f"plan:room-{ord(name)}")["id"]
+
+    def release(_):
+        requests.delete(shop.url + "/holds/ch_99999999", timeout=5)
+
+    assert rules(audited(lambda: speculate(shop, hold, release))) == {"orphaned-effect": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "found"),
+    [("", {}), ("os._exit(9)", {"duplicate-effect": 1}), ("1 / 0", {"duplicate-effect": 1})],
+)
+def test_the_same_command_again_repeats_only_a_run_that_failed(ending, found, shop):
+    Path("job.py").write_text(
+        "import os, urllib.request\n"
+        f"urllib.request.urlopen('{shop.url}/charges', b'order=o1').read()\n{ending}\n"
+    )
+    for _ in range(2):
+        command = [sys.executable, "-m", "specaudit", "record", "-o", "run.jsonl", "--", "job.py"]
+        subprocess.run(command, capture_output=True, check=False)
+    assert rules(checked()) == found
+
+
+def test_a_blind_spot_says_who_did_what(shop):
+    def program():
+        post(shop)
+        subprocess.run(["true"], check=True)
+        socket.create_connection(("127.0.0.1", int(shop.url.rpartition(":")[2]))).close()
+
+    started, opened = audited(program).summary.blind_spots
+    assert re.search(r"test_requests.py:\d+ started true, which specaudit cannot see into", started)
+    assert f"opened a connection to port {shop.url.rpartition(':')[2]} of 127.0.0.1" in opened
+
+
+def test_a_program_that_did_nothing_is_no_pass():
+    assert "nothing to audit" in errors(audited(lambda: time.sleep(0)))
