@@ -1,6 +1,8 @@
 """Deciding whether a call is refused, queued or sent, and the ticket that its caller gets."""
 
+import math
 import uuid
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +18,7 @@ from specaudit.guard.errors import (
     SpeculationInvariantError,
 )
 from specaudit.guard.journal import Journal
-from specaudit.guard.keys import Answer, IntentKey
+from specaudit.guard.keys import Answer
 from specaudit.guard.scope import (
     ScopeState,
     ancestry,
@@ -105,8 +107,11 @@ class Admission:
 
     def key_for(self, actor: Actor, effect: str, intent: str | int) -> str:
         declaration = self._journal.registry.declaration(effect)
-        scope, _, intent_key = self._place(actor, declaration, name_of(intent, "an intent"))
-        return scope.keys.key(intent_key)
+        intent = name_of(intent, "an intent")
+        scope, branch = self._place(actor, declaration, intent)
+        if actor is None:
+            scope = self._journal.peek(scope.name)
+        return scope.keys.key(scope.keys.intent_key(branch, declaration, intent))
 
     def admit(
         self,
@@ -118,33 +123,38 @@ class Admission:
         *,
         defer: bool = False,
     ) -> Steps[Ticket]:
+        """The args are copied at once, and the rest is left to the steps."""
         journal = self._journal
         declaration = journal.registry.declaration(effect)
         effect, label, cost = declaration.name, name_of(intent, "an intent"), cost_of(cost)
         if declaration.pure:
-            return (yield from self._call_pure(actor, effect, label, args, cost))
+            return self._call_pure(actor, effect, label, args, cost)
         frozen, digest = freeze(args, f"the args of {effect}"), digest_args(args, journal.salt)
         canonical, at = declaration.canonical(digest), journal.caller()
 
         def enter() -> tuple[CallRequest, bool]:
-            scope, branch, intent_key = self._place(actor, declaration, label)
+            scope, branch = self._place(actor, declaration, label)
+            intent_key = scope.keys.intent_key(branch, declaration, label)
             call = CallRequest(
                 scope, branch, declaration, intent_key, digest, canonical, frozen, at, cost
             )
             return call, self._enter(call, defer)
 
-        call, queued = journal.atomically(enter)
+        return self._admit(enter)
+
+    def _admit(self, enter: Callable[[], tuple[CallRequest, bool]]) -> Steps[Ticket]:
+        # Like a sibling's, another worker's call of the same intent is waited for.
+        call, queued = yield from self._journal.when_free(enter, math.inf)
         return Ticket(call, None if queued else (yield from self._send(call)))
 
     def _place(
         self, actor: Actor, declaration: Declaration, intent: str
-    ) -> tuple[ScopeState, Branch, IntentKey]:
+    ) -> tuple[ScopeState, Branch]:
         self._journal.require_recovered()
         if actor is None:
             scope = self._journal.find(scope_of_trunk_call(declaration.name, intent))
             actor = scope, scope.trunk
-        scope, branch = actor
-        return scope, branch, scope.keys.intent_key(branch, declaration, intent)
+        return actor
 
     def _enter(self, call: CallRequest, defer: bool) -> bool:
         """Refuse the call, or queue it and return true, or make ready to send it."""
@@ -153,6 +163,9 @@ class Admission:
         speculative = branch.in_doubt()
         if speculative:
             _require_in_reach(call, defer)
+            self._journal.require_owned(scope)
+        else:
+            self._journal.own(scope)
         # Rivals may queue one intent in different words: only the winner's are sent.
         kin = ancestry(branch) if speculative else None
         for deferral in scope.keys.kept_deferrals(call.intent_key, kin):
@@ -160,27 +173,56 @@ class Admission:
         if speculative and (defer or not _may_go_at_once(call)):
             self._call_log.queue(call)
             return True
-        self._journal.keep_open(scope)
-        scope.calls_under_way += 1
+        scope.users += 1
         return False
 
     def _send(self, call: CallRequest) -> Steps[Answer]:
-        scope, answer = call.scope, None
+        journal, scope, answer = self._journal, call.scope, None
+        promised = True  # a caller that is cancelled, or told "unknown", may count on the call
         try:
             answer = yield from self._sender.deliver(call, insist=False)
         except CallFailedError as failure:
-            error = self._journal.atomically(_error_for, call, failure)
+            error = journal.atomically(_error_for, call, failure)
+            promised = isinstance(error, OutcomeUnknownError)
+        except Exception:
+            promised = False
+            raise
         else:
             return answer
         finally:
-            with self._journal.lock:
-                scope.calls_under_way -= 1
+            with journal.lock:
+                scope.users -= 1
                 if answer is None:
                     scope.may_owe, scope.reported = True, False
-            if not (scope.undecided or self._journal.stopped):
-                self._journal.atomically(self._settlement.review, scope)
+                if scope.owned and not journal.stopped:
+                    if answer is None and promised:
+                        journal.atomically(self._keep_promise, call)
+                    if not scope.undecided:
+                        journal.atomically(self._settlement.review, scope)
         scope.reported = isinstance(error, OwedError) and not call.branch.in_doubt()
         raise error
+
+    def _keep_promise(self, call: CallRequest) -> None:
+        """Queue the call if the journal does not yet show that this branch wants it.
+
+        The branch may only have waited for a sibling's try, or had its own refused. If it then
+        won, the sibling's call would be undone as a loser's.
+        """
+        branch, keys = call.branch, call.scope.keys
+        if (
+            branch.unit is None
+            or is_lost_now(branch)
+            or keys.kept_deferrals(call.intent_key, [branch])
+        ):
+            return
+        sent_call = keys.standing(call.intent_key, call.args)
+        if sent_call and not sent_call.undos:
+            if sent_call.first.args != call.args:
+                if not (sent_call.unwanted and sent_call.first.declaration.safely_undone):
+                    return  # it would have been refused
+            elif any(each.branch is branch for each in sent_call.attempts.values()):
+                return
+        self._call_log.queue(call)
 
     def _call_pure(
         self, actor: Actor, effect: str, intent: str, args: Any, cost: float | None
@@ -198,7 +240,7 @@ class Admission:
         request = Request(effect, intent, uuid.uuid4().hex, args)
         result = yield Invoke(journal.registry.spec(effect).send, request)
         journal.atomically(
-            partial(journal.log.append, events.Result(of=name, outcome="ok"), sync=False)
+            partial(journal.append, events.Result(of=name, outcome="ok"), sync=False)
         )
         return Ticket(None, None, result)
 
@@ -212,7 +254,7 @@ class Admission:
                 line.unit, line.branch = signature(branch).values()
                 self._journal.record(scope, line, sync=False)
                 return
-        self._journal.log.append(line, sync=False)
+        self._journal.append(line, sync=False)
 
 
 def _require_in_reach(call: CallRequest, defer: bool) -> None:

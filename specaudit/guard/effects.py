@@ -12,13 +12,14 @@ from specaudit.config import Policy
 from specaudit.errors import did_you_mean
 from specaudit.graph.declarations import Catalogue, Declaration
 from specaudit.graph.describe import undo_fault
+from specaudit.graph.model import NEVER
 from specaudit.guard.errors import SpeculationInvariantError
-from specaudit.guard.storage import Vault
-from specaudit.guard.storage.local import Log
-from specaudit.guard.values import name_of
+from specaudit.guard.values import name_of, seconds_of
 from specaudit.journal.events import EffectClass, Register
 
 FORGOTTEN: Any = object()  # a result that the guard no longer has
+DEFAULT_KEY_TTL = 24 * 3600.0  # as long as Stripe, and many after it, remember a key
+_FOR_EVER = 1e18  # seconds, since JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class UndoTarget:
         """What `send` returned. None if its outcome is unknown, which only a fenced undo meets."""
         if self._result is FORGOTTEN:
             raise SpeculationInvariantError(
-                f"the result of {self.effect} did not outlive the process; "
-                "have its send function return something picklable"
+                f"the result of {self.effect} did not outlive the process; have its send function "
+                "return plain data, or name its classes in SpeculationGuard(classes=[...])"
             )
         return self._result
 
@@ -88,8 +89,8 @@ class EffectSpec:
         refusals = self.failed_on if isinstance(self.failed_on, tuple) else (self.failed_on,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in refusals):
             raise TypeError(f"failed_on of {name} must be an exception class, or a tuple of them")
-        if self.key_ttl is not None and not 0 <= self.key_ttl < float("inf"):
-            raise ValueError(f"key_ttl of {name} must be a number of seconds")
+        if self.key_ttl is not None:
+            seconds_of(self.key_ttl, f"key_ttl of {name}")
         if self.once_per not in ("unit", "branch"):
             raise ValueError(
                 f"once_per of {name} must be 'unit' or 'branch': the guard sees one scope at a "
@@ -100,12 +101,14 @@ class EffectSpec:
         """The journal line that declares it."""
         undo = self.compensator
         ignored = [self.ignore_args] if isinstance(self.ignore_args, str) else self.ignore_args
+        keyed = self.effect_class not in ("pure", "irreversible") and not self.keyless
+        ttl = DEFAULT_KEY_TTL if self.key_ttl is None and keyed else self.key_ttl
         return Register(
             effect=name_of(self.name, "an effect's name"),
             effect_class=EffectClass(self.effect_class),
             compensator=undo.name if isinstance(undo, EffectSpec) else undo,
             keyless=bool(self.keyless) or None,
-            key_ttl=None if self.key_ttl is None else float(self.key_ttl),
+            key_ttl=None if ttl is None else min(float(ttl), _FOR_EVER),
             ignore_args=sorted(name_of(name, "an ignored arg") for name in ignored) or None,
             fenced=bool(self.fenced) or None,
             once_per=None if self.once_per == "unit" else self.once_per,
@@ -130,17 +133,12 @@ NO_POLICY = Policy()
 class Registry:
     """The effects that may be called now, and what was declared of each at any earlier line."""
 
-    def __init__(self, log: Log, vault: Vault) -> None:
-        self._log = log
-        self._vault = vault
+    def __init__(self) -> None:
         self._specs: dict[str, EffectSpec] = {}
         self._catalogue = Catalogue(NO_POLICY)
         self._history: dict[str, list[tuple[int, Register]]] = defaultdict(list)
         self.changed_at = 0  # the position of the latest declaration
-        for position, text in vault.declarations():
-            line = msgspec.json.decode(text, type=Register)
-            self._history[line.effect].append((position, line))
-            self.changed_at = position
+        self.undeclared: dict[str, Register] = {}  # where the journal's latest is not this guard's
 
     def register(self, spec: EffectSpec) -> None:
         line = spec.line()
@@ -149,20 +147,16 @@ class Registry:
         self._require_safe_undo(spec)
         if isinstance(spec.compensator, EffectSpec):
             self.register(spec.compensator)
-        history = self._history[line.effect]
-        if not history or history[-1][1] != line:
-            self.remember(self._log.append(spec.line()), line)
         self._catalogue.register(line)
         self._specs[line.effect] = spec
+        self._compare(line.effect)
 
-    def remember(self, position: int, line: Register) -> None:
-        """Note a line of the journal, unless it is known."""
-        history = self._history[line.effect]
-        if not history or history[-1][0] < position:
-            line = msgspec.structs.replace(line, ts=None)
-            history.append((position, line))
-            self.changed_at = max(self.changed_at, position)
-            self._vault.declare(position, msgspec.json.encode(line).decode())
+    def remember(self, position: int, text: str) -> None:
+        """Note the next `register` line of the journal."""
+        line = msgspec.structs.replace(msgspec.json.decode(text, type=Register), ts=None)
+        self._history[line.effect].append((position, line))
+        self.changed_at = position
+        self._compare(line.effect)
 
     def spec(self, name: str) -> EffectSpec:
         if name not in self._specs:
@@ -186,6 +180,11 @@ class Registry:
             yield line
             if line.compensator and (undo := self._latest(line.compensator, position)):
                 yield undo
+
+    def _compare(self, name: str) -> None:
+        self.undeclared.pop(name, None)
+        if name in self._specs and (line := self._specs[name].line()) != self._latest(name, NEVER):
+            self.undeclared[name] = line
 
     def _latest(self, name: str, position: int) -> Register | None:
         for start, line in reversed(self._history.get(name, ())):

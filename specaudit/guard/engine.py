@@ -2,22 +2,30 @@
 
 import logging
 import os
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from specaudit.graph.state import leaked_writes
 from specaudit.guard.admit import Admission
-from specaudit.guard.errors import Debt, JournalError, SpeculationInvariantError
+from specaudit.guard.errors import (
+    Debt,
+    JournalError,
+    SpeculationInvariantError,
+    TakenOverError,
+    UnitBusyError,
+)
 from specaudit.guard.journal import Journal
 from specaudit.guard.merge import Decisions, UnitRef
-from specaudit.guard.scope import ScopeState
+from specaudit.guard.scope import TRUNK, ScopeState, scope_of_trunk_call
 from specaudit.guard.send import CallLog, Sender
-from specaudit.guard.settle import Settlement
+from specaudit.guard.settle import Settlement, raise_debts
 from specaudit.guard.state import SharedState
 from specaudit.guard.state.stores import DirectoryStore, MappingStore, Store
 from specaudit.guard.steps import Steps
-from specaudit.guard.storage import Version
+from specaudit.guard.storage import Storage
+from specaudit.guard.storage.local import LocalStorage
+from specaudit.guard.values import UnnamedClassError, Untrusted, thaw
 
 logger = logging.getLogger(__name__)
 State = str | os.PathLike[str] | MutableMapping[str, Any] | None
@@ -27,36 +35,50 @@ class Engine:
     """Builds the guard's parts, and does what involves all of them: recovering and closing."""
 
     def __init__(
-        self, path: Path, state: State, attempts: int, backoff: float, *, sync: bool
+        self, storage: Storage, state: State, attempts: int, backoff: float, classes: Iterable[type]
     ) -> None:
-        journal = self.journal = Journal(path, sync=sync)
-        try:
-            store = self._open_store(state, sync)
-            self.state = SharedState(journal, store)
-            self._catch_up(store)
-        except BaseException:
-            journal.close()
-            raise
+        with ExitStack() as cleanup:
+            cleanup.callback(storage.close)
+            journal = self.journal = Journal(storage, classes)
+            cleanup.pop_all()
+            cleanup.callback(journal.close)
+            self.state = self._open_state(state, cleanup)
+            storage.commit()
+            self._cleanup = cleanup.pop_all()
         call_log = CallLog(journal)
         sender = Sender(journal, call_log, attempts, backoff)
         self.settlement = Settlement(journal, self.state, call_log, sender)
         self.admission = Admission(journal, call_log, sender, self.settlement)
         self.decisions = Decisions(journal, self.state, self.settlement)
+        journal.after_claim = self.settlement.review
 
     def recover(self) -> Steps[list[str]]:
-        journal = self.journal
-        abandoned = journal.atomically(self._take_over)
-        yield from self.settlement.pay(journal.atomically(self._decided))
+        abandoned, scopes = self.journal.atomically(self._take_over)
+        yield from self._pay_all(scopes)
         return abandoned
 
     def owed(self) -> list[Debt]:
-        self.journal.require_recovered()
-        return [debt for scope in self._decided() for debt in self.settlement.debts(scope)]
+        journal = self.journal
+        journal.require_recovered()
+        scopes = map(journal.peek, journal.unfinished())
+        return [
+            debt for each in scopes if not each.undecided for debt in self.settlement.debts(each)
+        ]
+
+    def suspended(self) -> list[str]:
+        journal = self.journal
+        journal.require_recovered()
+        held = [
+            s.name for s in journal.scopes.values() if s.suspended and s.owned and not s.running
+        ]
+        return sorted([*journal.vault.unfinished(suspended=True), *held])
 
     def resolve(self, debt: Debt, happened: bool, result: Any) -> None:
         self.journal.require_recovered()
-        scopes = [scope for scope in self.journal.scopes.values() if scope.title == debt.scope]
-        if not any(self.settlement.resolve(scope, debt, happened, result) for scope in scopes):
+        name = debt.scope
+        if name == TRUNK:
+            name = scope_of_trunk_call(str(debt.effect), str(debt.intent))
+        if not self.settlement.resolve(self.journal.find(name), debt, happened, result):
             raise SpeculationInvariantError(
                 f"this is not owed now, or its unit is still undecided: {debt}"
             )
@@ -64,72 +86,91 @@ class Engine:
     def close(self) -> Steps[None]:
         journal = self.journal
         try:
-            if not (journal.stopped or journal.inherited):
-                yield from self.settlement.pay(journal.atomically(self._abandon_open_units))
+            if not (journal.stopped or journal.unrecovered):
+                yield from self._pay_all(journal.atomically(self._abandon_open_units))
         finally:
-            journal.close()
+            self.release()
 
-    def _decided(self) -> list[ScopeState]:
-        return [scope for scope in self.journal.scopes.values() if not scope.undecided]
+    def release(self) -> None:
+        """Let go of the storage and the state, as the end of the process would."""
+        self._cleanup.close()
+
+    def _pay_all(self, scopes: Iterable[ScopeState]) -> Steps[None]:
+        debts: list[Debt] = []
+        for scope in scopes:
+            with suppress(TakenOverError):
+                debts += yield from self.settlement.try_to_pay(scope)
+        raise_debts(debts)
 
     def _abandon_open_units(self) -> list[ScopeState]:
         scopes = list(self.journal.scopes.values())
         for scope in scopes:
-            if scope.top and scope.undecided:
+            if scope.suspended:
+                self.decisions.put_aside(scope)
+            elif scope.top and scope.undecided and scope.running:
                 logger.warning("the guard is closing, so the open unit %s is aborted", scope.name)
-                self.decisions.conclude(UnitRef(scope, scope.top), [])
+                with suppress(TakenOverError):
+                    self.decisions.conclude(UnitRef(scope, scope.top), [])
                 scope.reported = False
-        return [scope for scope in scopes if not scope.reported]
+        return [scope for scope in scopes if not (scope.reported or scope.undecided)]
 
-    def _take_over(self) -> list[str]:
-        """Put the shared state right. Whoever was running an undecided unit is gone: it loses."""
-        journal, scopes = self.journal, self.journal.inherited
-        originals = journal.vault.originals() if scopes else {}
-        for scope in scopes:
-            self.state.resume(scope, originals)
-        abandoned = [scope.name for scope in scopes if scope.undecided]
-        for scope in scopes:
-            if scope.top and scope.undecided:
-                self.decisions.conclude(UnitRef(scope, scope.top), [])
-            elif scope.top:
-                self.decisions.clear_up(UnitRef(scope, scope.top))
-        for scope in scopes:
-            for write in [*leaked_writes(scope.builder.close())]:
-                self.state.confirm_restored(scope, write, known=write.resource.name in originals)
-        journal.inherited = []
-        return abandoned
+    def _take_over(self) -> tuple[list[str], list[ScopeState]]:
+        """Claim what no living worker has. Returns the units aborted, and the scopes to pay."""
+        journal, claimed = self.journal, []
+        for scope in map(journal.find, journal.unattended()):
+            with suppress(UnitBusyError):
+                if not scope.owned:
+                    journal.own(scope)
+                    claimed.append(scope)
+        abandoned = self.decisions.take_over(claimed)
+        journal.unrecovered = []
+        return abandoned, [s for s in journal.scopes.values() if s.owned and not s.undecided]
 
-    def _open_store(self, state: State, sync: bool) -> Store | None:
-        journal, vault = self.journal.log.path, self.journal.vault
-        store: Store | None
-        if isinstance(state, str | os.PathLike):
-            store = DirectoryStore(Path(state), journal, vault, sync=sync)
-            # Either will do, so that a journal can move with its directory or without it.
-            places = [str(store.root), os.path.relpath(store.root, journal.parent)]
-        elif state is None:
-            store, places = None, ["no state"] * 2
-        elif hasattr(state, "__setitem__") and hasattr(state, "keys"):
-            store, places = MappingStore(state), ["a mapping"] * 2
-        else:
-            kind = type(state).__name__
-            raise TypeError(f"state must be a directory or a mutable mapping, not {kind}")
-        facts = dict(zip(("state", "state from journal"), map(os.fsencode, places), strict=True))
-        if vault.originals() and all(vault.fact(name) != facts[name] for name in facts):
+    def _open_state(self, state: State, cleanup: ExitStack) -> SharedState:
+        journal, storage, vault = self.journal, self.journal.storage, self.journal.vault
+        if not isinstance(storage, LocalStorage):
+            return SharedState(journal, None, {})
+        if (holder := vault.fact("state holder")) and storage.is_alive(holder):
+            if state is None:
+                return SharedState(journal, None, {})
             raise JournalError(
-                f"{journal} has writes to take back in {os.fsdecode(vault.fact('state'))}; "
+                f"another guard is using {storage.name} with shared state. Only one worker can "
+                "have that, since the writes to take back are tracked in its memory; open the "
+                "others without `state`"
+            )
+        store, places = self._open_store(state, storage)
+        if store is not None:
+            cleanup.callback(store.close)
+        facts = dict(zip(("state", "state from journal"), map(os.fsencode, places), strict=True))
+        inherited = vault.drafts()
+        if inherited and all(vault.fact(name) != facts[name] for name in facts):
+            raise JournalError(
+                f"{storage.name} has writes to take back in {os.fsdecode(vault.fact('state'))}; "
                 f"open it with that state, not {places[0]}"
             )
-        for name, place in facts.items():
-            vault.set_fact(name, place)
-        return store
+        try:
+            for value in filter(
+                None, inherited.values() if isinstance(store, MappingStore) else ()
+            ):
+                thaw(Untrusted(value), journal.classes)
+        except UnnamedClassError as error:
+            raise JournalError(f"{storage.name} has writes to take back, but {error}") from None
+        if store is not None:
+            journal.has_state = True
+            for name, fact in *facts.items(), ("state holder", storage.worker):
+                vault.set_fact(name, fact)
+        return SharedState(journal, store, inherited)
 
-    def _catch_up(self, store: Store | None) -> None:
-        """Index the trunk's writes that the journal has and the vault has not."""
-        journal = self.journal
-        originals = journal.vault.originals()
-        for position, line in journal.unindexed:
-            self.state.index(line.resource, Version(str(line.version), position))
-            if store and line.resource in originals and position == journal.log.last_line():
-                journal.vault.keep_original(line.resource, store.get(line.resource))
-        journal.unindexed.clear()
-        journal.vault.commit()
+    def _open_store(self, state: State, storage: LocalStorage) -> tuple[Store | None, list[str]]:
+        """The store, and two names for its place, so that a journal can move with it or without."""
+        if isinstance(state, str | os.PathLike):
+            store = DirectoryStore(
+                Path(state), storage.path, self.journal.vault, sync=storage.syncs
+            )
+            return store, [str(store.root), os.path.relpath(store.root, storage.path.parent)]
+        if state is None:
+            return None, ["no state"] * 2
+        if hasattr(state, "__setitem__") and hasattr(state, "keys"):
+            return MappingStore(state), ["a mapping"] * 2
+        kind = type(state).__name__
+        raise TypeError(f"state must be a directory or a mutable mapping, not {kind}")

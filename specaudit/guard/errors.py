@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from specaudit.text import series, work_phrase
+
 
 class SpeculationError(Exception):
     """The base of every error that the guard raises."""
@@ -14,6 +16,36 @@ class SpeculationInvariantError(SpeculationError):
 
 class BranchLostError(SpeculationInvariantError):
     """A branch that has lost tried to act."""
+
+
+class UnitBusyError(SpeculationInvariantError):
+    """Another worker, thread or task has the unit, or it is suspended."""
+
+
+class AlreadyMergedError(SpeculationInvariantError):
+    """The unit was decided before. `winners` has the names of the branches that won."""
+
+    def __init__(self, unit: str, winners: list[str]) -> None:
+        super().__init__(unit, winners)
+        self.unit = unit
+        self.winners = winners
+
+    def __str__(self) -> str:
+        return (
+            f"the unit {self.unit} is already merged ({series(self.winners)} won), and a decision "
+            "is made once. Give new work a name of its own; after a restart, guard.winners(name) "
+            "says what is done"
+        )
+
+
+class TakenOverError(SpeculationError):
+    """This worker was taken for dead, so the unit is no longer its to work on."""
+
+    def __str__(self) -> str:
+        return (
+            f"this worker was out of touch for too long, and no longer owns {self.args[0]}. "
+            "Whoever takes it over finishes it; guard.winners(name) says whether it was merged"
+        )
 
 
 class JournalError(SpeculationError):
@@ -35,10 +67,7 @@ class Tainted:
     cost: float | None = None
 
     def __str__(self) -> str:
-        work = f"{self.lines:,} line{'s' * (self.lines != 1)}"
-        work += "" if self.seconds is None else f", {self.seconds:,.1f} s"
-        work += "" if self.cost is None else f", cost {self.cost:,.10g}"
-        return f"{self.branch} ({work}): {self.reason}"
+        return f"{self.branch} ({work_phrase(self.lines, self.seconds, self.cost)}): {self.reason}"
 
 
 class SpeculativeDivergenceError(SpeculationError):

@@ -4,9 +4,10 @@ import asyncio
 import contextvars
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from specaudit.errors import did_you_mean
 from specaudit.graph import model
@@ -22,19 +23,36 @@ from specaudit.guard.errors import (
 )
 from specaudit.guard.merge import Names, UnitRef, Wanted
 from specaudit.guard.state import DELETE, Actor
-from specaudit.guard.steps import Invoke, Steps, run, run_async
+from specaudit.guard.steps import Invoke, Steps, Value, one_step, run
 from specaudit.guard.values import cost_of
 from specaudit.journal import events
+from specaudit.redact import valid
 
 logger = logging.getLogger(__name__)
 Work = Callable[["Branch"], Any]
 Resource = str | os.PathLike[str]
+Owner = TypeVar("Owner", bound="Agent | Unit")
+Arguments = ParamSpec("Arguments")
 _MAX_THREADS = 256
 _NOTHING: Any = object()
 
 
+def async_twin(
+    method: Callable[Concatenate[Owner, Arguments], Value],
+) -> Callable[Concatenate[Owner, Arguments], Coroutine[Any, Any, Value]]:
+    """A method to await in place of one that waits for nothing but the storage or the state."""
+
+    async def twin(self: Owner, /, *args: Arguments.args, **options: Arguments.kwargs) -> Value:
+        return await self._engine.journal.run_async(
+            one_step(partial(method, self, *args, **options))
+        )
+
+    twin.__doc__ = f"As `{method.__name__}`, without blocking the event loop."
+    return twin
+
+
 class Agent:
-    """What a branch and the trunk can both do."""
+    """What a branch and the trunk can both do: call, fork, read and write."""
 
     def __init__(self, engine: Engine, actor: Actor) -> None:
         self._engine = engine
@@ -53,7 +71,7 @@ class Agent:
         self, effect: str, intent: str | int, args: Any = None, *, cost: float | None = None
     ) -> Ticket:
         steps = self._engine.admission.admit(self._actor, effect, intent, args, cost)
-        return await run_async(steps)
+        return await self._engine.journal.run_async(steps)
 
     def fork(
         self,
@@ -62,16 +80,16 @@ class Agent:
         *,
         reach: Iterable[str] | None = None,
         wanted_by_all: Wanted = (),
+        wait: float = 0,
     ) -> "Unit":
         """Open a unit whose branches compete. `branches` is their names, or how many there are.
 
         `reach` limits the effects that they can call. `wanted_by_all` lists idempotent effects, or
         (effect, intent) pairs, that every branch wants, and that so need not wait for the merge.
+        If somebody else has the unit, this waits up to `wait` seconds for them to finish.
         """
-        engine = self._engine
-        fork = engine.decisions.fork
-        ref = engine.journal.atomically(fork, self._actor, unit, branches, reach, wanted_by_all)
-        return Unit(engine, ref)
+        fork = self._engine.decisions.fork
+        return Unit(self._engine, fork(self._actor, unit, branches, reach, wanted_by_all, wait))
 
     def read(self, name: Resource, default: Any = _NOTHING) -> Any:
         """A file's text, or a copy of a mapping's value."""
@@ -93,9 +111,16 @@ class Agent:
 
     def note(self, text: str, *, cost: float | None = None) -> None:
         """Put anything else, such as a model call, on the timeline."""
-        line = events.Note(text=str(text)[:10_000].encode(errors="replace").decode())
+        line = events.Note(text=valid(str(text)[:10_000]))
         engine = self._engine
         engine.journal.atomically(engine.admission.mention, self._actor, line, cost_of(cost))
+
+    read_async = async_twin(read)
+    read_bytes_async = async_twin(read_bytes)
+    write_async = async_twin(write)
+    delete_async = async_twin(delete)
+    list_async = async_twin(list)
+    note_async = async_twin(note)
 
     def _read(self, name: Resource, default: Any, *, binary: bool) -> Any:
         state = self._engine.state
@@ -116,7 +141,7 @@ class Branch(Agent):
         self.name = node.name
         self.error: Exception | None = None  # that ended its work in `Unit.run`
         self._node = node
-        self._result = _NOTHING
+        self._result = unit._ref.open_unit.results.pop(node.name, _NOTHING)
 
     def __repr__(self) -> str:
         fate = "lost" if self.lost else "won" if self.won else "undecided"
@@ -151,6 +176,12 @@ class Branch(Agent):
         admit = self._engine.admission.admit
         return run(admit(self._actor, effect, intent, args, cost, defer=True))
 
+    async def defer_async(
+        self, effect: str, intent: str | int, args: Any = None, *, cost: float | None = None
+    ) -> Ticket:
+        steps = self._engine.admission.admit(self._actor, effect, intent, args, cost, defer=True)
+        return await self._engine.journal.run_async(steps)
+
     def _work(self, work: Work) -> Steps[None]:
         self._result = yield Invoke(work, self)
 
@@ -168,16 +199,22 @@ class Branch(Agent):
 
 
 class Unit:
-    """Branches that compete for one merge. Leaving its `with` block unmerged aborts it."""
+    """Branches that compete for one merge. Leaving its `with` block unmerged aborts it.
 
-    def __init__(self, engine: Engine, ref: UnitRef) -> None:
+    Inside an event loop it is opened on first use, so that `async with` can do that in a thread.
+    """
+
+    def __init__(self, engine: Engine, opening: Callable[[], Steps[UnitRef]]) -> None:
         self._engine = engine
-        self._ref = ref
-        self.name = ref.open_unit.name
-        self._branches = {name: Branch(self, node) for name, node in ref.open_unit.branches.items()}
+        self._opening = opening
+        self._opened: UnitRef | None = None
+        self._handles: dict[str, Branch] = {}
+        self._suspended = False
+        if asyncio._get_running_loop() is None:
+            run(self._open())
 
     def __repr__(self) -> str:
-        return f"<Unit {self.name}>"
+        return "<Unit, not yet open>" if self._opened is None else f"<Unit {self.name}>"
 
     def __iter__(self) -> Iterator[Branch]:
         return iter([*self._branches.values()])
@@ -192,16 +229,29 @@ class Unit:
         return self._branches[str(name)]
 
     def __enter__(self) -> Self:
+        if self._opened is None:
+            run(self._open())
         return self
 
     async def __aenter__(self) -> Self:
+        try:
+            if self._opened is None:
+                await self._engine.journal.run_async(self._open())
+        except asyncio.CancelledError as error:
+            if self._opened is not None:  # too late to stop it
+                await self.__aexit__(None, error, None)
+            raise
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         run(clean_up_after(error, self._leave(error)))
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        await run_async(clean_up_after(error, self._leave(error)))
+        await self._engine.journal.run_async(clean_up_after(error, self._leave(error)))
+
+    @property
+    def name(self) -> str:
+        return self._ref.open_unit.name
 
     @property
     def winners(self) -> list[Branch]:
@@ -230,8 +280,9 @@ class Unit:
 
     async def run_async(self, work: Work) -> list[Branch]:
         """As `run`, with a task for each branch."""
+        await self.__aenter__()
         branches = self._contenders()
-        tries = [run_async(branch._try(work)) for branch in branches]
+        tries = [self._engine.journal.run_async(branch._try(work)) for branch in branches]
         return _finished(branches, await asyncio.gather(*tries, return_exceptions=True))
 
     def abort(self) -> None:
@@ -239,10 +290,37 @@ class Unit:
         run(self._engine.decisions.abort(self._ref))
 
     async def abort_async(self) -> None:
-        await run_async(self._engine.decisions.abort(self._ref))
+        await self.__aenter__()
+        await self._engine.journal.run_async(self._engine.decisions.abort(self._ref))
+
+    def suspend(self) -> None:
+        """Put the unit aside undecided, until `guard.resume` opens it in this process or another.
+
+        What its branches hold stays held, and their queues and results are kept.
+        """
+        results = {b.name: b._result for b in self if not b.lost and b._result is not _NOTHING}
+        self._engine.journal.atomically(self._engine.decisions.suspend, self._ref, results)
+        self._suspended = True
+
+    add_async = async_twin(add)
+    suspend_async = async_twin(suspend)
+
+    @property
+    def _ref(self) -> UnitRef:
+        return self._opened or run(self._open())
+
+    @property
+    def _branches(self) -> dict[str, Branch]:
+        return self.__enter__()._handles
+
+    def _open(self) -> Steps[UnitRef]:
+        self._opened = yield from self._opening()
+        for node in [*self._opened.open_unit.branches.values()]:
+            self._adopt(node)
+        return self._opened
 
     def _adopt(self, node: model.Branch) -> Branch:
-        branch = self._branches[node.name] = Branch(self, node)
+        branch = self._handles[node.name] = Branch(self, node)
         return branch
 
     def _contenders(self) -> list[Branch]:
@@ -262,7 +340,11 @@ class Unit:
 
     def _leave(self, error: BaseException | None) -> Steps[None]:
         engine, (scope, open_unit) = self._engine, self._ref
-        if open_unit.open:
+        if self._suspended or scope.taken_over:
+            return
+        if scope.suspended and open_unit is scope.top:  # it was resumed only to be looked at
+            engine.journal.atomically(engine.decisions.put_aside, scope)
+        elif open_unit.open:
             forgotten = error is None and bool(open_unit.branches)
             yield from engine.decisions.abort(self._ref)
             if forgotten:
@@ -271,7 +353,7 @@ class Unit:
                     "guard.commit, guard.rollback_and_merge or unit.abort inside the block"
                 )
         elif open_unit is scope.top and scope.may_owe and not scope.reported:
-            yield from engine.settlement.pay([scope])  # the merge was interrupted
+            yield from engine.settlement.pay(scope)  # the merge was interrupted
 
 
 def clean_up_after(error: BaseException | None, cleanup: Steps[None]) -> Steps[None]:

@@ -1,55 +1,77 @@
-"""The journal, the vault and the unfinished scopes, changed together under one lock."""
+"""The guard's view of its storage: one step at a time, on scopes that this worker owns.
 
+A worker owns a scope while it is working on it, and only the owner may add lines to it. When the
+owner is done, it gives the scope up. If the owner dies or lets its lease run out, another worker
+may take the scope over. The first then cannot write the line that must come before any call.
+"""
+
+import itertools
 import os
+import random
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from functools import partial
-from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from copy import copy
+from typing import Any, TypeVarTuple
 
 from specaudit.errors import BadLineError
 from specaudit.files import working_folder
-from specaudit.graph.model import Step
-from specaudit.guard.effects import Registry
-from specaudit.guard.errors import JournalError, SpeculationInvariantError
-from specaudit.guard.scope import TRUNK, ScopeState, scope_of_trunk_call, scope_of_unit
-from specaudit.guard.storage import Vault
-from specaudit.guard.storage.local import Log, require_own_journal
+from specaudit.graph.model import NEVER, Step
+from specaudit.guard.effects import EffectSpec, Registry
+from specaudit.guard.errors import (
+    JournalError,
+    SpeculationInvariantError,
+    TakenOverError,
+    UnitBusyError,
+)
+from specaudit.guard.scope import ScopeState, scope_of_unit
+from specaudit.guard.steps import Sleep, Steps, Value, origin, run_async
+from specaudit.guard.storage import Fence, FenceError, Storage, UnreachableError
+from specaudit.guard.storage.vault import NOBODY, Entry, Vault
+from specaudit.guard.values import Untrusted, thaw
 from specaudit.journal import events
 from specaudit.journal.writer import caller
 from specaudit.text import series
 
-Value = TypeVar("Value")
 Arguments = TypeVarTuple("Arguments")
+_USES_DECLARATIONS = (events.Effect, events.Defer, events.Fork)
 
 
 class Journal:
-    def __init__(self, path: Path, *, sync: bool) -> None:
+    """Writes a scope's lines and values, and keeps its `ScopeState` in step with them.
+
+    Everything but `when_free`, `run_async` and `close` must be called inside `atomically`.
+    """
+
+    def __init__(self, storage: Storage, classes: Iterable[type]) -> None:
+        self.storage, self.vault = storage, Vault(storage)
+        self.classes = tuple(classes)  # that the storage may name in a pickle
         self.lock = threading.RLock()
-        self.scopes: dict[str, ScopeState] = {}  # that may owe something; no other is in memory
-        self.inherited: list[ScopeState] = []  # left by an earlier guard, and not yet recovered
-        self.unindexed: list[tuple[int, events.Write]] = []  # the trunk's, from before a crash
+        self.registry = Registry()
+        # Those that this worker owns, and those that it gave up with a debt. No other is in memory.
+        self.scopes: dict[str, ScopeState] = {}
         self.stopped: str | None = None  # why nothing more can be done
-        self.caller = partial(caller, working_folder())
-        self._pid = os.getpid()
-        with ExitStack() as cleanup:
-            try:
-                require_own_journal(path)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                self.vault = Vault(path, sync=sync)  # first, since it locks others out
-                cleanup.callback(self.vault.close)
-                self.log = Log(path, sync=sync)
-                cleanup.callback(self.log.close)
-            except OSError as error:
-                raise JournalError(f"cannot open {path}: {error.strerror}") from error
-            self._read_back()
-            cleanup.pop_all()
+        self.after_claim: Callable[[ScopeState], None] = lambda scope: None
+        self.has_state = False
+        self.salt: bytes = self.vault.fact("salt")
+        self.unrecovered = list(self.unattended())  # found at the start, so `recover` is required
+        self._claimed: list[ScopeState] = []  # in this step
+        self._ids = itertools.count(1)
+        self._home, self._pid = working_folder(), os.getpid()
+        self._thread = ThreadPoolExecutor(1, "specaudit guard")
+        self._closed = threading.Event()
+        lease = (weakref.ref(storage), self._closed, min(storage.lease / 4, 2))
+        threading.Thread(
+            target=_keep_alive, args=lease, name="specaudit lease", daemon=True
+        ).start()
 
     def atomically(self, change: Callable[[*Arguments], Value], *arguments: *Arguments) -> Value:
-        """Make a change that nobody sees half done. If it is cut short, so is this guard."""
+        """Make a change that nobody sees half done. If it is cut short, the guard stops."""
         if self._pid != os.getpid():
-            raise JournalError("a guard serves the process that made it; make one in each")
+            raise _forked()
         with self.lock:
             if self.stopped:
                 raise JournalError(self.stopped)
@@ -58,50 +80,86 @@ class Journal:
                     value = change(*arguments)
                 except Exception as error:
                     if not isinstance(error, JournalError):
-                        self.vault.commit()
+                        self._end_step()
                     raise
-                self.vault.commit()
+                self._end_step()
             except BaseException as error:
                 if isinstance(error, JournalError) or not isinstance(error, Exception):
-                    self.stopped = (
-                        f"this guard was stopped in mid-step by {type(error).__name__}; "
-                        "close it, open a new one on the same journal and call recover()"
-                    )
+                    self._abandon_step(error)
                 raise
             return value
+
+    def when_free(self, change: Callable[[], Value], wait: float) -> Steps[Value]:
+        """As `atomically`, tried again for `wait` seconds while another has what it needs."""
+        deadline, pause = time.monotonic() + wait, 0.002
+        while True:
+            try:
+                return self.atomically(change)
+            except UnitBusyError:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise
+            yield Sleep(min(pause, left))
+            pause = min(pause * 2, 0.2)
+
+    async def run_async(self, steps: Steps[Value]) -> Value:
+        if self._pid != os.getpid():
+            raise _forked()
+        return await run_async(steps, self._thread)
 
     def close(self) -> None:
         if self._pid == os.getpid():
             with self.lock:
-                stopped, self.stopped = self.stopped, "this guard is closed"
-                with closing(self.vault), closing(self.log):
-                    if not stopped:
-                        self.log.sync()
+                if not self._closed.is_set():
+                    self._closed.set()
+                    self.stopped = "this guard is closed"
+                    self.storage.close()
+
+    def caller(self) -> str:
+        """The `path:line` of the user's code."""
+        asked = origin.get()
+        return caller(self._home, asked and asked.line)
+
+    def fresh_id(self, prefix: str) -> str:
+        return f"{prefix}{self.storage.worker}-{next(self._ids)}"
 
     def require_recovered(self) -> None:
-        if self.inherited:
-            names = series({scope.title: None for scope in self.inherited})
+        if self.unrecovered:
+            names = series(dict.fromkeys(map(scope_of_unit, self.unrecovered)))
             raise SpeculationInvariantError(
-                f"{self.log.path} has unfinished work from an earlier run ({names}); "
+                f"{self.storage.name} has unfinished work from an earlier run ({names}); "
                 "register the effects, then call guard.recover() before anything else"
             )
 
-    def fresh_id(self, prefix: str) -> str:
-        """A name for the line that is written next."""
-        return f"{prefix}{self.log.end}"
+    def register(self, spec: EffectSpec) -> None:
+        self.registry.register(spec)
+        self._read_declarations()
+        self._declare()
+
+    def append(self, event: events.Event, scope: str | None = None, *, sync: bool = True) -> int:
+        """Write a line, and return its position. A scope's lines go through `record`."""
+        if event.ts is None:
+            event.ts = time.time()
+        return self.storage.append(event, scope, sync=sync)
 
     def record(self, scope: ScopeState, event: events.Event, *, sync: bool = True) -> Step:
-        """Write a line of a scope, after all that it rests on is in the vault."""
-        self.keep_open(scope)
-        self.vault.commit()
-        return scope.add(self.log.append(event, sync=sync), event)
+        """Write a line of a scope, together with the values that were kept for it."""
+        self.require_owned(scope)
+        storage, registry = self.storage, self.registry
+        while True:
+            if registry.undeclared and isinstance(event, _USES_DECLARATIONS):
+                self._declare()
+            try:
+                storage.require(Fence(scope.name, storage.worker, registry.changed_at))
+                return scope.add(self.append(event, scope.name, sync=sync), event)
+            except FenceError:
+                self._catch_up_with_others(scope)
 
     def keep(self, scope: ScopeState, name: bytes, value: bytes, *, now: bool = True) -> None:
         """Keep a value while the scope is unfinished: in the vault now, or else from `save` on."""
-        self.keep_open(scope)
+        self.require_owned(scope)
         if scope.payloads.get(name) != value:
-            scope.payloads[name] = value
             scope.unsaved.add(name)
+        scope.payloads[name] = value
         if now and name in scope.unsaved:
             scope.unsaved.remove(name)
             self.vault.keep_payload(scope.name, name, value)
@@ -111,95 +169,173 @@ class Journal:
             name = scope.unsaved.pop()
             self.vault.keep_payload(scope.name, name, scope.payloads[name])
 
+    def kept(self, scope: ScopeState, name: bytes) -> Any:
+        """A copy of a value that was kept."""
+        return thaw(scope.payloads[name], self.classes)
+
     def find(self, name: str) -> ScopeState:
-        """The scope of that name, with whatever the journal already says of it."""
-        if name in self.scopes:
-            return self.scopes[name]
-        scope = ScopeState(name, self.registry)
-        if span := self.vault.span(name):
-            for owner, position, event in self._lines(span.start, span.stop, name.__eq__):
-                if owner is not None:
-                    self._replay(scope, position, event)
-            scope.may_owe = False
+        """The scope of that name. It is up to date only once it is owned."""
+        return self.scopes.get(name) or ScopeState(name, self.registry)
+
+    def peek(self, name: str) -> ScopeState:
+        """The scope of that name as it is now, to look at, whoever owns it."""
+        if not (scope := self.find(name)).owned:
+            self._read_back(scope, self.vault.entry(name))
         return scope
 
     def winners(self, name: str) -> list[str]:
-        if name in self.scopes:
-            return self.scopes[name].winners
-        span = self.vault.span(name)
-        return span.winners if span else []
+        entry = self.vault.entry(name)
+        return entry.winners if entry.owner in (None, NOBODY) else self.peek(name).winners
 
-    def retire(self, scope: ScopeState) -> None:
-        """Forget a scope that owes nothing, and the values that were kept for it."""
-        if self.scopes.get(scope.name) is scope:
-            del self.scopes[scope.name]
+    def unfinished(self) -> dict[str, str]:
+        """The owner of each unfinished scope that is not suspended."""
+        owners = self.vault.unfinished()
+        for scope in [*self.scopes.values()]:
+            if not (scope.owned or scope.name in owners):  # another worker has paid its debts
+                scope.may_owe = False
+                del self.scopes[scope.name]
+        return owners
+
+    def unattended(self) -> list[str]:
+        """The unfinished scopes that no living worker owns."""
+        owners = self.unfinished()
+        alive = set(filter(self.storage.is_alive, {*owners.values()} - {NOBODY}))
+        return [name for name, owner in owners.items() if owner not in alive]
+
+    def own(self, scope: ScopeState) -> None:
+        """Become the scope's owner and bring it up to date, or raise `UnitBusyError`.
+
+        If the step does not go on to use the scope, `after_claim` gives it up again.
+        """
+        if scope.owned or scope.taken_over:
+            return self.require_owned(scope, resuming=True)
+        name, storage, previous = scope.name, self.storage, NOBODY
+        if self.find(name).owned:
+            raise UnitBusyError(f"{scope.title} is in use")
+        # Synced, or a power cut could take away the place that the vault points at.
+        self.vault.claim(name, storage.worker, previous=NOBODY, start=storage.sync())
+        if (entry := self.vault.entry(name)).owner != storage.worker:
+            previous = str(entry.owner)
+            self._take_from_dead(scope, previous)
+        scope.owned, self.scopes[name] = True, scope
+        self._claimed.append(scope)
+        return self._read_back(scope, entry._replace(owner=previous))
+
+    def require_owned(self, scope: ScopeState, *, resuming: bool = False) -> None:
+        if scope.taken_over:
+            raise TakenOverError(scope.title)
+        if not (scope.owned and (scope.running or resuming or not scope.undecided)):
+            raise SpeculationInvariantError(
+                f"{scope.title} was suspended; open it with guard.resume({scope.title!r})"
+            )
+
+    def release(self, scope: ScopeState, *, finished: bool) -> None:
+        """Give a scope up. A finished one is forgotten, with the values that were kept for it."""
+        storage, vault, name = self.storage, self.vault, scope.name
+        scope.owned = scope.running = False
+        if finished or scope.undecided:
+            del self.scopes[name]
             scope.payloads.clear()
             scope.unsaved.clear()
-            self.log.sync()  # the vault must not get ahead of the journal
-            self.vault.finish_scope(scope.name, scope.stop, scope.winners)
-
-    def keep_open(self, scope: ScopeState) -> None:
-        if scope.name not in self.scopes:
-            self.scopes[scope.name] = scope
-            self.log.sync()  # or a power cut could take away the place that the vault points at
-            self.vault.begin_scope(scope.name, self.log.end)
-
-    def _read_back(self) -> None:
-        vault, log = self.vault, self.log
-        known = vault.fact("journal") == log.identity
-        # A journal that is shorter than the vault remembers was cut, or put back from a copy.
-        indexed = known and max([vault.fact("length"), *vault.unfinished().values()]) <= log.end
-        if not indexed:
-            vault.forget(index_only=known)
-            vault.set_fact("journal", log.identity)
-            vault.set_fact("length", 0)
-            vault.set_fact("salt", vault.fact("salt") or os.urandom(16))
-        self.salt: bytes = vault.fact("salt")
-        self.registry = Registry(log, vault)
-        unfinished = vault.unfinished()
-        for name in unfinished:
-            self.scopes[name] = ScopeState(name, self.registry)
-        # A crash can have kept only the last line out of the index.
-        start = min([log.last_line(), *unfinished.values()]) if indexed else 0
-        wanted = unfinished.__contains__ if indexed else bool
-        for owner, position, event in self._lines(start, None, wanted):
-            if owner is not None:
-                if owner not in self.scopes:
-                    self.scopes[owner] = ScopeState(owner, self.registry)
-                    vault.begin_scope(owner, position)
-                self._replay(self.scopes[owner], position, event)
-            elif isinstance(event, events.Register):
-                self.registry.remember(position, event)
-            elif (
-                isinstance(event, events.Write)
-                and vault.version(event.resource).position < position
-            ):
-                self.unindexed.append((position, event))
-        for scope in self.scopes.values():
-            scope.payloads = vault.payloads(scope.name)
-            scope.may_owe = True
-            self.inherited.append(scope)
-
-    def _replay(self, scope: ScopeState, position: int, event: events.Event) -> None:
         try:
-            scope.add(position, event)
-        except (BadLineError, KeyError) as error:
-            raise self.log.damage(position, f"no guard would have written it ({error})") from None
-
-    def _lines(
-        self, start: int, stop: int | None, wanted: Callable[[str], bool]
-    ) -> Iterator[tuple[str | None, int, events.Event]]:
-        """The lines of the wanted scopes, each with its scope's name, and the lines of none."""
-        owners: dict[str | None, str] = {}  # by id
-        for position, event in self.log.scan(start, stop):
-            if event.unit is not None:
-                owner: str | None = scope_of_unit(event.unit)
-            elif isinstance(event, events.Effect) and event.scope == TRUNK:
-                owner = scope_of_trunk_call(event.effect, str(event.intent))
+            length = storage.sync()  # the vault must not get ahead of the journal
+            storage.require(Fence(name, storage.worker, NEVER))
+            if scope.stop:
+                vault.index(name, scope.stop, scope.winners)
+            if finished:
+                vault.finish(name)
             else:
-                is_reply = isinstance(event, events.Result | events.Compensate)
-                owner = owners.get(getattr(event, "of", None)) if is_reply else None
-            if owner is None or wanted(owner):
-                if owner and isinstance(event, events.Effect | events.Compensate):
-                    owners[event.id] = owner
-                yield owner, position, event
+                vault.release(name, suspended=scope.suspended)
+            if length:
+                vault.set_fact("length", length)
+            storage.commit()
+        except FenceError:  # it is another's already
+            storage.rollback()
+
+    def _take_from_dead(self, scope: ScopeState, owner: str) -> None:
+        storage, name = self.storage, scope.name
+        if storage.is_alive(owner):
+            raise UnitBusyError(f"another worker is running {scope.title}")
+        if storage.has_state and not self.has_state and name in self.vault.scopes_with_drafts():
+            raise UnitBusyError(f"only a guard with the shared state can take over {scope.title}")
+        self.vault.claim(name, storage.worker, previous=owner, start=storage.sync())
+        if self.vault.entry(name).owner != storage.worker:
+            raise UnitBusyError(f"another worker is taking over {scope.title}")
+        note = f"worker {storage.worker} takes over {name} from worker {owner}"
+        self.append(events.Note(text=note), sync=False)
+
+    def _read_back(self, scope: ScopeState, entry: Entry) -> None:
+        """Add the lines and values that other workers, or earlier runs, have written."""
+        stop = entry.stop if entry.owner in (None, NOBODY) else None
+        if stop == scope.stop:
+            return
+        lines = list(self.storage.lines(scope.name, entry.start, stop))
+        self._read_declarations()
+        for position, event in lines:
+            try:
+                if position >= scope.stop:
+                    scope.add(position, event)
+            except (BadLineError, KeyError) as error:
+                cause = f"no guard would have written it ({error})"
+                raise self.storage.damage(position, cause) from None
+        for name, value in self.vault.payloads(scope.name).items():
+            if scope.payloads.get(name) != value:
+                scope.payloads[name] = Untrusted(value)
+        scope.may_owe = True
+
+    def _read_declarations(self) -> None:
+        for position, line in self.vault.declarations(after=self.registry.changed_at):
+            self.registry.remember(position, line)
+
+    def _declare(self) -> None:
+        """Make the journal say of each effect what this worker does. Another's may be older."""
+        for line in [*self.registry.undeclared.values()]:
+            self.append(copy(line))
+        self._read_declarations()
+
+    def _catch_up_with_others(self, scope: ScopeState) -> None:
+        """Learn why a fence did not hold: the scope was taken over, or an effect was declared."""
+        if self.vault.entry(scope.name).owner != self.storage.worker:
+            self.storage.rollback()
+            self._lose(scope)
+            raise TakenOverError(scope.title) from None
+        self._read_declarations()
+        if self.registry.undeclared:
+            time.sleep(
+                random.SystemRandom().random() / 500
+            )  # or two versions could answer each other for ever
+
+    def _lose(self, scope: ScopeState) -> None:
+        scope.owned, scope.taken_over = False, True
+        del self.scopes[scope.name]
+
+    def _end_step(self) -> None:
+        while self._claimed:
+            self.after_claim(self._claimed.pop())
+        self.storage.commit()
+
+    def _abandon_step(self, error: BaseException) -> None:
+        self._claimed.clear()
+        with suppress(JournalError):
+            self.storage.rollback()
+        if isinstance(error, UnreachableError):
+            # What the storage has is unknown, so carry on as a new worker after a crash would.
+            for scope in [*self.scopes.values()]:
+                self._lose(scope)
+            self.storage.new_worker()
+        else:
+            self.stopped = (
+                f"this guard was stopped in mid-step by {type(error).__name__}; "
+                "close it, open a new one on the same journal and call recover()"
+            )
+
+
+def _keep_alive(storage: "weakref.ref[Storage]", closed: threading.Event, period: float) -> None:
+    """Renew the lease until the guard is closed, or dropped."""
+    while not closed.wait(period) and (living := storage()):
+        living.renew()
+        del living
+
+
+def _forked() -> JournalError:
+    return JournalError("a guard serves the process that made it; make one in each")

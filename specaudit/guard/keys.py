@@ -41,6 +41,7 @@ class SentCall(Struct, eq=False):
     undos: dict[str, Undo] = {}  # the same
     answers: dict[str, Answer] = {}  # keyless intents share one call
     undone: bool = False
+    undos_refused: int = 0
 
     @property
     def stands(self) -> bool:
@@ -54,6 +55,14 @@ class SentCall(Struct, eq=False):
     @property
     def unwanted(self) -> bool:
         return self.stands and all(is_lost_now(each.branch) for each in self.attempts.values())
+
+    @property
+    def undo_key(self) -> str:
+        """An undo keeps its key while its outcome is unknown, and gets a new one once refused."""
+        for undo in self.undos.values():
+            return str(undo.key)
+        refusals = [self.undos_refused] if self.undos_refused else []
+        return key_of("undo", self.opening.key, *refusals)
 
     @property
     def ready_to_undo(self) -> bool:
@@ -95,12 +104,14 @@ class Keys:
         keyless = self._by_args.get((intent_key.scope, intent_key.effect, args))
         return keyless if keyless and keyless.stands else None
 
-    def key(self, intent_key: IntentKey, args: bytes | None = None) -> str:
-        """A retry keeps its key. After an undo the service would only replay the dead answer."""
+    def key(self, intent_key: IntentKey) -> str:
+        """A call keeps its key for as long as it stands, or may.
+
+        After an undo or a refusal it gets a new one, since a service that saves its answers,
+        errors included, would only replay the old answer.
+        """
         sent = self._generations.get(intent_key, [])
-        retry = bool(sent) and not sent[-1].undone
-        if retry and not sent[-1].attempts:  # it was refused, so other args may have a new key
-            retry = args in (None, sent[-1].opening.args)
+        retry = bool(sent) and sent[-1].stands
         if retry and sent[-1].opening.declaration.keyed:  # keyless intents may share an opening
             return str(sent[-1].opening.key)
         return key_of(*intent_key, len(sent) - retry)
@@ -139,6 +150,7 @@ class Keys:
             sent_call.undone |= sent.outcome == "ok"
             if sent.outcome == "failed":
                 del sent_call.undos[name]
+                sent_call.undos_refused += 1
             return
         sent_call = self._by_id[name]
         sent_call.attempts[name] = sent

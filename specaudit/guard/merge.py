@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar, cast
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -16,19 +17,24 @@ from specaudit.graph.model import Branch, Call, Fork, Read, Write
 from specaudit.graph.state import aborted_reads
 from specaudit.guard.effects import NO_POLICY
 from specaudit.guard.errors import (
+    AlreadyMergedError,
     JournalError,
     SpeculationInvariantError,
     SpeculativeDivergenceError,
     Tainted,
+    TakenOverError,
+    UnitBusyError,
 )
 from specaudit.guard.journal import Journal
 from specaudit.guard.scope import (
     NESTING,
+    SUSPENDED,
     TRUNK,
     OpenUnit,
     ScopeState,
     ancestry,
     outermost,
+    payload_name,
     require_alive,
     signature,
     unit_name,
@@ -37,12 +43,14 @@ from specaudit.guard.send import require_same_args
 from specaudit.guard.settle import Settlement
 from specaudit.guard.state import Actor, SharedState
 from specaudit.guard.steps import Steps
-from specaudit.guard.values import name_of
+from specaudit.guard.values import UnnamedClassError, Untrusted, freeze, name_of, seconds_of, thaw
 from specaudit.journal import events
 from specaudit.rules import RULES
 from specaudit.text import clip, series
 
 MAX_ROUNDS = 10  # of re-deriving, against other scopes that keep merging first
+_SUSPENSION = b"suspension"  # the name of the value that `suspend` keeps
+_ALREADY_OPEN = "the unit {} is already open; unit.add(name) gives it another branch"
 
 Item = TypeVar("Item")
 Rederive = Callable[[Branch], Steps[None]]
@@ -101,31 +109,92 @@ class Decisions:
         branches: Names,
         reach: Iterable[str] | None,
         wanted_by_all: Wanted,
-    ) -> UnitRef:
+        wait: float,
+    ) -> Callable[[], Steps[UnitRef]]:
+        """Check the arguments, and return what opens the unit."""
         self._journal.require_recovered()
         name, names = _unit_or_branch(unit, "a unit's name"), _branch_names(branches)
         reachable = None if reach is None else frozenset(self._reach(_listed(reach)))
         wanted = frozenset(self._wanted(each) for each in _listed(wanted_by_all))
-        if parent is not None:
-            require_alive(parent[1])
-        if parent is not None and parent[1].in_doubt():
-            scope, forker = parent
-            name = NESTING.join([str(unit_name(forker)), forker.name, name])
-            earlier = scope.units.get(name)
-            if earlier and earlier.parent is forker:
-                _require_unmerged(name, earlier.winner_names)
-        else:
-            _require_unmerged(name, self._journal.winners(name))
-            scope = self._journal.find(name)
-            earlier, forker = scope.top, scope.trunk
-        if earlier is not None and earlier.open:
+
+        def begin() -> UnitRef:
+            scope, full_name, forker = self._make_way(parent, name)
+            self._record_fork(scope, full_name, forker, names, reachable)
+            open_unit, scope.running = scope.units[full_name], True
+            open_unit.reach, open_unit.wanted_by_all = reachable, wanted
+            return UnitRef(scope, open_unit)
+
+        return partial(self._open, begin, seconds_of(wait, "wait"))
+
+    def suspend(self, ref: UnitRef, results: dict[str, Any]) -> None:
+        """Keep all that a later decision needs, and give the unit up without aborting it."""
+        journal, (scope, open_unit) = self._journal, ref
+        journal.require_owned(scope)
+        _require_open(open_unit)
+        if open_unit is not scope.top:
+            raise SpeculationInvariantError("only an outermost unit can be suspended")
+        nested = any(map(scope.open_under, open_unit.branches.values()))
+        if nested or scope.users or open_unit.rederiving or scope in self._state.leaks:
             raise SpeculationInvariantError(
-                f"the unit {name} is already open; unit.add(name) gives it another branch"
+                f"{scope.name} cannot be suspended while it has a call, a nested unit, a merge or "
+                "a restore unfinished"
             )
-        self._record_fork(scope, name, forker, names, reachable)
-        open_unit = scope.units[name]
-        open_unit.reach, open_unit.wanted_by_all = reachable, wanted
-        return UnitRef(scope, open_unit)
+        saved = freeze((open_unit.reach, open_unit.wanted_by_all, results), "the branches' results")
+        args = {payload_name(scope.keys.intent_key_of(c), d) for c, d in scope.args_of.items()}
+        try:  # now, and not days later when somebody approves it
+            for value in saved, *(scope.payloads[name] for name in args & scope.payloads.keys()):
+                thaw(Untrusted(value), journal.classes)
+        except UnnamedClassError as error:
+            raise SpeculationInvariantError(f"{scope.name} cannot be suspended: {error}") from None
+        journal.keep(scope, _SUSPENSION, saved)
+        self._state.suspend(scope, open_unit.branches.values())
+        journal.save(scope)
+        text = f"{scope.name} is suspended"
+        journal.record(scope, events.Note(unit=scope.name, text=text, origin=SUSPENDED))
+        self.put_aside(scope)
+
+    def put_aside(self, scope: ScopeState) -> None:
+        scope.running = False
+        self._settlement.review(scope)
+
+    def resume(self, unit: str | int, wait: float) -> Callable[[], Steps[UnitRef]]:
+        self._journal.require_recovered()
+        name = _unit_or_branch(unit, "a unit's name")
+
+        def begin() -> UnitRef:
+            scope = self._take(name)
+            if scope.top is None or not scope.suspended:
+                raise SpeculationInvariantError(
+                    f"no unit {name} is suspended; guard.suspended() lists those that are"
+                )
+            try:
+                saved = self._journal.kept(scope, _SUSPENSION)
+            except (KeyError, UnnamedClassError) as error:
+                cause = "it is not in the vault" if isinstance(error, KeyError) else error
+                raise SpeculationInvariantError(f"{name} cannot be resumed: {cause}") from None
+            scope.top.reach, scope.top.wanted_by_all, scope.top.results = saved
+            scope.running = True
+            return UnitRef(scope, scope.top)
+
+        return partial(self._open, begin, seconds_of(wait, "wait"))
+
+    def take_over(self, scopes: list[ScopeState]) -> list[str]:
+        """Carry on from where their last owners stopped. Returns the units that this aborts."""
+        for scope in scopes:
+            self._state.adopt(scope)
+        abandoned = [s.name for s in scopes if s.undecided and not s.suspended]
+        for scope in scopes:
+            if scope.top and scope.name in abandoned:
+                scope.running = True
+                self.conclude(UnitRef(scope, scope.top), [])
+            elif scope.suspended:
+                self._state.resume(scope)
+            elif scope.top:
+                self.clear_up(UnitRef(scope, scope.top))
+            else:  # it is a call of the trunk, or its lines were cut from the journal
+                self._state.keep(scope, [], scope.trunk)
+        self._state.confirm_restored(scopes)
+        return abandoned
 
     def add(self, ref: UnitRef, name: str | int) -> Branch:
         """Another branch. One that has the name already is rolled back."""
@@ -134,9 +203,8 @@ class Decisions:
         _require_open(open_unit)
         if name in open_unit.branches:
             self._state.roll_back(scope, open_unit.branches[name])
-        return self._record_fork(scope, open_unit.name, open_unit.parent, [name], open_unit.reach)[
-            0
-        ]
+        [new] = self._record_fork(scope, open_unit.name, open_unit.parent, [name], open_unit.reach)
+        return new
 
     def roll_back(self, ref: UnitRef, branch: Branch) -> Steps[None]:
         scope, open_unit = ref
@@ -153,7 +221,7 @@ class Decisions:
                 self.conclude(ref, [])
 
         self._journal.atomically(discard)
-        yield from self._settlement.pay([scope])
+        yield from self._settlement.pay(scope)
 
     def abort(self, ref: UnitRef) -> Steps[None]:
         def discard_all() -> None:
@@ -162,7 +230,7 @@ class Decisions:
                 self.conclude(ref, [])
 
         self._journal.atomically(discard_all)
-        yield from self._settlement.pay([ref.scope])
+        yield from self._settlement.pay(ref.scope)
 
     def merge(self, ref: UnitRef, winners: list[Branch], rederive: Rederive | None) -> Steps[None]:
         """Keep the winners once none is tainted, then pay what that decision owes."""
@@ -177,7 +245,7 @@ class Decisions:
         finally:
             if merging.rounds:
                 open_unit.rederiving = False
-        yield from self._settlement.pay([ref.scope])
+        yield from self._settlement.pay(ref.scope)
 
     def conclude(self, ref: UnitRef, winners: list[Branch]) -> None:
         """The line comes first: from then on, a crash cannot change who won."""
@@ -196,6 +264,46 @@ class Decisions:
                 self._state.roll_back(scope, branch)
         self._state.keep(scope, open_unit.winners or [], open_unit.parent)
 
+    def _open(self, begin: Callable[[], UnitRef], wait: float) -> Steps[UnitRef]:
+        try:
+            return (yield from self._journal.when_free(begin, wait))
+        except AlreadyMergedError as error:
+            # Its owner may have died before it had paid, and the caller takes it for done.
+            if (scope := self._journal.scopes.get(error.unit)) and not scope.reported:
+                yield from self._settlement.try_to_pay(scope)
+            raise
+
+    def _make_way(self, parent: Actor, name: str) -> tuple[ScopeState, str, Branch]:
+        """The scope, the full name and the parent of a new unit, if it may be opened."""
+        if parent is not None:
+            require_alive(parent[1])
+        if parent is None or not parent[1].in_doubt():
+            if (scope := self._take(name)).suspended:
+                raise UnitBusyError(f"the unit {name} is suspended; guard.resume opens it again")
+            return scope, name, scope.trunk
+        scope, forker = parent
+        name = NESTING.join([str(unit_name(forker)), forker.name, name])
+        if (earlier := scope.units.get(name)) and earlier.parent is forker:
+            _require_unmerged(name, earlier.winner_names)
+        if earlier and earlier.open:
+            raise SpeculationInvariantError(_ALREADY_OPEN.format(name))
+        return scope, name, forker
+
+    def _take(self, name: str) -> ScopeState:
+        """Own an outermost unit that is neither merged nor running."""
+        journal = self._journal
+        scope = journal.find(name)
+        if scope.running and scope.undecided:
+            raise UnitBusyError(_ALREADY_OPEN.format(name))
+        if not scope.owned:
+            if (entry := journal.vault.entry(name)).owner is None:
+                _require_unmerged(name, entry.winners)
+            journal.own(scope)
+            if scope.stop:
+                self.take_over([scope])
+        _require_unmerged(name, scope.winners)
+        return scope
+
     def _try_merge(self, ref: UnitRef, merging: Merging) -> list[str]:
         """Merge, or clear the way for the winners that must be derived again, and name them."""
         scope, open_unit = ref
@@ -205,6 +313,7 @@ class Decisions:
         if set(open_unit.winners or ()) == set(winners.values()):
             return []  # the same decision again only retries what is owed
         _require_open(open_unit)
+        self._journal.require_owned(scope)
         if open_unit.rederiving and not merging.rounds:
             raise SpeculationInvariantError(f"{open_unit.name} is already being merged")
         causes = self._obstacles(ref, winners)
@@ -225,7 +334,7 @@ class Decisions:
         try:
             yield from rederive(branch)
         except BaseException:
-            with suppress(JournalError):
+            with suppress(JournalError, TakenOverError):
                 self._journal.atomically(self._discard_unfinished, scope, branch)
             raise
 
@@ -300,11 +409,7 @@ def _require_open(open_unit: OpenUnit) -> None:
 
 def _require_unmerged(unit: str, winners: list[str]) -> None:
     if winners:
-        raise SpeculationInvariantError(
-            f"the unit {unit} is already merged ({series(winners)} won), and a decision is made "
-            "once. Give new work a name of its own; after a restart, guard.winners(name) says "
-            "what is done"
-        )
+        raise AlreadyMergedError(unit, winners)
 
 
 def _require_one_request_each(scope: ScopeState, winners: set[Branch]) -> None:

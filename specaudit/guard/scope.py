@@ -21,6 +21,7 @@ from specaudit.journal import events
 
 TRUNK = "(trunk)"  # the `scope` of the trunk's calls
 NESTING = " > "  # between the parts of a nested unit's name
+SUSPENDED = "suspended"  # the `origin` of the note by which a unit begins to wait
 _encode = msgspec.json.Encoder().encode
 _CALLS = (events.Effect, events.Defer)
 _BEARS_ON_STATE = (events.Fork, events.Merge, events.Rollback, events.Read, events.Write)
@@ -32,6 +33,21 @@ def scope_of_unit(unit: str) -> str:
 
 def scope_of_trunk_call(effect: str, intent: str) -> str:
     return NESTING.join([TRUNK, _encode([effect, intent]).decode()])
+
+
+def scope_of_line(event: events.Event, scopes_by_id: dict[str | None, str]) -> str | None:
+    """The scope that a line belongs to, if any. The dictionary remembers the lines before it."""
+    if event.unit is not None:
+        scope = scope_of_unit(event.unit)
+    elif isinstance(event, events.Effect) and event.scope == TRUNK:
+        scope = scope_of_trunk_call(event.effect, str(event.intent))
+    elif isinstance(event, events.Result | events.Compensate) and event.of in scopes_by_id:
+        scope = scopes_by_id[event.of]
+    else:
+        return None
+    if isinstance(event, events.Effect | events.Compensate):
+        scopes_by_id[event.id] = scope
+    return scope
 
 
 def payload_name(intent_key: IntentKey, digest: object) -> bytes:
@@ -51,6 +67,7 @@ class OpenUnit:
     reach: frozenset[str] | None = None
     wanted_by_all: frozenset[str | tuple[str, str]] = frozenset()
     rederiving: bool = False
+    results: dict[str, Any] = field(default_factory=dict)  # of its branches, when it was suspended
 
     @property
     def winner_names(self) -> list[str]:
@@ -87,7 +104,12 @@ class ScopeState:
         self.unsaved: set[bytes] = set()  # the payloads that the vault has yet to get
         self.args_of: dict[Call, object] = {}  # as the journal has them
         self.stop = 0  # past the position of its last line
-        self.calls_under_way = 0
+        self.owned = False  # by this worker
+        self.taken_over = False  # by another, after which this object is never used again
+        self.running = False  # a `Unit` in this process is to decide it
+        self.suspended = False  # it was put aside, and no branch has done anything since
+        self.users = 0  # the calls and payments under way
+        self.pauses: dict[object, tuple[float, Exception]] = {}  # until when a service wants no try
         self.may_owe = False  # false where the plan is known to be empty, without asking it
         self.reported = False  # the caller has been told what it owes
         self._registry = registry
@@ -129,6 +151,10 @@ class ScopeState:
         step = self.builder.add(position, event)
         assert step is not None
         self.stop = position + 1
+        if isinstance(event, events.Note):
+            self.suspended |= event.origin == SUSPENDED
+        elif not isinstance(event, events.Result):
+            self.suspended = False
         if isinstance(step, Call) and isinstance(event, _CALLS):
             self._add_call(step, event.args)
         elif isinstance(step, Result) and (step.of in self.args_of or isinstance(step.of, Undo)):
@@ -146,7 +172,7 @@ class ScopeState:
         for line in self._registry.declared_before(effect, position):
             if self._declared.get(line.effect) is not line:
                 self._declared[line.effect] = line
-                self.builder.add(position - 1, line)
+                self.builder.catalogue.register(line)
 
     def _add_call(self, call: Call, args: object) -> None:
         if call.declaration.pure:

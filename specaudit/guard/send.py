@@ -5,9 +5,12 @@ the disk with the next one that waits, so losing it in a power cut is like crash
 """
 
 import logging
+import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from typing import Any
 
@@ -17,7 +20,7 @@ from msgspec.structs import replace
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.describe import what, who
 from specaudit.graph.model import Attempt, Branch, Call, Undo
-from specaudit.guard.effects import FORGOTTEN, EffectSpec, Request, UndoTarget
+from specaudit.guard.effects import DEFAULT_KEY_TTL, FORGOTTEN, EffectSpec, Request, UndoTarget
 from specaudit.guard.errors import NotAppliedError, SpeculationInvariantError
 from specaudit.guard.journal import Journal
 from specaudit.guard.keys import Answer, IntentKey, SentCall
@@ -25,17 +28,22 @@ from specaudit.guard.scope import TRUNK, InFlight, ScopeState, payload_name, req
 from specaudit.guard.steps import (
     Invoke,
     NeedsAwaitError,
+    NotStarted,
     Sleep,
     Steps,
     Wait,
     pending_future,
     whereabouts,
 )
-from specaudit.guard.values import freeze, key_of, thaw
+from specaudit.guard.values import UnnamedClassError, freeze
 from specaudit.journal import events
 from specaudit.rules.key_scope import collision
 
 logger = logging.getLogger(__name__)
+_ONE_SHOT = "an irreversible call is never repeated: ask the service"
+_TTL_SHARE = 0.9  # of a key's life in which it is trusted: a request takes time to arrive
+_jitter = random.SystemRandom().uniform  # a program's own seeded generator is left alone
+_MAX_PAUSE = 60  # seconds of Retry-After that a caller is kept waiting for
 
 
 class CallRequest(Struct):
@@ -80,9 +88,14 @@ class CallLog:
         self._journal.record(call.scope, events.Defer(**call.fields()), sync=decided)
 
     def keep_args(self, call: CallRequest, *, now: bool = True) -> None:
-        if call.frozen is not None:
-            name = payload_name(call.intent_key, call.digest)
-            self._journal.keep(call.scope, name, call.frozen, now=now)
+        """Equal args can differ in form, so those of a call that stands are not replaced."""
+        scope, name = call.scope, payload_name(call.intent_key, call.digest)
+        if call.frozen is None:
+            return
+        sent = scope.keys.standing(call.intent_key) and scope.payloads.get(name)
+        self._journal.keep(
+            scope, name, sent if sent and sent != call.frozen else call.frozen, now=now
+        )
 
     def announce(
         self, call: CallRequest, *, ts: float | None = None, by_hand: bool = False
@@ -103,8 +116,7 @@ class CallLog:
     def announce_undo(self, scope: ScopeState, sent_call: SentCall, **fields: Any) -> Undo:
         # In the unit's name: the loser's own may since have passed to a branch that is kept.
         of, name = str(sent_call.first.id), self._journal.fresh_id("c")
-        key = key_of("undo", sent_call.opening.key)
-        line = events.Compensate(unit=scope.unit, of=of, key=key, id=name, **fields)
+        line = events.Compensate(unit=scope.unit, of=of, key=sent_call.undo_key, id=name, **fields)
         undo = self._journal.record(scope, line)
         assert isinstance(undo, Undo)
         return undo
@@ -123,7 +135,7 @@ class CallLog:
         if attempt.speculative:  # its undo may need the result, after a crash
             try:
                 journal.keep(scope, name.encode(), freeze(result, "it"))
-            except TypeError as error:
+            except (TypeError, ValueError) as error:
                 logger.warning("the result of %s is not kept: %s", what(attempt), error)
         # The receipt is how the journal shows that a later attempt was given this same answer.
         if not receipt or keys.had_receipt(keys.intent_key_of(attempt), receipt):
@@ -135,16 +147,8 @@ class CallLog:
         return answer
 
     def _attempt(self, call: CallRequest) -> events.Effect:
-        key = call.scope.keys.key(call.intent_key, call.args)
+        key = call.scope.keys.key(call.intent_key)
         return events.Effect(key=key, id=self._journal.fresh_id("e"), **call.fields())
-
-
-def result_of(scope: ScopeState, answer: Answer) -> Any:
-    """The very object that `send` returned or, after a restart, the vault's copy of it."""
-    if answer.result is FORGOTTEN:
-        with suppress(Exception):  # none was kept, or its class is gone
-            answer.result = thaw(scope.payloads[str(answer.attempt.id).encode()])
-    return answer.result
 
 
 def receipt_of(spec: EffectSpec, result: Any) -> str | None:
@@ -159,12 +163,29 @@ def receipt_of(spec: EffectSpec, result: Any) -> str | None:
 
 
 def _can_ask_again(declaration: Declaration | None) -> bool:
-    """Whether the service would give the same answer however late, and do nothing more."""
-    return declaration is not None and declaration.keyed and declaration.key_ttl is None
+    """Whether the service would still give the same answer after a power cut, and do no more."""
+    if declaration is None or not declaration.keyed:
+        return False
+    return declaration.key_ttl is None or declaration.key_ttl >= DEFAULT_KEY_TTL
 
 
-_ONE_SHOT = "an irreversible call is never repeated: ask the service"
-_TTL_SHARE = 0.9  # of a key's life in which it is trusted: a request takes time to arrive
+def _retry_after(error: Any) -> float:
+    """The seconds that a service asked us to wait, wherever the common clients put that."""
+    with suppress(Exception):  # any client's error, in any shape
+        asked = getattr(error, "retry_after", None)
+        response = getattr(error, "response", None)
+        if isinstance(response, dict):  # botocore's
+            headers = response["ResponseMetadata"]["HTTPHeaders"]
+        else:
+            headers = getattr(response, "headers", None) or getattr(error, "headers", None) or {}
+        if asked is None:
+            asked = next(value for name, value in headers.items() if name.lower() == "retry-after")
+        if isinstance(asked, timedelta):
+            return asked.total_seconds()
+        if isinstance(asked, str) and ":" in asked:
+            return mktime_tz(parsedate_tz(asked)) - time.time()  # type: ignore[arg-type]
+        return float(asked)
+    return 0
 
 
 class CallFailedError(Exception):
@@ -236,7 +257,7 @@ class Sender:
             except CallFailedError as failure:
                 if failure.final or (failure.refused and not insist):
                     raise
-            yield Sleep(pause)
+            yield Sleep(_with_jitter(pause))
             pause *= 2
         return (yield from self._claimed(scope, subject, begin))
 
@@ -244,9 +265,12 @@ class Sender:
         """Ask `begin` what there is to do, once no other call is in flight, and do it."""
         journal, claim = self._journal, InFlight()
         try:
-            while type(found := journal.atomically(_take, scope, subject, claim, begin)) is Wait:
+            take = partial(_take, scope, subject, claim, begin)
+            while type(found := journal.atomically(take)) in (Wait, Sleep):
                 yield found
-            return (yield from self._fly(scope, found)) if type(found) is _Outgoing else found
+            return (
+                (yield from self._fly(scope, subject, found)) if type(found) is _Outgoing else found
+            )
         finally:
             if claim.owner is not None:
                 with journal.lock:
@@ -254,12 +278,18 @@ class Sender:
                 if claim.released is not None:
                     claim.released.set_result(None)
 
-    def _fly(self, scope: ScopeState, outgoing: _Outgoing) -> Steps[Answer | None]:
+    def _fly(self, scope: ScopeState, subject: object, outgoing: _Outgoing) -> Steps[Answer | None]:
         spec, line = outgoing.spec, outgoing.line
         land = partial(self._land, scope, spec, line)
         try:
             result = yield Invoke(spec.send, outgoing.request, land)
+        except NotStarted:
+            if spec.effect_class == events.EffectClass.IRREVERSIBLE:  # or a person must be asked
+                self._journal.atomically(self._call_log.failed, scope, line)
+            raise
         except Exception as error:
+            if (pause := _retry_after(error)) > 0:
+                scope.pauses[subject] = time.monotonic() + pause, error
             refused = isinstance(error, (NotAppliedError, spec.failed_on))
             if refused and outgoing.first_try:
                 self._journal.atomically(self._call_log.failed, scope, line)
@@ -296,16 +326,19 @@ class Sender:
             if answer := sent_call.answers.get(intent_key.intent):
                 if answer.attempt.branch is not call.branch:
                     self._call_log.share(call, answer)
-                result_of(scope, answer)  # while the vault still has it
+                self._result_of(scope, answer)  # while the vault still has it
                 return answer
             self._require_repeatable(first.declaration, first, now)
         spec = self._journal.registry.spec(intent_key.effect)
         if sent_call is None and _only_losers_queued(call):
-            self._call_log.queue(
-                call
-            )  # or the journal would read as if a loser's queue were flushed
+            # Without this, the journal would read as if a loser's queue had been flushed.
+            self._call_log.queue(call)
         self._call_log.keep_args(call)
-        args = _args(scope, intent_key, call.digest)
+        if sent_call and first.label == intent_key.intent:
+            # A service refuses a key with another body, even in args that we ignore.
+            args = self._args_of(scope, first)
+        else:
+            args = self._args(scope, intent_key, call.digest)
         attempt = self._call_log.announce(call, ts=now)
         return _Outgoing(
             spec, Request(intent_key.effect, intent_key.intent, str(attempt.key), args), attempt
@@ -316,7 +349,8 @@ class Sender:
         for declaration in then, self._journal.registry.declaration(then.name):
             if not (declaration.keyed or declaration.keyless):
                 raise CallFailedError(f"its outcome is unknown, and {_ONE_SHOT}", final=True)
-            ttl = None if declaration.keyless else declaration.key_ttl
+            fenced = isinstance(first, Undo) and declaration.fenced  # it does no harm twice
+            ttl = None if declaration.keyless or fenced else declaration.key_ttl
             if ttl is not None and (events.elapsed(first.ts, now) or 0) >= ttl * _TTL_SHARE:
                 reason = f"the key of {then.name} has expired with its outcome unknown"
                 raise CallFailedError(
@@ -329,7 +363,7 @@ class Sender:
         first = sent_call.first
         self._require_repeatable(first.declaration, first, time.time())
         spec = self._journal.registry.spec(sent_call.intent_key.effect)
-        args = _args(scope, scope.keys.intent_key_of(first), scope.args_of[first])
+        args = self._args_of(scope, first)
         # No new attempt is logged: its branch may be lost, and its name may mean another by now.
         note = f"sending {first.id} again under its key, to learn how it ended"
         self._journal.record(scope, events.Note(unit=scope.unit, text=note), sync=False)
@@ -348,13 +382,34 @@ class Sender:
         spec = self._journal.registry.spec(compensator.name)
         answer = next(iter(sent_call.answers.values()), None)
         sent = UndoTarget(
-            sent_call.intent_key.effect, str(first.key), answer and result_of(scope, answer)
+            sent_call.intent_key.effect, str(first.key), answer and self._result_of(scope, answer)
         )
-        args = _args(scope, scope.keys.intent_key_of(first), scope.args_of[first])
+        args = self._args_of(scope, first)
         undo = self._call_log.announce_undo(scope, sent_call, outcome="unknown")
         return _Outgoing(
             spec, Request(spec.name, str(first.label), str(undo.key), args, sent), undo
         )
+
+    def _args_of(self, scope: ScopeState, attempt: Attempt) -> Any:
+        return self._args(scope, scope.keys.intent_key_of(attempt), scope.args_of[attempt])
+
+    def _args(self, scope: ScopeState, intent_key: IntentKey, digest: object) -> Any:
+        if (name := payload_name(intent_key, digest)) not in scope.payloads:
+            raise CallFailedError("its args are not in the vault", final=True)
+        try:
+            return self._journal.kept(scope, name)
+        except Exception as error:
+            cause = f": {error}" if isinstance(error, UnnamedClassError) else ""
+            raise CallFailedError(
+                f"its args cannot be unpickled{cause}", error, final=True
+            ) from error
+
+    def _result_of(self, scope: ScopeState, answer: Answer) -> Any:
+        """The very object that `send` returned or, after a restart, the vault's copy of it."""
+        if answer.result is FORGOTTEN:
+            with suppress(Exception):  # none was kept, or its class is not named
+                answer.result = self._journal.kept(scope, str(answer.attempt.id).encode())
+        return answer.result
 
 
 def _take(scope: ScopeState, subject: object, claim: InFlight, begin: Callable[[], Any]) -> Any:
@@ -362,10 +417,22 @@ def _take(scope: ScopeState, subject: object, claim: InFlight, begin: Callable[[
     if holder := scope.in_flight.get(subject):
         holder.released = holder.released or pending_future()
         return Wait(holder.released, holder.owner)
+    if subject in scope.pauses:
+        until, error = scope.pauses[subject]
+        if (left := until - time.monotonic()) > _MAX_PAUSE:
+            reason = f"the service asked for no try in the next {left:,.0f} s"
+            raise CallFailedError(reason, error, final=True)
+        if left > 0:
+            return Sleep(_with_jitter(left))
     if type(found := begin()) is _Outgoing:
         claim.owner = whereabouts()
         scope.in_flight[subject] = claim
     return found
+
+
+def _with_jitter(seconds: float) -> float:
+    """A little longer, so that workers that failed together do not all try again together."""
+    return seconds * _jitter(1, 1.25)
 
 
 def require_same_args(earlier: Call, branch: Branch, args: bytes | None) -> None:
@@ -387,17 +454,6 @@ def _only_losers_queued(call: CallRequest) -> bool:
     if call.frozen is None or call.branch.in_doubt() or keys.kept_deferrals(call.intent_key):
         return False
     return any(each.args == call.args for each in keys.queued.get(call.intent_key, {}).values())
-
-
-def _args(scope: ScopeState, intent_key: IntentKey, digest: object) -> Any:
-    try:
-        return thaw(scope.payloads[payload_name(intent_key, digest)])
-    except KeyError:
-        raise CallFailedError(
-            "its args are not in the vault beside the journal", final=True
-        ) from None
-    except Exception as error:
-        raise CallFailedError("its args can no longer be unpickled", error, final=True) from error
 
 
 def _subject(intent_key: IntentKey, declaration: Declaration, args: bytes | None) -> object:

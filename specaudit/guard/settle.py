@@ -1,14 +1,23 @@
 """What a decided scope owes, by the auditor's plan, and the paying of it."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from specaudit.graph import Graph
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import Deferral, Intent
-from specaudit.guard.errors import Debt, OwedError, SpeculationInvariantError
+from specaudit.guard.errors import (
+    Debt,
+    JournalError,
+    OwedError,
+    SpeculationInvariantError,
+    UnitBusyError,
+)
 from specaudit.guard.journal import Journal
 from specaudit.guard.keys import SentCall
 from specaudit.guard.scope import ScopeState
@@ -41,47 +50,53 @@ class Settlement:
         self._call_log = call_log
         self._sender = sender
 
-    def pay(self, scopes: Iterable[ScopeState]) -> Steps[None]:
-        """Do all that is owed. One failure holds nothing else up, and all are raised together."""
-        debts: list[Debt] = []
-        for scope in scopes:
-            failures: dict[SentCall | Deferral, Exception | None] = {}
-            for action in self._journal.atomically(self._begin, scope):
+    def pay(self, scope: ScopeState) -> Steps[None]:
+        """Do all that a scope owes. A failure holds nothing else up; all are raised together."""
+        # If another worker got to a merged unit first, it is paying too, and will not take long.
+        raise_debts((yield from self.try_to_pay(scope, math.inf if scope.winners else 0)))
+
+    def try_to_pay(self, scope: ScopeState, wait: float = 0) -> Steps[list[Debt]]:
+        """Returns what is still owed, or nothing if another worker has the scope."""
+        journal = self._journal
+        failures: dict[SentCall | Deferral, Exception | None] = {}
+        try:
+            actions = yield from journal.when_free(partial(self._begin, scope), wait)
+        except UnitBusyError:
+            return []
+        try:
+            for action in actions:
                 try:
                     yield from self._do(scope, action)
                 except (CallFailedError, SpeculationInvariantError) as error:
                     failures[action.subject] = error
                 else:
                     failures[action.subject] = None
-            debts += self._journal.atomically(self._conclude, scope, failures)
-        if debts:
-            errors = (debt.error for debt in debts if debt.error is not None)
-            raise OwedError(debts) from next(errors, None)
+        except BaseException:
+            with suppress(JournalError):
+                journal.atomically(self._end, scope, {})
+            raise
+        return journal.atomically(self._end, scope, failures)
 
     def debts(self, scope: ScopeState) -> list[Debt]:
         return [*self._leaks(scope), *(action.debt for action in self._pending(scope))]
 
     def review(self, scope: ScopeState) -> None:
-        """Retire a scope if it is finished."""
-        if (
-            scope.undecided
-            or scope.calls_under_way
-            or scope.in_flight
-            or scope in self._state.leaks
-        ):
-            return
-        if not self._pending(scope):
-            self._journal.retire(scope)
+        """Give a scope up, unless this worker is still at work on it."""
+        busy = scope.users or (scope.running and scope.undecided) or self._state.holds(scope)
+        if scope.owned and not busy:
+            self._journal.release(scope, finished=not (scope.undecided or self._pending(scope)))
 
     def resolve(self, scope: ScopeState, debt: Debt, happened: bool, result: Any) -> bool:
         """Record what a person found out or did. Returns whether the scope owed that."""
+        self._journal.own(scope)
         if debt in self._leaks(scope):
             self._state.mend(scope, by_hand=debt.resource if happened else None)
         elif action := next((c for c in self._pending(scope) if c.debt == debt), None):
             if scope.in_flight:
                 raise SpeculationInvariantError(f"a call of {debt.scope} is still in flight")
             self._record(scope, action, happened, result)
-            self._journal.log.sync()  # unlike a service, a person cannot be asked again
+            scope.pauses.clear()
+            self._journal.storage.sync()  # unlike a service, a person cannot be asked again
         else:
             return False
         scope.reported = False
@@ -89,7 +104,10 @@ class Settlement:
         return True
 
     def _begin(self, scope: ScopeState) -> list[PendingAction]:
+        if scope.may_owe:
+            self._journal.own(scope)
         self._state.mend(scope)
+        scope.users += 1
         return self._pending(scope)
 
     def _do(self, scope: ScopeState, action: PendingAction) -> Steps[object]:
@@ -102,21 +120,21 @@ class Settlement:
             return self._sender.undo(scope, subject)
         return self._sender.wait_for(scope, subject)  # sending it again could only do harm
 
-    def _conclude(
+    def _end(
         self, scope: ScopeState, failures: dict[SentCall | Deferral, Exception | None]
     ) -> list[Debt]:
+        scope.users -= 1
         actions = self._pending(scope)
-        if not actions:
-            self.review(scope)
+        self.review(scope)
         debts = list(self._leaks(scope))
-        # A action that is new since the start is some other caller's, who will hear of it.
+        # An action that is new since the start is some other caller's, who will hear of it.
         debts += [explain(c.debt, failures[c.subject]) for c in actions if c.subject in failures]
         scope.reported = bool(debts) and not scope.undecided
         return debts
 
     def _leaks(self, scope: ScopeState) -> Iterator[Debt]:
         for name, leak in self._state.leaks.get(scope, {}).items():
-            reason = "what belongs there is not in the vault beside the journal"
+            reason = "what belongs there is not in the vault"
             if leak.error is not None:
                 reason = f"the store raised {type(leak.error).__name__}"
             yield Debt("restore", scope.title, resource=name, reason=reason, error=leak.error)
@@ -173,6 +191,12 @@ class Settlement:
             call_log.answered(scope, subject.first, result)
 
 
+def raise_debts(debts: list[Debt]) -> None:
+    if debts:
+        errors = (debt.error for debt in debts if debt.error is not None)
+        raise OwedError(debts) from next(errors, None)
+
+
 def debt_for(scope: ScopeState, sent_call: SentCall, *, unwanted: bool = False) -> Debt:
     _, effect, intent = sent_call.intent_key
     key = sent_call.first.key
@@ -199,7 +223,7 @@ def debt_to_send(scope: ScopeState, deferral: Deferral) -> Debt:
     sent_call = scope.keys.standing(intent_key)
     if sent_call and not sent_call.answers and sent_call.first.args == deferral.args:
         return debt_for(scope, sent_call)
-    key = scope.keys.key(intent_key, deferral.args)
+    key = scope.keys.key(intent_key)
     return Debt(
         "send", scope.title, intent_key.effect, intent_key.intent, key, reason="it is still queued"
     )

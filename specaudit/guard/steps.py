@@ -1,7 +1,8 @@
 """One copy of the logic for threads and asyncio.
 
-Whatever may block is a generator that yields what it waits for. `run` and `run_async` do the
-waiting, and send back the result or throw in the error.
+Whatever may wait is a generator that yields what it waits for. `run` and `run_async` do the
+waiting, and send back the result or throw in the error. The code between two yields uses the
+storage, so `run_async` has another thread run it.
 """
 
 import asyncio
@@ -10,13 +11,15 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable, Generator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from specaudit.guard.errors import NotAppliedError, SpeculationError, SpeculationInvariantError
+from specaudit.journal.writer import calling_line
 
 Value = TypeVar("Value")
 
@@ -47,6 +50,18 @@ class NeedsAwaitError(NotAppliedError, TypeError):
     """An async function was reached through a blocking method, inside an event loop."""
 
 
+class NotStarted(BaseException):
+    """Thrown in where a task was cancelled before the step that was yielded could begin."""
+
+
+class Origin(NamedTuple):
+    """The task on whose behalf a thread is taking steps."""
+
+    whereabouts: object
+    line: tuple[str, int]
+
+
+origin: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("origin", default=None)
 _USE_ASYNC = "inside an event loop, await the guard's *_async methods and use `async with`"
 
 
@@ -68,33 +83,70 @@ def run(steps: Steps[Value]) -> Value:
         steps.close()
 
 
-async def run_async(steps: Steps[Value]) -> Value:
-    """Take the steps in this task. A plain function gets a thread, so it never blocks the loop."""
+async def run_async(steps: Steps[Value], thread: Executor) -> Value:
+    """Wait in this task, and leave all that could block the event loop to other threads."""
+    context = contextvars.copy_context()
+    context.run(origin.set, Origin(whereabouts(), calling_line()))
+    resume = partial(steps.send, None)
     workers: list[_Worker] = []
-    try:
-        step = next(steps)
-        while True:
-            try:
-                outcome = await _perform_async(step, workers)
-            except Exception as error:
-                workers.clear()
-                step = steps.throw(error)
-            else:
-                workers.clear()
-                step = steps.send(outcome)
-    except StopIteration as stop:
-        value: Value = stop.value
-        return value
-    finally:
-        if workers:
-            workers[0].close_afterwards(steps)
-        else:
+    while True:
+        step, error, cancelled = await _see_through(thread, context, resume)
+        if cancelled:
+            if error is None:
+                await _see_through(thread, context, partial(steps.throw, NotStarted()))
+            raise cancelled
+        if isinstance(error, StopIteration):
+            value: Value = error.value
+            return value
+        if error is not None:
+            raise error
+        try:
+            resume = partial(steps.send, await _perform_async(step, workers))
+        except Exception as failure:
+            resume = partial(steps.throw, failure)
+        except GeneratorExit:  # the task was dropped, and can await nothing more
             steps.close()
+            raise
+        except BaseException:
+            if workers:
+                workers[0].close_afterwards(steps)
+            else:
+                await _see_through(thread, context, steps.close)
+            raise
+
+
+def one_step(function: Callable[[], Value]) -> Steps[Value]:
+    yield from ()
+    return function()
+
+
+async def _see_through(
+    thread: Executor, context: contextvars.Context, function: Callable[[], Any]
+) -> tuple[Any, BaseException | None, asyncio.CancelledError | None]:
+    """A function's result or error, and any cancellation, which is held back until it has ended."""
+    done, cancelled = pending_future(), None
+    thread.submit(context.run, _fill, done, function)
+    while not done.done():
+        try:
+            await asyncio.wrap_future(done)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    result, failure = done.result()
+    return result, failure, cancelled
+
+
+def _fill(done: Future[Any], function: Callable[[], Any]) -> None:
+    """Give a future (result, error), since it cannot itself raise StopIteration."""
+    try:
+        done.set_result((function(), None))
+    except BaseException as error:
+        done.set_result((None, error))
 
 
 def whereabouts() -> object:
     """The thread and its event loop, if any. To block on a call made from the same is to hang."""
-    return threading.get_ident(), asyncio._get_running_loop()
+    asked = origin.get()
+    return asked.whereabouts if asked else (threading.get_ident(), asyncio._get_running_loop())
 
 
 def pending_future() -> Future[Any]:
@@ -109,28 +161,24 @@ class _Worker:
 
     def __init__(self, step: Invoke) -> None:
         self._step = step
-        self.done = pending_future()  # gives (result, error): a future cannot raise StopIteration
-        threading.Thread(target=contextvars.copy_context().run, args=(self._work,)).start()
-
-    def _work(self) -> None:
-        try:
-            self.done.set_result((self._step.function(self._step.argument), None))
-        except BaseException as error:
-            self.done.set_result((None, error))
+        self.done = pending_future()
+        work = (_fill, self.done, partial(step.function, step.argument))
+        threading.Thread(target=contextvars.copy_context().run, args=work).start()
 
     def close_afterwards(self, steps: Steps[Any]) -> None:
         """A thread cannot be cancelled, so its call counts as in flight until it really ends."""
 
-        def close(done: Future[Any]) -> None:
-            result, error = done.result()
+        def close() -> None:
+            result, error = self.done.result()
             if inspect.iscoroutine(result):
                 result.close()
             elif error is None and self._step.late and not inspect.isawaitable(result):
                 with suppress(SpeculationError):  # the guard was closed: the outcome stays unknown
                     self._step.late(result)
-            steps.close()
+            with suppress(SpeculationError):
+                steps.close()
 
-        self.done.add_done_callback(close)
+        threading.Thread(target=close).start()
 
 
 def _perform(step: Invoke | Sleep | Wait) -> Any:

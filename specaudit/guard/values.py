@@ -1,13 +1,32 @@
 """The user's names and values, in the forms that the journal and the vault take."""
 
 import hashlib
+import io
 import math
 import pickle
+from collections.abc import Iterable
+from enum import EnumType
+from importlib import import_module
+from typing import Any
 from uuid import UUID
 
 import msgspec
 
+from specaudit.text import clip
+
 _encode = msgspec.json.Encoder(order="sorted").encode
+_MAX_PAYLOAD = 256 << 20  # bytes of args or of a result: each is one value in a database
+# The types that a pickle from storage may use. To make one does nothing outside the process.
+_PLAIN = {
+    "builtins": "bool bytearray bytes complex dict float frozenset int list range set str tuple",
+    "collections": "Counter OrderedDict defaultdict deque",
+    "datetime": "date datetime time timedelta timezone",
+    "decimal": "Decimal",
+    "fractions": "Fraction",
+    "pathlib": "Path PosixPath PurePath PurePosixPath PureWindowsPath WindowsPath",
+    "uuid": "SafeUUID UUID",
+    "zoneinfo": "ZoneInfo",
+}
 
 
 def name_of(value: object, role: str) -> str:
@@ -29,15 +48,66 @@ def cost_of(value: float | None) -> float | None:
     return None if value is None else float(value)
 
 
-def freeze(value: object, role: str) -> bytes:
+def seconds_of(value: float, role: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+        raise ValueError(f"{role} must be a number of seconds, at least 0")
+    return value
+
+
+def freeze(value: object, role: str, *, limit: float = _MAX_PAYLOAD) -> bytes:
     """A copy that later changes cannot reach, and that keeps its types across a crash."""
     try:
-        return pickle.dumps(value, 5)
+        frozen = pickle.dumps(value, 5)
     except Exception as error:
         raise TypeError(f"{role} must be picklable, to outlive a crash: {error}") from None
+    if len(frozen) > limit:
+        raise ValueError(
+            f"{role} cannot take more than {_MAX_PAYLOAD >> 20} MiB; pass a file's name"
+        )
+    return frozen
 
 
-thaw = pickle.loads
+class Untrusted(bytes):
+    """A pickle that was read from storage, and not made by this process."""
+
+
+class UnnamedClassError(pickle.UnpicklingError):
+    """A pickle from storage uses a class that the caller did not name."""
+
+
+def thaw(value: bytes, classes: Iterable[type] = ()) -> Any:
+    """The copy that `freeze` made. An untrusted one may hold only plain types and `classes`."""
+    if type(value) is Untrusted:
+        return _LimitedUnpickler(value, classes).load()
+    return pickle.loads(value)
+
+
+class _LimitedUnpickler(pickle.Unpickler):
+    def __init__(self, value: bytes, classes: Iterable[type]) -> None:
+        super().__init__(io.BytesIO(value))
+        self._classes = {(each.__module__, each.__qualname__): each for each in classes}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in self._classes:
+            return self._classes[module, name]
+        if (module, name) == ("builtins", "getattr"):
+            return _constant_of
+        if name in _PLAIN.get(module.partition("._")[0], "").split():
+            # From the public module, since a type's own differs between versions of Python.
+            return getattr(import_module(module.partition("._")[0]), name)
+        raise UnnamedClassError(
+            f"{clip(module)}.{clip(name)} is not a plain type; "
+            "name it in SpeculationGuard(classes=[...])"
+        )
+
+
+def _constant_of(owner: Any, name: str) -> Any:
+    """Stands in for `getattr`, by which a time zone and some enums are pickled."""
+    if isinstance(owner, EnumType):
+        return owner[name]
+    if (owner, name) == (import_module("zoneinfo").ZoneInfo, "_unpickle"):
+        return owner._unpickle
+    raise UnnamedClassError("a method is not a plain type; store data in its place")
 
 
 def key_of(*parts: object) -> str:

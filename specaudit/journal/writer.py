@@ -297,12 +297,18 @@ class JournalWriter:
         self.append(line + b"\n")
 
 
-def caller(home: str) -> str:
-    """The `path:line` of the nearest code on the stack that is not specaudit's, from `home`."""
+def caller(home: str, line: tuple[str, int] | None = None) -> str:
+    """The `path:line` of the user's code, with the path relative to `home`."""
+    name, number = line or calling_line()
+    return f"{_shortened(name, home)}:{number}"
+
+
+def calling_line() -> tuple[str, int]:
+    """The file and line of the nearest code on the stack that is not specaudit's."""
     frame = sys._getframe(1)
     while (name := frame.f_code.co_filename).startswith(_PACKAGE) and (outer := frame.f_back):
         frame = outer
-    return f"{_shortened(name, home)}:{frame.f_lineno}"
+    return name, frame.f_lineno
 
 
 @lru_cache(maxsize=1024)

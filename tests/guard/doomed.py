@@ -12,8 +12,7 @@ from pathlib import Path
 
 from specaudit import EffectSpec, OwedError, SpeculationGuard
 from specaudit.guard.state.stores import DirectoryStore
-from specaudit.guard.storage import Vault
-from specaudit.guard.storage.local import Log
+from specaudit.guard.storage.local import LocalStorage
 
 
 def ledger(folder):
@@ -85,8 +84,8 @@ def watch_the_disk(journal):
             synced = status.st_size
 
     os.fsync = fsync
-    prepare_vault = Vault._prepare
-    Vault._prepare = lambda vault, sync: prepare_vault(vault, False)  # only to save time
+    execute = LocalStorage.execute  # the vault's own waits would only take time
+    LocalStorage.execute = lambda it, sql, *values: execute(it, sql.replace("FULL", "OFF"), *values)
     return lambda: journal.exists() and os.truncate(journal, synced)
 
 
@@ -112,8 +111,8 @@ def die_at(target, folder, power_cut):
 
         setattr(owner, name, stepped)
 
-    between_steps(Log, "append")
-    between_steps(Vault, "commit", lambda vault: vault._db.in_transaction)
+    between_steps(LocalStorage, "_write")
+    between_steps(LocalStorage, "_commit_vault", lambda storage: storage._db.in_transaction)
     between_steps(DirectoryStore, "put")
     between_steps(Path, "mkdir")
     between_steps(Path, "chmod")  # a file's replacement is then half written

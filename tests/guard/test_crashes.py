@@ -133,7 +133,7 @@ def test_a_finished_journal_that_was_cut_is_not_trusted_to_be_finished(stopped, 
 def test_damage_further_up_is_refused(stopped, open_guard):
     stopped.write_bytes(stopped.read_bytes().replace(b'"defer"', b'"defe\0"'))
     with pytest.raises(JournalError, match="damaged"):
-        open_guard()
+        open_guard().recover()
 
 
 def test_an_effect_that_is_no_longer_registered_is_owed(stopped, state):
@@ -208,15 +208,6 @@ def test_values_are_never_in_the_journal_and_leave_the_vault(stopped, open_guard
         guard.recover()
         assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
     assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.iterdir())
-
-
-def test_a_journal_has_one_guard(guard, tmp_path):
-    (link := tmp_path / "link.jsonl").symlink_to(guard.path)
-    with pytest.raises(JournalError, match="another guard"):
-        SpeculationGuard(link)
-    program = "import specaudit, sys; specaudit.SpeculationGuard(sys.argv[1])"
-    ended = subprocess.run([sys.executable, "-c", program, guard.path], capture_output=True)
-    assert b"another guard" in ended.stderr
 
 
 def test_somebody_elses_file_is_left_alone(tmp_path):

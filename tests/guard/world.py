@@ -128,4 +128,4 @@ def failing(*faults, effect=None):
 
 def crash(guard):
     """Drop a guard as the death of its process would, with no cleaning up."""
-    guard._engine.journal.close()
+    guard._engine.release()

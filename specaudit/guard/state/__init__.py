@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specaudit.graph.model import Branch, Write
+from specaudit.graph.state import leaked_writes
 from specaudit.guard.errors import JournalError, SpeculationInvariantError
 from specaudit.guard.journal import Journal
 from specaudit.guard.scope import ScopeState, ancestry, anchor, outermost, require_alive, signature
 from specaudit.guard.state.stores import Store, Stored
-from specaudit.guard.storage import Version
+from specaudit.guard.storage.vault import Draft, Version
+from specaudit.guard.values import freeze
 from specaudit.journal import events
 
 
@@ -50,6 +52,7 @@ class Resource:
     strays: list[Stored] = field(default_factory=list)  # values of ours that the store may hold
     unsure: bool = False  # a write was cut short, and the store may hold it in any form
     in_vault: bool = False
+    obsolete: list[Draft] = field(default_factory=list)  # in the vault, and never needed again
     epoch: int = 0  # how often a write has become final
     informed_at: int = 0  # the position of the last such write by somebody who had read it
     read_by_trunk: bool = False
@@ -93,8 +96,12 @@ class Touch:
     untraceable: bool = False  # it read a value that the journal cannot pin on one writer
 
     def add(self, layer: Layer) -> None:
+        """Its writes stay or vanish together, so only the value of the last is ever needed."""
         self.layers.append(layer)
-        self.last = max(self.last or layer, layer, key=position_of)
+        if self.last is not None:
+            earlier, layer = sorted((self.last, layer), key=position_of)
+            earlier.value = None
+        self.last = layer
 
     def absorb(self, other: "Touch") -> None:
         for layer in other.layers:
@@ -119,6 +126,7 @@ def position_of(layer: Layer) -> int:
     return layer.position
 
 
+_TOUCHES = b"touches"  # the name of the value that `suspend` keeps
 DELETE: Any = object()
 Actor = tuple[ScopeState, Branch] | None  # None is the trunk
 Footprint = dict[Resource, Touch]
@@ -140,10 +148,15 @@ class SharedState:
     on top, and a merge makes the winner's last write the new base.
     """
 
-    def __init__(self, journal: Journal, store: Store | None) -> None:
+    def __init__(
+        self, journal: Journal, store: Store | None, inherited: dict[Draft, Stored]
+    ) -> None:
         self._journal = journal
         self._vault = journal.vault
         self._store = store
+        self._inherited = (
+            inherited  # what an earlier guard left in the vault, until it is recovered
+        )
         self._resources: dict[str, Resource] = {}  # that an unfinished scope uses
         self._used: dict[ScopeState, dict[str, Resource]] = defaultdict(dict)
         self._footprints: dict[Branch, Footprint] = defaultdict(dict)
@@ -165,7 +178,7 @@ class SharedState:
             line = events.Read(
                 resource=resource.name, version=layer.alias, at=self._journal.caller()
             )
-            self._journal.log.append(line, sync=False)
+            self._journal.append(line, sync=False)
             return resource.name, layer.value
         layer = resource.seen_by(actor[0])
         self._log_read(*actor, resource, layer)
@@ -214,6 +227,7 @@ class SharedState:
 
     def roll_back(self, scope: ScopeState, branch: Branch) -> None:
         """Take back the writes of a branch and of all under it, and no other."""
+        self._journal.require_owned(scope)
         written: dict[Resource, None] = {}
         pending = [branch]
         while pending:
@@ -260,42 +274,77 @@ class SharedState:
         if not self.leaks.get(scope):
             self.leaks.pop(scope, None)
 
-    def resume(self, scope: ScopeState, originals: dict[str, Stored]) -> None:
+    def holds(self, scope: ScopeState) -> bool:
+        """Whether this process knows something of a scope's writes that no other could."""
+        return scope in self._used or scope in self.leaks
+
+    def suspend(self, scope: ScopeState, branches: Iterable[Branch]) -> None:
+        """Keep what the journal does not say: which final version each branch's work rests on."""
+        touches = [
+            (
+                branch.name,
+                each.name,
+                each.base.version,
+                touch.read_in,
+                each.epoch,
+                touch.is_overtaken(each),
+            )
+            for branch in branches
+            for each, touch in self._footprints.get(branch, {}).items()
+        ]
+        self._journal.keep(scope, _TOUCHES, freeze(touches, "what the branches read"))
+
+    def resume(self, scope: ScopeState) -> None:
+        """Complete `adopt` for a suspended scope, with what `suspend` kept."""
+        if self._store is None or scope.top is None or _TOUCHES not in scope.payloads:
+            return
+        for branch, name, version, read_in, epoch, overtaken in self._journal.kept(scope, _TOUCHES):
+            resource = self._enlist(scope, self._resources.get(name) or self._use(None, name))
+            touch = self._touch(scope.top.branches[branch], resource)
+            changed = version != resource.base.version
+            if read_in is not None:
+                touch.read_in = -1 if changed or read_in != epoch else resource.epoch
+            touch.untraceable = overtaken or (changed and bool(touch.layers))
+        for resource in [*self._used.get(scope, {}).values()]:
+            self._show_top(scope, resource, None)
+
+    def adopt(self, scope: ScopeState) -> None:
         """Pick up a scope's writes where an earlier guard left them."""
-        drafts = {(name, version): value for name, version, value in self._vault.drafts(scope.name)}
+        drafts = {
+            draft: value for draft, value in self._inherited.items() if draft.scope == scope.name
+        }
         writes = [step for step in scope.builder.close().steps if isinstance(step, Write)]
         uses = Counter(write.version for write in writes)
-        for (name, version), value in drafts.items():
+        for (name, _, version), value in drafts.items():
             if name not in self._resources:
-                resource = self._resources[name] = self._load(name, originals[name])
+                original = self._inherited[Draft(name)]
+                resource = self._resources[name] = self._load(name, original)
                 resource.in_vault = True
-                resource.strays.append(originals[name])
+                resource.strays.append(original)
             self._enlist(scope, self._resources[name]).strays.append(value)
             self._resources[name].unsure |= not (uses[version] or self.store.exact)
         for write in writes:
             name, version, shared = write.resource.name, str(write.version), uses[write.version] > 1
-            if (name, version) not in drafts:
+            if (draft := Draft(name, scope.name, version)) not in drafts:
                 if write.branch.survivor:
-                    self.index(name, Version(version, write.position, shared))
+                    self._vault.set_version(name, Version(version, write.position, shared))
             elif not any(branch.rollback for branch in ancestry(write.branch)):
-                layer = Layer(version, drafts[name, version], write.position, shared=shared)
+                layer = Layer(version, drafts[draft], write.position, turn=-1, shared=shared)
                 self._resources[name].stacks[scope].append(layer)
                 self._touch(outermost(write.branch), self._resources[name]).add(layer)
 
-    def confirm_restored(self, scope: ScopeState, write: Write, *, known: bool) -> None:
-        """Account for a write that the journal, after recovery, still shows as leaked."""
-        name = write.resource.name
-        leaks = self.leaks.get(scope, {})
-        if name in leaks:
-            leaks[name].writer = write.branch
-        elif not known:
-            self.leaks.setdefault(scope, {})[name] = Leak(write.branch, None)
-        elif scope.is_latest(write.branch):
-            self._log_rollback(scope, write.branch, [self._load(name, None)])
-
-    def index(self, name: str, version: Version) -> None:
-        if self._vault.version(name).position < version.position:
-            self._vault.set_version(name, version)
+    def confirm_restored(self, scopes: Iterable[ScopeState]) -> None:
+        """End a takeover: account for the writes that the journal still shows as leaked."""
+        for scope in scopes:
+            for write in [*leaked_writes(scope.builder.close())]:
+                name = write.resource.name
+                if leak := self.leaks.get(scope, {}).get(name):
+                    leak.writer = write.branch
+                elif Draft(name) not in self._inherited:
+                    self.leaks.setdefault(scope, {})[name] = Leak(write.branch, None)
+                elif scope.is_latest(write.branch):
+                    self._log_rollback(scope, write.branch, [self._load(name, None)])
+        self._inherited = {}
 
     def _in_doubt(self, actor: Actor) -> Actor:
         """A branch that has won for good reads and writes as the trunk."""
@@ -303,7 +352,10 @@ class SharedState:
         if actor is None:
             return None
         require_alive(actor[1])
-        return actor if actor[1].in_doubt() else None
+        if not actor[1].in_doubt():
+            return None
+        self._journal.require_owned(actor[0])
+        return actor
 
     def _use(self, actor: Actor, name: str) -> Resource:
         if resource := self._resources.get(name):
@@ -329,11 +381,11 @@ class SharedState:
         if not self._used[scope]:
             del self._used[scope]
         if resource.in_vault:
-            self._vault.drop_drafts(scope.name, resource.name)
+            self._vault.drop_drafts(resource.name, scope.name)
         if not resource.stacks:
             del self._resources[resource.name]
             if resource.in_vault:
-                self._vault.drop_original(resource.name)
+                self._vault.drop_draft(Draft(resource.name))
 
     def _touch(self, branch: Branch, resource: Resource) -> Touch:
         footprint = self._footprints[branch]
@@ -384,15 +436,17 @@ class SharedState:
         version = below.version if repeats else self._journal.fresh_id("v")
         if not resource.in_vault:
             resource.in_vault = True
-            self._vault.keep_original(name, resource.base.value)
-        self._vault.keep_draft(scope.name, name, version, value)
+            self._vault.keep_draft(Draft(name), resource.base.value)
+        while resource.obsolete:
+            self._vault.drop_draft(resource.obsolete.pop())
+        self._vault.keep_draft(Draft(name, scope.name, version), value)
         self._vault.commit()
         resource.strays.append(value)  # if the store raises, it may still have taken it
         resource.unsure = not self.store.exact
         stored = self.store.put(name, value)
         resource.confirm()
         if not self.store.same(stored, value):
-            self._vault.keep_draft(scope.name, name, version, stored)
+            self._vault.keep_draft(Draft(name, scope.name, version), stored)
         line = events.Write(
             resource=name, version=version, at=self._journal.caller(), **signature(branch)
         )
@@ -401,6 +455,8 @@ class SharedState:
         below.shared |= repeats
         resource.shown = Layer(version, stored, position, resource.turn, repeats)
         resource.stacks[scope].append(resource.shown)
+        if touch.last and not touch.last.shared:
+            resource.obsolete.append(Draft(name, scope.name, touch.last.version))
         touch.add(resource.shown)
 
     def _overwrite(
@@ -408,9 +464,8 @@ class SharedState:
     ) -> None:
         """Record a write that is final at once, and is already in the store."""
         version = self._journal.fresh_id("v")
-        self._vault.commit()
         line = events.Write(resource=resource.name, version=version, **stamp)
-        resource.shown = Layer(version, value, self._journal.log.append(line))
+        resource.shown = Layer(version, value, self._journal.append(line))
         resource.confirm()
         resource.pass_turn(None)
         resource.read_by_trunk = False
@@ -423,7 +478,7 @@ class SharedState:
                 resource.name, Version(layer.version, layer.position, layer.shared)
             )
             if resource.in_vault:
-                self._vault.keep_original(resource.name, layer.value)
+                self._vault.keep_draft(Draft(resource.name), layer.value)
 
     def _observe(self, resource: Resource) -> None:
         """Look at the store. A value that the guard did not put there is somebody's to keep."""

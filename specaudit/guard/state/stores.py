@@ -1,16 +1,22 @@
 """Where shared state really lives. To the guard a value is bytes, or None where there is none."""
 
 import errno
+import json
+import math
 import os
 import stat
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from specaudit.files import sync_folder
-from specaudit.guard.errors import SpeculationInvariantError
-from specaudit.guard.storage import SUFFIX, Vault
+from specaudit.guard.errors import JournalError, SpeculationInvariantError
+from specaudit.guard.storage.local import SUFFIX
+from specaudit.guard.storage.locks import lock_folder
+from specaudit.guard.storage.vault import Vault
 from specaudit.guard.values import freeze, name_of, thaw
 
 Stored = bytes | None
@@ -55,6 +61,9 @@ class Store(ABC):
     def require_deletable(self, name: Any) -> None:  # noqa: B027
         """Refuse a name whose deletion would remove something else."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let another guard use it."""
+
     def tidy(self, name: str) -> None:  # noqa: B027
         """Clear away what a crash in the middle of `put` left."""
 
@@ -85,7 +94,7 @@ class MappingStore(Store):
     def get(self, name: str) -> Stored:
         if name not in self._mapping:  # asked first, or a defaultdict would make one up
             return None
-        return freeze(self._mapping[name], f"the value of {name!r}")
+        return freeze(self._mapping[name], f"the value of {name!r}", limit=math.inf)
 
     def put(self, name: str, value: Stored) -> Stored:
         if value is not None:
@@ -95,7 +104,7 @@ class MappingStore(Store):
         return self.get(name)  # a mapping may store a value in a form of its own
 
     def pack(self, value: Any, replacing: Stored) -> bytes:
-        return freeze(value, "a value of the shared state")
+        return freeze(value, "a value of the shared state", limit=math.inf)
 
     def unpack(self, value: bytes, *, binary: bool) -> Any:
         return thaw(value)
@@ -114,8 +123,9 @@ class MappingStore(Store):
             return False
 
 
-_MODE = 2  # bytes of a file's permissions, stored ahead of its contents
-_DEFAULT_MODE = b"\xff\xff"
+# A file's value starts with two bytes. They are its mode, or say that it is new, or say that
+# the length and the JSON of its mode, owner, group and extended attributes follow.
+_NEW_FILE, _DESCRIBED = b"\xff\xff", b"\xff\xfe"
 _PARTIAL = ".specaudit-partial"
 
 
@@ -129,7 +139,13 @@ class DirectoryStore(Store):
         self.root = root.resolve()
         self._vault = vault
         self._sync = sync
-        self._own_files = {f"{journal}{end}" for end in ("", SUFFIX, f"{SUFFIX}-wal")}
+        self._journal = str(journal)
+        self._lock = lock_folder(self.root)
+        if self._lock is None:
+            raise JournalError(
+                f"another guard has the shared state {self.root}, and each would take the other's "
+                "writes for final; give each its own directory"
+            )
 
     def resource(self, name: object) -> str:
         path = self._inside(name)
@@ -151,14 +167,14 @@ class DirectoryStore(Store):
     def get(self, name: str) -> Stored:
         path = self._path(name)
         try:
-            mode = path.stat().st_mode
+            status = path.stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        if stat.S_ISDIR(mode):
+        if stat.S_ISDIR(status.st_mode):
             return None
-        if not stat.S_ISREG(mode):
+        if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "not a regular file", name)
-        return stat.S_IMODE(mode).to_bytes(_MODE) + path.read_bytes()
+        return _describe(path, status) + path.read_bytes()
 
     def put(self, name: str, value: Stored) -> Stored:
         path = self._path(name)
@@ -172,11 +188,12 @@ class DirectoryStore(Store):
     def pack(self, value: Any, replacing: Stored) -> bytes:
         if not isinstance(value, str | bytes | bytearray | memoryview):
             raise TypeError(f"a file takes text or bytes, not {type(value).__name__}")
-        mode = _DEFAULT_MODE if replacing is None else replacing[:_MODE]
-        return mode + (value.encode() if isinstance(value, str) else bytes(value))
+        head = _NEW_FILE if replacing is None else replacing[: _contents_at(replacing)]
+        return head + (value.encode() if isinstance(value, str) else bytes(value))
 
     def unpack(self, value: bytes, *, binary: bool) -> Any:
-        return value[_MODE:] if binary else value[_MODE:].decode()
+        contents = value[_contents_at(value) :]
+        return contents if binary else contents.decode()
 
     def missing(self, name: str) -> Exception:
         return FileNotFoundError(errno.ENOENT, "no such file in the shared directory", name)
@@ -185,6 +202,10 @@ class DirectoryStore(Store):
         if (self.root / name).is_symlink():
             raise SpeculationInvariantError(f"{str(name)!r} is a link; the guard keeps only files")
 
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
     def tidy(self, name: str) -> None:
         folder = self._path(name).parent
         if folder.is_dir():
@@ -192,7 +213,8 @@ class DirectoryStore(Store):
         self._prune(folder)
 
     def _equal(self, one: bytes, other: bytes) -> bool:
-        return one[_MODE:] == other[_MODE:]
+        contents = memoryview(other)[_contents_at(other) :]  # not a copy: a file may be large
+        return len(one) - _contents_at(one) == len(contents) and one.endswith(contents)
 
     def _inside(self, name: object) -> Path:
         if not isinstance(name, str | os.PathLike):
@@ -212,7 +234,10 @@ class DirectoryStore(Store):
         return path.relative_to(self.root).as_posix()
 
     def _is_own(self, path: Path) -> bool:
-        return path.name == _PARTIAL or str(path) in self._own_files
+        text, vault = str(path), self._journal + SUFFIX
+        return (
+            path.name == _PARTIAL or text in (self._journal, vault) or text.startswith(f"{vault}-")
+        )
 
     def _replace(self, path: Path, value: bytes) -> None:
         self._make_folder(path.parent)
@@ -220,9 +245,8 @@ class DirectoryStore(Store):
         partial.unlink(missing_ok=True)
         try:
             with partial.open("xb") as file:
-                if value[:_MODE] != _DEFAULT_MODE:
-                    partial.chmod(int.from_bytes(value[:_MODE]))
-                file.write(value[_MODE:])
+                _apply(partial, value)  # first, so that nobody else can ever read a private file
+                file.write(memoryview(value)[_contents_at(value) :])
                 file.flush()
                 if self._sync:
                     os.fsync(file.fileno())
@@ -260,3 +284,32 @@ class DirectoryStore(Store):
     def _settle(self, folder: Path) -> None:
         if self._sync:
             sync_folder(folder)
+
+
+def _describe(path: Path, status: os.stat_result) -> bytes:
+    attributes = {}
+    if sys.platform == "linux":
+        with suppress(OSError):
+            attributes = {name: os.getxattr(path, name).hex() for name in os.listxattr(path)}
+    facts = json.dumps([stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid, attributes])
+    return _DESCRIBED + len(facts).to_bytes(4) + facts.encode()
+
+
+def _contents_at(value: bytes) -> int:
+    return 6 + int.from_bytes(value[2:6]) if value.startswith(_DESCRIBED) else 2
+
+
+def _apply(path: Path, value: bytes) -> None:
+    """Give a file the described owner, group, attributes and mode, as far as this user may."""
+    if not value.startswith(_DESCRIBED):
+        if not value.startswith(_NEW_FILE):
+            path.chmod(int.from_bytes(value[:2]))
+        return
+    mode, owner, group, attributes = json.loads(value[6 : _contents_at(value)])
+    for ids in [(-1, group), (owner, -1)] if hasattr(os, "chown") else []:
+        with suppress(OSError):
+            os.chown(path, *ids)
+    for name, attribute in attributes.items() if sys.platform == "linux" else ():
+        with suppress(OSError):
+            os.setxattr(path, name, bytes.fromhex(attribute))
+    path.chmod(mode)

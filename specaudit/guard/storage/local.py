@@ -1,133 +1,401 @@
-"""The guard's journal as a file: begun, mended after a crash, appended to and read back."""
+"""Storage for the workers of one machine: a journal file, with a SQLite vault beside it.
 
+Workers take turns by a lock on the journal, which each holds from its first use of either file
+until it commits. Each also keeps a file of its own locked, to show that its process is alive. A
+line's position is its offset in bytes.
+"""
+
+import glob
+import math
 import os
+import sqlite3
 import time
-import uuid
 from collections.abc import Iterator
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
+from typing import Any
 
-import msgspec
-
-from specaudit.files import append_whole, open_to_append, sync_folder
+from specaudit.files import append_whole, sync_folder
 from specaudit.guard.errors import JournalError
+from specaudit.guard.scope import scope_of_line
+from specaudit.guard.storage import (
+    FENCE_HOLDS,
+    FORMAT,
+    OPENING,
+    Fence,
+    FenceError,
+    Storage,
+    encode,
+    header,
+)
+from specaudit.guard.storage.locks import lock, open_lockable, share_byte, unlock
+from specaudit.guard.storage.vault import NOBODY, Vault, Version
+from specaudit.journal import events
 from specaudit.journal.decoding import decode_plain
-from specaudit.journal.events import FORMAT_VERSION, GUARD_SOURCE, Event, Header
+from specaudit.text import series
 
-_BLIND_SPOTS = ["calls, reads and writes that did not go through the guard"]
-_BLOCK = 1 << 16
-_encode = msgspec.json.Encoder().encode
-_OPENING = _encode(Header(version=FORMAT_VERSION, source=GUARD_SOURCE))[:-1]
+SUFFIX = ".vault"
+_UNKNOWN = "unknown"  # the owner of a scope whose worker is not on record, and so counts as dead
+_BLOCK = 1 << 12
+_SPARE = 4 << 20  # bytes of free space that the vault's files may keep
+# The bytes that SQLite locks to say "a connection is open", in the database and its `-shm` file.
+_OPEN_BYTE, _SHM_OPEN_BYTE = 0x40000002, 128
+_INDEXED_LINES = (b'{"type":"register"', b'{"type":"write","ts"')
+
+# Format 1, and then what turns it into format 2. A new vault takes both steps.
+_MIGRATIONS = [
+    """
+    CREATE TABLE facts (name PRIMARY KEY, value) WITHOUT ROWID;
+    CREATE TABLE declarations (position INTEGER PRIMARY KEY, line);
+    CREATE TABLE scopes (name PRIMARY KEY, start, stop, winners) WITHOUT ROWID;
+    CREATE TABLE unfinished (scope PRIMARY KEY) WITHOUT ROWID;
+    CREATE TABLE versions (resource PRIMARY KEY, version, position, shared) WITHOUT ROWID;
+    CREATE TABLE folders (name PRIMARY KEY) WITHOUT ROWID;
+    CREATE TABLE payloads (scope, name, value, PRIMARY KEY (scope, name)) WITHOUT ROWID;
+    CREATE TABLE originals (resource, value);
+    CREATE TABLE drafts (scope, resource, version, value)
+    """,
+    f"""
+    ALTER TABLE unfinished ADD owner DEFAULT '{_UNKNOWN}';
+    ALTER TABLE unfinished ADD suspended DEFAULT 0;
+    ALTER TABLE unfinished ADD start;
+    UPDATE unfinished SET start = (SELECT start FROM scopes WHERE name = scope);
+    CREATE TABLE contents (resource, scope, version, part, value);
+    CREATE INDEX contents_by_name ON contents (resource, scope, version);
+    INSERT INTO contents SELECT resource, '', '', 0, value FROM originals;
+    INSERT INTO contents SELECT resource, scope, version, 0, value FROM drafts;
+    DROP TABLE originals;
+    DROP TABLE drafts
+    """,
+]
 
 
-class Log:
-    """An event's position is the offset of its line, in bytes."""
+class LocalStorage(Storage):
+    has_state = True
 
-    def __init__(self, path: Path, *, sync: bool) -> None:
-        self.path = path
-        self._sync = sync
-        self._synced = 0
-        self._file = open_to_append(path)  # unlocked: the vault keeps other guards out
+    def __init__(self, path: Path, lease: float, *, sync: bool) -> None:
+        super().__init__(lease)
+        self.name, self.path = str(path), path
+        self._vault_path = path.with_name(path.name + SUFFIX)
+        self._vault = Vault(self)
+        self.syncs = sync
+        self._locked = False
+        self._end = self._synced = 0  # of the journal, as this worker last saw and synced it
+        self._fences: dict[str, int] = {}  # that held, with no line of another worker's since
+        self._held: list[FileIO] = []  # open for the sake of their locks
+        self._db = sqlite3.connect(":memory:", check_same_thread=False)
         try:
-            path.chmod(0o600)
-            self._mend()
-            self.end = path.stat().st_size
-            if not self.end:
-                self._begin()
-            self.sync()  # recovery may act on lines that a killed guard never synced
-            # Tells this journal from an earlier one at the same path.
-            self.identity = str(next(self.scan(0))[1].origin)
-        except BaseException:
-            self.close()
-            raise
+            _require_own_journal(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = open_lockable(path)
+            try:
+                self._open()
+            except BaseException:
+                self._disconnect()
+                raise
+        except OSError as error:
+            raise JournalError(f"cannot open {path}: {error.strerror}") from error
 
-    def append(self, event: Event, *, sync: bool = True) -> int:
-        """Without `sync`, the line reaches the disk with the next one that has it."""
-        if event.ts is None:
-            event.ts = time.time()
-        position = self._write(_encode(event))
-        if sync:
+    def execute(self, statement: str, *values: object) -> None:
+        self.query(statement, *values)
+
+    def query(self, statement: str, *values: object) -> list[Any]:
+        if not self._locked:
+            self._take_turn()
+        try:
+            return self._db.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise self._unusable(error) from error
+
+    def require(self, fence: Fence) -> None:
+        if not self._locked:
+            self._take_turn()
+        # A takeover and a declaration each write a line, so neither can go unnoticed.
+        if self._fences.get(fence.scope, math.inf) > fence.declared_at:
+            if not self.query(FENCE_HOLDS, *fence):
+                raise FenceError
+            if len(self._fences) > 1_000:
+                self._fences.clear()
+            self._fences[fence.scope] = fence.declared_at
+
+    def commit(self) -> None:
+        if self._locked:
+            self._commit_vault()
+            self._locked = False
+            unlock(self._file)
+
+    def rollback(self) -> None:
+        with suppress(sqlite3.Error):
+            self._db.rollback()
+        self.commit()
+
+    def append(self, event: events.Event, scope: str | None, *, sync: bool) -> int:
+        if not self._locked:
+            self._take_turn()
+        self._commit_vault()
+        position = self._write(encode(event))
+        if type(event) is events.Register:
             self.sync()
+            self._index(position)
+        elif sync and self.syncs:
+            self.commit()  # others need not wait for the disk too
+            self._flush()
         return position
 
-    def sync(self) -> None:
-        """Wait until all that was written would outlive a power cut, if the guard is to."""
-        if self._sync and self._synced != self.end:
-            try:
-                os.fsync(self._file.fileno())
-            except OSError as error:
-                raise self._unwritable(error) from error
-            self._synced = self.end
+    def sync(self) -> int:
+        if not self._locked:
+            self._take_turn()
+        self._flush()
+        return self._end
 
-    def scan(self, start: int, end: int | None = None) -> Iterator[tuple[int, Event]]:
-        with self.path.open("rb") as file:
-            position = file.seek(start)
-            for line in file:
-                if end is not None and position >= end:
-                    return
-                try:
-                    if line.strip():
-                        yield position, decode_plain(line.decode())
-                except ValueError:
-                    raise self.damage(position, "it is not an event") from None
-                position += len(line)
+    def lines(self, scope: str, start: int, stop: int | None) -> Iterator[tuple[int, events.Event]]:
+        self.sync()  # we may act on lines that a killed worker never synced
+        for owner, position, event in self._scan(start, stop):
+            if owner == scope:
+                yield position, event
 
-    def damage(self, position: int, cause: str) -> JournalError:
-        return JournalError(
-            f"{self.path} is damaged in the line at byte {position:,}: {cause}. "
-            "`specaudit check` and `specaudit plan` can still read the rest"
-        )
+    def renew(self) -> None:
+        with suppress(OSError):
+            os.utime(self._sign_of(self.worker), (time.time(), time.time() + self.lease))
 
-    def last_line(self) -> int:
-        return self._line_start(self.end - 1)
+    def is_alive(self, worker: str) -> bool:
+        # Nothing could stop a worker from writing to the shared state, so it is never given up on.
+        has_state = worker == self._vault.fact("state holder")
+        sign = self._sign_of(worker)
+        return _is_locked(sign) and (has_state or sign.stat().st_mtime > time.time())
 
     def close(self) -> None:
+        try:
+            with suppress(JournalError):
+                self._db.rollback()
+                self._vault.set_fact("length", self.sync())
+                self._commit_vault()
+                [(spare,)] = self.query(
+                    "SELECT (2 * freelist_count - page_count) * page_size "
+                    "FROM pragma_freelist_count, pragma_page_count, pragma_page_size"
+                )
+                if spare > _SPARE:
+                    self.execute("VACUUM")
+        finally:
+            self._disconnect()
+
+    def _open(self) -> None:
+        self._locked = lock(self._file)
+        self.path.chmod(0o600)
+        self._connect()
+        others = self._other_workers()
+        self._mend_tail()
+        identity = next((str(line.origin) for *_, line in self._scan(0, 1)), None)
+        if identity is None or identity != self._vault.fact("journal"):
+            self._adopt_journal(identity, others)
+        # The vault is never ahead of the journal, unless that was cut or put back from a copy.
+        [(reach,)] = self.query("SELECT coalesce(max(start), 0) FROM unfinished")
+        if max(reach, self._vault.fact("length")) > self._end:
+            if others:
+                raise self._cut_short()
+            for table in "declarations", "scopes", "unfinished", "versions":
+                self.execute(f"DELETE FROM {table}")
+            self._vault.set_fact("length", 0)
+        self._index(self._line_start(self._vault.fact("length") - 1))
+        for scope in self._vault.scopes_with_drafts():
+            self._vault.claim(scope, _UNKNOWN, previous=NOBODY, start=self._end)
+        self._vault.set_fact("length", self.sync())
+        self._held.append(open_lockable(self._sign_of(self.worker)))
+        lock(self._held[-1])
+        self.renew()
+        self.commit()
+
+    def _connect(self) -> None:
+        for path in self._vault_path, Path(f"{self._vault_path}-wal"):
+            with suppress(FileNotFoundError):
+                if hasattr(os, "geteuid") and path.lstat().st_uid != os.geteuid():
+                    raise JournalError(f"{path} belongs to another user, so it is not trusted")
+                path.chmod(0o600)
+        self._held.append(vault := open_lockable(self._vault_path))
+        self._db.close()
+        self._db = sqlite3.connect(self._vault_path, timeout=0.5, check_same_thread=False)
+        # In WAL mode, a connection that believes itself the first or the last resets the log. So
+        # that mode is used only where we can back SQLite's locks with ones that cannot be dropped.
+        wal = share_byte(vault, 0)
+        self.execute("PRAGMA page_size = 1024")
+        self.execute(f"PRAGMA synchronous = {'FULL' if self.syncs else 'OFF'}")
+        self.execute(f"PRAGMA journal_mode = {'WAL' if wal else 'TRUNCATE'}")
+        self.execute(f"PRAGMA journal_size_limit = {_SPARE}")
+        self.execute("PRAGMA secure_delete = ON")
+        self.execute("PRAGMA trusted_schema = OFF")
+        self.execute("BEGIN IMMEDIATE")
+        [(version,)] = self.query("PRAGMA user_version")
+        if version > FORMAT:
+            raise JournalError(f"{self._vault_path} was written by a later specaudit; upgrade")
+        for script in _MIGRATIONS[version:]:
+            for statement in *script.split(";"), f"PRAGMA user_version = {FORMAT}":
+                self.execute(statement)
+        self._commit_vault()
+        if wal:
+            self._held.append(shared_memory := open_lockable(Path(f"{self._vault_path}-shm")))
+            share_byte(vault, _OPEN_BYTE)
+            share_byte(shared_memory, _SHM_OPEN_BYTE)
+
+    def _disconnect(self) -> None:
+        for file in self._held:
+            file.close()
+        self._sign_of(self.worker).unlink(missing_ok=True)
+        self._db.close()
         self._file.close()
 
-    def _write(self, line: bytes) -> int:
-        position = self.end
+    def _adopt_journal(self, identity: str | None, others: bool) -> None:
+        """Begin a vault for a journal that is new to it, unless the earlier journal needs it."""
+        needed = [scope for (scope,) in self.query("SELECT scope FROM unfinished")]
+        if needed or others:
+            if identity is None:
+                self.path.unlink()
+            need = f"unfinished work ({series(needed)})" if needed else "running workers"
+            raise JournalError(
+                f"{self._vault_path} has {need} of a journal that is no longer at {self.path}. "
+                "Put that journal back, or move the vault's files to where it is now"
+            )
+        if identity is None:
+            self._write(header())
+            identity = str(next(self._scan(0, 1))[2].origin)
+            if self.syncs:
+                sync_folder(self.path.parent)
+        for table in "facts", "declarations", "scopes", "versions", "folders", "payloads":
+            self.execute(f"DELETE FROM {table}")
+        for name, value in ("journal", identity), ("length", 0), ("salt", os.urandom(16)):
+            self._vault.set_fact(name, value)
+
+    def _other_workers(self) -> bool:
+        """Whether any is running. The files of those that have ended are removed."""
+        running = False
+        for sign in self.path.parent.glob(glob.escape(self._sign_of("").name) + "*"):
+            if _is_locked(sign):
+                running = True
+            else:
+                sign.unlink(missing_ok=True)
+        return running
+
+    def _sign_of(self, worker: str) -> Path:
+        """The file that a worker keeps locked. Its time of change is the end of the lease."""
+        return Path(f"{self._vault_path}-worker-{worker}")
+
+    def _take_turn(self) -> None:
         try:
-            self.end = append_whole(self._file, line + b"\n", position)
+            self._locked = lock(self._file)
+            size = self._file.seek(0, os.SEEK_END)
+            if size < self._end:
+                raise self._cut_short()
+            if size > self._end:
+                self._fences.clear()
+                # Its writer may have died before it could finish the last line, or index it.
+                if (last := self._mend_tail()).startswith(_INDEXED_LINES):
+                    self._index(self._end - len(last))
+                    self._commit_vault()
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def _mend_tail(self) -> bytes:
+        """Drop a torn last line, on which nobody has acted. Returns the last whole line."""
+        size = self._file.seek(0, os.SEEK_END)
+        start = self._file.seek(self._line_start(size - 1))
+        last, self._end = self._file.read(size - start), size
+        if not last or last.endswith(b"\n"):
+            return last
+        try:
+            decode_plain(last.decode())
+        except ValueError:
+            self._file.truncate(start)
+        else:
+            self._write(b"")
+        return self._mend_tail()
+
+    def _line_start(self, position: int) -> int:
+        while position > 0:
+            start = self._file.seek(max(0, position - _BLOCK))
+            if (found := self._file.read(position - start).rfind(b"\n")) >= 0:
+                return start + found + 1
+            position = start
+        return 0
+
+    def _index(self, start: int) -> None:
+        """Tell the vault of any lines from `start` on that it does not know."""
+        unfinished = set()
+        for scope, position, event in self._scan(start, None):
+            if isinstance(event, events.Register):
+                self.execute("REPLACE INTO declarations VALUES (?, ?)", position, encode(event))
+            elif isinstance(event, events.Write) and scope is None:
+                self._vault.set_version(event.resource, Version(str(event.version), position))
+            elif scope and scope not in unfinished:
+                entry = self._vault.entry(scope)
+                if entry.owner is None and position >= entry.stop:
+                    self._vault.claim(scope, _UNKNOWN, previous=NOBODY, start=position)
+                if entry.owner is not None or position >= entry.stop:
+                    unfinished.add(scope)
+
+    def _scan(self, start: int, stop: int | None) -> Iterator[tuple[str | None, int, events.Event]]:
+        """Lines with their scopes. They are read from the open file, which may have been moved."""
+        scopes_by_id: dict[str | None, str] = {}
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            position = file.seek(start)
+            while position < (stop or self._end) and (line := file.readline()):
+                if line.strip():
+                    try:
+                        event = decode_plain(line.decode())
+                    except ValueError:
+                        raise self.damage(position, "it is not an event") from None
+                    yield scope_of_line(event, scopes_by_id), position, event
+                position += len(line)
+
+    def _write(self, line: bytes) -> int:
+        position = self._end
+        try:
+            self._end = append_whole(self._file, line + b"\n", position)
         except OSError as error:
             raise self._unwritable(error) from error
         return position
 
+    def _flush(self) -> None:
+        if self.syncs and self._synced != self._end:
+            try:
+                os.fsync(self._file.fileno())
+            except OSError as error:
+                raise self._unwritable(error) from error
+            self._synced = self._end
+
+    def _commit_vault(self) -> None:
+        try:
+            self._db.commit()
+        except sqlite3.Error as error:
+            raise self._unusable(error) from error
+
+    def _cut_short(self) -> JournalError:
+        return JournalError(f"{self.path} was cut short while a guard was using it")
+
     def _unwritable(self, error: OSError) -> JournalError:
         return JournalError(f"cannot write {self.path}: {error.strerror}")
 
-    def _begin(self) -> None:
-        rest = {"blind_spots": _BLIND_SPOTS, "origin": uuid.uuid4().hex, "ts": time.time()}
-        self._write(_OPENING + b"," + _encode(rest)[1:])
-        if self._sync:
-            sync_folder(self.path.parent)
-
-    def _mend(self) -> None:
-        """Drop a torn last line: the guard never acts on a line that was not written whole."""
-        start = self._line_start(self.path.stat().st_size)
-        with self.path.open("r+b") as file:
-            file.seek(start)
-            if tail := file.read():
-                try:
-                    decode_plain(tail.decode())
-                except ValueError:
-                    file.truncate(start)
-                else:
-                    file.write(b"\n")
-
-    def _line_start(self, end: int) -> int:
-        with self.path.open("rb") as file:
-            while end > 0:
-                start = file.seek(max(0, end - _BLOCK))
-                if (found := file.read(end - start).rfind(b"\n")) >= 0:
-                    return start + found + 1
-                end = start
-        return 0
+    def _unusable(self, error: sqlite3.Error) -> JournalError:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+            return JournalError(
+                f"{self._vault_path} is locked by another program, such as a guard of specaudit "
+                "0.1; stop that first"
+            )
+        return JournalError(f"cannot use {self._vault_path}: {error}")
 
 
-def require_own_journal(path: Path) -> None:
+def _is_locked(path: Path) -> bool:
+    try:
+        with FileIO(path, "r+") as file:
+            return not lock(file, wait=False)
+    except FileNotFoundError:
+        return False
+
+
+def _require_own_journal(path: Path) -> None:
     """Refuse a file that something else wrote, before anything touches it."""
     if path.exists():
         if not path.is_file():
             raise JournalError(f"{path} is not a file; give the guard a path such as run.jsonl")
         with path.open("rb") as file:
-            if not _OPENING.startswith(file.read(len(_OPENING))):
+            if not OPENING.startswith(file.read(len(OPENING))):
                 raise JournalError(f"{path} was not begun by a guard; give the guard its own file")
