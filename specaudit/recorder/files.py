@@ -208,7 +208,7 @@ class _Tap:
     def use(self, op: FileOperation, path: str) -> None:
         if not os.path.isabs(path) or _NOT_THE_PROGRAMS.match(path) or path in self._offsets:
             return
-        if not (self.is_wanted(()) or path in self._followed):
+        if not (self.is_wanted(()) or path in self._followed) or os.path.isdir(path):
             return
         fact = actors.stamp(FileAccess(op=op, path=path))
         with _lock:

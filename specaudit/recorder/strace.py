@@ -161,11 +161,13 @@ class Trace:
         return os.path.join(base, _unescape(name)) if name else ""
 
     def _is_survey(self, pid: str, op: FileOperation, path: str) -> bool:
-        """Most git commands read every ref of a folder that they list, and use none of them."""
+        """Most git commands look at every ref of a folder that they list, and use none of them."""
         inside = os.path.normpath(path).partition(".git/")[2]
         if inside and op == "list":
             self._listed[pid].add("refs/heads" if inside == "worktrees" else inside)
-        return op == "read" and os.path.dirname(inside) in self._listed.get(pid, ())
+        if op == "read":
+            return os.path.dirname(inside) in self._listed.get(pid, ())
+        return bool(inside) and op in ("probe", "list")
 
 
 def _unescape(text: str) -> str:

@@ -25,6 +25,17 @@ from specaudit.recorder.facts import ABSENT
 
 Use = FileUse[Branch]
 
+_ORIGINS = {
+    "read": "a read of the file",
+    "probe": "a test that the file exists",
+    "list": "a listing of the folder",
+    "write": "a write of the file",
+    "edit": "an edit of the file",
+    "append": "an append to the file",
+    "delete": "a delete of the file",
+    "look": "a change that was found later",
+}
+
 
 @dataclass(eq=False)
 class _Fork:
@@ -135,8 +146,12 @@ class _FileLines:
             history = list(self._without_judging(history))
             if self._is_shared(history) or any(use in wipes for use in history):
                 shared += history
+        seen: set[tuple[Branch | None, object]] = set()
         for use in sorted(shared, key=lambda use: use.position):
-            self._emit(use, wipes.get(use))
+            what = use if use.is_write else use.source or use.path
+            if (use.actor, what) not in seen:  # to read a version again tells nothing new
+                seen.add((use.actor, what))
+                self._emit(use, wipes.get(use))
 
     def _lineage(self, actor: Branch | None) -> Iterator[Branch]:
         """The marked branches that an actor is part of, from the inside out."""
@@ -244,7 +259,7 @@ class _FileLines:
         return by.version != ABSENT or restores_a_copy or is_aimed
 
     def _emit(self, use: Use, loser: Branch | None) -> None:
-        origin = f"a file used by {use.fact.by}" if use.fact.by else "a file"
+        origin = _ORIGINS[use.fact.op] + (f" by {use.fact.by}" if use.fact.by else "")
         place = self._places[use.position]._replace(at=use.fact.at, origin=origin)
         acts, source = self._transcript.acts, use.source
         if loser is None and use.is_undo and all(self.is_lost(w.actor) for w in use.reverts):

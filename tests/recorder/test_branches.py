@@ -1,0 +1,222 @@
+"""`specaudit.fork`, however the program runs its branches."""
+
+import asyncio
+import multiprocessing
+import subprocess
+import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import specaudit
+from tests import guides
+from tests.support import ROOT, program, run
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def work(name):
+    if name == "A":
+        Path("override").write_text("staging")
+    else:
+        Path("override").read_text()
+
+
+def marked(unit, name):
+    with unit.branch(name):
+        work(name)
+
+
+def finish(worker):
+    worker.start()
+    worker.join()
+
+
+def in_threads(unit):
+    for name in "AB":
+        finish(threading.Thread(target=marked, args=(unit, name)))
+
+
+def in_threads_of_the_branch(unit):
+    for name in "AB":
+        with unit.branch(name):
+            finish(threading.Thread(target=work, args=(name,)))
+
+
+def in_jobs_that_outlast_the_block(unit):
+    gate = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(gate.wait)
+        for name in "AB":
+            with unit.branch(name):
+                pool.submit(work, name)
+        gate.set()
+
+
+def in_tasks(unit):
+    async def branch(name):
+        with unit.branch(name):
+            await asyncio.sleep(0)  # so that both blocks are open at once
+            work(name)
+
+    async def main():
+        await asyncio.gather(branch("A"), branch("B"))
+
+    asyncio.run(main())
+
+
+def in_a_process_pool(unit):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(marked, unit, "A").result()
+        with unit.branch("B"):
+            pool.submit(work, "B").result()
+
+
+def in_forked_processes(unit):
+    for name in "AB":
+        with unit.branch(name):
+            finish(multiprocessing.get_context("fork").Process(target=work, args=(name,)))
+
+
+def in_python_children(unit):
+    for name, code in ("A", "open('override', 'w').write('x')"), ("B", "open('override')"):
+        with unit.branch(name):
+            subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def rules(**options):
+    audit = specaudit.audit("run.jsonl", **options)
+    assert audit.errors == []
+    return [finding.rule for finding in audit.findings]
+
+
+@pytest.mark.parametrize(
+    "branches",
+    [
+        in_threads,
+        in_threads_of_the_branch,
+        in_jobs_that_outlast_the_block,
+        in_tasks,
+        in_forked_processes,
+        pytest.param(in_a_process_pool, marks=pytest.mark.slow),
+        pytest.param(in_python_children, marks=pytest.mark.slow),
+    ],
+)
+def test_work_belongs_to_its_branch(branches):
+    with specaudit.record("run.jsonl"):
+        with specaudit.fork("plan") as unit:
+            branches(unit)
+            unit.keep("B")
+        Path("override").unlink()
+    [finding] = specaudit.audit("run.jsonl").findings
+    assert finding.message.startswith("B was kept, but it read a value that A wrote")
+
+
+@pytest.mark.parametrize(
+    ("keeps", "expected"),
+    [
+        ([("A", "B")], []),
+        ([(["A", "B"],)], []),
+        ([("A",), ("B",)], []),
+        ([()], []),
+        ([(None,)], []),
+        ([("B",)], ["aborted-read"]),
+        ([], ["unresolved-unit"]),
+    ],
+)
+def test_ways_to_name_the_winners(keeps, expected):
+    with specaudit.record("run.jsonl"):
+        with specaudit.fork("plan") as unit:
+            in_threads(unit)
+        for names in keeps:
+            unit.keep(*names)
+        Path("override").unlink()
+    assert rules() == expected
+
+
+def test_a_fork_that_raises_keeps_nobody():
+    def fail():
+        with specaudit.fork("plan") as unit:
+            in_threads(unit)
+            raise KeyError("mine")
+
+    with specaudit.record("run.jsonl"), pytest.raises(KeyError, match="mine"):
+        fail()
+    assert rules() == ["leaked-write"]
+
+
+def test_a_misspelt_winner_is_an_error_of_the_audit_and_not_of_the_program():
+    with specaudit.record("run.jsonl"), specaudit.fork("plan") as unit:
+        with unit.branch("courier"):
+            pass
+        unit.keep("curier")
+    [error] = specaudit.audit("run.jsonl").errors
+    assert "keeps 'curier', but has no such branch" in error.message
+    assert "did you mean 'courier'" in error.message
+
+
+@pytest.mark.slow
+def test_without_a_recording_nothing_is_imported():
+    code = """
+import contextlib, sys, typing, specaudit
+before = set(sys.modules)
+with specaudit.fork("plan") as unit, unit.branch("A"):
+    unit.keep("A")
+print(*sorted(set(sys.modules) - before - {"__future__", "collections.abc"}))
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert output.split() == ["specaudit.recorder", "specaudit.recorder.branches"]
+
+
+@pytest.mark.slow
+def test_a_tree_search_inside_one_node_leaves_the_losers_bookings():
+    from langchain_core.tools import tool
+    from langgraph.graph import START, StateGraph
+
+    @tool
+    def book(hotel: int) -> str:
+        """Book a room."""
+        return "ok"
+
+    def expand(state):
+        with specaudit.fork("hotels") as unit:
+            for hotel in (1, 2, 3):
+                with unit.branch(hotel):
+                    book.invoke({"hotel": hotel})
+            unit.keep(3)
+        return {}
+
+    with specaudit.record("run.jsonl"):
+        StateGraph(dict).add_node(expand).add_edge(START, "expand").compile().invoke({})
+    Path("specaudit.toml").write_text('[effects.book]\nclass = "irreversible"')
+    assert rules(select=["orphaned-effect", "duplicate-effect"]) == ["orphaned-effect"] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "truth", "harms"),
+    [
+        ("fork_notice.py", "received: 2", ["duplicate-effect"]),
+        ("fork_notice.py --fixed", "received: 1", []),
+        ("fork_scratch.py", "migrate staging-db", ["aborted-read"]),
+        ("fork_scratch.py --shell", "migrate staging-db", ["aborted-read"]),
+        ("fork_scratch.py --fixed", "migrate production-db", []),
+    ],
+)
+def test_the_examples(command, truth, harms):
+    script, *flags = command.split()
+    if "--shell" in flags:
+        program("strace")
+    assert (
+        truth in run("record", "-o", "run.jsonl", "--", ROOT / "examples" / script, *flags).stdout
+    )
+    audit = specaudit.audit("run.jsonl")
+    assert sorted({each.rule for each in audit.findings if each.kind == "harm"}) == harms
+    assert audit.verdict == ("fail" if harms else "pass")
+
+
+@pytest.mark.slow
+def test_the_guide():
+    assert guides.follow("docs/branches.md") > 3
