@@ -1,12 +1,12 @@
-"""Fixtures that record a test, and audit it when it ends.
+"""Records tests, and audits each when it ends: those that use a fixture, or with `--specaudit` all.
 
-pytest loads this module on every run, so it imports the auditor only once a fixture is used.
+pytest loads this module on every run, so it imports the auditor only when it is needed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 
 FIXTURES = ("specaudit_journal", "specaudit_langgraph", "specaudit_path")
 ATTACHMENT = "specaudit_audits"  # the attribute of a test's last report that holds its audits
-_OPTIONS_THAT_NEED_RECORDS = ("specaudit_journals", "specaudit_update_baseline")
+_OPTIONS_THAT_NEED_RECORDS = ("specaudit", "specaudit_journals", "specaudit_update_baseline")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("specaudit").addoption
+    add("--specaudit", action="store_true", help="Record and audit every test.")
     add("--specaudit-journals", metavar="DIR", help="Keep each test's journal in this folder.")
     add("--specaudit-config", metavar="FILE", help="Use this, not the nearest specaudit.toml.")
     add("--specaudit-baseline", metavar="FILE", help="Let the faults that it lists pass.")
@@ -42,19 +43,38 @@ def pytest_configure(config: pytest.Config) -> None:
         "how this test's journal is audited.",
     )
     config.pluginmanager.register(Session(config), "specaudit-session")
+    if config.getoption("specaudit"):
+        from specaudit.pytest_plugin.audits import SuiteHooks
+
+        config.pluginmanager.register(SuiteHooks(config), "specaudit-suite")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    """Where a whole run is one recording, a test's calls must not pass for repeats of another's."""
+    actors = sys.modules.get("specaudit.recorder.actors")
+    if actors is None or not actors.log.files:
+        return (yield)
+    with actors.acting_as("test", item.nodeid):
+        return (yield)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     marked = any(marker.name == "specaudit" for marker in item.own_markers)
-    if marked and not _uses_a_fixture(item):
-        message = f"the test is marked `specaudit`, but uses none of {', '.join(FIXTURES)}"
+    if marked and not (_uses_a_fixture(item) or item.config.getoption("specaudit")):
+        message = (
+            f"the test is marked `specaudit`, but uses none of {', '.join(FIXTURES)}, "
+            "and --specaudit is not given"
+        )
         pytest.fail(message, pytrace=False)
 
 
 @pytest.fixture
 def specaudit_path(request: pytest.FixtureRequest) -> Iterator[Path]:
     """Where the test, or a program that it starts, must write a journal."""
-    with _audited(request, None) as path:
+    from specaudit.pytest_plugin.audits import AuditHooks
+
+    with AuditHooks.of(request.config).audited(request.node) as path:
         yield path
 
 
@@ -69,19 +89,11 @@ def specaudit_journal(specaudit_path: Path) -> Iterator[JournalWriter]:
 
 @pytest.fixture
 def specaudit_langgraph(request: pytest.FixtureRequest) -> Iterator[Path]:
-    """Records all that LangGraph does during the test. Its value is the record's path."""
-    from specaudit.recorder import record
-
-    with _audited(request, "langgraph") as path, record(path):
-        yield path
-
-
-def _audited(
-    request: pytest.FixtureRequest, source_format: str | None
-) -> AbstractContextManager[Path]:
+    """Records all that the test does, with LangGraph or without. Its value is the record's path."""
     from specaudit.pytest_plugin.audits import AuditHooks
 
-    return AuditHooks.of(request.config).audited(request, source_format)
+    with AuditHooks.of(request.config).recorded(request.node) as path:
+        yield path
 
 
 def _uses_a_fixture(item: pytest.Item) -> bool:

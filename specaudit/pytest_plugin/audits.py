@@ -2,20 +2,23 @@
 
 import inspect
 import re
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Container, Generator, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 import pytest
 
-from specaudit import report
+from specaudit import recorder, report
+from specaudit.adapters.record import NOTHING_TO_AUDIT
 from specaudit.auditor import Audit, Finding, Summary
 from specaudit.auditor.api import find, options_for
 from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.fingerprint import digest
 from specaudit.auditor.gate import Gate
+from specaudit.auditor.run import AuditOptions
 from specaudit.config import FailOn, load_config
 from specaudit.errors import Problem, UsageError
 from specaudit.pytest_plugin import ATTACHMENT, FIXTURES
@@ -23,6 +26,8 @@ from specaudit.report.layout import Layout
 from specaudit.text import printable
 
 LAYOUT = Layout(width=100)
+_RECORDING_FIXTURE = "specaudit_langgraph"
+_ACT = re.compile(rb'^\{"fact":"(?!opened|closed|actor|listener)', re.MULTILINE)
 _FILES = pytest.StashKey[list["AuditedFile"]]()
 
 
@@ -50,15 +55,9 @@ class PackedAudit(msgspec.Struct):
     findings: list[Finding]
     errors: list[Problem]
     summary: Summary
-    files: list[str]
-
-
-def pack(found: Audit | None) -> str | None:
-    """An audit as text that any pytest report can carry. None stands for a test cut short."""
-    if found is None:
-        return None
-    packed = PackedAudit(found.findings, found.errors, found.summary, found.files)
-    return msgspec.json.encode(packed).decode()
+    files: list[str]  # none, if the test did nothing
+    is_settled: bool  # its findings failed the test, or the test's marker lets them pass
+    record: tuple[str, int] | None  # its path, and its size when it was audited
 
 
 class Marker(msgspec.Struct, forbid_unknown_fields=True):
@@ -74,16 +73,18 @@ class Marker(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class AuditedFile:
-    """A file that a test writes."""
+    """A journal that a test writes, or its record."""
 
     def __init__(
-        self, path: Path, source_format: str | None, settings: Settings, marker: Marker
+        self, path: Path, settings: Settings, marker: Marker, *, is_record: bool, may_be_empty: bool
     ) -> None:
         self.path = path
         self.found: Audit | None = None  # by the last audit, before the gate
         self.body_passed = False
-        self._source_format = source_format
-        self._size: int | None = None
+        self._is_record = is_record
+        self._may_be_empty = may_be_empty
+        self._size = -1
+        self._is_settled = marker.fail_on is not None
         self._updating = settings.updating
         self._options = options_for(
             settings.config,
@@ -101,17 +102,60 @@ class AuditedFile:
             partial=True,
         )
 
-    def failure(self) -> str:
+    def failure(self, *, is_final: bool) -> str:
         """The report of an audit that fails, or nothing. A file that has not grown is not read."""
         size = self.path.stat().st_size if self.path.exists() else 0
-        if size == self._size:
+        if size == self._size or (
+            self._is_record and self.found is not None and not has_acts(self.path, self._size)
+        ):
+            self._size = size
             return ""
-        self._size = size
-        self.found = find(self.path, self._options, self._source_format)
-        audit = self._gate.apply(self.found)
+        found = (find_if_any if self._may_be_empty else find)(self.path, self._options)
+        if found.errors and self._may_be_empty and not is_final:
+            return ""  # the test's mocks are still in place, and may be what keeps us from reading
+        if self._is_record and not is_final:  # we know why the recording has not ended
+            spots = found.summary.blind_spots
+            spots[:] = [spot for spot in spots if not spot.startswith("the end of a recording")]
+        self.found, self._size = found, size
+        audit = self._gate.apply(found)
         if audit.ok or (self._updating and not audit.errors):
             return ""
+        self._is_settled = True
         return "".join(report.render("text", audit, LAYOUT))
+
+    def failure_so_far(self) -> str:
+        """The same, when the test's body has ended and its fixtures have not."""
+        if files := sys.modules.get("specaudit.recorder.files"):
+            files.look_again()
+        with suppress(Exception) if self._may_be_empty else nullcontext():
+            return self.failure(is_final=False)
+        return ""
+
+    def pack(self) -> str | None:
+        """Its audit as text that any pytest report can carry. None stands for a test cut short."""
+        if (found := self.found) is None:
+            return None
+        record = (str(self.path), self._size) if self._is_record else None
+        packed = PackedAudit(
+            found.findings, found.errors, found.summary, found.files, self._is_settled, record
+        )
+        return msgspec.json.encode(packed).decode()
+
+
+def has_acts(record: Path, start: int = 0) -> bool:
+    """Whether a record holds more, from this byte on, than who ran and when."""
+    return bool(_ACT.search(record.read_bytes(), start))
+
+
+def find_if_any(record: Path, options: AuditOptions) -> Audit:
+    """Like `find`, but a record with nothing in it gives an audit of no files, and no error."""
+    if not has_acts(record):
+        return Audit(rules=list(options.rules))
+    found = find(record, options)
+    errors = [error for error in found.errors if not error.message.startswith(NOTHING_TO_AUDIT)]
+    if errors != found.errors:
+        found.errors, found.files = errors, found.files if errors else []
+    return found
 
 
 class AuditHooks:
@@ -132,15 +176,25 @@ class AuditHooks:
         return hooks
 
     @contextmanager
-    def audited(self, request: pytest.FixtureRequest, source_format: str | None) -> Iterator[Path]:
+    def audited(self, item: pytest.Item, *, is_record: bool = False) -> Iterator[Path]:
         """A fresh path. What was written since the test's body ended is audited on the way out."""
-        path = self._fresh_path(request, source_format)
+        path = self._fresh_path(item, "langgraph" if is_record else "")
+        may_be_empty = is_record and not _asks_for_a_record(item)
         with _usage_errors():
-            file = AuditedFile(path, source_format, self._settings, _marker(request.node))
-        request.node.stash.setdefault(_FILES, []).append(file)
+            file = AuditedFile(
+                path, self._settings, _marker(item), is_record=is_record, may_be_empty=may_be_empty
+            )
+        item.stash.setdefault(_FILES, []).append(file)
         yield path
         if file.body_passed:
-            _judge([file])
+            with _usage_errors():
+                _fail_if(file.failure(is_final=True))
+
+    @contextmanager
+    def recorded(self, item: pytest.Item) -> Iterator[Path]:
+        """The same, with the recorder writing there."""
+        with self.audited(item, is_record=True) as path, recorder.record(path):
+            yield path
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -149,12 +203,13 @@ class AuditHooks:
         except (Exception, pytest.fail.Exception):
             for file in item.stash.get(_FILES, ()):
                 # The test's own failure comes first, but the audit may explain it.
-                if failure := file.failure():
+                if failure := file.failure_so_far():
                     item.add_report_section("call", "specaudit", failure)
                 file.found = None
             raise
         if not _written_in_teardown(item):
-            _judge(item.stash.get(_FILES, []))
+            with _usage_errors():
+                _fail_if("".join(file.failure_so_far() for file in item.stash.get(_FILES, ())))
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -169,46 +224,78 @@ class AuditHooks:
                 file.found = None  # unittest's skip is no exception, so it was audited
         if files and outcome.when == "teardown":
             # On the report, because that is what reaches the main process under xdist.
-            packed = [pack(each.found) for each in files]
+            packed = [each.pack() for each in files]
             setattr(outcome, ATTACHMENT, packed)
             del item.stash[_FILES]
         return outcome
 
-    def _fresh_path(self, request: pytest.FixtureRequest, source_format: str | None) -> Path:
+    def _fresh_path(self, item: pytest.Item, subfolder: str) -> Path:
         folder = self._settings.journals
         if folder is None:
-            folder = request.getfixturevalue("tmp_path_factory").getbasetemp() / "specaudit"
-        test = request.node.nodeid
-        name = re.sub(r"[^\w.]+", "-", test, flags=re.ASCII)[-100:].strip("-.")
-        path = Path(folder, source_format or "", f"{name}-{digest(test)[:8]}.jsonl")
+            factory: pytest.TempPathFactory = vars(item.config)["_tmp_path_factory"]
+            folder = factory.getbasetemp() / "specaudit"
+        name = re.sub(r"[^\w.]+", "-", item.nodeid, flags=re.ASCII)[-100:].strip("-.")
+        path = Path(folder, subfolder, f"{name}-{digest(item.nodeid)[:8]}.jsonl")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # writers append
         return path
 
 
-def _judge(files: list[AuditedFile]) -> None:
-    with _usage_errors():
-        failures = "".join(file.failure() for file in files)
-    if failures:
-        _fail(failures)
+class SuiteHooks:
+    """`--specaudit`. Unlike a fixture, hooks also see the setup of a module's or a session's."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        try:
+            self._audits = AuditHooks.of(config)
+        except pytest.fail.Exception as error:
+            raise pytest.UsageError(error.msg) from None
+        self._recording = ExitStack()
+        config.add_cleanup(self._recording.close)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        if _RECORDING_FIXTURE not in getattr(item, "fixturenames", ()):
+            self._recording.enter_context(self._audits.recorded(item))
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        with self._recording:
+            return (yield)
+
+
+def _asks_for_a_record(item: pytest.Item) -> bool:
+    """Whether the test itself wants the recorder, and does not just get it with all the others."""
+    marked = (name for mark in item.iter_markers("usefixtures") for name in mark.args)
+    own = getattr(getattr(item, "_fixtureinfo", None), "argnames", ())
+    return any(_needs(item, name, [_RECORDING_FIXTURE]) for name in (*own, *marked))
 
 
 def _written_in_teardown(item: pytest.Item) -> bool:
-    """Whether a fixture of the user's, built on one of ours, has yet to run its own ending."""
-    fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-
-    def records(name: str, seen: frozenset[str] = frozenset()) -> bool:
-        needs = fixtures[name][-1].argnames if name in fixtures and name not in seen else ()
-        return name in FIXTURES or any(records(n, seen | {name}) for n in needs)
+    """Whether a fixture of the user's has yet to end a fork, or its work on one of our fixtures."""
 
     def has_ending(function: Any) -> bool:
         function = inspect.unwrap(function)
         return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
-    return any(
-        name not in FIXTURES and has_ending(definitions[-1].func) and records(name)
-        for name, definitions in fixtures.items()
+    actors = sys.modules.get("specaudit.recorder.actors")
+    return bool(actors and actors.branches.get()) or any(
+        name not in FIXTURES and has_ending(definitions[-1].func) and _needs(item, name, FIXTURES)
+        for name, definitions in _fixtures(item).items()
     )
+
+
+def _fixtures(item: pytest.Item) -> dict[str, Any]:
+    return getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+
+
+def _needs(
+    item: pytest.Item, name: str, wanted: Container[str], seen: frozenset[str] = frozenset()
+) -> bool:
+    """Whether a fixture is one of those wanted, or is built on one."""
+    fixtures = _fixtures(item)
+    needed = fixtures[name][-1].argnames if name in fixtures and name not in seen else ()
+    return name in wanted or any(_needs(item, each, wanted, seen | {name}) for each in needed)
 
 
 def _marker(item: pytest.Item) -> Marker:
@@ -228,8 +315,9 @@ def _usage_errors() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        _fail(f"specaudit: {printable(str(error))}")
+        _fail_if(f"specaudit: {printable(str(error))}")
 
 
-def _fail(message: str) -> NoReturn:
-    raise pytest.fail.Exception(message, pytrace=False) from None
+def _fail_if(message: str) -> None:
+    if message:
+        raise pytest.fail.Exception(message, pytrace=False) from None

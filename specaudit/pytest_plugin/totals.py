@@ -9,14 +9,17 @@ import msgspec
 import pytest
 
 from specaudit.auditor import Audit
-from specaudit.auditor.api import rules_to_run
+from specaudit.auditor.api import options_for
 from specaudit.auditor.gate import Gate
-from specaudit.errors import UsageError
-from specaudit.pytest_plugin.audits import LAYOUT, PackedAudit, Settings
-from specaudit.report.summary import grounds_text
+from specaudit.errors import Problem, UsageError
+from specaudit.pytest_plugin.audits import LAYOUT, PackedAudit, Settings, find_if_any, has_acts
+from specaudit.report.summary import change_remarks, grounds_text, verdict_sentence
 from specaudit.report.text import errors_text, findings_text
-from specaudit.report.wording import change_remarks, verdict_sentence
 
+_NO_EFFECTS = (
+    "no test sent a request, called a tool or marked a fork, so there was nothing to audit; "
+    "a client that is replaced by a mock object sends nothing"
+)
 _FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
 
 
@@ -34,25 +37,46 @@ def close(
         return LAYOUT.labelled("error", str(error)), True
     audit = totals.gated()
     lines += totals.text(audit)
-    return "".join(lines), len(audit.errors) > len(totals.found.errors)
+    return "".join(lines), totals.fails(audit)
 
 
 class _Totals:
     def __init__(self, settings: Settings, audits: list[str | None], *, whole: bool) -> None:
         config = settings.config
-        parts = [
-            msgspec.json.decode(audit, type=PackedAudit) for audit in audits if audit is not None
-        ]
-        self.found = Audit(rules=rules_to_run(config, None, None))
+        self._options = options_for(config, None, None, show_args=False, any_winner=False)
+        self.found = Audit(rules=list(self._options.rules))
+        parts = [msgspec.json.decode(audit, type=PackedAudit) for audit in audits if audit]
         for part in parts:
-            self.found.add(Audit(part.findings, part.errors, part.summary, files=part.files))
+            self.found.add(self._completed(part))
+        self._settled = {file for part in parts if part.is_settled for file in part.files}
+        self._shown = {error for part in parts for error in part.errors}  # with their tests
+        self._is_idle = bool(parts) and not self.found.files
         self._unchecked = not whole and bool(config.require_effects or config.require_fork)
         self._gate = Gate(
             config, baseline=settings.baseline, fail_on=settings.fail_on, partial=not whole
         )
 
+    def _completed(self, part: PackedAudit) -> Audit:
+        """A process that one test starts, such as a session's server, writes on to its record."""
+        found = Audit(part.findings, part.errors, part.summary, files=part.files)
+        if part.record is not None and os.path.exists(part.record[0]):
+            path, size = Path(part.record[0]), part.record[1]
+            if not part.is_settled and has_acts(path, size):
+                found = find_if_any(path, self._options)
+            if not found.files:
+                path.unlink()  # `specaudit check` would refuse it
+        return found
+
     def gated(self) -> Audit:
-        return self._gate.apply(self.found)
+        audit = self._gate.apply(self.found)
+        if self._is_idle:
+            audit.errors.append(Problem("pytest", None, _NO_EFFECTS))
+        return audit
+
+    def fails(self, audit: Audit) -> bool:
+        """Whether the run fails for a reason that failed no test."""
+        unsettled = (finding for finding in audit.findings if finding.file not in self._settled)
+        return any(map(audit.fails, unsettled)) or not self._shown.issuperset(audit.errors)
 
     def update_baseline(self, *, passed: bool) -> Iterator[str]:
         if not (passed and self.found.files):
@@ -63,8 +87,9 @@ class _Totals:
 
     def text(self, audit: Audit) -> Iterator[str]:
         # What failed a test has been shown with that test.
-        yield from findings_text([f for f in audit.findings if not audit.fails(f)], LAYOUT)
-        yield from errors_text(audit.errors[len(self.found.errors) :], LAYOUT)
+        findings = [f for f in audit.findings if f.file not in self._settled or not audit.fails(f)]
+        yield from findings_text(findings, LAYOUT)
+        yield from errors_text([e for e in audit.errors if e not in self._shown], LAYOUT)
         if self.found.files:
             yield LAYOUT.labelled("audited", verdict_sentence(audit))
             yield from grounds_text(audit, LAYOUT)

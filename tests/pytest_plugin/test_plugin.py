@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests import guides
+from tests.support import run
+
 pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.slow]
 
 PRELUDE = """
@@ -59,7 +62,7 @@ def test_never_writes(specaudit_path):
     pass
 
 def test_own_writer(specaudit_path):
-    specaudit_path.write_text('{"type": "note"}')
+    specaudit_path.write_text('{"type": "write", "resource": "plan"}')
 
 def test_own_failure(specaudit_journal):
     send(specaudit_journal, "refund")
@@ -79,7 +82,7 @@ def test_leaks_in_teardown(engine):
     engine.write("plan", branch="B")
 
 def test_late(specaudit_journal, request):
-    specaudit_journal.note("fine so far")
+    specaudit_journal.write("plan")
     request.addfinalizer(lambda: send(specaudit_journal))
 
 @pytest.mark.specaudit(require_effects=["charge"])
@@ -231,3 +234,148 @@ def test_it(specaudit_langgraph, failures):
     result = run_pytest()
     assert result.outcomes == {"test_it[0]": "PASSED", "test_it[1]": "FAILED"}
     assert "harm[duplicate-effect]" in result.stdout
+
+
+CLIENT = """
+import httpx
+
+def charge(lost_replies=0):
+    lost = [httpx.ReadTimeout("lost")] * lost_replies
+
+    def service(request):
+        if lost:
+            raise lost.pop()
+        return httpx.Response(201, json={"id": str(uuid.uuid4())})
+
+    for _ in range(3):
+        try:
+            client = httpx.Client(transport=httpx.MockTransport(service))
+            return client.post("https://pay.example/charges", json={"cents": 500})
+        except httpx.TimeoutException:
+            pass
+"""
+
+
+@pytest.mark.parametrize("workers", [[], ["-p", "xdist.plugin", "-n2"]], ids=["alone", "xdist"])
+def test_one_switch_audits_every_test(workers):
+    Path("pytest.ini").write_text("[pytest]\nfilterwarnings = error")
+    write_tests(
+        CLIENT
+        + """
+import specaudit
+
+def test_no_effects(): pass
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_same_call(n): charge()
+
+def test_retry(): charge(1)
+
+@pytest.mark.specaudit(ignore="key-scope")
+def test_allowed(): charge(1)
+
+@pytest.mark.specaudit(require_effects="POST */refunds")
+def test_required(): pass
+
+def test_with_the_fixture(specaudit_langgraph): charge(1)
+
+def test_with_a_journal(specaudit_journal): send(specaudit_journal, times=1)
+
+def test_mocks_open(monkeypatch):
+    charge()
+    monkeypatch.setattr("builtins.open", None)
+    monkeypatch.setattr("io.open", None)
+
+@pytest.fixture(scope="module")
+def seeded(): charge(1)
+
+def test_in_a_modules_fixture(seeded): pass
+
+@pytest.fixture
+def unit():
+    with specaudit.fork("plan") as unit:
+        yield unit
+        unit.keep("A")
+
+def test_kept_in_teardown(unit):
+    with unit.branch("A"): pass
+"""
+    )
+    result = run_pytest("--specaudit", "--specaudit-journals", "kept", *workers)
+    assert result.outcomes == {
+        "test_no_effects": "PASSED",
+        "test_same_call[1]": "PASSED",
+        "test_same_call[2]": "PASSED",
+        "test_retry": "FAILED",
+        "test_allowed": "PASSED",
+        "test_required": "FAILED",
+        "test_with_the_fixture": "FAILED",
+        "test_with_a_journal": "PASSED",
+        "test_mocks_open": "PASSED",
+        "test_in_a_modules_fixture": "FAILED",
+        "test_kept_in_teardown": "PASSED",
+    }
+    assert "blind spot" not in result.stdout
+    assert run("check", "kept").returncode == 1
+
+
+@pytest.mark.parametrize("switch", ["option", "autouse"])
+def test_a_test_may_have_no_effects_but_a_run_may_not(switch):
+    if switch == "autouse":
+        fixture = "import pytest\n@pytest.fixture(autouse=True)\ndef on(specaudit_langgraph): yield"
+        Path("conftest.py").write_text(fixture)
+    options = ["--specaudit"] * (switch == "option")
+    write_tests("def test_idle(): pass")
+    result = run_pytest(*options)
+    assert (result.returncode, result.outcomes) == (1, {"test_idle": "PASSED"})
+    assert "no test sent a request" in result.stdout
+    write_tests(CLIENT + "def test_busy(): charge()", "test_busy.py")
+    assert run_pytest(*options).returncode == 0
+
+
+def test_what_a_sessions_worker_does_for_later_tests_fails_the_run():
+    Path("worker.py").write_text(PRELUDE + CLIENT + "print(flush=True); input(); charge(1)")
+    write_tests("""
+import subprocess, sys
+
+@pytest.fixture(scope="session")
+def worker():
+    with subprocess.Popen([sys.executable, "worker.py"], stdin=-1, stdout=-1) as process:
+        process.stdout.readline()
+        yield process
+
+def test_first(worker): pass
+def test_second(worker): worker.communicate(b"go\\n")
+""")
+    result = run_pytest("--specaudit")
+    assert (result.returncode, set(result.outcomes.values())) == (1, {"PASSED"})
+    assert "harm[duplicate-effect]" in result.stdout
+
+
+def test_a_whole_run_in_one_record_keeps_its_tests_apart_and_raises_no_warning():
+    Path("pytest.ini").write_text("[pytest]\nfilterwarnings = error")
+    write_tests(
+        CLIENT
+        + """
+import threading
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_it(n):
+    thread = threading.Thread(target=charge)
+    thread.start()
+    thread.join()
+"""
+    )
+    assert "2 passed" in run("record", "-o", "run.jsonl", "--", "-m", "pytest").stdout
+    assert run("check", "run.jsonl").returncode == 0
+
+
+def test_a_bad_configuration_stops_the_run_once():
+    Path("specaudit.toml").write_text("not TOML")
+    write_tests("def test_it(): pass")
+    result = run_pytest("--specaudit")
+    assert (result.returncode, result.stderr.count("specaudit.toml")) == (4, 1)
+
+
+def test_the_guide():
+    assert guides.follow("docs/pytest.md") == 3
