@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from specaudit.auditor import Finding
-from specaudit.auditor.fingerprint import Fault, fault_of
+from specaudit.auditor.fingerprint import Fingerprint, fingerprint_of
 
 _PER_RULE_IN_BLOCK = 3
 _EXAMPLES = 3  # blocks shown for one kind of fault
@@ -63,7 +63,7 @@ def _fold(blocks: list[list[Finding]]) -> Section:
 
 class Ranked(NamedTuple):
     finding: Finding
-    fault: Fault
+    fault: Fingerprint
     number: int  # 1 for the worst finding of its fault, 2 for the next
 
     @property
@@ -74,10 +74,10 @@ class Ranked(NamedTuple):
 
 def ranked(findings: Iterable[Finding]) -> list[Ranked]:
     """Harm before hazards. Within each, every kind of fault comes once before any comes again."""
-    seen: Counter[Fault] = Counter()
+    seen: Counter[Fingerprint] = Counter()
     numbered = []
     for finding in worst_first(findings):
-        fault = fault_of(finding)
+        fault = fingerprint_of(finding)
         seen[fault] += 1
         numbered.append(Ranked(finding, fault, seen[fault]))
     return sorted(numbered, key=lambda each: (each.finding.kind != "harm", each.number))

@@ -144,7 +144,7 @@ def _proof(block: Sequence[Finding], layout: Layout) -> Iterator[str]:
             yield f"{gutter}{text}   {layout.paint(role, style)}\n"
         for label, where in (("at", line.at), ("in", line.origin)):
             if where is not None:
-                yield f"{under}{layout.paint(printable(f'{label} {where[:400]}'), 'dim')}\n"
+                yield f"{under}{layout.paint(printable(f'{label} {clip(where, 400)}'), 'dim')}\n"
 
 
 def _folded(findings: list[Finding]) -> str:

@@ -142,7 +142,7 @@ def test_record_shows_the_programs_own_traceback():
 
 
 def test_record_refuses_what_it_cannot_run():
-    done = run("record", "-o", "run.jsonl", "--", "node", "app.js")
+    done = run("record", "-o", "run.jsonl", "--", "no-such-command")
     assert (done.returncode, Path("run.jsonl").exists()) == (2, False)
 
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from specaudit.adapters.common.mapping import journal
 from specaudit.adapters.common.transcript import Transcript
-from specaudit.adapters.langgraph import checkpointer
 from specaudit.adapters.recognition import is_sqlite
-from specaudit.adapters.record import reading
+from specaudit.adapters.record import checkpointer, reading
 from specaudit.adapters.record.follower import Facts, Follower
 from specaudit.config import Policy
 from specaudit.errors import Problem

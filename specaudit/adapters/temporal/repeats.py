@@ -55,7 +55,7 @@ def judge_activities(transcript: Transcript, activities: list[Scheduled]) -> Non
         found = repeats.add(call, activity, lineage.request)
         # A workflow is deterministic, so a second run makes its calls in the same order.
         step = lineage.root, lineage.step, activity.ordinal
-        if isinstance(call.args, Unreadable):
+        if isinstance(call.args, Unreadable) and call.tool.entry.identity is None:
             latest = unreadable.get((lineage.request, activity.name))
             unreadable[lineage.request, activity.name] = activity
             _judge_unreadable(transcript, activity, found.context if found else None, latest)

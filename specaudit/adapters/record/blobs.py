@@ -41,14 +41,27 @@ def thaw(value: Any, depth: int = _DEEPEST) -> Any:
     return value
 
 
-def messages_in(values: list[Any], last: int | None = None) -> list[Message]:
-    """The chat messages that these values are, or list. `last` limits each list to its end."""
-    found: list[Message] = []
-    for value in values:
-        value = thaw(value, 0)
+class Messages:
+    """Finds chat messages in values. Checkpoints repeat them, so each is unpacked only once."""
+
+    def __init__(self) -> None:
+        self._unpacked: dict[bytes, Message | None] = {}
+
+    def in_value(self, value: Any, last: int | None = None) -> list[Message]:
+        """The messages that a value is, lists or overwrites with; of a list, only the `last`."""
+        match value := thaw(value, 0):
+            case {"__overwrite__": inner} | {"type": "__overwrite__", "value": inner}:
+                value = thaw(inner, 0)
         items = value[-(last or len(value)) :] if isinstance(value, list) else [value]
-        found += filter(None, (_message(thaw(item, 0)) for item in items))
-    return found
+        return list(filter(None, map(self._one, items)))
+
+    def _one(self, item: Any) -> Message | None:
+        if type(item) is not Ext:
+            return _message(item)
+        data = bytes(item.data)
+        if data not in self._unpacked:
+            self._unpacked[data] = _message(_unpack(item))
+        return self._unpacked[data]
 
 
 def _message(value: Any) -> Message | None:

@@ -1,0 +1,454 @@
+"""Reads an SQLite checkpointer's database as the facts that a recorder would have written."""
+
+import os
+import re
+import shutil
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import orjson
+from msgspec.structs import replace
+
+from specaudit.adapters.common.transcript import Place, Transcript, Verbatim
+from specaudit.adapters.record.answers import (
+    Answer,
+    Answers,
+    Position,
+    Timeline,
+    end_of,
+    note_what_was_known,
+    shows_a_call,
+)
+from specaudit.adapters.record.blobs import BlobError, decode, thaw
+from specaudit.errors import Problem
+from specaudit.files import display_name
+from specaudit.journal.events import Note
+from specaudit.recorder.facts import Checkpoint, End, Fact, How, Run, ToolCall, Try
+from specaudit.recorder.failures import errors_in
+from specaudit.redact import comparable, digest, text
+
+NOTHING_TO_AUDIT = (
+    "the checkpoints hold no message of a model or a tool, so there is nothing to audit; "
+    "`specaudit record` also sees tools that nodes call themselves"
+)
+_BLIND_SPOTS = (
+    "retries, and what a node did before it paused: a checkpointer keeps each task's last result "
+    "(`specaudit record` sees every try)",
+    "tools that nodes call themselves, the Store, calls cut short by a crash, and the order of "
+    "parallel calls",
+)
+_COPY_THE_LOG = "if it was copied while in use, its newest rows are in the -wal file beside it"
+_UNSAVED = (
+    "inputs, subgraphs, fan-outs and trimmed messages in steps whose checkpoints were not kept "
+    '(durability="sync" keeps them all)'
+)
+_UNNAMED = "(not saved)"
+_STOPS = ("__interrupt__", "__error__", "__error_source_node__", "__resume__")
+_TRIGGER = "branch:to:"
+# Middleware answers for a tool that did not run, as when a person rejects the call.
+_HOOK = re.compile(r"^__start__$|\.(before|after)_(model|agent)$")
+_TOOL_NODE = re.compile(r"(?i)((call|run|execute)_?)?tools?(_?node)?|action")
+_Facts = Iterator[tuple[int, Fact]]
+
+
+@dataclass(eq=False, slots=True)
+class _Saved:
+    """A row of `checkpoints`."""
+
+    row: int
+    thread: str
+    namespace: str
+    id: str
+    parent: str | None
+    source: str
+    step: int
+    children: list["_Saved"] = field(default_factory=list)
+    position: Position | None = None  # its own, or for a subgraph's, that of its parent's step
+    sent_to: dict[str, list[str]] = field(default_factory=dict)  # the nodes that led to each node
+    subgraphs: dict[str, list["_Saved"]] = field(default_factory=dict)  # by namespace
+
+    @property
+    def outcome(self) -> "_Saved | None":
+        """The child that its saved writes went into."""
+        made = [child for child in self.children if child.source == "loop"]
+        return min(made, key=lambda child: child.step != self.step + 1, default=None)
+
+
+@dataclass(slots=True)
+class _Writes:
+    """What one task wrote."""
+
+    row: int = 0
+    path: str | None = None
+    values: list[tuple[str, Any]] = field(default_factory=list)
+    stops: dict[str, Any] = field(default_factory=dict)  # the errors and pauses of its tries
+
+
+def facts(path: str, transcript: Transcript) -> _Facts:
+    """Each fact, with the number of the row that shows it. The user's files stay as they were."""
+    name = display_name(path)
+    for blind_spot in _BLIND_SPOTS:
+        transcript.add_blind_spot(blind_spot)
+    try:
+        with ExitStack() as stack:
+            reader = _Reader(_connect(path, stack), transcript)
+            yield from reader.facts()
+            if not os.path.exists(f"{os.path.realpath(path)}-wal"):
+                reader.doubt_the_end(name, has_index=os.path.exists(f"{path}-shm"))
+            if reader.has_only_talk:
+                note = Note(text="the model ran, and called no tool")
+                transcript.acts.append(
+                    Verbatim(Place(name, 1, None, "the checkpoints"), None, note)
+                )
+    except BlobError as error:
+        transcript.report(Problem(name, None, f"{error}; use `specaudit record` instead"))
+    except (sqlite3.Error, OSError, ValueError, TypeError, AttributeError, LookupError) as error:
+        message = f"cannot read it as the database of LangGraph's SqliteSaver: {error}"
+        hint = f"; {_COPY_THE_LOG}" if isinstance(error, sqlite3.Error) else ""
+        transcript.report(Problem(name, None, message + hint))
+
+
+def _connect(path: str, stack: ExitStack) -> sqlite3.Connection:
+    path, mode = os.path.realpath(path), "?immutable=1"
+    # Newer rows may be only in the log beside it, and to replay that log is to write.
+    if logs := [end for end in ("-wal", "-journal") if os.path.exists(path + end)]:
+        copy = os.path.join(stack.enter_context(TemporaryDirectory()), "checkpoints")
+        for end in ("", *logs):
+            shutil.copyfile(path + end, copy + end)
+        path, mode = copy, ""
+    return stack.enter_context(closing(sqlite3.connect(Path(path).as_uri() + mode, uri=True)))
+
+
+class _Reader:
+    def __init__(self, database: sqlite3.Connection, transcript: Transcript) -> None:
+        self._database = database
+        self._transcript = transcript
+        self._ids = map(str, count())
+        self._saved: dict[tuple[str, str | None], _Saved] = {}
+        self._newest: list[_Saved] = []  # of each thread
+        self._answers = Answers(transcript)
+        self._messages = self._answers.messages
+        self._tools_called: set[tuple[str, str]] = set()
+        self._thinned: set[str] = set()  # the threads in which some steps have no checkpoint
+        self._decoded: tuple[_Saved | None, dict[str, Any]] = None, {}
+        columns = {column[1] for column in database.execute("PRAGMA table_info(writes)")}
+        self._task_path = "task_path" if "task_path" in columns else "NULL"
+
+    @property
+    def has_only_talk(self) -> bool:
+        return self._answers.has_model and not (self._tools_called or self._answers.has_strays)
+
+    def facts(self) -> _Facts:
+        roots: defaultdict[str, list[_Saved]] = defaultdict(list)
+        nested = []
+        for row, thread, namespace, id, parent, metadata in self._database.execute(
+            "SELECT rowid, thread_id, checkpoint_ns, checkpoint_id, parent_checkpoint_id, metadata "
+            "FROM checkpoints ORDER BY checkpoint_id"
+        ):
+            about = orjson.loads(metadata or "{}")
+            source, step = about.get("source", "loop"), int(about.get("step", 0))
+            saved = _Saved(row, thread, namespace, id, parent, source, step)
+            self._saved[thread, id] = saved
+            if (thread, parent) in self._saved:
+                self._saved[thread, parent].children.append(saved)
+            outer = {ns: at for ns, at in about.get("parents", {}).items() if ns != namespace}
+            if namespace and outer:
+                nested.append((saved, outer[max(outer, key=len)]))
+            else:
+                roots[thread].append(saved)
+        for saved, holder in nested:
+            if outer_saved := self._saved.get((saved.thread, holder)):
+                outer_saved.subgraphs.setdefault(saved.namespace, []).append(saved)
+            else:
+                self._transcript.add_blind_spot("subgraphs whose parent's checkpoint was not saved")
+        for checkpoints in roots.values():
+            self._newest.append(checkpoints[-1])
+            yield from self._graph(checkpoints)
+
+    def doubt_the_end(self, file: str, *, has_index: bool) -> None:
+        """With no log beside it, the database may lack its newest rows."""
+        signs = {
+            "it has a -shm file, but no -wal file": has_index,
+            "it holds no checkpoint": not self._saved,
+            "a replay begins in it, and has no result": any(
+                saved.source == "fork" and not self._tasks(saved) for saved in self._newest
+            ),
+        }
+        if sign := next((sign for sign, holds in signs.items() if holds), None):
+            self._transcript.report(Problem(file, None, f"{sign}; {_COPY_THE_LOG}"))
+        else:
+            self._transcript.add_blind_spot(f"the database has no -wal file: {_COPY_THE_LOG}")
+
+    def _graph(
+        self,
+        checkpoints: list[_Saved],
+        frame: str | None = None,
+        at: Position | None = None,
+        until: _Saved | None = None,
+    ) -> _Facts:
+        """A thread's checkpoints, or those of a subgraph, whose parent's step ends `until`."""
+        run, last = "", None
+        for saved in checkpoints:
+            is_new_input = saved.source == "input" and frame is None
+            if last is None or saved.parent != last.id or is_new_input:
+                if last is not None:
+                    yield saved.row, End(of=run, how=self._ending(last))
+                run = next(self._ids)
+                begun = Run(id=run, frame=frame, thread=saved.thread, start=saved.parent)
+                begun.saver, begun.addressed = "SqliteSaver", True
+                begun.input = self._input(saved) if is_new_input else None
+                yield saved.row, begun
+            state: dict[str, Any] = {}
+            parent = self._saved.get((saved.thread, saved.parent))
+            before = (parent and parent.position) or Position(Timeline(None), 0)
+            saved.position = here = at or before.next()
+            if saved.source == "loop":
+                yield from self._steps_between(parent, saved, run, here, state)
+            elif saved.source == "update":  # the answers that were typed in are nobody's calls
+                typed = self._tasks(parent, typed_in=True).values() if parent else ()
+                self._answers.add(saved.thread, [v for w in typed for _, v in w.values], here)
+            yield saved.row, Checkpoint(run=run, id=saved.id, source=saved.source, state=state)
+            if saved.outcome is None:
+                tasks, unfinished = self._tasks(saved), at or Position(Timeline(here), 0)
+                if until is not None:
+                    self._complete(saved, tasks, until)
+                yield from self._step(saved, tasks, run, None, unfinished, {})
+            last = saved
+        if last is not None:
+            yield last.row, End(of=run, how="returned" if frame else self._ending(last))
+
+    def _ending(self, last: _Saved) -> How:
+        """How the run ended whose last checkpoint this is."""
+        tasks = self._tasks(last).values()
+        if any("__error__" in writes.stops and not writes.values for writes in tasks):
+            return "raised"
+        is_waiting = tasks or any(
+            name.startswith(_TRIGGER) or (name == "__pregel_tasks" and value)
+            for name, value in self._channels(last).items()
+        )
+        return "interrupted" if is_waiting or last.source != "loop" else "returned"
+
+    def _input(self, saved: _Saved) -> str:
+        """A name that equal inputs share, though their messages get new ids."""
+        given = thaw(self._channels(saved).get("__start__"))
+        if isinstance(given, dict):
+            given = {
+                name: [message["content"] for message in self._messages.in_value(value)] or value
+                for name, value in given.items()
+            }
+        return digest(comparable(given))
+
+    def _steps_between(
+        self, start: _Saved | None, end: _Saved, run: str, at: Position, state: dict[str, Any]
+    ) -> _Facts:
+        """All that ran between two checkpoints. `state` gathers what it wrote."""
+        tasks = self._tasks(start) if start and start.outcome is end else {}
+        # Under `durability="exit"`, a DeltaChannel saves later steps' writes with paths like this.
+        later = [tasks.pop(id) for id in list(tasks) if (tasks[id].path or "").startswith("~~")]
+        is_one_step = start is not None and end.step == start.step + 1
+        is_whole = is_one_step and tasks and all(writes.values for writes in tasks.values())
+        if start and start.outcome is end:
+            if not is_whole:
+                self._complete(start, tasks, end)
+            yield from self._step(start, tasks, run, end, at, state)
+        if is_whole:
+            return
+        if not is_one_step:
+            self._transcript.add_blind_spot(_UNSAVED)
+            self._thinned.add(end.thread)
+            if tasks:
+                yield (
+                    end.row,
+                    Checkpoint(run=run, id=f"before {end.id}", source="loop", state=state),
+                )
+        # Of the other steps, only the new messages show what ran.
+        frame = next(self._ids)
+        yield end.row, Try(id=frame, run=run, task=end.id, node=_UNNAMED)
+        for writes in [*later, _Writes(end.row, None, list(self._channels(end).items()))]:
+            answers = self._answers_in(start, end, writes, at)
+            if not _HOOK.search((writes.path or "").rpartition(" ")[2]):
+                yield from self._calls(start or end, writes, answers, frame)
+        yield end.row, End(of=frame)
+
+    def _complete(self, start: _Saved, tasks: dict[str, _Writes], end: _Saved) -> None:
+        """Give a stopped task the answers of its resume, which `durability="exit"` saves apart."""
+        stopped = {id: writes for id, writes in tasks.items() if writes.stops and not writes.values}
+        for id, writes in stopped.items():
+            if resumed := next(
+                (w for w in tasks.values() if w.values and w.path == writes.path), None
+            ):
+                resumed.stops = tasks.pop(id).stops
+                return
+        if len(stopped) != 1:
+            return
+        ((id, writes),) = stopped.items()
+        if not _TOOL_NODE.fullmatch(self._try(start, "", "", id, writes).node):
+            return
+        written = (value for other in tasks.values() for _, value in other.values)
+        done = {m.get("tool_call_id") for value in written for m in self._messages.in_value(value)}
+        lengths = {n: len(self._messages.in_value(v)) for n, v in self._channels(start).items()}
+        for name, value in self._channels(end).items():
+            added = self._messages.in_value(value)[lengths.get(name, 0) :]
+            answers = takewhile(lambda message: message["type"] == "tool", added)
+            if own := [answer for answer in answers if answer["tool_call_id"] not in done]:
+                writes.values.append((name, own))
+
+    def _step(
+        self,
+        start: _Saved,
+        tasks: dict[str, _Writes],
+        run: str,
+        end: _Saved | None,
+        at: Position,
+        state: dict[str, Any],
+    ) -> _Facts:
+        """The tasks whose writes are saved with a checkpoint."""
+        subgraphs: defaultdict[str, list[list[_Saved]]] = defaultdict(list)
+        for namespace, inner in start.subgraphs.items():
+            task_id = namespace.rpartition(":")[2].partition("|")[0]
+            subgraphs[task_id if ":" in namespace else ""].append(inner)
+        for task_id in dict.fromkeys([*subgraphs, *tasks]):
+            writes, frame = tasks.get(task_id) or _Writes(start.row), next(self._ids)
+            begun = self._try(start, run, frame, task_id, writes)
+            if task_id in subgraphs or "" in subgraphs:
+                yield writes.row, begun
+                for inner in subgraphs.get(task_id, ()):
+                    yield from self._subgraph(inner, end, frame, at)
+                answers = self._answers_in(start, start, writes, at, has_subgraph=True)
+            else:
+                answers = self._answers_in(start, start, writes, at)
+                answers = [] if _HOOK.search(begun.node) else answers
+                yield from self._stopped_try(start, begun, writes, answers)
+                yield writes.row, begun
+            yield from self._calls(start, writes, answers, frame)
+            stopped = end is None and not writes.values
+            yield writes.row, End(of=frame, how="interrupted" if stopped else "returned")
+            for name, value in writes.values:
+                if end is not None and name.startswith(_TRIGGER):
+                    end.sent_to.setdefault(name.removeprefix(_TRIGGER), []).append(begun.node)
+                elif self._transcript.policy.speculation and "message" not in name:
+                    state[name] = comparable(thaw(value))
+
+    def _stopped_try(
+        self, start: _Saved, begun: Try, writes: _Writes, answers: list[Answer]
+    ) -> _Facts:
+        """A task that failed or paused, and then gave answers, had made the same calls before."""
+        if answers and "__error__" in writes.stops:
+            ending = End(of="", how="raised", errors=errors_in(str(writes.stops["__error__"])))
+        elif len(answers) > 1 and "__interrupt__" in writes.stops:  # a lone call was the pause
+            ending = End(of="", how="interrupted")
+        else:
+            return
+        first = replace(begun, id=next(self._ids))
+        yield writes.row, first
+        for row, fact in self._calls(start, writes, answers, first.id):
+            yield row, replace(ending, of=fact.of) if isinstance(fact, End) else fact
+        yield writes.row, replace(ending, of=first.id)
+
+    def _subgraph(
+        self, checkpoints: list[_Saved], until: _Saved | None, frame: str, at: Position
+    ) -> _Facts:
+        """What a subgraph did before one of its parent's checkpoints, and has not been read yet."""
+        fresh = [s for s in checkpoints if not s.position and (until is None or s.id < until.id)]
+        yield from self._graph(fresh, frame, at, until)
+        if not fresh and (read := [saved for saved in checkpoints if saved.position]):
+            # Replayed, it found itself finished and handed back its old result.
+            run, last = next(self._ids), read[-1]
+            yield last.row, Run(id=run, frame=frame, thread=last.thread, start=last.id)
+            yield last.row, End(of=run)
+
+    def _tasks(self, start: _Saved, *, typed_in: bool = False) -> dict[str, _Writes]:
+        tasks: defaultdict[str, _Writes] = defaultdict(_Writes)
+        was_updated = any(child.source == "update" for child in start.children)
+        for row, task_id, path, channel, kind, blob in self._database.execute(
+            f"SELECT rowid, task_id, {self._task_path}, channel, type, value FROM writes "
+            "WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ? ORDER BY rowid",
+            (start.thread, start.namespace, start.id),
+        ):
+            # What `update_state` put in a node's mouth is stored as if that node had run.
+            is_typed_in = was_updated and not (
+                "__pregel_" in path if path is not None else start.outcome
+            )
+            if is_typed_in == typed_in and task_id.strip("0-"):
+                writes = tasks[task_id]
+                writes.row, writes.path = row, path
+                if channel in _STOPS:
+                    writes.stops[channel] = decode(kind, blob)
+                else:
+                    writes.values.append((channel, decode(kind, blob)))
+        return dict(sorted(tasks.items(), key=lambda task: task[1].path or ""))
+
+    def _try(self, start: _Saved, run: str, frame: str, task_id: str, writes: _Writes) -> Try:
+        fact = Try(id=frame, run=run, task=task_id, node=_UNNAMED)
+        kind, _, which = (writes.path or "").partition(", ")
+        if kind.endswith("pull"):
+            fact.node, fact.after = which, tuple(start.sent_to.get(which, ()))
+        elif kind.endswith("push") and (index := which.partition(",")[0]).isdecimal():
+            sends = self._channels(start).get("__pregel_tasks", [])
+            match thaw(sends[int(index) : int(index) + 1], depth=1):
+                case [[str(node), given, *_]]:
+                    fact.node = node
+                    if not any(self._messages.in_value(value) for _, value in writes.values):
+                        fact.index, fact.input = int(index), comparable(thaw(given))
+        elif writes.path is None and writes.values and self._transcript.policy.speculation:
+            raise BlobError("this database does not name its tasks' nodes, as [speculation] needs")
+        return fact
+
+    def _answers_in(
+        self,
+        start: _Saved | None,
+        saved: _Saved,
+        writes: _Writes,
+        at: Position,
+        has_subgraph: bool = False,
+    ) -> list[Answer]:
+        """The tools' messages among these writes that no earlier step had written."""
+        values = [value for name, value in writes.values if name != "__pregel_tasks"]
+        messages = [message for value in values for message in self._messages.in_value(value)]
+        results = sum(message["type"] == "tool" for message in messages)
+        only_results = results == len(messages)
+        held = list(self._channels(start).values()) if start and results else []
+        if only_results:
+            for value in held:  # a person may have edited the request
+                self._answers.add_requests(
+                    saved.thread, self._messages.in_value(value, results + 50)
+                )
+        else:
+            self._answers.add(saved.thread, held, at)
+        found = self._answers.add(saved.thread, values, at, are_fresh=only_results)
+        if only_results:
+            return found
+        # A subgraph hands back messages whose calls its own checkpoints show.
+        return [] if has_subgraph else [each for each in found if shows_a_call(each.message)]
+
+    def _calls(self, start: _Saved, writes: _Writes, answers: list[Answer], frame: str) -> _Facts:
+        for message, request, asked_in, among in answers:
+            secrets: list[str] = []
+            tool, args = request["name"], comparable(thaw(request["args"]), secrets)
+            call = ToolCall(id=next(self._ids), tool=tool, args=args, frame=frame)
+            call.call_id, call.message = request["id"], asked_in
+            called = start.thread, f"{tool} {text(args)}"
+            if called in self._tools_called and self._transcript.tool(tool).matters:
+                states = map(self._messages.in_value, self._channels(start).values())
+                note_what_was_known(call, [among, *states])
+                # With no checkpoints for inputs, a new request would pass for a prompt to retry.
+                call.prompted &= start.thread not in self._thinned
+            self._tools_called.add(called)
+            ending = end_of(call.id, message, secrets)
+            ending.in_state = any(name == "files" and value for name, value in writes.values)
+            yield writes.row, call
+            yield writes.row, ending
+
+    def _channels(self, saved: _Saved) -> dict[str, Any]:
+        if self._decoded[0] is not saved:
+            query = "SELECT type, checkpoint FROM checkpoints WHERE rowid = ?"
+            checkpoint = decode(*self._database.execute(query, (saved.row,)).fetchone())
+            self._decoded = saved, checkpoint.get("channel_values", {})
+        return self._decoded[1]
