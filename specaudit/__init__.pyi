@@ -8,9 +8,11 @@ from specaudit.auditor import Rederive as Rederive
 from specaudit.auditor import Stale as Stale
 from specaudit.auditor import Summary as Summary
 from specaudit.auditor import audit as audit
+from specaudit.auditor.outcome import Trial as Trial
 from specaudit.config import Config as Config
 from specaudit.errors import Problem as Problem
 from specaudit.errors import UsageError as UsageError
+from specaudit.graph.dependencies import Work as Work
 from specaudit.guard.admit import Ticket as Ticket
 from specaudit.guard.api import SpeculationGuard as SpeculationGuard
 from specaudit.guard.effects import EffectSpec as EffectSpec
@@ -29,8 +31,21 @@ from specaudit.guard.handles import Branch as Branch
 from specaudit.guard.handles import Unit as Unit
 from specaudit.journal.events import EffectClass as EffectClass
 from specaudit.journal.writer import JournalWriter as JournalWriter
+from specaudit.plan.api import Candidate as Candidate
+from specaudit.plan.api import Comparison as Comparison
+from specaudit.plan.api import RepairPlan as RepairPlan
+from specaudit.plan.api import WhatIf as WhatIf
+from specaudit.plan.api import compare_winners as compare_winners
+from specaudit.plan.api import plan_repairs as plan_repairs
+from specaudit.plan.compare import Cost as Cost
+from specaudit.plan.repairs import Facts as Facts
+from specaudit.plan.repairs import Repair as Repair
 from specaudit.recorder import record as record
 from specaudit.recorder.branches import MarkedUnit as MarkedUnit
 from specaudit.recorder.branches import fork as fork
+from specaudit.trace.api import Trace as Trace
+from specaudit.trace.api import trace_steps as trace_steps
+from specaudit.trace.story import StepFinding as StepFinding
+from specaudit.trace.story import TraceStep as TraceStep
 
 __version__: str

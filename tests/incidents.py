@@ -11,7 +11,7 @@ from specaudit.config import Policy
 from specaudit.errors import UsageError
 from specaudit.inputs import Inputs
 from specaudit.journal.reader import Journal
-from specaudit.plan.planning import compare_candidates, plan_as_logged, plan_for_choice
+from specaudit.plan.api import compare_candidates, plan_as_logged, plan_for_choice
 from specaudit.report.plan import comparison_json, plan_json
 from tests.support import SAMPLES, line
 

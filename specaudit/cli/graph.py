@@ -11,6 +11,7 @@ from specaudit.errors import unknown
 from specaudit.graph.export import Network, network_of
 from specaudit.inputs import Inputs, Source
 from specaudit.journal.history import History
+from specaudit.redact import masked
 from specaudit.report.diagram import FORMATS, MERMAID_CHARACTERS, MERMAID_EDGES
 
 _BY_SUFFIX = {".dot": "dot", ".gv": "dot", ".graphml": "graphml"}
@@ -48,7 +49,7 @@ def graph(
     require_format(graph_format, FORMATS)
     with open_inputs(paths, source_format, together, config_file, output) as inputs:
         network = _network(inputs, unit)
-    pieces = list(FORMATS[graph_format](network))
+    pieces = list(FORMATS[graph_format](masked(network)))
     if len(network.nodes) > len(inputs.sources) or not inputs.errors:
         write_output(pieces, output)
     if output in (None, STDOUT):

@@ -8,7 +8,7 @@ from specaudit.cli import options
 from specaudit.cli.inputs import open_inputs, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, Color, layout_of, write_output
 from specaudit.errors import UsageError
-from specaudit.plan.planning import compare_candidates, plan_as_logged, plan_for_choice
+from specaudit.plan.api import compare_candidates, plan_of
 from specaudit.plan.what_if import Choice
 from specaudit.report.plan import comparison_json, comparison_text, plan_json, plan_text
 
@@ -32,6 +32,8 @@ def plan(
     ] = False,
     source_format: options.From = None,
     together: options.Together = False,
+    live: options.Live = None,
+    ledgers: options.Ledgers = None,
     report_format: Annotated[
         str, typer.Option("--format", metavar="FORMAT", help="text, json.")
     ] = "text",
@@ -51,7 +53,7 @@ def plan(
     require_format(report_format, ("text", "json"))
     as_json, layout = report_format == "json", layout_of(output, color)
     choice = _choice(units or [], winners or [], no_winner)
-    with open_inputs(paths, source_format, together, config_file, output) as inputs:
+    with open_inputs(paths, source_format, together, config_file, output, live, ledgers) as inputs:
         errors, owes = inputs.errors, False
         if choice and not (winners or no_winner):
             table = compare_candidates(inputs, *choice)
@@ -61,12 +63,9 @@ def plan(
                 else comparison_text(table, errors, layout)
             )
         else:
-            if choice:
-                owed = plan_for_choice(inputs, choice, show_args=show_args)
-            else:
-                owed = plan_as_logged(inputs, show_args=show_args)
-            owes = any(owed.repairs.values())
-            report = plan_json(owed, errors) if as_json else plan_text(owed, errors, layout)
+            owed = plan_of(inputs, choice, show_args=show_args)
+            owes = not owed
+            report = plan_json(owed) if as_json else plan_text(owed, layout)
     write_output(report, output)
     raise typer.Exit(COULD_NOT_AUDIT if errors else int(owes))
 

@@ -1,7 +1,5 @@
 """`specaudit trace`."""
 
-import os
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -9,19 +7,9 @@ import typer
 from specaudit.cli import options
 from specaudit.cli.inputs import open_inputs, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, Color, layout_of, write_output
-from specaudit.errors import UsageError, unknown
-from specaudit.files import display_name
-from specaudit.inputs import Source
+from specaudit.errors import UsageError
 from specaudit.report.trace import trace_json, trace_text
-from specaudit.trace.story import tell
-from specaudit.trace.subjects import (
-    BranchSubject,
-    EffectSubject,
-    KeySubject,
-    LineSubject,
-    ResourceSubject,
-    Subject,
-)
+from specaudit.trace.api import Question, trace_of
 
 
 def _option(name: str, metavar: str, help: str) -> Any:
@@ -46,6 +34,8 @@ def trace(
     ] = None,
     source_format: options.From = None,
     together: options.Together = False,
+    live: options.Live = None,
+    ledgers: options.Ledgers = None,
     report_format: Annotated[str, _option("--format", "FORMAT", "text, json.")] = "text",
     output: options.Output = None,
     config_file: options.ConfigFile = None,
@@ -61,26 +51,14 @@ def trace(
       specaudit trace runs/ --effect charge --arg order=o1
     """
     require_format(report_format, ("text", "json"))
-    subjects: list[Subject] = []
-    if key is not None:
-        subjects.append(KeySubject(key))
-    if resource is not None:
-        subjects.append(ResourceSubject(resource))
-    if branch is not None or unit is not None:
-        subjects.append(BranchSubject(unit, branch))
-    if effect is not None or args:
-        subjects.append(EffectSubject(effect, [_arg(arg) for arg in args or ()]))
-    if len(subjects) + (line is not None) != 1:
-        raise UsageError("give one of --line, --key, --resource, --branch, --unit and --effect")
-    with open_inputs(paths, source_format, together, config_file, output) as inputs:
-        subject = subjects[0] if line is None else _line(line, inputs.sources)
-        beats = tell(inputs, subject, show_args=show_args)
-    if report_format == "json":
-        write_output(trace_json(subject.title, beats, inputs.errors), output)
-    else:
-        layout = layout_of(output, color)
-        write_output(trace_text(subject.title, beats, inputs.errors, layout), output)
-    raise typer.Exit(COULD_NOT_AUDIT if inputs.errors else 0)
+    question = Question(line, key, resource, branch, unit, effect, list(map(_arg, args or ())))
+    with open_inputs(paths, source_format, together, config_file, output, live, ledgers) as inputs:
+        story = trace_of(inputs, question, show_args=show_args)
+    layout = layout_of(output, color)
+    write_output(
+        trace_json(*story) if report_format == "json" else trace_text(*story, layout), output
+    )
+    raise typer.Exit(COULD_NOT_AUDIT if story.errors else 0)
 
 
 def _arg(text: str) -> tuple[str, str]:
@@ -88,17 +66,3 @@ def _arg(text: str) -> tuple[str, str]:
     if not (name and equals):
         raise UsageError(f"--arg takes NAME=VALUE, such as order=o1, not {text!r}")
     return name, value
-
-
-def _line(text: str, sources: Sequence[Source]) -> LineSubject:
-    name, _, number = text.rpartition(":")
-    if not (number.isascii() and number.isdigit() and len(number) < 19):
-        raise UsageError(f"--line takes a line number, or FILE:N, not {text!r}")
-    files = [display_name(file) for source in sources for file in source.files]
-    meant = [file for file in files if not name or os.path.abspath(file) == os.path.abspath(name)]
-    meant = meant or [file for file in files if file.endswith(os.sep + name)]
-    if not meant:
-        raise unknown("file", name, files, " among the paths")
-    if len(meant) > 1:
-        raise UsageError(f"say which file's line, as in --line {meant[0]}:{number}")
-    return LineSubject(meant[0], int(number))

@@ -20,6 +20,7 @@ from specaudit.graph.model import (
     Undo,
     Write,
 )
+from specaudit.redact import shown
 from specaudit.text import clip, series
 
 
@@ -136,13 +137,9 @@ def _args(call: Call, show_args: bool) -> str:
         return ""
     args = msgspec.json.decode(call.args)
     if not isinstance(args, dict):
-        return f" {_json(args)}" if show_args else " {…}"
-    shown = args if show_args else call.declaration.identity or ()
-    names = sorted(args, key=lambda name: name not in shown)
+        return f" {clip(shown(args))}" if show_args else " {…}"
+    visible = args if show_args else call.declaration.identity or ()
+    names = sorted(args, key=lambda name: name not in visible)
     listed = names if show_args else names[:_MOST_ARGS]
-    parts = [f"{clip(n)}={_json(args[n])}" if n in shown else clip(n) for n in listed]
+    parts = [f"{clip(n)}={clip(shown(args[n], n))}" if n in visible else clip(n) for n in listed]
     return f" {{{', '.join(parts + ['…'] * (len(listed) < len(names)))}}}"
-
-
-def _json(value: object) -> str:
-    return clip(msgspec.json.encode(value).decode())

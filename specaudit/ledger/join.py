@@ -89,7 +89,8 @@ class Ledger:
                 continue
             claim = claims.get(clue)
             twin = claim.entry if claim else self._twins[clue]
-            self._differ(graph, "extra", claim and claim.sent[0], entry, certain=certain, twin=twin)
+            sent = claim.sent[0] if claim else None
+            self._differ(graph, "extra", sent, entry, certain=certain, twin=twin)
 
     def _distinct(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         """One row for each receipt. A mail has a row for each event: sent, delivered, opened."""
@@ -162,7 +163,7 @@ class Ledger:
             return
         known = list(islice(((c.entry, c) for c in claims if c.entry), _SAMPLE))
         guessed = (
-            (rows[0], c) for c in claims if len(rows := self._by_clue.get(c.args or "", ())) == 1
+            (rows[0], c) for c in claims if len(rows := self._by_clue.get(c.args or "", [])) == 1
         )
         times = ((entry, c.sent[0].ts) for entry, c in known or islice(guessed, _SAMPLE))
         self._clock.set_by((entry, seconds(ts)) for entry, ts in times if ts is not None)

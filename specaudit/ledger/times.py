@@ -120,7 +120,7 @@ def _day(text: str, day_first: bool) -> datetime | None:
         one, other = (
             parser.parse(
                 re.sub(r"UTC(?=[+-])", "", text),
-                datetime(2001 + n, 1 + n, 1 + n),
+                default=datetime(2001 + n, 1 + n, 1 + n),
                 dayfirst=day_first,
             )
             for n in (0, 1)

@@ -61,7 +61,7 @@ class _Side(Struct):
 
 
 def compare(graph: Graph, unit: Unit, candidates: Iterable[Branch | None]) -> list[Cost]:
-    """The price of each, or of no winner for None. The graph ends with a merge that keeps none."""
+    """The cost of each, or of no winner for None. The graph ends with a merge that keeps none."""
     comparison = _Comparison(graph, unit)
     counts = [comparison.count(candidate) for candidate in candidates]
     work = work_done(graph, {branch for _, branches in counts for branch in branches})

@@ -1,7 +1,7 @@
 """A plan as users get it: plain data, each entry with what to do, why, and how to log it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal, TypedDict, get_args
 
 from msgspec import Struct
 
@@ -24,14 +24,16 @@ from specaudit.graph.model import (
     Undo,
     Unit,
 )
+from specaudit.graph.slices import Slice
 from specaudit.plan import Restore, owed
 from specaudit.plan.manual_review import ManualReview, manual_reviews, open_decisions
 from specaudit.plan.repair_events import Line, RepairEvents
+from specaudit.plan.unwanted import Reason
 from specaudit.text import clip, series
 from specaudit.trace.story import reference
 
 # In the order to work through them.
-LISTS = (
+ListName = Literal[
     "open",
     "settle",
     "compensate",
@@ -42,22 +44,51 @@ LISTS = (
     "rederive",
     "cannot_undo",
     "review",
-)
+]
+LISTS: tuple[ListName, ...] = get_args(ListName)
 _SETTLE_FIRST = "not before it is settled and you have planned again: it may not have happened"
+
+
+class Facts(TypedDict, total=False):
+    """What a program needs in order to carry out a repair. Each list has its own fields."""
+
+    unit: str | None
+    branch: str | None
+    branches: list[str]
+    effect: str | None
+    intent: str | None
+    id: str | None
+    key: str | None
+    receipt: str | None
+    unsettled: list[str | None]
+    reason: Reason
+    compensator: str
+    undo_key: str | None
+    send_key: str | None
+    verify_first: bool
+    superseded: bool
+    resource: str | None
+    version: str | None
+    lines: int
+    seconds: float | None
+    cost: float | None
+    group: int | None
+    restored: dict[str, str | None]
+    rule: str
 
 
 class Repair(Struct, gc=False):
     """One entry of a plan."""
 
     subject: ProofLine  # the line that it is about
-    facts: dict[str, Any]  # what a program needs in order to carry it out
+    facts: Facts
     task: str
     why: str
     caution: str | None = None
     log: list[Line] = []  # what to append to the journal once it is done
 
 
-Repairs = dict[str, list[Repair]]  # by the names in LISTS
+Repairs = dict[ListName, list[Repair]]
 
 
 class Planner:
@@ -66,6 +97,7 @@ class Planner:
     def __init__(self, graph: Graph, locate: Locate, *, show_args: bool = False) -> None:
         self._graph = graph
         self._locate = locate
+        self._subjects: dict[int, Step] = {}
         self._judge = Judge(graph, "", locate, show_args=show_args)
         self._plan = owed(graph)
         self._book = RepairEvents(graph, show_args=show_args)
@@ -81,7 +113,7 @@ class Planner:
 
     def repairs(self) -> Repairs:
         plan = self._plan
-        entries: dict[str, Iterator[Repair]] = {
+        entries: dict[ListName, Iterator[Repair]] = {
             "open": (self._decide(*waiting) for waiting in self._open.items()),
             "settle": map(self._settle, plan.settle),
             "compensate": map(self._compensate, plan.compensate),
@@ -93,7 +125,15 @@ class Planner:
             "cannot_undo": map(self._cannot_undo, plan.cannot_undo),
             "review": map(self._review, manual_reviews(self._graph, plan)),
         }
-        return {name: list(entries[name]) for name in LISTS}
+        return {name: [r for r in entries[name] if self._is_certain(name, r)] for name in LISTS}
+
+    def _is_certain(self, name: ListName, repair: Repair) -> bool:
+        """Work that a slice cuts off may still repair itself, so to act on it could do harm."""
+        if self._graph.live is None or name == "review":
+            return True
+        if name == "cannot_undo" and repair.facts["reason"] == "duplicate" and not repair.caution:
+            return True
+        return not self._graph.ask(Slice).cuts_off([self._subjects[repair.subject.position]])
 
     def _decide(self, unit: Unit, branches: list[Branch]) -> Repair:
         names = [branch.name for branch in branches]
@@ -253,8 +293,14 @@ class Planner:
         else:
             within = who(outermost, branch)
             task = f"run {who(branch)} of {clip(branch.unit.name)} again, as part of {within}"
-        names = ("unit", "branch", "lines", "seconds", "cost", "group")
-        facts = {name: getattr(entry, name) for name in names}
+        facts = Facts(
+            unit=entry.unit,
+            branch=entry.branch,
+            lines=entry.lines,
+            seconds=entry.seconds,
+            cost=entry.cost,
+            group=entry.group,
+        )
         group = self._groups.get(entry.group)
         return Repair(
             self._at(read),
@@ -279,14 +325,14 @@ class Planner:
             self._at(step),
             {
                 "rule": review.rule.name,
-                "effect": call.declaration.name if isinstance(call, Call) else None,
+                "effect": call.declaration.name if isinstance(call, Call) else review.breach.effect,
                 "resource": resource and resource.name,
             },
             review.rule.advice or "",
             review.breach.message,
         )
 
-    def _unwanted(self, application: Application) -> dict[str, Any]:
+    def _unwanted(self, application: Application) -> Facts:
         return _facts(application.first, application) | {"reason": self._plan.reasons[application]}
 
     def _why_unwanted(self, application: Application) -> str:
@@ -303,22 +349,23 @@ class Planner:
         return "no kept branch shares it"
 
     def _at(self, step: Step) -> ProofLine:
+        self._subjects[step.position] = step
         return self._judge.proof_line(step, role="")
 
     def _ref(self, step: Step, beside: Step) -> str:
         return reference(self._locate, step, beside)
 
 
-def _facts(call: Call, application: Application | None) -> dict[str, Any]:
+def _facts(call: Call, application: Application | None) -> Facts:
     attempt = call if isinstance(call, Attempt) else None
     return {
-        "unit": call.unit and call.unit.name,
+        "unit": call.unit.name if call.unit else None,
         "branch": call.branch.name if call.branch.unit else None,
         "effect": call.declaration.name,
         "intent": call.label,
-        "id": attempt and attempt.id,
-        "key": attempt and attempt.key,
-        "receipt": application and application.receipt,
+        "id": attempt.id if attempt else None,
+        "key": attempt.key if attempt else None,
+        "receipt": application.receipt if application else None,
     }
 
 

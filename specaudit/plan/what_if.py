@@ -82,16 +82,18 @@ def _first_after(positions: list[int], position: int) -> int:
 class Replay(History):
     """Holds a history's events, since where to stop depends on what comes after."""
 
-    def __init__(self, history: History, policy: Policy, units: Sequence[str]) -> None:
+    def __init__(
+        self, history: History, policy: Policy, units: Sequence[str], live: float | None
+    ) -> None:
         super().__init__(history.name)
         self._history = history
         self._events = deque(history)  # each is let go once it is in the graph
         self.length = len(self._events)
         self._end = self._events[-1][0] + 1 if self._events else 1
         self._until = 0
-        self._builder = GraphBuilder(policy)
+        self._builder = GraphBuilder(policy, live)
         self.graph = self._builder.graph
-        self.timelines = _timelines(self._events, policy, units)
+        self.timelines = _timelines(self._events, GraphBuilder(policy, live), units)
 
     def __iter__(self) -> Iterator[tuple[int, events.Event]]:
         pending, until = self._events, self._until
@@ -126,9 +128,11 @@ class Replay(History):
         position = min(moment, self._end)
         for name, winners in choice.items():
             Lineage(graph).merge(position, events.Merge(unit=name, winners=list(winners)))
+        live, graph.live = graph.live, None  # the supposed end cuts no work off
         try:
             yield self._builder.close()
         finally:
+            graph.live = live
             del graph.merges[-len(units) :]
             for unit, contenders, last_merge in before:
                 unit.contenders, unit.last_merge = contenders, last_merge
@@ -137,10 +141,9 @@ class Replay(History):
 
 
 def _timelines(
-    lines: Iterable[tuple[int, events.Event]], policy: Policy, units: Sequence[str]
+    lines: Iterable[tuple[int, events.Event]], scout: GraphBuilder, units: Sequence[str]
 ) -> dict[str, Timeline]:
     """From a graph of the forks and decisions alone. Bad lines are reported by the full one."""
-    scout = GraphBuilder(policy)
     timelines: dict[str, Timeline] = {}
     watching: list[Timeline] = []  # those that wait for a merge
     for position, event in lines:

@@ -6,12 +6,12 @@ from typing import Any
 
 from specaudit.auditor import ProofLine
 from specaudit.errors import Problem
-from specaudit.plan.planning import Candidate, Comparison, Owed, WhatIf
+from specaudit.plan.api import Candidate, Comparison, RepairPlan, WhatIf
 from specaudit.plan.repairs import Repair
 from specaudit.report.json import VERSION, array, dumps, error_json
 from specaudit.report.layout import STYLES, Layout, table
 from specaudit.report.text import errors_text
-from specaudit.text import clip, counted, printable, series
+from specaudit.text import clip, counted, printable, series, work_phrase
 
 _HEADINGS = {
     "open": ("Open decisions", "the rest may change with them"),
@@ -31,7 +31,8 @@ _HEADINGS = {
 }
 
 
-def plan_text(owed: Owed, errors: Sequence[Problem], layout: Layout) -> Iterator[str]:
+def plan_text(owed: RepairPlan, layout: Layout) -> Iterator[str]:
+    errors = owed.errors
     for what_if in owed.what_ifs:
         yield layout.labelled("what if", _supposed(what_if), "bold cyan") + "\n"
     for name, repairs in owed.repairs.items():
@@ -70,7 +71,7 @@ def _supposed(what_if: WhatIf) -> str:
 def _checklist_item(repair: Repair, layout: Layout) -> Iterator[str]:
     task = repair.task
     if (lines := repair.facts.get("lines")) is not None:
-        task += f" ({_work(lines, repair.facts['seconds'], repair.facts['cost'])})"
+        task += f" ({work_phrase(lines, repair.facts['seconds'], repair.facts['cost'])})"
     yield f"  [ ] {layout.paint(printable(task), 'bold')}\n"
     subject = repair.subject
     yield layout.labelled(f"{subject.file}:{subject.line}", _said(subject), "blue", indent=6)
@@ -96,23 +97,14 @@ def _one_line_json(value: object) -> str:
     return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
 
 
-def _work(lines: int, seconds: float | None, cost: float | None) -> str:
-    parts = [counted(lines, "line")]
-    if seconds is not None:
-        parts.append(f"{round(seconds, 1):,.10g} s")
-    if cost is not None:
-        parts.append(f"cost {cost:,.10g}")
-    return ", ".join(parts)
-
-
-def plan_json(owed: Owed, errors: Sequence[Problem]) -> Iterator[str]:
+def plan_json(owed: RepairPlan) -> Iterator[str]:
     what_if = [{"file": f, "line": n, "winners": choice} for f, n, choice in owed.what_ifs]
     yield f'{{"version":{VERSION}'
     for name, repairs in owed.repairs.items():
         yield from json_list(name, map(_repair_json, repairs))
     if what_if:
         yield from json_list("what_if", what_if)
-    yield from json_list("errors", map(error_json, errors))
+    yield from json_list("errors", map(error_json, owed.errors))
     yield "}\n"
 
 
@@ -126,7 +118,7 @@ def _repair_json(repair: Repair) -> dict[str, Any]:
     words = {name: getattr(repair, name) for name in ("task", "why", "caution", "log")}
     subject = repair.subject
     place = {name: getattr(subject, name) for name in ("file", "line", "at", "origin")}
-    return place | repair.facts | {"detail": _said(subject)} | words
+    return place | dict(repair.facts) | {"detail": _said(subject)} | words
 
 
 def comparison_text(
@@ -139,7 +131,7 @@ def comparison_text(
         rows = [_row(candidate, usual) for candidate in candidates]
         yield from table(header, rows, layout, right={2, 3, 4})
         yield "\n" + layout.labelled("as of", _as_of(usual), "dim")
-        if any(candidate.price is None for candidate in candidates):
+        if any(candidate.cost is None for candidate in candidates):
             yield layout.labelled("?", "pruned early in a long run; ask with --winner", "dim")
         yield layout.labelled("next", "add --winner NAME, or --no-winner, for its checklist", "dim")
     yield from errors_text(errors, layout)
@@ -150,10 +142,10 @@ def _row(candidate: Candidate, usual: Candidate) -> list[str]:
     fate = candidate.fate or ""
     if (candidate.file, candidate.line) != (usual.file, usual.line):
         fate += f" (as of {_as_of(candidate)})"
-    if candidate.price is None:
+    if candidate.cost is None:
         return [name, fate, "?", "?", "?", ""]
-    *counts, work = candidate.price
-    cost = _work(work.lines, work.seconds, work.cost) if candidate.price.rederive else ""
+    *counts, work = candidate.cost
+    cost = work_phrase(work.lines, work.seconds, work.cost) if candidate.cost.rederive else ""
     return [name, fate, *(f"{count:,}" for count in counts), cost]
 
 
@@ -172,17 +164,17 @@ def comparison_json(comparisons: Sequence[Comparison], errors: Sequence[Problem]
 
 
 def _candidate_json(unit: str, candidate: Candidate) -> dict[str, Any]:
-    price = candidate.price
+    owed = candidate.cost
     return {
         "unit": unit,
         "branch": candidate.branch,
         "fate": candidate.fate,
         "file": candidate.file,
         "line": candidate.line,
-        "compensate": price and price.compensate,
-        "cannot_undo": price and price.cannot_undo,
-        "rederive": price and price.rederive,
-        "lines": price and price.work.lines,
-        "seconds": price and price.work.seconds,
-        "cost": price and price.work.cost,
+        "compensate": owed and owed.compensate,
+        "cannot_undo": owed and owed.cannot_undo,
+        "rederive": owed and owed.rederive,
+        "lines": owed and owed.work.lines,
+        "seconds": owed and owed.work.seconds,
+        "cost": owed and owed.work.cost,
     }

@@ -33,7 +33,7 @@ from specaudit.text import series
 from specaudit.trace.subjects import Subject
 
 
-class Verdict(NamedTuple):
+class StepFinding(NamedTuple):
     """A finding that points at a step."""
 
     rule: str
@@ -41,7 +41,7 @@ class Verdict(NamedTuple):
     message: str
 
 
-class Beat(Struct, gc=False):
+class TraceStep(Struct, gc=False):
     """One step of a story."""
 
     file: str
@@ -53,16 +53,16 @@ class Beat(Struct, gc=False):
     action: str
     detail: str
     led_to: list[str]
-    findings: list[Verdict]
+    findings: list[StepFinding]
     context: bool  # it is there to explain the others
     at: str | None
     origin: str | None
 
 
-def tell(inputs: Inputs, subject: Subject, *, show_args: bool) -> list[Beat]:
+def tell(inputs: Inputs, subject: Subject, *, show_args: bool) -> list[TraceStep]:
     """The story across all the histories. Raises `UsageError` if none has the subject."""
 
-    def story_of(source: Source, history: History) -> list[Beat]:
+    def story_of(source: Source, history: History) -> list[TraceStep]:
         audited = inputs.read(source, subject.watch(history))
         steps = set(subject.steps(audited))
         return _story(audited, steps, show_args) if steps else []
@@ -71,30 +71,32 @@ def tell(inputs: Inputs, subject: Subject, *, show_args: bool) -> list[Beat]:
     if not stories:
         raise subject.not_found()
     if all((story[0].time or 0) > EARLIEST_DATE for story in stories) and len(stories) > 1:
-        return [beat for _, beat in heapq.merge(*map(_timed, stories), key=lambda pair: pair[0])]
+        return [step for _, step in heapq.merge(*map(_timed, stories), key=lambda pair: pair[0])]
     return list(chain.from_iterable(stories))
 
 
-def _timed(story: list[Beat]) -> Iterator[tuple[float, Beat]]:
+def _timed(story: list[TraceStep]) -> Iterator[tuple[float, TraceStep]]:
     time = 0.0
-    for beat in story:
-        time = beat.time or time
-        yield time, beat
+    for step in story:
+        time = step.time or time
+        yield time, step
 
 
-def _story(audited: Audited, own: set[Step], show_args: bool) -> list[Beat]:
+def _story(audited: Audited, own: set[Step], show_args: bool) -> list[TraceStep]:
     history, graph = audited
-    verdicts: dict[Step, list[Verdict]] = defaultdict(list)
-    steps = own | _decisions(own)
+    findings: dict[Step, list[StepFinding]] = defaultdict(list)
+    steps = own | _decisions(own) | {row for sent, row in graph.settled_by.items() if sent in own}
     for rule, breach in _breaches_about(graph, own):
-        verdicts[breach.step].append(Verdict(rule.name, breach.kind or rule.kind, breach.message))
+        findings[breach.step].append(
+            StepFinding(rule.name, breach.kind or rule.kind, breach.message)
+        )
         steps.update([breach.step, *(step for step, _ in breach.related if step)])
     consequences = Consequences(graph, history.locate)
-    beats = []
+    told = []
     for step in sorted(steps, key=position_of):
         (ts, at, origin, _), branch = step.metadata, step.branch
-        beats.append(
-            Beat(
+        told.append(
+            TraceStep(
                 *history.locate(step.position),
                 time=None if ts is None else seconds(ts),
                 unit=branch.unit.name if branch.unit else None,
@@ -103,13 +105,13 @@ def _story(audited: Audited, own: set[Step], show_args: bool) -> list[Beat]:
                 action=ACTIONS[type(step)],
                 detail=describe(step, show_args=show_args),
                 led_to=consequences.of(step),
-                findings=verdicts.get(step, []),
+                findings=findings.get(step, []),
                 context=step not in own,
                 at=at,
                 origin=origin,
             )
         )
-    return beats
+    return told
 
 
 def _decisions(steps: Iterable[Step]) -> set[Step]:

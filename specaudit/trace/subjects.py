@@ -8,7 +8,7 @@ from typing import Any, cast
 import msgspec
 
 from specaudit.errors import Problem, UsageError, unknown
-from specaudit.graph.listings import listed_writes, while_unsettled
+from specaudit.graph.listings import fold_dots, listed_writes, while_unsettled
 from specaudit.graph.model import (
     NEVER,
     Attempt,
@@ -65,7 +65,8 @@ class KeySubject(Subject):
         matches = [step for step in sent if step.key == self._key]
         if not matches:
             self._known.update({step.key: None for step in sent if step.key is not None})
-        return _thread(graph, map(_call_of, matches))
+        rows = [row for row in graph.rows if row.key == self._key]
+        return [*_thread(graph, map(_call_of, matches)), *rows]
 
     def not_found(self) -> UsageError:
         return unknown("key", self._key, self._known)
@@ -97,7 +98,8 @@ class EffectSubject(Subject):
         named += [u.attempt for u in undos if u.compensator and u.compensator.name == self._effect]
         if self._args:
             named = [call for call in named if call.position in self._matches]
-        return _thread(audited.graph, named)
+        rows = [row for row in audited.graph.rows if row.effect == self._effect and not self._args]
+        return [*_thread(audited.graph, named), *rows]
 
     def not_found(self) -> UsageError:
         if self._effect is not None and self._effect not in self._known:
@@ -120,7 +122,7 @@ class ResourceSubject(Subject):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self._name, self.title = name, f"the resource {clip(name)}"
+        self._name, self.title = fold_dots(name), f"the resource {clip(name)}"
 
     def steps(self, audited: Audited) -> list[Step]:
         graph, name = audited.graph, self._name
