@@ -11,14 +11,14 @@ from specaudit.rules import RULES
 from tests.support import CASES, ROOT, SAMPLES, line, run
 
 
-@pytest.mark.parametrize(
-    "rule", [r for r in RULES.values() if not r.manual.ledger], ids=lambda r: r.name
-)
-def test_the_failing_journal_fails_and_the_fixed_one_passes(rule):
-    failing = specaudit.audit(rule.manual.failing.splitlines())
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_the_failing_journal_fails_and_the_fixed_one_passes(rule, tmp_path):
+    (tmp_path / "export.csv").write_text(rule.manual.ledger or "")
+    ledgers = {"charge": tmp_path / "export.csv"} if rule.manual.ledger else {}
+    failing = specaudit.audit(rule.manual.failing.splitlines(), ledgers=ledgers)
     assert failing.errors == []
     assert (rule.name, rule.kind) in [(finding.rule, finding.kind) for finding in failing.findings]
-    assert specaudit.audit(rule.manual.fixed.splitlines()).verdict == "pass"
+    assert specaudit.audit(rule.manual.fixed.splitlines(), ledgers=ledgers).verdict == "pass"
 
 
 def test_the_rules_page_is_what_explain_writes():
