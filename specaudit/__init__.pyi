@@ -17,6 +17,7 @@ from specaudit.guard.admit import Ticket as Ticket
 from specaudit.guard.api import SpeculationGuard as SpeculationGuard
 from specaudit.guard.effects import EffectSpec as EffectSpec
 from specaudit.guard.effects import Request as Request
+from specaudit.guard.errors import AlreadyMergedError as AlreadyMergedError
 from specaudit.guard.errors import BranchLostError as BranchLostError
 from specaudit.guard.errors import Debt as Debt
 from specaudit.guard.errors import JournalError as JournalError
@@ -27,6 +28,8 @@ from specaudit.guard.errors import SpeculationError as SpeculationError
 from specaudit.guard.errors import SpeculationInvariantError as SpeculationInvariantError
 from specaudit.guard.errors import SpeculativeDivergenceError as SpeculativeDivergenceError
 from specaudit.guard.errors import Tainted as Tainted
+from specaudit.guard.errors import TakenOverError as TakenOverError
+from specaudit.guard.errors import UnitBusyError as UnitBusyError
 from specaudit.guard.handles import Branch as Branch
 from specaudit.guard.handles import Unit as Unit
 from specaudit.journal.events import EffectClass as EffectClass

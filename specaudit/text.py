@@ -34,6 +34,7 @@ _LOG_COMMAND = re.compile(r"^(\s*:)(?=:)|(##(?:vso)?)(?=\[)", re.IGNORECASE)
 
 def printable(text: str) -> str:
     """Users' text as one line that a terminal or a CI log shows, and does not act on."""
+    text = mask(text)
     if not text.isprintable():
         text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     if "::" in text or "##" in text:

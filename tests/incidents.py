@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 from specaudit.cli.app import build_app
 from specaudit.config import Policy
 from specaudit.errors import UsageError
-from specaudit.inputs import Inputs
+from specaudit.inputs import Evidence, Inputs
 from specaudit.journal.reader import Journal
-from specaudit.plan.api import compare_candidates, plan_as_logged, plan_for_choice
+from specaudit.plan import api
 from specaudit.report.plan import comparison_json, plan_json
 from tests.support import SAMPLES, line
 
@@ -65,18 +65,18 @@ class _InMemory(NamedTuple):
         return []
 
 
+def _inputs(events):
+    return Inputs([_InMemory(events)], Policy(), Evidence(Policy()), [])
+
+
 def plan_of(events, choice=None):
     """As `plan --format json --show-args` gives it."""
-    inquiry = Inputs([_InMemory(events)], Policy(), [])
-    if choice is None:
-        owed = plan_as_logged(inquiry, show_args=True)
-    else:
-        owed = plan_for_choice(inquiry, choice, show_args=True)
-    return json.loads("".join(plan_json(owed, [])))
+    owed = api.plan_of(_inputs(events), choice or {}, show_args=True)
+    return json.loads("".join(plan_json(owed)))
 
 
 def candidates_of(events, unit):
-    table = compare_candidates(Inputs([_InMemory(events)], Policy(), []), unit)
+    table = api.compare_candidates(_inputs(events), unit)
     return json.loads("".join(comparison_json(table, [])))["candidates"]
 
 

@@ -2,7 +2,6 @@
 
 from specaudit.auditor.api import audit
 from specaudit.auditor.findings import Finding, ProofLine, Rederive
-from specaudit.auditor.outcome import Audit, Hidden, Stale
-from specaudit.auditor.summary import Summary
+from specaudit.auditor.outcome import Audit, Hidden, Stale, Summary
 
 __all__ = ["Audit", "Finding", "Hidden", "ProofLine", "Rederive", "Stale", "Summary", "audit"]

@@ -11,7 +11,7 @@ from specaudit.errors import unknown
 from specaudit.graph.export import Network, network_of
 from specaudit.inputs import Inputs, Source
 from specaudit.journal.history import History
-from specaudit.redact import masked
+from specaudit.redact import mask, masked
 from specaudit.report.diagram import FORMATS, MERMAID_CHARACTERS, MERMAID_EDGES
 
 _BY_SUFFIX = {".dot": "dot", ".gv": "dot", ".graphml": "graphml"}
@@ -49,7 +49,7 @@ def graph(
     require_format(graph_format, FORMATS)
     with open_inputs(paths, source_format, together, config_file, output) as inputs:
         network = _network(inputs, unit)
-    pieces = list(FORMATS[graph_format](masked(network)))
+    pieces = list(FORMATS[graph_format](_masked(network)))
     if len(network.nodes) > len(inputs.sources) or not inputs.errors:
         write_output(pieces, output)
     if output in (None, STDOUT):
@@ -58,6 +58,13 @@ def graph(
     if graph_format == "mermaid" and too_large:
         complain("this is more than Mermaid draws by default; try --unit, or --format dot", "note")
     raise typer.Exit(COULD_NOT_AUDIT if inputs.errors else 0)
+
+
+def _masked(network: Network) -> Network:
+    # Two names may differ only in a secret.
+    ids = {id: id if mask(id) == id else f"{mask(id)} {n}" for n, id in enumerate(network.nodes)}
+    nodes = {ids[id]: masked(data) for id, data in network.nodes.items()}
+    return Network(nodes, [(ids[a], ids[b], masked(data)) for a, b, data in network.edges])
 
 
 def _network(inputs: Inputs, unit: str | None) -> Network:

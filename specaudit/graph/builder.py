@@ -15,6 +15,7 @@ from specaudit.graph.model import Branch, Graph, Note, Step
 from specaudit.graph.resources import Resources
 from specaudit.journal import events
 from specaudit.journal.history import History
+from specaudit.redact import cut
 
 _NOTE_LENGTH = 200  # characters of a note that are kept: it may be a whole model reply
 
@@ -140,7 +141,10 @@ class GraphBuilder:
 
 
 def _note(position: int, line: events.Note, actor: Branch) -> Note:
-    return Note(position, actor, line.text and sys.intern(line.text[:_NOTE_LENGTH]))
+    text = line.text
+    if text is not None and len(text) > _NOTE_LENGTH:
+        text = cut(text, _NOTE_LENGTH)
+    return Note(position, actor, text and sys.intern(text))
 
 
 def close(graph: Graph) -> Graph:

@@ -136,7 +136,8 @@ def _near_the_edge(steps: Sequence[Step], pause: float, direction: int) -> list[
     edge, count, beyond = None, 0, 0
     for index, step in enumerate(steps):
         if (ts := step.ts) is None:
-            count = count if beyond else index + 1
+            # It has the time of the line before it, which going backwards is yet to come.
+            count = count if beyond or direction < 0 else index + 1
             continue
         time = direction * seconds(ts)
         edge = time if edge is None else min(edge, time)

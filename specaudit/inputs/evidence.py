@@ -14,7 +14,7 @@ from specaudit.graph.builder import close
 from specaudit.graph.model import Row
 from specaudit.graph.slices import Slice, time_span
 from specaudit.journal.events import Event
-from specaudit.journal.history import History
+from specaudit.journal.history import FilteredHistory, History
 from specaudit.text import counted, series
 
 if TYPE_CHECKING:
@@ -67,32 +67,28 @@ class Evidence:
         return _WithEvidence(history, graph)
 
 
-class _WithEvidence(History):
+class _WithEvidence(FilteredHistory):
     """Locates a ledger's rows too, and takes a slice's torn first and last lines for no error."""
 
     def __init__(self, history: History, graph: Graph) -> None:
-        super().__init__(history.name)
-        self._history = history
+        super().__init__(history)
         self._graph = graph
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
-        return iter(self._history)
+        return iter(self.inner)
 
     def locate(self, position: int) -> tuple[str, int]:
         if position < Row.FIRST_POSITION:
-            return self._history.locate(position)
+            return self.inner.locate(position)
         row = self._graph.rows[position - Row.FIRST_POSITION]
         return row.file, row.line
 
-    def report(self, problem: Problem) -> None:
-        self._history.report(problem)
-
     @property
     def problems(self) -> list[Problem]:
-        problems = self._history.problems
+        problems = self.inner.problems
         if self._graph.live is None:
             return problems
-        torn = _torn_ends(self._history, self._graph)
+        torn = _torn_ends(self.inner, self._graph)
         return [problem for problem in problems if problem not in torn]
 
 

@@ -252,7 +252,7 @@ class Ledger:
         certain: bool = True,
         twin: Entry | None = None,
     ) -> None:
-        row, other = (self._row(graph, each) if each else None for each in (entry, twin))
+        other, row = (self._row(graph, each) if each else None for each in (twin, entry))
         graph.differences.append(Difference(kind, self._effect, sent, row, other, certain))
 
     def _row(self, graph: Graph, entry: Entry) -> Row:

@@ -10,7 +10,7 @@ from specaudit.auditor.run import collector_paused
 from specaudit.errors import Problem, UsageError, unknown
 from specaudit.graph import Graph
 from specaudit.graph.model import NEVER, Branch
-from specaudit.inputs import Answer, InputOptions, Inputs, Paths, Source, find_inputs
+from specaudit.inputs import Answer, InputOptions, Inputs, Paths, Source, find_inputs, problems_of
 from specaudit.journal.events import GUARD_SOURCE
 from specaudit.journal.history import History
 from specaudit.plan.compare import Cost, compare
@@ -168,7 +168,9 @@ def _replay_each(
         has_all = all(u in named and named[u].keys() >= set(names) for u, names in choice.items())
         answer = question(replay) if has_all else None
         replay.advance()
-        inputs.errors.extend(inputs.evidence.apply(history, replay.graph).problems)
+        inputs.errors.extend(
+            problems_of(inputs.evidence.apply(history, replay.graph), replay.graph)
+        )
         if not has_all:
             units.update(dict.fromkeys(replay.graph.units))
             for unit, names in named.items():

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from specaudit.config import Policy
-from specaudit.errors import BadLineError, Problem, UsageError
+from specaudit.errors import BadLineError, UsageError
 from specaudit.graph import Graph, GraphBuilder
 from specaudit.graph.lineage import Lineage
 from specaudit.graph.model import NEVER, Branch, Fork, Merge, Rollback, Step, Unit
 from specaudit.journal import events
-from specaudit.journal.history import History
+from specaudit.journal.history import FilteredHistory, History
 
 Choice = Mapping[str, Sequence[str]]  # the winners, by unit
 
@@ -79,14 +79,13 @@ def _first_after(positions: list[int], position: int) -> int:
     return positions[index] if index < len(positions) else NEVER
 
 
-class Replay(History):
+class Replay(FilteredHistory):
     """Holds a history's events, since where to stop depends on what comes after."""
 
     def __init__(
         self, history: History, policy: Policy, units: Sequence[str], live: float | None
     ) -> None:
-        super().__init__(history.name)
-        self._history = history
+        super().__init__(history)
         self._events = deque(history)  # each is let go once it is in the graph
         self.length = len(self._events)
         self._end = self._events[-1][0] + 1 if self._events else 1
@@ -99,12 +98,6 @@ class Replay(History):
         pending, until = self._events, self._until
         while pending and pending[0][0] < until:
             yield pending.popleft()
-
-    def locate(self, position: int) -> tuple[str, int]:
-        return self._history.locate(position)
-
-    def report(self, problem: Problem) -> None:
-        self._history.report(problem)
 
     def advance(self, moment: int = NEVER) -> None:
         """Add the events before a position to the graph."""

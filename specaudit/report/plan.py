@@ -77,7 +77,7 @@ def _checklist_item(repair: Repair, layout: Layout) -> Iterator[str]:
     yield layout.labelled(f"{subject.file}:{subject.line}", _said(subject), "blue", indent=6)
     for label, where in (("at", subject.at), ("in", subject.origin)):
         if where is not None:
-            yield layout.labelled(label, where[:400], "blue", indent=6)
+            yield layout.labelled(label, clip(where, 400), "blue", indent=6)
     yield layout.labelled("why", repair.why, "blue", indent=6)
     if repair.caution is not None:
         yield layout.labelled("caution", repair.caution, STYLES["hazard"], indent=6)

@@ -54,7 +54,7 @@ def _remarks(step: TraceStep, layout: Layout) -> Iterator[str]:
         yield layout.paint(printable(f"→ {'; '.join(step.led_to)}"), "cyan")
     for label, where in (("at", step.at), ("in", step.origin)):
         if where is not None:
-            yield layout.paint(printable(f"{label} {where[:400]}"), "dim")
+            yield layout.paint(printable(f"{label} {clip(where, 400)}"), "dim")
     for rule, kind, message in step.findings:
         yield f"{layout.paint(f'{kind}[{rule}]', STYLES[kind])}: {printable(message)}"
 

@@ -435,8 +435,13 @@ def _duplicate(earlier: Application, later: Application, *, inferred: bool) -> B
     if declaration.effect_class is None:
         cause = "it has no class, so no key is trusted"
         fix = "class the effect (`specaudit init` drafts a policy), then make sure it is sent once"
-    elif declaration.effect_class is EffectClass.IRREVERSIBLE:
-        cause = "the service takes no key"
+    elif declaration.effect_class is EffectClass.IRREVERSIBLE and differ(first.key, again.key):
+        cause = "it was sent under another key"
+        fix = f"send every attempt under {_right_key(again)}, and see that the service honours it"
+    elif declaration.effect_class is EffectClass.IRREVERSIBLE and not (
+        same(first.key, again.key) and differ(earlier.receipt, later.receipt)
+    ):
+        cause = "it has no key that the service honours"
         fix = (
             "send it once, where no retry, resume or sibling repeats it, and ask the service before "
             "trying again; or have the service honour a key"

@@ -25,7 +25,7 @@ from specaudit.graph.model import (
     Write,
     position_of,
 )
-from specaudit.inputs import Audited, Inputs, Source
+from specaudit.inputs import Inputs, LoadedHistory, Source
 from specaudit.journal.events import EARLIEST_DATE, seconds
 from specaudit.journal.history import History
 from specaudit.rules import RULES, Breach, Kind, Rule
@@ -63,9 +63,9 @@ def tell(inputs: Inputs, subject: Subject, *, show_args: bool) -> list[TraceStep
     """The story across all the histories. Raises `UsageError` if none has the subject."""
 
     def story_of(source: Source, history: History) -> list[TraceStep]:
-        audited = inputs.read(source, subject.watch(history))
-        steps = set(subject.steps(audited))
-        return _story(audited, steps, show_args) if steps else []
+        loaded = inputs.read(source, subject.watch(history))
+        steps = set(subject.steps(loaded))
+        return _story(loaded, steps, show_args) if steps else []
 
     stories = list(filter(None, inputs.ask(story_of)))
     if not stories:
@@ -82,8 +82,8 @@ def _timed(story: list[TraceStep]) -> Iterator[tuple[float, TraceStep]]:
         yield time, step
 
 
-def _story(audited: Audited, own: set[Step], show_args: bool) -> list[TraceStep]:
-    history, graph = audited
+def _story(loaded: LoadedHistory, own: set[Step], show_args: bool) -> list[TraceStep]:
+    history, graph = loaded
     findings: dict[Step, list[StepFinding]] = defaultdict(list)
     steps = own | _decisions(own) | {row for sent, row in graph.settled_by.items() if sent in own}
     for rule, breach in _breaches_about(graph, own):

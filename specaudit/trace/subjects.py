@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import msgspec
 
-from specaudit.errors import Problem, UsageError, unknown
+from specaudit.errors import UsageError, unknown
 from specaudit.graph.listings import fold_dots, listed_writes, while_unsettled
 from specaudit.graph.model import (
     NEVER,
@@ -26,9 +26,9 @@ from specaudit.graph.model import (
     Undo,
     Write,
 )
-from specaudit.inputs import Audited
+from specaudit.inputs import LoadedHistory
 from specaudit.journal import events
-from specaudit.journal.history import History
+from specaudit.journal.history import FilteredHistory, History
 from specaudit.text import clip
 
 
@@ -45,7 +45,7 @@ class Subject(ABC):
         return history
 
     @abstractmethod
-    def steps(self, audited: Audited) -> list[Step]:
+    def steps(self, loaded: LoadedHistory) -> list[Step]:
         """The steps that the story is about, in any order."""
 
     @abstractmethod
@@ -59,8 +59,8 @@ class KeySubject(Subject):
         super().__init__()
         self._key, self.title = key, f"the key {clip(key)}"
 
-    def steps(self, audited: Audited) -> list[Step]:
-        graph = audited.graph
+    def steps(self, loaded: LoadedHistory) -> list[Step]:
+        graph = loaded.graph
         sent: list[Attempt | Undo] = [*graph.attempts, *graph.pure_calls, *graph.undos]
         matches = [step for step in sent if step.key == self._key]
         if not matches:
@@ -89,17 +89,17 @@ class EffectSubject(Subject):
         self._matches = set()
         return _Watched(history, self._look_at) if self._args else history
 
-    def steps(self, audited: Audited) -> list[Step]:
-        calls = [step for step in audited.graph.steps if isinstance(step, Call)]
-        undos = [undo for undo in audited.graph.undos if undo.compensator is not None]
+    def steps(self, loaded: LoadedHistory) -> list[Step]:
+        calls = [step for step in loaded.graph.steps if isinstance(step, Call)]
+        undos = [undo for undo in loaded.graph.undos if undo.compensator is not None]
         self._known.update({call.declaration.name: None for call in calls})
         self._known.update({undo.compensator.name: None for undo in undos if undo.compensator})
         named: list[Call] = [c for c in calls if self._effect in (None, c.declaration.name)]
         named += [u.attempt for u in undos if u.compensator and u.compensator.name == self._effect]
         if self._args:
             named = [call for call in named if call.position in self._matches]
-        rows = [row for row in audited.graph.rows if row.effect == self._effect and not self._args]
-        return [*_thread(audited.graph, named), *rows]
+        rows = [row for row in loaded.graph.rows if row.effect == self._effect and not self._args]
+        return [*_thread(loaded.graph, named), *rows]
 
     def not_found(self) -> UsageError:
         if self._effect is not None and self._effect not in self._known:
@@ -124,8 +124,8 @@ class ResourceSubject(Subject):
         super().__init__()
         self._name, self.title = fold_dots(name), f"the resource {clip(name)}"
 
-    def steps(self, audited: Audited) -> list[Step]:
-        graph, name = audited.graph, self._name
+    def steps(self, loaded: LoadedHistory) -> list[Step]:
+        graph, name = loaded.graph, self._name
         if name.endswith("/"):
             resources = [r for r in graph.resources.values() if r.name.startswith(name)]
             listings = [x for x in graph.listings if x.name.startswith(name)]
@@ -153,8 +153,8 @@ class BranchSubject(Subject):
         named = (("the branch", branch), ("the unit", unit))
         self.title = " of ".join(f"{kind} {clip(name)}" for kind, name in named if name is not None)
 
-    def steps(self, audited: Audited) -> list[Step]:
-        graph = audited.graph
+    def steps(self, loaded: LoadedHistory) -> list[Step]:
+        graph = loaded.graph
         forks = [fork for fork in graph.forks if self._unit in (None, fork.unit.name)]
         branches = {b for f in forks for b in f.branches if self._branch in (None, b.name)}
         if not branches and (self._unit, self._branch) == (None, graph.trunk.name):
@@ -188,9 +188,9 @@ class LineSubject(Subject):
         self._file, self._line, self.title = file, line, f"{file}:{line}"
         self._nearest: int | None = None
 
-    def steps(self, audited: Audited) -> list[Step]:
-        graph = audited.graph
-        own = list(self._find(*audited))  # one line of another tool's record may hold many steps
+    def steps(self, loaded: LoadedHistory) -> list[Step]:
+        graph = loaded.graph
+        own = list(self._find(*loaded))  # one line of another tool's record may hold many steps
         calls = [_call_of(step) for step in own if isinstance(step, Call | Undo | Result)]
         units = {step.unit for step in own if isinstance(step, Fork | Merge)}
         branches = (b for fork in graph.forks if fork.unit in units for b in fork.branches)
@@ -213,28 +213,18 @@ class LineSubject(Subject):
                     yield step
 
 
-class _Watched(History):
+class _Watched(FilteredHistory):
     """A history that shows each call to a watcher as it goes by."""
 
     def __init__(self, history: History, watcher: Callable[[int, Any], None]) -> None:
-        super().__init__(history.name)
-        self._history, self._watcher = history, watcher
+        super().__init__(history)
+        self._watcher = watcher
 
     def __iter__(self) -> Iterator[tuple[int, events.Event]]:
-        for entry in self._history:
+        for entry in self.inner:
             if type(entry[1]) in (events.Effect, events.Defer):
                 self._watcher(*entry)
             yield entry
-
-    def locate(self, position: int) -> tuple[str, int]:
-        return self._history.locate(position)
-
-    def report(self, problem: Problem) -> None:
-        self._history.report(problem)
-
-    @property
-    def problems(self) -> list[Problem]:
-        return self._history.problems
 
 
 def _has_arg(args: object, name: str, wanted: str) -> bool:

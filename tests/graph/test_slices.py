@@ -70,12 +70,12 @@ def test_a_faulty_run_keeps_each_finding_that_lies_well_inside(bug):
     for seed in range(40):
         before, faulty, after = (
             shifted(seed, [], 0),
-            shifted(seed, [bug], 1000),
-            shifted(1, [], 2000),
+            shifted(seed, [bug], 10**6),
+            shifted(1, [], 2 * 10**6),
         )
         whole = specaudit.audit(faulty, config=CONFIG).findings
         lines = [*before[len(before) // 2 :], *faulty, *after[: len(after) // 2]]
-        sliced = specaudit.audit(lines, config=CONFIG, live="5m").findings
+        sliced = specaudit.audit(lines, config=CONFIG, live="1d").findings
         assert [f.message for f in sliced] == [f.message for f in whole], seed
         kept += len(whole)
     assert kept
@@ -98,7 +98,7 @@ def test_what_is_already_certain_is_judged_at_either_end():
 
 
 def test_cut_off_work_is_counted_and_effects_of_no_known_class_are_listed():
-    text = "B effect mail i unit=u ts=0; B effect mail i unit=u; result e ok; merge u A; fork v A ts=500"
+    text = "u/B effect mail i ts=0; u/B effect mail i; result e ok; merge u A; fork v A ts=500"
     audit = specaudit.audit(journal(text), live="1m")
     assert audit.verdict == "pass"
     counts, unclassed = audit.summary.blind_spots
@@ -160,7 +160,7 @@ def test_without_the_option_a_journal_that_looks_cut_says_so(text, looks_cut):
 
 @pytest.mark.slow
 def test_plan_and_trace_take_a_slice(tmp_path):
-    text = f"{ORPHAN} C write x unit=old ts=103; fork v A,B ts=500; v/B effect hold j key=j id=f; merge v A"
+    text = f"{ORPHAN} old/C write x ts=103; fork v A,B ts=500; v/B effect hold j key=j; merge v A"
     path = write_journal(tmp_path / "run.jsonl", journal(text))
     plan = json.loads(run("plan", path, "--live", "1m", "--format", "json").stdout)
     assert ([entry["intent"] for entry in plan["compensate"]], plan["open"]) == (["i"], [])

@@ -16,8 +16,8 @@ HEADER, *ROWS = csv.reader((FOLDER / "payments.csv").read_text().splitlines())
 FOUND = [
     "duplicate-effect",
     "never-applied",
-    "applied-again",
     "applied-despite-failure",
+    "applied-again",
     "unlogged-effect",
 ]
 

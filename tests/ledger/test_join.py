@@ -182,14 +182,19 @@ def test_a_simulated_services_own_ledger_agrees_until_a_row_is_changed(seed, tmp
 
     row = random.Random(seed).choice(rows)
     assert differences(rows) == []
-    assert differences([*rows, row | {"receipt": "again"}]) == ["applied-again"]
+    failed = {line["of"] for line in run.journal if line.get("outcome") == "failed"}
+    refused = any(
+        line.get("id") in failed and line.get("key") == row["key"] for line in run.journal
+    )
+    further = "applied-despite-failure" if refused else "applied-again"
+    assert differences([*rows, row | {"receipt": "again"}]) == [further]
     assert differences([*rows, {"receipt": "new", "key": "new"}]) == ["unlogged-effect"]
     assert differences([other for other in rows if other is not row]) == ["never-applied"]
 
 
 def charges(run):
-    return [
-        {"receipt": entry.receipt, "key": entry.key}
-        for entry in run.world.services.ledger
-        if entry.call.effect == "charge"
-    ]
+    requests = run.world.services.requests.values()
+    applied = [r for r in requests if r.call.effect == "charge" and r.entry is not None]
+    return list(
+        {r.entry.receipt: {"receipt": r.entry.receipt, "key": r.key} for r in applied}.values()
+    )
