@@ -182,7 +182,9 @@ def test_a_simulated_services_own_ledger_agrees_until_a_row_is_changed(seed, tmp
 
     row = random.Random(seed).choice(rows)
     assert differences(rows) == []
-    failed = {line["of"] for line in run.journal if line.get("outcome") == "failed"}
+    failed = {
+        line.get("of", line.get("id")) for line in run.journal if line.get("outcome") == "failed"
+    }
     refused = any(
         line.get("id") in failed and line.get("key") == row["key"] for line in run.journal
     )

@@ -69,7 +69,7 @@ def elle_journal(history):
     ]
     decisions = {"ok": "commit", "fail": "rollback"}  # an `info` transaction stays undecided
     return [
-        {"type": "note", "text": "a history may be empty, and a journal may not"},
+        {"type": "write", "resource": "a history may be empty, and a journal may not"},
         *(event("begin", txn) for txn in ended),
         *sorted(accesses, key=lambda line: line["type"] == "read"),
         *(event(decisions[op["type"]], txn) for txn, op in ended.items() if op["type"] != "info"),
