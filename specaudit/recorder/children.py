@@ -23,8 +23,7 @@ from specaudit.recorder.actors import Origin
 from specaudit.recorder.facts import Child
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
-from specaudit.redact import valid
-from specaudit.redact.digests import KEY_VARIABLE, _key
+from specaudit.redact import KEY_VARIABLE, key, valid
 
 _RECORD = "SPECAUDIT_RECORD"
 _ORIGIN = "SPECAUDIT_ORIGIN"
@@ -52,22 +51,22 @@ class _Handover(msgspec.Struct):
 def environment(path: str | os.PathLike[str], digest_key: str | None = None) -> dict[str, str]:
     """The environment in which a Python program records itself into the record at `path`."""
     paths = [*(file.real_path for file in log.files), os.path.realpath(path)]
-    key = digest_key or os.fsdecode(_key())
-    return {**os.environ, **_variables(os.environ, _Handover(paths, os.getcwd()), key)}
+    secret = digest_key or os.fsdecode(key())
+    return {**os.environ, **_variables(os.environ, _Handover(paths, os.getcwd()), secret)}
 
 
-def _variables(given: Mapping[str, str], handover: _Handover, key: str) -> dict[str, str]:
+def _variables(given: Mapping[str, str], handover: _Handover, secret: str) -> dict[str, str]:
     folders = given["PYTHONPATH"].split(os.pathsep) if given.get("PYTHONPATH") else []
     return {
         _RECORD: json.dumps(msgspec.structs.asdict(handover)),
-        KEY_VARIABLE: key,
+        KEY_VARIABLE: secret,
         "PYTHONPATH": os.pathsep.join([_STARTUP, *(f for f in folders if f != _STARTUP)]),
     }
 
 
 def _current_variables(given: Mapping[str, str]) -> dict[str, str]:
     handover = _Handover([file.real_path for file in log.files], source.home)
-    return _variables(given, handover, os.fsdecode(_key()))
+    return _variables(given, handover, os.fsdecode(key()))
 
 
 def publish() -> None:

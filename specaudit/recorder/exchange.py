@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from specaudit.recorder import actors, seam
-from specaudit.recorder.facts import Connection, Reply, Request
+from specaudit.recorder.facts import Connection, Receipt, Reply, Request
 from specaudit.recorder.log import log
 from specaudit.recorder.messages import MOST_BYTES, describe_reply
 
@@ -23,7 +23,7 @@ class Exchange:
     def __init__(self, describe: Callable[[], tuple[Request, set[str]]]) -> None:
         self.fault: seam.Fault | None = None
         self._request: Request | None = None
-        self._is_answered = False
+        self._is_answered = self._is_broken = False
         self._body: bytearray | None = None  # of the reply, while a receipt is awaited
         with log.guard("a request"):
             request, self._sent = describe()
@@ -97,6 +97,10 @@ class Exchange:
             if len(self._body) >= MOST_BYTES:
                 self.finish()
 
+    def break_off(self) -> None:
+        """The body could not be read to its end."""
+        self._is_broken = True
+
     def finish(self, unwrap: Callable[[bytes], bytes] | None = None, decoded: bool = False) -> None:
         """The program has read all that it will."""
         body, self._body = self._body, None
@@ -107,7 +111,8 @@ class Exchange:
                     content = _decompress(content, self._encoding.lower())
                 receipt = describe_reply(self._request, self._sent, self._location, content)
                 receipt.replayed |= self._is_replayed
-                if receipt.ids or receipt.refused or receipt.replayed or receipt.read_only:
+                receipt.broken = self._is_broken
+                if receipt != Receipt(of=receipt.of):
                     log.write(receipt)
 
     def strike(self, errors: seam.Errors) -> float:

@@ -76,11 +76,10 @@ def _loops_in(path: str) -> tuple[_Loop, ...]:
 
 def _retries(loop: ast.For | ast.While) -> bool:
     """Whether a loop goes round only by way of an `except`."""
+    done = None
     match loop:
         case ast.While(test=ast.UnaryOp(op=ast.Not(), operand=ast.Name(id=flag))):
             done = f"{flag} = True"
-        case _:
-            done = None
     for position, step in enumerate(loop.body):
         if isinstance(step, ast.Try) and step.handlers:
             return _leaves([*step.body, *step.orelse, *loop.body[position + 1 :]], done)

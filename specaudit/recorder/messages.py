@@ -13,7 +13,7 @@ import msgspec
 
 from specaudit.recorder.facts import Receipt, Request
 from specaudit.recorder.log import log
-from specaudit.redact import is_secret, valid
+from specaudit.redact import is_secret, mask, valid
 
 MOST_BYTES = 256 << 10  # of a body whose fields are looked at
 _MOST_FIELDS = 40
@@ -22,7 +22,9 @@ _RECENT = 600  # seconds within which a time may be "now", and so differ in a re
 
 Fields = list[tuple[str, str]]
 
-_VERSION = re.compile(r"v?\d+\.\d+|v\d+([a-z]+\d*)?|\d{4}-\d\d-\d\d|[a-z]{1,6}\d|i18n|a2a")
+_VERSION = re.compile(
+    r"v?\d+\.\d+|v\d+([a-z]+\d*)?|\d{4}-\d\d-\d\d|oauth\d|saml2|s3|ec2|i18n|a2a|b2[bc]"
+)
 _WORDS = re.compile(r"[$_.~-]{0,2}[A-Za-z][a-z]{0,19}([_.:-][A-Za-z][a-z]{0,19}|[A-Z][a-z]{1,19})*")
 _KEY_HEADER = re.compile(r"(idempoten|dedup).*(key|token|id)$|^(paypal|repeatability)-request-id$")
 _KEY_FIELD = re.compile(
@@ -34,7 +36,8 @@ _ID_FIELD = re.compile(
     r"|[a-z](Id|ID|Sid|Arn|Key|Number|Handle)$|(^|\.)(url|self|name|code|token|result)$"
 )
 _NO_RECEIPT = re.compile(r"(?i)(request|trace|correlation|span)[_-]?id$|^error")
-_PRIVATE_ID = re.compile(r"(?i)session|key$|url$|self$|name$|code$|token$|result$|number$|handle$")
+_PRIVATE_ID = re.compile(r"(?i)session|(key|number|handle)$")
+_PRIVATE_ROUTE = re.compile(r"(?i)session|token|login|auth|keys?\b|secret|password")
 _VOLATILE = re.compile(
     r"\b(?:(?P<uuid>[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){4}[0-9a-fA-F]{8})"
     r"|(?P<iso>\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?P<fraction>\.\d*[1-9]\d*)?(?:\.0+)?"
@@ -42,7 +45,7 @@ _VOLATILE = re.compile(
     r"|(?P<epoch>[12]\d{9})(?:\d{3}){0,3}(?:\.\d+)?)\b"
 )
 _GRAPHQL = re.compile(
-    r"^\s*(query|mutation|subscription)\b\s*(\w*)[^{]*\{\s*(\w*)|\A\s*\{\s*(\w*)", re.M
+    r"(?:^|\})[ \t]*(query|mutation|subscription)\b\s*(\w*)[^{]*\{\s*(\w*)|\A\s*\{\s*(\w*)", re.M
 )
 _REPLAY = re.compile(
     r"(?i)(duplicate|deduplicated|replayed|already_?\w+)=true|created=false"
@@ -59,7 +62,7 @@ def describe_request(
     """A request's fact, and the values in it. `headers` has lower-case names."""
     path, _, query = target.partition("?")
     segments = [unquote(segment) for segment in path.split("/")]
-    route = "/".join(segment if _is_word(segment) else "*" for segment in segments)
+    route = "/".join(map(_route_part, segments))
     host, method = valid(host.lower()), valid(method.upper())
     fact = Request(id=log.new_id(), effect=f"{method} {host}{route}", method=method, host=host)
     fact.path, fact.last = log.digest(path), log.digest(segments[-1])
@@ -100,6 +103,13 @@ def _digests(fields: Fields) -> dict[str, str]:
     if len(fields) > _MOST_FIELDS:
         fields = sorted(fields, key=lambda field: field[0].count("."))[:_MOST_FIELDS]
     return {_field_name(name): _sign(value) + log.digest(value) for name, value in fields}
+
+
+def _route_part(segment: str) -> str:
+    if _is_word(segment):
+        return segment
+    _, colon, verb = segment.rpartition(":")  # as in Google's `/jobs/7:cancel`
+    return f"*:{verb}" if colon and verb[:1].islower() and _is_word(verb) else "*"
 
 
 @lru_cache(maxsize=1024)
@@ -236,7 +246,10 @@ def _without_keys(fact: Request, fields: Fields) -> Fields:
 def describe_reply(request: Request, sent: set[str], location: str | None, body: bytes) -> Receipt:
     """The ids in a reply that its request lacked, and whether it says no."""
     receipt = Receipt(of=request.id)
-    fields = [field for document in _documents(body) for field in _read(document, request, receipt)]
+    fields: Fields = []
+    with suppress(RecursionError):
+        for document in _documents(body):
+            fields += _read(document, request, receipt)
     if location:
         fields.append(("Location", unquote(location.partition("?")[0]).rstrip("/").split("/")[-1]))
     ids = [
@@ -249,12 +262,15 @@ def describe_reply(request: Request, sent: set[str], location: str | None, body:
     receipt.ids = {_field_name(name): log.digest(value) for name, value in ids[:_MOST_FIELDS]}
     if ids and not _rank(ids[0][0])[0]:
         name, value = ids[0]
-        # An id that may open a door, or be a person's, is still compared by its digest.
-        is_private = (
-            is_secret(name) or _PRIVATE_ID.search(name + request.effect[-8:]) or "@" in value
-        )
+        is_private = _is_private(name, request.effect) or "@" in value or mask(value) != value
         receipt.receipt = log.digest(value) if is_private or len(value) > 64 else valid(value)
     return receipt
+
+
+@lru_cache(maxsize=1024)
+def _is_private(name: str, effect: str) -> bool:
+    """Whether an id may open a door, or be a person's. It is then kept as a digest."""
+    return bool(is_secret(name) or _PRIVATE_ID.search(name) or _PRIVATE_ROUTE.search(effect))
 
 
 @lru_cache(maxsize=4096)

@@ -52,10 +52,11 @@ class Web(BaseHTTPRequestHandler):
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(part), part))
                 assert step == "gzip" or server.may_go_on.wait(10)
         else:
-            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Content-Length", str(len(body) * (step != 204)))
             self.end_headers()
-            time.sleep(0.02 * (step == "late"))
-            self.wfile.write(body)
+            time.sleep(0.02 * (step in ("late", "cut")))
+            self.wfile.write(body[:9] if step == "cut" else body * (step != 204))
+            self.close_connection = step in ("cut", 204)
 
     do_GET = do_POST = do_PUT = do_DELETE = answer
 

@@ -1,6 +1,7 @@
 """Each client against a real server. CI also runs this on the versions in `oldest.txt`."""
 
 import asyncio
+import contextlib
 import http.client
 import json
 import smtplib
@@ -153,6 +154,24 @@ def test_each_attempt_on_the_wire_is_recorded(name, web):
     assert [(r.of, r.receipt) for r in facts(Receipt)] == [(sent[2].id, "ch_3")]
     assert facts(Connection) == []
     assert "hunter" not in Path("run.jsonl").read_text()
+
+
+@each_client
+def test_a_reply_that_breaks_off_after_its_status(name, web):
+    web.script.append("cut")
+    with pytest.raises(Exception, match=r"(?i)incomplete|not completed"):
+        CLIENTS[name][0](f"{web.url}/charges")
+    assert [(receipt.broken, receipt.receipt) for receipt in facts(Receipt)] == [(True, None)]
+
+
+@each_client
+@pytest.mark.parametrize("fault", [None, Fault("slow")])
+def test_a_reply_with_no_content(name, fault, web, inject):
+    inject(fault)
+    web.script.append(204)
+    with contextlib.suppress(json.JSONDecodeError, requests.JSONDecodeError):
+        CLIENTS[name][0](f"{web.url}/charges")
+    assert ([reply.status for reply in facts(Reply)], facts(Receipt)) == ([204], [])
 
 
 @each_client

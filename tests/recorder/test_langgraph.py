@@ -1,6 +1,8 @@
 """The recorder's promises: private, crash-safe, harmless to the app, and honest about gaps."""
 
+import asyncio
 import contextlib
+import gc
 import queue
 import resource
 import signal
@@ -13,15 +15,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
+import httpx
 import pytest
+from blockbuster import blockbuster_ctx
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import BaseTool, ToolException, tool
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.prebuilt import InjectedState
-from langgraph.pregel._loop import PregelLoop
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import InjectedState, ToolNode
+from langgraph.pregel._loop import PregelLoop, SyncPregelLoop
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
+from langgraph.types import Command
 
 import specaudit
+from specaudit.recorder.facts import Attempt, Request, ToolCall
 from tests.adapters.agents import (
     BEST_OF,
     GO,
@@ -38,6 +48,7 @@ from tests.adapters.agents import (
 )
 from tests.adapters.patterns import EMPTY, FAULTY, resumed
 from tests.adapters.support import DATA, audit, duplicates, errors, rules
+from tests.recorder.services import facts
 from tests.support import run
 
 KILLED_APP = '''
@@ -285,3 +296,85 @@ def test_a_secret_that_a_tool_returned_stays_out_of_the_state(name, answer):
     with specaudit.record("run.jsonl"):
         chain(lambda _: {"log": [f"got {fetch.invoke({})}"]}).invoke(EMPTY, THREAD)
     assert "hunter" not in Path("run.jsonl").read_text()
+
+
+def test_a_record_of_format_1_is_appended_to_and_stays_whole():
+    released = (DATA / "langgraph" / "format-1.jsonl").read_bytes()
+    Path("run.jsonl").write_bytes(released.rstrip())
+    with specaudit.record("run.jsonl"):
+        FAULTY["effect_before_interrupt"][0](World())
+    assert Path("run.jsonl").read_bytes().startswith(released)
+    assert rules(check(POLICY + BEST_OF))["duplicate-effect"] == 5
+
+
+def test_a_finished_run_is_not_kept_in_memory():
+    @task
+    def step(text):
+        return len(text)
+
+    @entrypoint()
+    def flow(text):
+        return step(text).result()
+
+    def loops():
+        gc.collect()
+        return sum(type(thing) is SyncPregelLoop for thing in gc.get_objects())
+
+    before = loops()
+    with specaudit.record("run.jsonl"):
+        assert [flow.invoke("abc") for _ in range(5)] == [3] * 5
+        assert loops() <= before
+
+
+def test_a_tool_node_with_fallbacks():
+    @tool
+    def mail(to: str) -> str:
+        """Send."""
+        return "sent"
+
+    node = ToolNode([mail]).with_fallbacks([RunnableLambda(lambda _: {})], exception_key="error")
+    graph = StateGraph(MessagesState).add_node("tools", node).add_edge(START, "tools").compile()
+    asked = AIMessage("", tool_calls=[{"name": "mail", "args": {"to": "a"}, "id": "c1"}])
+    with specaudit.record("run.jsonl"):
+        assert graph.invoke({"messages": [asked]})["messages"][-1].content == "sent"
+    assert check().verdict == "pass"
+    assert [attempt.by for attempt in facts(Attempt)] == ["with_fallbacks"]
+
+
+def test_an_async_graph_is_recorded_under_blockbuster(web):
+    @tool
+    async def mail(to: str) -> str:
+        """Send."""
+        for _ in range(2):
+            try:
+                return (await client.post(web.url)).text
+            except httpx.HTTPError:
+                await (await asyncio.create_subprocess_exec("true")).wait()
+        return "gave up"
+
+    async def node(_):
+        await mail.ainvoke("a")
+        return approval()
+
+    async def run_twice():
+        graph = chain(node)
+        await graph.ainvoke(EMPTY, THREAD)
+        await graph.ainvoke(Command(resume="yes"), THREAD)
+        await client.aclose()
+
+    web.script.append("drop")
+    client = httpx.AsyncClient(verify=False, trust_env=False)
+    with specaudit.record("run.jsonl"), blockbuster_ctx():
+        asyncio.run(run_twice())
+    assert len(facts(Request)) == len(web.received) == 3
+    assert duplicates(check())
+
+
+def test_a_tool_is_recorded_in_a_program_that_has_no_graph():
+    Path("app.py").write_text(
+        "import sys\nfrom langchain_core.tools import tool\n"
+        "tool(lambda to: 'sent', description='Send.').invoke({'to': 'a'})\n"
+        "print('langgraph' in sys.modules)"
+    )
+    assert run("record", "--", "app.py").stdout == "False\n"
+    assert [call.called_at for call in facts(ToolCall)] == ["app.py:3"]

@@ -15,6 +15,7 @@ from specaudit.recorder.exchange import (
     unavailable_socket,
 )
 from specaudit.recorder.facts import Request
+from specaudit.recorder.log import log
 from specaudit.recorder.messages import describe_request
 from specaudit.recorder.patches import Patches
 
@@ -36,10 +37,8 @@ def tap(patches: Patches, aiohttp: ModuleType) -> None:
 def _describe(connector: Any, request: Any, timeout: Any) -> tuple[Request, set[str]]:
     url = request.url
     headers = {name.lower(): value for name, value in request.headers.items()}
-    body = getattr(request.body, "_value", request.body)
-    fact, values = describe_request(
-        request.method, url.host or "", url.raw_path_qs, headers, _content(request.body, body)
-    )
+    body = in_memory(getattr(request.body, "_value", request.body))
+    fact, values = describe_request(request.method, url.host or "", url.raw_path_qs, headers, body)
     limits = [seconds(getattr(timeout, name, None)) for name in ("total", "sock_read")]
     fact.port, fact.timeout = url.port, min(filter(None, limits), default=None)
     if request.proxy:
@@ -47,10 +46,6 @@ def _describe(connector: Any, request: Any, timeout: Any) -> tuple[Request, set[
     elif socket_path := getattr(connector, "path", None):
         fact.proxy = str(socket_path)
     return fact, values
-
-
-def _content(payload: Any, value: Any) -> bytes | None:
-    return None if value is None and payload is not None else in_memory(value)
 
 
 async def _connect(
@@ -83,11 +78,12 @@ async def _start(errors: seam.Errors, original: Any, response: Any, connection: 
         return await original(response, connection)
     with exchange:
         result = await original(response, connection)
-    exchange.answered(response.status, response.headers.get)
-    if exchange.wants_body and response.content.is_eof():  # it is all here, read or not
-        exchange.feed(b"".join(response.content._buffer))
-        exchange.finish(decoded=True)
-    elif exchange.wants_body and exchange.is_held:
+    with log.guard("a reply"):
+        exchange.answered(response.status, response.headers.get)
+        if exchange.wants_body and response.content.is_eof():  # it is all here, read or not
+            exchange.feed(b"".join(getattr(response.content, "_buffer", ())))
+            exchange.finish(decoded=True)
+    if exchange.wants_body and exchange.is_held:
         exchange.feed(await _refill(response))
         exchange.finish(decoded=True)
     elif exchange.wants_body:
@@ -105,15 +101,21 @@ async def _refill(response: Any, replacement: bytes | None = None) -> bytes:
     """Read the whole body, and leave it, or a replacement, for the program to read."""
     stream = response.content
     body: bytes = await stream.read()
-    if content := replacement or body:
+    if (content := replacement or body) and hasattr(stream, "_buffer"):  # a 204's has none
         stream._buffer.append(content)
         stream._size += len(content)
     return body
 
 
 async def _read(original: Any, response: Any) -> Any:
-    body = await original(response)
-    if exchange := vars(response).pop(_EXCHANGE, None):
-        exchange.feed(body)
+    exchange: Exchange | None = vars(response).pop(_EXCHANGE, None)
+    if exchange is None:
+        return await original(response)
+    try:
+        exchange.feed(body := await original(response))
+    except BaseException:
+        exchange.break_off()
+        raise
+    finally:
         exchange.finish(decoded=True)
     return body

@@ -107,7 +107,7 @@ def _get_response(original: Any, connection: Any, *args: Any, **kwargs: Any) -> 
     if exchange.is_held:
         _hold(exchange, connection, response)
     elif exchange.wants_body and response.fp and response.length != 0:
-        response.fp = _Watched(response.fp, exchange, response.chunked)
+        response.fp = _Watched(response.fp, exchange, response)
     else:
         exchange.finish()
     return response
@@ -144,30 +144,44 @@ def _refill(response: Any, body: bytes) -> None:
 class _Watched:
     """A reply's stream. It shows the exchange what the program reads, and never reads ahead."""
 
-    def __init__(self, stream: Any, exchange: Exchange, is_chunked: bool) -> None:
+    def __init__(self, stream: Any, exchange: Exchange, response: Any) -> None:
         self._stream = stream
         self._exchange = exchange
-        self._is_chunked = is_chunked
+        self._is_chunked = response.chunked
+        self._has_length = response.chunked or response.length is not None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def _seen(self, data: Any) -> Any:
-        self._exchange.feed(data or b"")
+    def _read(self, read: Any, *size: Any) -> Any:
+        try:
+            data = read(*size)
+        except BaseException:
+            self._exchange.break_off()
+            self._exchange.finish()
+            raise
+        if not data and self._has_length and size != (0,):
+            self._exchange.break_off()
+        if isinstance(data, bytes):
+            self._exchange.feed(data)
         return data
 
-    def read(self, *size: Any) -> Any:
-        return self._seen(self._stream.read(*size))
+    def read(self, size: int | None = -1) -> Any:
+        data = self._read(self._stream.read, size)
+        if self._has_length and len(data or b"") < (size or 0):
+            self._exchange.break_off()
+            self._exchange.finish()
+        return data
 
     def read1(self, *size: Any) -> Any:
-        return self._seen(self._stream.read1(*size))
+        return self._read(self._stream.read1, *size)
 
     def readline(self, *size: Any) -> Any:
-        return self._seen(self._stream.readline(*size))
+        return self._read(self._stream.readline, *size)
 
     def readinto(self, buffer: Any) -> Any:
-        count = self._stream.readinto(buffer)
-        self._seen(memoryview(buffer).cast("B")[: count or 0])
+        count = self._read(self._stream.readinto, buffer)
+        self._exchange.feed(bytes(memoryview(buffer).cast("B")[: count or 0]))
         return count
 
     def close(self) -> None:

@@ -134,7 +134,7 @@ class _Transports:
         if not isinstance(response, self._httpx.Response):
             return False
         exchange.answered(response.status_code, response.headers.get)
-        if hasattr(response, "_content"):  # a mock's
+        if isinstance(getattr(response, "_content", None), bytes):  # a mock's
             exchange.feed(response._content)
             exchange.finish(decoded=True)
         elif exchange.wants_body and isinstance(response.stream, watched.__bases__[1]):
@@ -177,9 +177,13 @@ class _Stream:
 
 class _Watched(_Stream):
     def __iter__(self) -> Iterator[bytes]:
-        for chunk in self._original:
-            self._exchange.feed(chunk)
-            yield chunk
+        try:
+            for chunk in self._original:
+                self._exchange.feed(chunk)
+                yield chunk
+        except Exception:
+            self._exchange.break_off()
+            raise
 
     def close(self) -> None:
         self._exchange.finish()
@@ -193,7 +197,12 @@ class _AsyncWatched(_Stream):
         return self
 
     async def __anext__(self) -> bytes:
-        chunk: bytes = await anext(self._chunks)
+        try:
+            chunk: bytes = await anext(self._chunks)
+        except BaseException as error:
+            if not isinstance(error, StopAsyncIteration):
+                self._exchange.break_off()
+            raise
         self._exchange.feed(chunk)
         return chunk
 

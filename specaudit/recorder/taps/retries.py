@@ -70,6 +70,22 @@ def tap_tenacity(patches: Patches, tenacity: ModuleType) -> None:
     patches.around(tenacity.AsyncRetrying, "__call__", acall)
 
 
+def tap_backoff(patches: Patches, module: ModuleType) -> None:
+    """Tap the functions that are decorated from now on."""
+
+    def decorate(original: Any, target: Any, /, *settings: Any, **options: Any) -> Any:
+        def retry(*args: Any, **kwargs: Any) -> Any:
+            return original(_attempts_of(target, "backoff"), *settings, **options)(*args, **kwargs)
+
+        async def async_retry(*args: Any, **kwargs: Any) -> Any:
+            return await retry(*args, **kwargs)
+
+        return wraps(target)(async_retry if iscoroutinefunction(target) else retry)
+
+    patches.around(module._sync, "retry_exception", decorate)
+    patches.around(module._async, "retry_exception", decorate)
+
+
 def tap_fallbacks(patches: Patches, module: ModuleType) -> None:
     """LangChain's `with_fallbacks` is a retry with another runnable each time."""
     runnables = module.RunnableWithFallbacks.runnables.fget

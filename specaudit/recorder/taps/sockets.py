@@ -100,13 +100,17 @@ def _connecting_to_postgres(settings: dict[str, Any], client: str) -> None:
 def tap_psycopg(patches: Patches, psycopg: ModuleType) -> None:
     """libpq opens its own sockets."""
 
-    def connect(original: Any, kind: type, /, conninfo: str = "", **options: Any) -> Any:
-        _connecting_to_postgres(psycopg.conninfo.conninfo_to_dict(conninfo), "psycopg")
-        return original(kind, conninfo, **options)
+    def settings(original: Any, *args: Any, **options: Any) -> Any:
+        _connecting_to_postgres(found := original(*args, **options), "psycopg")
+        return found
+
+    async def async_settings(original: Any, *args: Any, **options: Any) -> Any:
+        _connecting_to_postgres(found := await original(*args, **options), "psycopg")
+        return found
 
     # Not `connect`: the module has an alias of it, which programs import by name.
-    patches.around(psycopg.Connection, "_connect_gen", connect)
-    patches.around(psycopg.AsyncConnection, "_connect_gen", connect)
+    patches.around(psycopg.Connection, "_get_connection_params", settings)
+    patches.around(psycopg.AsyncConnection, "_get_connection_params", async_settings)
 
 
 def tap_psycopg2(patches: Patches, psycopg2: ModuleType) -> None:

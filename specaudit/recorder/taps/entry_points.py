@@ -1,0 +1,72 @@
+"""Makes each test, and each request that the program serves, an actor of its own.
+
+Two of them that make the same call are unrelated, and neither repeats the other.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from specaudit.recorder import actors
+from specaudit.recorder.patches import Patches
+
+
+def _serve(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with actors.acting_as("request"):
+        return original(*args, **kwargs)
+
+
+async def _serve_async(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with actors.acting_as("request"):
+        return await original(*args, **kwargs)
+
+
+def tap_http_server(patches: Patches, module: ModuleType) -> None:
+    """The standard library's server."""
+    patches.around(module.BaseHTTPRequestHandler, "handle_one_request", _serve)
+
+
+def tap_flask(patches: Patches, module: ModuleType) -> None:
+    """Flask, under any server."""
+    patches.around(module.Flask, "wsgi_app", _serve)
+
+
+def tap_django(patches: Patches, module: ModuleType) -> None:
+    """Django, under WSGI or ASGI."""
+    patches.around(module.BaseHandler, "get_response", _serve)
+    patches.around(module.BaseHandler, "get_response_async", _serve_async)
+
+
+def tap_starlette(patches: Patches, module: ModuleType) -> None:
+    """Starlette and FastAPI."""
+
+    def call(original: Any, app: Any, scope: Any, receive: Any, send: Any) -> Any:
+        if scope.get("type") == "lifespan":
+            return original(app, scope, receive, send)
+        return _serve_async(original, app, scope, receive, send)
+
+    patches.around(module.Starlette, "__call__", call)
+
+
+def tap_aiohttp_server(patches: Patches, module: ModuleType) -> None:
+    """aiohttp's server."""
+    patches.around(module.Application, "_handle", _serve_async)
+
+
+def tap_pytest(patches: Patches, runner: ModuleType) -> None:
+    """A test with its fixtures."""
+
+    def run(original: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
+        with actors.acting_as("test", item.nodeid):
+            return original(item, *args, **kwargs)
+
+    patches.around(runner, "runtestprotocol", run)
+
+
+def tap_unittest(patches: Patches, module: ModuleType) -> None:
+    """The same, for unittest."""
+
+    def run(original: Any, case: Any, *args: Any, **kwargs: Any) -> Any:
+        with actors.acting_as("test", case.id()):
+            return original(case, *args, **kwargs)
+
+    patches.around(module.TestCase, "run", run)

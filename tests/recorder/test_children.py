@@ -1,0 +1,174 @@
+"""Programs in processes of their own: `specaudit record`, children, and what must not change."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import specaudit
+from specaudit.recorder.facts import Actor, Child, Closed, Connection, Listener, Opened, Request
+from tests.recorder.services import facts
+from tests.support import run
+
+pytestmark = pytest.mark.slow
+
+POST = """
+import sys, urllib.request
+def post(name):
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{sys.argv[1]}/{name}", b"a=1").close()
+"""  # noqa: E501
+FAMILY = """
+import asyncio, multiprocessing, os, subprocess
+from concurrent.futures import ProcessPoolExecutor
+from specaudit.recorder import actors
+
+async def from_asyncio(me):
+    await (await asyncio.create_subprocess_exec(*me, "asyncio")).wait()
+
+if __name__ == "__main__" and sys.argv[2:]:
+    post(sys.argv[2])
+elif __name__ == "__main__":
+    me = [sys.executable, *sys.argv]
+    subprocess.run([*me, "bare"], env={})
+    subprocess.run(" ".join([*me, "shell"]), shell=True)
+    os.system(" ".join([*me, "system"]))
+    os.waitpid(os.posix_spawn(me[0], [*me, "posix"], os.environ), 0)
+    asyncio.run(from_asyncio(me))
+    for method in ("fork", "spawn", "forkserver"):
+        process = multiprocessing.get_context(method).Process(target=post, args=[method])
+        process.start()
+        process.join()
+    with ProcessPoolExecutor(1) as pool:
+        with actors.frames.inside(actors.Block("A")):
+            pool.submit(post, "inside").result()
+        pool.submit(post, "outside").result()
+    with multiprocessing.Pool(1) as pool:
+        pool.map(post, ["mapped"])
+    os.execv(me[0], [*me, "exec"])
+"""
+
+
+def record(source, *args, **options):
+    Path("app.py").write_text(source)
+    return run("record", "--", "app.py", *args, **options)
+
+
+def test_python_children_record_into_one_history(web):
+    done = record(POST + FAMILY, web.url)
+    assert done.returncode == 0, done.stderr
+    names = {actor.id: actor.name for actor in facts(Actor)}
+    sent = {request.effect.rpartition("/")[2]: request for request in facts(Request)}
+    assert [f"/{name}" for name in sent] == [path for _, path, *_ in web.received]
+    assert len(sent) == 12
+    assert len({names[request.actor] for request in sent.values()}) == 12
+    assert names[sent["bare"].actor] == "main/process-1"
+    assert (sent["inside"].frame, sent["outside"].frame) == ("A", None)
+    assert {(request.body, request.at) for request in sent.values()} == {
+        (sent["bare"].body, "app.py:4")
+    }
+    assert {child.id for child in facts(Child)} <= {opened.child for opened in facts(Opened)}
+    assert [opened.inherited for opened in facts(Opened)].count(False) == 1
+    assert {fact.host for fact in facts(Connection)} <= {fact.host for fact in facts(Listener)}
+
+
+def test_a_kill_loses_nothing(web):
+    done = record(POST + "import os; post('last'); os.kill(os.getpid(), 9)", web.url)
+    assert done.returncode == -signal.SIGKILL
+    assert ([request.effect for request in facts(Request)], facts(Closed)) == (
+        ["POST 127.0.0.1/last"],
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "failed"), [("", False), ("1 / 0", True), ("import sys; sys.exit('no')", True)]
+)
+def test_the_program_runs_as_it_does_without_the_recorder(source, failed, monkeypatch):
+    Path("lib").mkdir()
+    Path("lib/sitecustomize.py").write_text("print('their own start-up')")
+    monkeypatch.setenv("PYTHONPATH", "lib")
+    report = """
+import sys
+print(sys.argv, sys.path, __file__, sys.modules["sitecustomize"], input())
+libraries = "asyncio http.client langgraph logging rich socket ssl subprocess typer".split()
+print([name for name in libraries if name in sys.modules])
+import http.client
+print(type(http.client.__loader__), type(http.client.__spec__.loader))
+"""
+    recorded = record(report + source, "-o", input="typed")
+    plain = subprocess.run(
+        [sys.executable, "app.py", "-o"], input="typed", capture_output=True, text=True
+    )
+    farewell = "specaudit: recorded in run.jsonl; audit it: specaudit check run.jsonl\n"
+    assert (recorded.stdout, recorded.returncode) == (plain.stdout, plain.returncode)
+    assert recorded.stderr == plain.stderr + farewell
+    assert [closed.failed for closed in facts(Closed)] == [failed]
+
+
+def test_pytest_runs_with_warnings_as_errors_and_each_test_is_an_actor(web):
+    Path("pytest.ini").write_text("[pytest]\nfilterwarnings = error\n")
+    tests = f"sys.argv[1:] = [{web.url!r}]\ndef test_a(): post('x')\ndef test_b(): post('x')\n"
+    Path("test_it.py").write_text(POST + tests)
+    done = run("record", "--", "pytest", "-q")
+    assert (done.returncode, len(facts(Request))) == (0, 2), done.stdout + done.stderr
+    assert [a.name for a in facts(Actor) if a.kind == "test"] == [
+        "test_it.py::test_a",
+        "test_it.py::test_b",
+    ]
+
+
+def test_a_command_that_is_not_python_is_named_and_its_python_is_recorded(web):
+    Path("app.py").write_text(POST + "post('x')")
+    Path("run.sh").write_text(f"#!/bin/sh\n{sys.executable} app.py {web.url}\nexit 3\n")
+    Path("run.sh").chmod(0o755)
+    assert run("record", "--", "./run.sh").returncode == 3
+    assert [(child.program, child.python) for child in facts(Child)] == [("run.sh", False)]
+    assert len(facts(Request)) == 1
+
+
+def test_a_daemon_that_closes_every_descriptor_keeps_its_own_files_clean(web):
+    daemon = "import os; os.closerange(3, 64)\nwith open('theirs', 'w'): post('x')"
+    assert record(POST + daemon, web.url).returncode == 0
+    assert (Path("theirs").read_text(), len(facts(Request))) == ("", 1)
+
+
+def test_what_cannot_be_seen_into_is_named():
+    import psycopg
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        with specaudit.record("run.jsonl"):
+            socket.create_connection(("127.0.0.1", port)).close()
+            server.close()
+            with pytest.raises(psycopg.OperationalError):
+                psycopg.connect(host="127.0.0.1", port=port, password="hunter2")
+            assert subprocess.check_output(["env"], env={"A": "hunter3"}) == b"A=hunter3\n"
+            subprocess.run("cat /dev/null", shell=True)
+            subprocess.run("echo hunter4 | cat", shell=True)
+            subprocess.run([sys.executable, "-I", "-c", ""])
+    assert [(c.port, c.client) for c in facts(Connection)] == [(port, "socket"), (port, "psycopg")]
+    assert [child.program for child in facts(Child)][:3] == ["env", "cat", "sh"]
+    assert (facts(Child)[3].python, len(facts(Opened))) == (True, 1)
+    assert "hunter" not in Path("run.jsonl").read_text()
+
+
+def test_the_environment_is_put_back(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "lib")
+    before = dict(os.environ)
+    with specaudit.record("run.jsonl"), specaudit.record("inner.jsonl"):
+        assert os.environ["PYTHONPATH"] != "lib"
+    assert dict(os.environ) == before
+
+
+def test_digests_compare_under_one_key_and_the_key_is_not_in_the_record(web, monkeypatch, tmp_path):
+    monkeypatch.delenv("SPECAUDIT_KEY")
+    for home in ("one", "one", "other"):
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / home))
+        record(POST + "post('x')", web.url)
+    first, again, other = (request.body for request in facts(Request))
+    assert first == again != other
+    assert Path("one/specaudit/key").read_text().strip() not in Path("run.jsonl").read_text()
