@@ -207,7 +207,9 @@ def _task() -> Any:
 def _who(task: Any) -> Who:
     runner = task or threading.current_thread()
     if (who := running.get(runner)) is None:  # we did not see it start
-        who = running[runner] = _who(None).start("task") if task else _process.start("thread")
+        parent = _who(None) if task else _process
+        who = parent.start("task" if task else "thread", name=parent.next_name("worker"))
+        running[runner] = who
     return who
 
 

@@ -139,7 +139,7 @@ def _starting(argv: Any, env: Any, cwd: Any = None, *, may_wrap: bool = False) -
         given = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
         if not source.is_called_by(_ASKING_THE_SYSTEM):
             child = actors.stamp(describe([os.fsdecode(word) for word in argv], given))
-            if child.python or child.program in _LAUNCHERS:
+            if child.python or (child.program in _LAUNCHERS and argv[1:]):
                 ours = {n: v for n, v in os.environ.items() if n.startswith("SPECAUDIT_")}
                 env = ours | given | _current_variables(given)
                 env[_ORIGIN] = _encode(actors.origin("process", child.id))

@@ -104,7 +104,9 @@ print(type(http.client.__loader__), type(http.client.__spec__.loader))
         [sys.executable, "app.py", "-o"], input="typed", capture_output=True, text=True
     )
     farewell = "specaudit: recorded in run.jsonl; audit it: specaudit check run.jsonl\n"
-    assert (recorded.stdout, recorded.returncode) == (plain.stdout, plain.returncode)
+    # Their start-up also runs in the Python that `specaudit` itself is.
+    assert recorded.stdout == "their own start-up\n" + plain.stdout
+    assert recorded.returncode == plain.returncode
     assert recorded.stderr == plain.stderr + farewell
     assert [closed.failed for closed in facts(Closed)] == [failed]
 

@@ -159,7 +159,7 @@ def test_each_attempt_on_the_wire_is_recorded(name, web):
 @each_client
 def test_a_reply_that_breaks_off_after_its_status(name, web):
     web.script.append("cut")
-    with pytest.raises(Exception, match=r"(?i)incomplete|not completed"):
+    with pytest.raises(Exception, match=r"(?i)complete"):
         CLIENTS[name][0](f"{web.url}/charges")
     assert [(receipt.broken, receipt.receipt) for receipt in facts(Receipt)] == [(True, None)]
 

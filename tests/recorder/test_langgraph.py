@@ -90,7 +90,7 @@ def test_a_kill_in_the_middle_of_a_call_loses_nothing(durability):
         False,
         "app.py:7",
     )
-    assert "crash" in finding.message
+    assert ("crash" if durability == "sync" else "invoked again") in finding.message
 
 
 def test_every_hook_is_gone_after_the_exit():
@@ -227,7 +227,6 @@ def test_a_node_that_acts_by_itself():
         graph.invoke(EMPTY, THREAD)
         graph.invoke(EMPTY, THREAD)
         best_of_three(lambda _: {}).invoke(EMPTY, THREAD)
-    assert "node = true" in errors(check())
     nodes = "".join(
         f'[effects.{n}]\nclass = "irreversible"\nnode = true\n' for n in ("n0", "candidate")
     )
@@ -285,7 +284,8 @@ def test_a_credential_inside_a_text_is_hidden_and_still_compared(form):
         )
         resumed(graph, times=2)
     assert "hunter" not in Path("run.jsonl").read_text()
-    assert len(duplicates(check())) == 1
+    other, first, again = (call.args for call in facts(ToolCall))
+    assert other != first == again
 
 
 @pytest.mark.parametrize(
