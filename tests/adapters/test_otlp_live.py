@@ -19,6 +19,7 @@ from tests.adapters.support import audit, errors, rules
 
 # A thread of the app's own loses the trace's context.
 UNTRACEABLE = ("effect_on_a_pool_thread", "effect_on_a_plain_thread")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -105,7 +106,7 @@ def test_genai_spans_of_a_retry_and_of_a_second_request(provider):
     [finding] = provider.check().findings
     assert (finding.rule, finding.certain) == ("duplicate-effect", False)
     assert "session c1" in finding.primary.origin
-    assert "retry" in finding.primary.origin
+    assert "retry" in finding.message
 
 
 def test_an_agent_run_that_failed_is_forgotten_by_its_retry(provider):

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import orjson
+from msgspec.json import Decoder
 
 from specaudit.errors import Problem
 from specaudit.files import OnProblem, display_name, read_lines
@@ -32,12 +33,24 @@ class Document(NamedTuple):
             yield found[1], line
 
 
-def documents(path: str, report: OnProblem) -> Iterator[Document]:
-    """Each JSON value in a file. A bad line is reported, and the next one is read."""
+def documents(
+    path: str, report: OnProblem, typed: Decoder[Any] | None = None
+) -> Iterator[Document]:
+    """Each JSON value in a file. A bad line is reported, and the next one is read.
+
+    A line that fits `typed` is decoded by it, which is much quicker than converting it afterwards.
+    """
     runs = read_lines(path, report, max_length=MAX_LINE_LENGTH)
     lines = chain.from_iterable(enumerate(map(mend_escapes, run), first) for first, run in runs)
     is_first = True
     for number, line in lines:
+        if typed is not None:
+            try:
+                yield Document(typed.decode(line), line, number)
+                is_first = False
+                continue
+            except (ValueError, RecursionError):
+                pass  # the plain decoder says what is wrong, if anything is
         if not (line := line.removeprefix("\ufeff")).strip():
             continue
         try:

@@ -1,23 +1,33 @@
-"""OpenTelemetry: OTLP/JSON with OpenInference or GenAI tool spans."""
+"""OpenTelemetry traces of agent frameworks.
 
+`spans` reads the files, and `conventions` and `messages` read a span by the table in `frameworks`.
+`traces` puts the spans into trees and sessions. `walk` then follows them in time, and asks
+`attempts` what each tool span sent, `branches` whose work it was, `comparisons` which call it may
+repeat, and `verdicts` whether that was meant. `graphs` knows LangGraph's tasks and steps.
+"""
+
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from specaudit.adapters.common.mapping import journal
-from specaudit.adapters.common.transcript import Call, Transcript
-from specaudit.adapters.otlp.sessions import Sessions
+from specaudit.adapters.common.transcript import Branch, Place, Start, Transcript
+from specaudit.adapters.otlp import conventions, messages
 from specaudit.adapters.otlp.spans import spans_in
+from specaudit.adapters.otlp.traces import Forest
+from specaudit.adapters.otlp.walk import Walk
 from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.files import display_name
 from specaudit.journal.history import Entry
 
 SUFFIXES = (".jsonl", ".json")
-ONE_HISTORY = False
 
-_NO_TOOL_SPAN = (
-    "there is no tool span (openinference.span.kind = TOOL, or gen_ai.operation.name = "
-    "execute_tool), so there is nothing to audit"
+_NO_AGENT = (
+    "there is no tool span, and no span of an agent or a model, so there is nothing to audit; "
+    "instrument the framework, or give an [effects] table the name of a span"
 )
+_NO_TOOL_SPANS = "turn on the instrumentation's tool spans (for CrewAI, use_event_listener=True)"
 
 
 def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
@@ -28,15 +38,51 @@ def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
 def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
     """What the traced agents did."""
     transcript = Transcript("otlp", display_name(files[0]), policy)
-    transcript.add_blind_spot(
-        "spans that never ended (a crash) or were sampled out, and calls with no tool span"
-    )
-    transcript.add_blind_spot(
-        "which timeline a rewind abandoned, and so the effects that only it wanted"
-    )
-    Sessions(transcript).follow(
-        [span for file in files for span in spans_in(file, transcript.report)]
-    )
-    if not transcript.problems and not any(isinstance(act, Call) for act in transcript.acts):
-        transcript.report(Problem(transcript.file, None, _NO_TOOL_SPAN))
+    transcript.add_blind_spot("spans that were sampled out, and calls made outside any tool span")
+    spans = [span for file in files for span in spans_in(file, transcript.report)]
+    forest = Forest(spans, transcript)
+    Walk(forest).follow()
+    if any(span.lost_attributes and span.role != "model" for span in spans):
+        transcript.add_blind_spot(f"attributes that the SDK dropped; {conventions.RAISE_LIMIT}")
+    if not any(tree.calls for tree in forest.trees.values()):
+        _question_lack_of_tool_spans(forest)
+    if not transcript.acts and not transcript.problems:
+        _show_that_it_ran(forest)
     return transcript
+
+
+def _question_lack_of_tool_spans(forest: Forest) -> None:
+    """The messages may show calls that the instrumentation gave no spans."""
+    transcript = forest.transcript
+    for run in dict.fromkeys(forest.runs.values()):
+        history = run.last_try or (messages.history(run.models[-1]) if run.models else None)
+        asked = Counter(request.tool for request in history.requests) if history else {}
+        for name, count in asked.items():
+            if transcript.tool(name).matters and not conventions.is_built_in(name):
+                has_failed = run.span.failure or re.search("(?i)error|timed out", str(history))
+                if count > 1 or has_failed or (history and history.retry):
+                    message = (
+                        f"{name!r} may have been repeated, but it has no span; {_NO_TOOL_SPANS}"
+                    )
+                    transcript.complain(Place(run.span.file, run.span.line, None, ""), message)
+                transcript.add_blind_spot(
+                    f"any call of {name}, asked for but with no span; {_NO_TOOL_SPANS}"
+                )
+
+
+def _show_that_it_ran(forest: Forest) -> None:
+    """An agent that ran and called nothing is healthy, so give its journal a line."""
+    transcript = forest.transcript
+    span = next(
+        (
+            span
+            for span in forest.runs
+            if span.role not in (None, "request") or span in forest.nodes
+        ),
+        None,
+    )
+    if span is None:
+        transcript.report(Problem(transcript.file, None, _NO_AGENT))
+    else:
+        place = Place(span.file, span.line, span.start / 1e9, f"trace {span.trace}, span {span.id}")
+        transcript.acts.append(Start(place, Branch.kept(transcript.unit(f"run {span.name}"))))

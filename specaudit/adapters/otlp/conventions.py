@@ -1,167 +1,282 @@
-"""What a span's attributes mean, under OpenInference's conventions and under GenAI's."""
+"""Reads one span by the table of frameworks: what it is, what it was given, and how it ended."""
 
 import ast
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any
 
 import orjson
 
 from specaudit.adapters.common.templates import Unreadable
-from specaudit.adapters.common.tools import NO_RESULT, Args, Ending, by_position
-from specaudit.adapters.otlp.spans import Span
+from specaudit.adapters.common.tools import error_in
+from specaudit.adapters.otlp.frameworks import FRAMEWORKS
+from specaudit.adapters.otlp.spans import Role, Span
+from specaudit.config import Policy
 from specaudit.journal.decoding import mend_escapes
-from specaudit.recorder.failures import errors_in
-from specaudit.redact import plain
 
-_NO_ARGS = Unreadable(
-    "its span holds no arguments; turn on the instrumentation's capture of content "
-    "(gen_ai.tool.call.arguments, or input.value)"
-)
-_HIDDEN = "__REDACTED__"
-_ASKED_ID = re.compile(r"(llm\.output_messages\.\d+\.message\.tool_calls\.\d+\.tool_call)\.id")
-_INTERRUPTS = ("GraphInterrupt", "ApprovalRequired", "CallDeferred")
-
-
-class Node(NamedTuple):
-    """A LangGraph task, as its span shows it."""
-
-    graph: str  # the namespace of its graph
-    task: str
-    step: int
-    position: int | None  # its place among the `Send`s
-    is_addressed: bool  # the run was given a checkpoint to start from
-    is_spawned: bool  # it is a `@task`
+_HIDDEN = (None, "__REDACTED__", "<not specified>", "<not serializable>")
+_CAPTURE = "turn on the instrumentation's capture of content, or give args_from in the policy"
+_TOOL_IN_NAME = re.compile(r"^(execute_tool |(MCP send )?tools/call )")
+_BUILT_IN = re.compile("|".join(one.built_in for one in FRAMEWORKS if one.built_in))
+_OBJECT_ADDRESS = re.compile(r"<[\w.]+ object at 0x\w+>")
+_CALL_PARTS = {"args", "kwargs", "sanitize_inputs_outputs"}
+RAISE_LIMIT = "raise OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_ATTRIBUTE_COUNT_LIMIT"
+_PATTERNS = {
+    kind: [re.compile(f"(?m)^(?:{p})") for one in FRAMEWORKS if (p := getattr(one, kind))]
+    for kind in ("refused", "paused", "raised", "discarded")
+}
 
 
-def tool_name(span: Span) -> str | None:
-    """The tool that this span is a call of."""
-    given = span.attributes
-    kind = str(given.get("openinference.span.kind")).upper()
-    is_tool = (
-        kind == "TOOL"
-        or (kind == "AGENT" and "tool.name" in given)  # any tool with "agent" in its name
-        or given.get("gen_ai.operation.name") == "execute_tool"
-        or given.get("mcp.method.name") == "tools/call"
-    )
-    if not is_tool:
-        return None
-    named = _first(span, "tool.name", "gen_ai.tool.name")
-    return str(named or span.name.removeprefix("execute_tool ").removeprefix("tools/call "))
+class Keys:
+    """Where spans with one set of attribute names keep each thing. Most spans share a few sets."""
+
+    def __init__(self, names: tuple[str, ...], has_events: bool) -> None:
+        def present(field: str) -> list[str]:
+            listed = [key for one in FRAMEWORKS for key in getattr(one, field)]
+            found = [key for key in listed if _is_among(key, names, has_events)]
+            return sorted(found, key=lambda key: "/" in key)
+
+        signed = [one for one in FRAMEWORKS if one.sign in names]
+        self.roles = [pair for one in FRAMEWORKS for pair in one.roles.items() if pair[0] in names]
+        self.tool, self.call_id, self.session = map(present, ("tool", "call_id", "session"))
+        self.args, self.result, self.status = map(present, ("args", "result", "status"))
+        self.prompt, self.reply, self.metadata = map(present, ("prompt", "reply", "metadata"))
+        self.envelopes = [keys for one in signed for keys in one.envelopes]
+        self.blanks = [one.blank for one in signed if one.blank]
+        self.capture = signed[0].capture if signed else _CAPTURE
+        self.has_source = "code.file.path" in names or "code.filepath" in names
+
+
+_keys_for = lru_cache(maxsize=4096)(Keys)
+
+
+def classify(span: Span, policy: Policy) -> None:
+    """Set a span's `keys`, `role` and `tool`."""
+    attributes = span.attributes
+    keys = span.keys = _keys_for(tuple(attributes), bool(span.events))
+    for blank in keys.blanks:
+        if blank.items() <= attributes.items():
+            attributes.update(dict.fromkeys(blank))
+    if keys.metadata:
+        attributes["metadata"] = _read_metadata(span)
+    role = _role_by_name(span.name)
+    for key, roles in keys.roles:
+        role = role or roles.get(str(attributes[key]).lower())
+    if role == "agent" and "tool.name" in attributes:
+        role = "tool"  # OpenInference takes any LangChain run with "agent" in its name for one
+    if policy.names_spans and (effect := policy.effect_of_span(span.name)):
+        span.role, span.tool = "tool", effect
+    elif role == "tool":
+        span.role = role
+        span.tool = str(first(span, keys.tool) or _TOOL_IN_NAME.sub("", span.name))
+    elif not (role == "request" and span.is_server):
+        span.role = role
+
+
+@lru_cache(maxsize=4096)
+def is_built_in(tool: str) -> bool:
+    """Whether this is a framework's own tool, such as a handoff."""
+    return bool(_BUILT_IN.fullmatch(tool))
+
+
+def first(span: Span, keys: list[str]) -> Any:
+    """The value of the first of these keys that the span does not hide."""
+    for key in keys:
+        value = (
+            span.attributes.get(key) if "/" not in key else next(in_events(span, key), (0, None))[1]
+        )
+        if value not in _HIDDEN:
+            return value
+    return None
+
+
+def in_events(span: Span, key: str) -> Iterator[tuple[str, Any]]:
+    """The name and the value of each event that an `EVENT/NAME` key matches."""
+    glob, _, name = key.partition("/")
+    for event in span.events:
+        if name in event.attributes and fnmatchcase(event.name, glob):
+            yield event.name, event.attributes[name]
+
+
+def metadata(span: Span) -> dict[str, Any]:
+    """What LangChain says of a run. It is `{"cut": True}` if that does not parse."""
+    found: dict[str, Any] = span.attributes["metadata"] if span.keys.metadata else {}
+    return found
 
 
 def session_id(span: Span) -> str | None:
-    """The conversation that this span says that it belongs to."""
-    named = _first(span, "session.id", "gen_ai.conversation.id") or _metadata(span).get("thread_id")
-    return None if named is None else str(named)
+    """The conversation that a span says that it belongs to."""
+    named = first(span, span.keys.session) or metadata(span).get("thread_id")
+    return str(named) if named else None
 
 
 def call_id(span: Span) -> str | None:
     """The id that the model gave this call."""
-    named = _first(span, "gen_ai.tool.call.id", "tool_call.id", "tool.id")
-    named = named or _metadata(span).get("lc_tool_call_id") or _answer(span).get("tool_call_id")
-    return None if named is None else str(named)
+    named = first(span, span.keys.call_id)
+    if not named and span.keys.metadata:
+        message = _tool_message(_unwrapped(span, span.keys.result))
+        named = metadata(span).get("lc_tool_call_id") or message.get("tool_call_id")
+    return str(named) if named else None
 
 
 def source_line(span: Span) -> str | None:
     """Where the code is, if the span says."""
-    path = _first(span, "code.file.path", "code.filepath")
-    line = _first(span, "code.line.number", "code.lineno")
+    path = first(span, ["code.file.path", "code.filepath"])
+    line = first(span, ["code.line.number", "code.lineno"])
     return f"{path}:{line}" if path and line else None
 
 
 def given(span: Span) -> Any:
-    """What a span's work was given."""
-    return _data(_first(span, "gen_ai.tool.call.arguments", "input.value"))
+    """What a span's work was given, or None. A lone argument may have lost its name."""
+    value = _unwrapped(span, span.keys.args)
+    if type(value) is str and _is_cut(span, value):
+        return Unreadable(f"its args are cut short; {RAISE_LIMIT}")
+    if type(value) is dict and "kwargs" in value and value.keys() <= _CALL_PARTS:
+        return _by_name(span, value)
+    return value
+
+
+def lack_of_args(span: Span) -> Unreadable:
+    """Says that a span has no args, and how to have them recorded."""
+    return Unreadable(
+        f"its span holds no arguments; {RAISE_LIMIT if span.lost_attributes else span.keys.capture}"
+    )
 
 
 def returned(span: Span) -> Any:
-    """What it gave back."""
-    return _data(_first(span, "gen_ai.tool.call.result", "output.value"))
+    """What a span's work gave back, or None."""
+    value = _unwrapped(span, span.keys.result)
+    if type(value) is not dict:
+        return value
+    if message := _tool_message(value):
+        content = data(message["content"])
+        return {"error": content or "failed"} if message.get("status") == "error" else content
+    if "raw_output" in value and "is_error" in value:  # LlamaIndex's `ToolOutput`
+        return (
+            {"error": value["raw_output"] or "failed"} if value["is_error"] else value["raw_output"]
+        )
+    return value
 
 
-def arguments(value: Any, secrets: list[str]) -> Args:
-    """A tool's arguments. A lone one may have been recorded without its name."""
-    return _NO_ARGS if value is None else by_position([plain(value, secrets)])
+def status_text(span: Span, result: Any = None) -> str:
+    """All that a span says of how it ended, one statement to a line."""
+    if result is None and not (span.failure or span.events or span.keys.status):
+        return ""
+    lines = [f"{key}={span.attributes[key]}" for key in span.keys.status]
+    lines += (str(thrown) for _, thrown in in_events(span, "exception/exception.type"))
+    if span.failure:
+        # A stack that goes on into LangChain's `_run` shows that the tool itself had begun.
+        has_begun = re.search(r"in _a?run\n", span.failure.text)
+        lines += (*span.failure.errors[:2], span.failure.text[: has_begun and has_begun.start()])
+    if said := error_in(result) or (isinstance(result, str) and result):
+        lines.append(said[:300].partition("\n")[0])
+    return "\n".join(lines)
 
 
-def ending(span: Span, secrets: list[str]) -> Ending:
-    """How a tool's span ended."""
-    if span.errors is not None:
-        if any(error.endswith(_INTERRUPTS) for error in span.errors):
-            return Ending("interrupted")
-        return Ending("raised", errors=span.errors, unsent=span.refused_input)
-    answer = _answer(span)
-    if answer.get("status") == "error":
-        return Ending("raised", errors=errors_in(str(answer.get("content"))))
-    result = answer["content"] if answer else returned(span)
-    return Ending("returned", NO_RESULT if result is None else plain(result, secrets))
+def is_paused(span: Span) -> bool:
+    """Whether a span ended because its work waits for a person."""
+    may_say_so = span.failure or span.events or span.keys.status
+    return bool(may_say_so) and says("paused", status_text(span))
 
 
-def requests(span: Span) -> Iterator[tuple[str, Any]]:
-    """The id and arguments of each call that a model's span asks for."""
-    for key, value in span.attributes.items():
-        if key.endswith("call.id") and (found := _ASKED_ID.fullmatch(key)):
-            yield str(value), _data(span.attributes.get(f"{found[1]}.function.arguments"))
-    messages = _data(span.attributes.get("gen_ai.output.messages"))
-    for message in messages if isinstance(messages, list) else ():
-        match message:
-            case {"parts": [*parts]}:
-                for part in parts:
-                    match part:
-                        case {"type": "tool_call", "id": str(asked)}:
-                            yield asked, _data(part.get("arguments"))
+def says(kind: str, status: str, tool: str = "") -> bool:
+    """Whether a status text has one of the table's patterns of this kind."""
+    matches = (found for pattern in _PATTERNS[kind] for found in pattern.finditer(status))
+    return any(found.groupdict().get("tool") in (None, tool) for found in matches)
 
 
-def node(span: Span) -> Node | None:
-    """The task that this span is a try of."""
-    match _metadata(span):
-        case {
-            "langgraph_node": span.name,
-            "langgraph_checkpoint_ns": str(namespace),
-            "langgraph_step": int(step),
-            "langgraph_path": [*path],
-        } as metadata if not tool_name(span):
-            if span.parent and _metadata(span.parent).get("langgraph_checkpoint_ns") == namespace:
-                return None  # something inside the node that has its name
-            graph, _, task = namespace.rpartition("|")
-            index = next((part for part in path[1:3] if type(part) is int), None)
-            is_addressed = bool(metadata.get("checkpoint_id"))
-            return Node(
-                graph, task, step, index, is_addressed, path[-1:] == [True] and len(path) > 3
-            )
-    return None
+def data(value: Any) -> Any:
+    """JSON text as data. Some instrumentations write a Python dict's `repr` instead."""
+    if type(value) is not str or not value.startswith(("{", "[", '"')):
+        return value
+    try:
+        return orjson.loads(value)
+    except orjson.JSONDecodeError:
+        value = mend_escapes(value)
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)  # it also reads NaN
+    if value.startswith("{'") and len(value) < 1 << 16:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value)
+    return value
 
 
-def _first(span: Span, *names: str) -> Any:
-    values = (span.attributes.get(name) for name in names)
-    return next((value for value in values if value not in (None, _HIDDEN)), None)
+def _is_among(key: str, names: tuple[str, ...], has_events: bool) -> bool:
+    if "/" in key:
+        return has_events
+    return any(name.startswith(key[:-1]) for name in names) if key[-1] == "*" else key in names
 
 
-def _metadata(span: Span) -> dict[str, Any]:
-    if not isinstance(metadata := span.attributes.get("metadata", {}), dict):
-        parsed = _data(metadata)
-        metadata = span.attributes["metadata"] = parsed if isinstance(parsed, dict) else {}
-    return metadata
+@lru_cache(maxsize=4096)
+def _role_by_name(name: str) -> Role | None:
+    listed = (pair for one in FRAMEWORKS for pair in one.names.items())
+    return next((role for pattern, role in listed if re.fullmatch(pattern, name)), None)
 
 
-def _answer(span: Span) -> dict[str, Any]:
-    """The LangChain `ToolMessage` that a tool's span returned, if that is what it returned."""
-    match returned(span):
-        case {"type": "tool", "data": {"content": _} as message}:
-            return dict(message)
-        case {"type": "tool", "content": _} as message:
-            return dict(message)
+def _read_metadata(span: Span) -> dict[str, Any]:
+    key = span.keys.metadata[0]
+    if key.endswith("*"):
+        own = (
+            (name, value) for name, value in span.attributes.items() if name.startswith(key[:-1])
+        )
+        return {name[len(key) - 1 :]: data(value) for name, value in own}
+    value = data(span.attributes[key])
+    return value if isinstance(value, dict) else {"cut": str(value).startswith("{")}
+
+
+def _unwrapped(span: Span, keys: list[str]) -> Any:
+    value = data(first(span, keys))
+    for envelope in span.keys.envelopes if type(value) is dict else ():
+        fits = value.keys() >= set(envelope) and (len(envelope) > 1 or len(value) == 1)
+        # OpenLLMetry has a tool's lone argument in `input_str`, beside `inputs: null`.
+        if fits and (value[envelope[0]] is not None or "input_str" not in value):
+            return data(value[envelope[0]])
+    return value
+
+
+def _is_cut(span: Span, value: str) -> bool:
+    """An object that does not parse was cut, unless the span has room for a longer text."""
+    if not value.startswith(('{"', "{'")) or value.endswith("}"):
+        return False
+    return not span.failure or all(
+        len(str(other)) <= len(value) for other in span.attributes.values() if type(other) is str
+    )
+
+
+def _by_name(span: Span, call: dict[str, Any]) -> Any:
+    """The arguments of a Python call that was recorded as `args` and `kwargs`."""
+    match call:
+        case {"args": [dict(lone)], "kwargs": kwargs} if not kwargs:
+            return lone
+        case {"kwargs": dict(kwargs)} if isinstance(args := call.get("args") or [], list):
+            names = list(parameters(span))
+            named = {names[i] if i < len(names) else str(i): arg for i, arg in enumerate(args)}
+            # A context that the framework passes in is at a new address each time.
+            return {
+                k: v for k, v in (named | kwargs).items() if not _OBJECT_ADDRESS.fullmatch(str(v))
+            }
+    return call
+
+
+def parameters(span: Span) -> dict[str, Any]:
+    """The schema of each of a tool's parameters, if its span has them."""
+    match data(span.attributes.get("tool.parameters")):
+        case {"properties": dict(schemas)} | dict(schemas):
+            return schemas
     return {}
 
 
-def _data(value: Any) -> Any:
-    """JSON text as data. Some instrumentations write a Python dict's `repr` instead."""
-    if isinstance(value, str) and value.startswith(("{", "[")):
-        with suppress(orjson.JSONDecodeError):
-            return orjson.loads(mend_escapes(value))
-        if value.startswith("{'") and len(value) < 1 << 16:
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return ast.literal_eval(mend_escapes(value))
-    return value
+def _tool_message(value: Any) -> dict[str, Any]:
+    """The fields of a LangChain `ToolMessage`, if that is what this is."""
+    match value:
+        case {"type": "tool", "data": {"content": _} as message}:
+            return dict(message)
+        case {"type": "constructor", "kwargs": {"type": "tool", "content": _} as message}:
+            return dict(message)
+        case {"type": "tool", "content": _}:
+            return dict(value)
+    return {}

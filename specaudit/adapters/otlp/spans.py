@@ -1,11 +1,10 @@
-"""Reads OTLP/JSON, or what the Python SDK prints, into spans."""
+"""Reads spans from OTLP/JSON, Jaeger's and Tempo's exports, and the Python SDK's console."""
 
 import base64
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -16,40 +15,31 @@ from specaudit.files import OnProblem, display_name
 from specaudit.journal.events import seconds
 from specaudit.recorder.failures import errors_in
 
-_SPAN_ID = re.compile(r'"spanId"\s*:\s*"([^"]*)"')
-# Prompts and completions make up most of a trace, and only the calls that they ask for are read.
-_UNREAD = ("llm.input_messages", "llm.tools", "gen_ai.input", "gen_ai.prompt", "retrieval.")
+Role = Literal["tool", "model", "agent", "step", "workflow", "request"]
+
+_SPAN_ID = re.compile(r'"span(?:Id|ID|_id)"\s*:\s*"([^"]*)"')
+_ERROR_CODES = {2, "2", "STATUS_CODE_ERROR", "ERROR", "Error"}
+_SERVER_KINDS = {2, "2", "SPAN_KIND_SERVER", "SpanKind.SERVER", "server"}
+_OTHER_SIGNALS = {"resourceLogs", "resourceMetrics", "resource_logs", "resource_metrics"}
+_MILLISECOND = 1_000_000
+_DAMAGE = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 
 
-class _Attribute(Struct):
-    key: str
-    value: dict[str, Any] | None = None
+class Event(NamedTuple):
+    """Something that happened during a span."""
+
+    name: str
+    attributes: dict[str, Any]
 
 
-class _Event(Struct):
-    name: str = ""
-    attributes: list[_Attribute] = []
+class Failure(NamedTuple):
+    """How a span failed."""
+
+    errors: tuple[str, ...]  # what a policy's `failed_on` can name
+    text: str = ""
 
 
-class _Status(Struct):
-    code: int | str = 0
-    message: str = ""
-
-
-class _Span(Struct, rename="camel"):
-    trace_id: str
-    span_id: str
-    start_time_unix_nano: int
-    end_time_unix_nano: int
-    name: str = ""
-    parent_span_id: str | None = None
-    attributes: list[_Attribute] = []
-    events: list[_Event] = []
-    status: _Status | None = None
-
-
-@dataclass(eq=False, slots=True)
-class Span:
+class Span(Struct, eq=False):
     """A span. Times are in nanoseconds."""
 
     file: str
@@ -61,53 +51,134 @@ class Span:
     start: int
     end: int
     attributes: dict[str, Any]
-    errors: tuple[str, ...] | None  # None unless it failed
-    refused_input: bool = False  # its stack trace ends where LangChain validates arguments
+    events: Sequence[Event] = ()
+    failure: Failure | None = None
+    is_server: bool = False
+    lost_attributes: bool = False  # the SDK dropped some, at its limit
+
+    # Worked out once all the spans are read.
+    role: Role | None = None
+    tool: str = ""  # the name of the tool that it calls
+    keys: Any = None  # its `conventions.Keys`
     parent: "Span | None" = None
-    children: list["Span"] = field(default_factory=list)
+    children: list["Span"] = []
+
+
+class _Value(Struct, rename="camel", gc=False):
+    string_value: Any = None
+    int_value: int | None = None
+    double_value: float | None = None
+    bool_value: bool | None = None
+    bytes_value: bytes | None = None
+    array_value: "_Array | None" = None
+    kvlist_value: "_Map | None" = None
+
+
+class _Attribute(Struct, gc=False):
+    key: str
+    value: _Value | None = None
+
+
+class _Array(Struct, gc=False):
+    values: tuple[_Value | None, ...] = ()
+
+
+class _Map(Struct, gc=False):
+    values: tuple[_Attribute, ...] = ()
+
+
+class _Event(Struct, gc=False):
+    name: str = ""
+    attributes: tuple[_Attribute, ...] = ()
+
+
+class _Status(Struct, gc=False):
+    code: int | str = 0
+    message: str | None = None
+
+
+class _Span(Struct, rename="camel", gc=False):
+    trace_id: str
+    span_id: str
+    start_time_unix_nano: int
+    end_time_unix_nano: int
+    name: str = ""
+    kind: int | str = 0
+    parent_span_id: str | None = None
+    attributes: tuple[_Attribute, ...] = ()
+    dropped_attributes_count: int = 0
+    events: tuple[_Event, ...] = ()
+    status: _Status | None = None
+
+
+class _Scope(Struct, gc=False):
+    spans: tuple[_Span, ...] = ()
+
+
+class _Resource(Struct, rename="camel", gc=False):
+    scope_spans: tuple[_Scope, ...]
+
+
+class _Batch(Struct, rename="camel", gc=False):
+    resource_spans: tuple[_Resource, ...]
 
 
 def spans_in(path: str, report: OnProblem) -> Iterator[Span]:
     """Every span of a file. Batches of logs or metrics among them are passed over."""
     name = display_name(path)
-    for number, document in enumerate(documents(path, report)):
+    decoder = msgspec.json.Decoder(_Batch, strict=False)
+    for number, document in enumerate(documents(path, report, decoder)):
         try:
-            raws = list(_raw_spans(document.value))
-        except (LookupError, TypeError, AttributeError, ValueError):
-            message = "this is no OTLP/JSON batch of spans (an object with 'resourceSpans')"
+            if type(document.value) is _Batch:
+                for resource in document.value.resource_spans:
+                    for scope in resource.scope_spans:
+                        for raw in scope.spans:
+                            yield _span(name, document.line, raw)
+            else:
+                yield from _converted(name, document, report)
+        except _DAMAGE:
+            message = "this is no batch of spans from OTLP/JSON ('resourceSpans'), Jaeger or Tempo"
             report(Problem(name, document.line, message))
             if number == 0:
                 return
-            continue
-        lines = _lines(document)
-        for raw in raws:
-            line = lines.get(str(raw.get("spanId")), document.line)
-            try:
-                yield _span(name, line, msgspec.convert(raw, _Span, strict=False))
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-                report(Problem(name, line, f"a span is damaged: {damage(error)}"))
 
 
-def _raw_spans(batch: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(batch, list):
-        for one in batch:
-            yield from _raw_spans({**one})
-    elif "context" in batch:
-        yield _from_console(batch)
-    elif not batch.keys() & {"resourceLogs", "resourceMetrics"} and batch:
-        for resource in batch["batches"] if "batches" in batch else batch["resourceSpans"]:
-            for scope in resource.get(
-                "scopeSpans", resource.get("instrumentationLibrarySpans", [])
-            ):
-                yield from ({**raw} for raw in scope.get("spans", []))
+def _converted(name: str, document: Document, report: OnProblem) -> Iterator[Span]:
+    """The spans of anything but one line of sound OTLP/JSON."""
+    lines: dict[str, int] = {}
+    for span_id, line in document.find(_SPAN_ID) if "\n" in document.text else ():
+        lines.setdefault(span_id, line)
+    for raw in _in_otlp_terms(document.value):
+        line = lines.get(str(raw.get("spanId")), document.line)
+        try:
+            yield _span(name, line, msgspec.convert(raw, _Span, strict=False))
+        except _DAMAGE as error:
+            report(Problem(name, line, f"a span is damaged: {damage(error)}"))
+
+
+def _in_otlp_terms(value: Any) -> Iterator[dict[str, Any]]:
+    match value:
+        case [*parts] | {"data": [*parts]}:
+            for part in parts:
+                yield from _in_otlp_terms({**part})
+        case {"trace": dict(inner)} | {"result": dict(inner)}:  # Tempo's API, and Jaeger's
+            yield from _in_otlp_terms(inner)
+        case {"context": _}:
+            yield _from_console(value)
+        case {"traceID": _, "spans": spans}:
+            yield from map(_from_jaeger, spans)
+        case {"resource_spans": _}:
+            yield from _in_otlp_terms(_in_camel_case(value))
+        case {"resourceSpans": resources} | {"batches": resources}:
+            for resource in resources:
+                older = resource.get("instrumentationLibrarySpans", [])
+                for scope in resource.get("scopeSpans", older):
+                    yield from ({**raw} for raw in scope.get("spans", []))
+        case _ if value.keys() and not value.keys() & _OTHER_SIGNALS:
+            raise ValueError
 
 
 def _from_console(span: dict[str, Any]) -> dict[str, Any]:
-    """A span as the Python SDK's `ConsoleSpanExporter` prints it, in OTLP's terms."""
-
-    def listed(holder: dict[str, Any]) -> list[dict[str, Any]]:
-        return [{"key": k, "value": {"": v}} for k, v in (holder["attributes"] or {}).items()]
-
     def nanoseconds(time: str) -> int:
         return round(seconds(datetime.fromisoformat(time)) * 1e6) * 1000
 
@@ -117,57 +188,107 @@ def _from_console(span: dict[str, Any]) -> dict[str, Any]:
         "spanId": span["context"]["span_id"],
         "parentSpanId": span["parent_id"],
         "name": span["name"],
+        "kind": span.get("kind", 0),
         "startTimeUnixNano": nanoseconds(span["start_time"]),
         "endTimeUnixNano": nanoseconds(span["end_time"]),
-        "attributes": listed(span),
-        "events": [{"name": one["name"], "attributes": listed(one)} for one in span["events"]],
-        "status": {"code": status["status_code"], "message": status.get("description", "")},
+        "attributes": _listed(span["attributes"]),
+        "events": [
+            {"name": e["name"], "attributes": _listed(e["attributes"])} for e in span["events"]
+        ],
+        "status": {"code": status["status_code"], "message": status.get("description")},
     }
 
 
-def _lines(document: Document) -> dict[str, int]:
-    """The line of each span's id, in a batch that is spread over lines."""
-    lines: dict[str, int] = {}
-    for span_id, line in document.find(_SPAN_ID) if "\n" in document.text else ():
-        lines.setdefault(span_id, line)
-    return lines
+def _from_jaeger(span: dict[str, Any]) -> dict[str, Any]:
+    def by_key(fields: Any) -> dict[str, Any]:
+        return {field["key"]: field.get("value") for field in fields or ()}
+
+    tags = by_key(span.get("tags"))
+    logs = [by_key(log["fields"]) for log in span.get("logs") or ()]
+    parents = [r["spanID"] for r in span.get("references") or () if r["refType"] == "CHILD_OF"]
+    code = "ERROR" if tags.get("error") in (True, "true") else tags.get("otel.status_code", 0)
+    return {
+        "traceId": span["traceID"],
+        "spanId": span["spanID"],
+        "parentSpanId": parents[0] if parents else None,
+        "name": span["operationName"],
+        "kind": tags.get("span.kind", 0),
+        "startTimeUnixNano": int(span["startTime"]) * 1000,
+        "endTimeUnixNano": (int(span["startTime"]) + int(span["duration"])) * 1000,
+        "attributes": _listed(tags),
+        "events": [{"name": log.get("event", ""), "attributes": _listed(log)} for log in logs],
+        "status": {"code": code, "message": tags.get("otel.status_description")},
+    }
+
+
+def _listed(attributes: dict[str, Any] | None) -> list[dict[str, Any]]:
+    return [{"key": k, "value": {"stringValue": v}} for k, v in (attributes or {}).items()]
+
+
+def _in_camel_case(value: Any) -> Any:
+    """OTLP as protobuf prints it when it is told to keep its own field names."""
+    if isinstance(value, dict):
+        return {
+            re.sub("_(.)", lambda found: found[1].upper(), name): _in_camel_case(item)
+            for name, item in value.items()
+        }
+    return list(map(_in_camel_case, value)) if isinstance(value, list) else value
 
 
 def _span(file: str, line: int, raw: _Span) -> Span:
-    attributes = _attributes(raw.attributes)
-    status = raw.status or _Status()
-    errors = None
-    if (
-        str(status.code).upper() in ("2", "STATUS_CODE_ERROR", "ERROR")
-        or "error.type" in attributes
-    ):
-        thrown = [
-            _attributes(event.attributes) for event in raw.events if event.name == "exception"
-        ]
-        named = thrown[-1].get("exception.type") if thrown else attributes.get("error.type")
-        code = attributes.get("http.response.status_code")
-        errors = (*(str(one) for one in (named, code) if one), *errors_in(status.message))
-    start, end = raw.start_time_unix_nano, raw.end_time_unix_nano
-    ids = _hex(raw.trace_id), _hex(raw.span_id), _hex(raw.parent_span_id or "") or None
-    refused = "in _parse_input" in status.message and not re.search("in _a?run\n", status.message)
-    return Span(file, line, *ids, raw.name, start, max(start, end), attributes, errors, refused)
+    start, end, parent = raw.start_time_unix_nano, raw.end_time_unix_nano, raw.parent_span_id
+    if start % _MILLISECOND == 0:
+        # JavaScript rounds starts down and not ends, so work done in turn would seem to overlap.
+        end -= end % _MILLISECOND
+    span = Span(
+        file,
+        line,
+        _hex(raw.trace_id),
+        _hex(raw.span_id),
+        _hex(parent) if parent else None,
+        raw.name,
+        start,
+        max(start, end),
+        _attributes(raw.attributes),
+        is_server=raw.kind in _SERVER_KINDS,
+        lost_attributes=raw.dropped_attributes_count > 0,
+    )
+    if raw.events:
+        span.events = [Event(event.name, _attributes(event.attributes)) for event in raw.events]
+    if (raw.status and raw.status.code in _ERROR_CODES) or "error.type" in span.attributes:
+        span.failure = _failure(span, (raw.status and raw.status.message) or "")
+    return span
+
+
+def _failure(span: Span, message: str) -> Failure:
+    exceptions = [event.attributes for event in span.events if event.name == "exception"]
+    thrown = exceptions[-1] if exceptions else {}
+    named = thrown.get("exception.type") or span.attributes.get("error.type")
+    code = span.attributes.get("http.response.status_code") or span.attributes.get(
+        "http.status_code"
+    )
+    said = (message, thrown.get("exception.message"), thrown.get("exception.stacktrace"))
+    text = "\n".join(str(part) for part in said if part)
+    errors = (*(str(one) for one in (named, code) if one), *errors_in(text.partition("\n")[0]))
+    return Failure(errors, text)
 
 
 def _hex(id: str) -> str:
     """OTLP/JSON has ids in hex, but protobuf's own JSON printer writes them in base64."""
-    return base64.b64decode(id).hex() if id.endswith("=") else id.lower().removeprefix("0x")
+    return base64.b64decode(id).hex() if id[-1:] == "=" else id.lower().removeprefix("0x")
 
 
-def _attributes(attributes: list[_Attribute]) -> dict[str, Any]:
-    return {one.key: _value(one.value) for one in attributes if not one.key.startswith(_UNREAD)}
+def _attributes(attributes: tuple[_Attribute, ...]) -> dict[str, Any]:
+    return {a.key: a.value and (a.value.string_value or _plain(a.value)) for a in attributes}
 
 
-def _value(typed: dict[str, Any] | None) -> Any:
-    kind, value = next(iter((typed or {"": None}).items()))
-    if kind == "intValue":
-        return int(value)
-    if kind == "arrayValue":
-        return [_value(item) for item in value.get("values", [])]
-    if kind == "kvlistValue":
-        return {item["key"]: _value(item.get("value")) for item in value.get("values", [])}
-    return value
+def _plain(value: _Value | None) -> Any:
+    match value and next((v for v in msgspec.structs.astuple(value) if v is not None), None):
+        case _Array(items):
+            return list(map(_plain, items))
+        case _Map(items):
+            return _attributes(items)
+        case bytes(content):
+            return content.decode(errors="replace")
+        case scalar:
+            return scalar
