@@ -10,11 +10,11 @@ import stat
 import subprocess
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from io import FileIO
+from types import FrameType
 from typing import Any
 
 import msgspec
@@ -85,8 +85,8 @@ def _run(step: Callable[..., None], *args: Any) -> None:
         return
     _local.is_busy = True
     try:
-        # A path that the system refuses is the program's own error, which it is about to get.
-        with log.guard("a use of a file"), suppress(FileNotFoundError, ValueError):
+        # The program may have deleted its working folder, or the record.
+        with log.guard("a use of a file"), suppress(FileNotFoundError):
             step(*args)
     finally:
         _local.is_busy = False
@@ -132,8 +132,8 @@ class _Tap:
         self._holders = 0
         self._probes = Patches()
         self._last_probe: tuple[str | None, ...] = ()
-        self._unsettled: defaultdict[str | None, set[str]] = defaultdict(set)  # by block
-        self._followed: dict[str, None] = {}  # changed in a fork, so watched outside it too
+        # Files that a fork changed are watched outside it too. Each has the block that changed it.
+        self._followed: dict[str, str | None] = {}
         self._names: set[str] = set()  # their last parts, for a quick test
         self._offsets = {file.real_path: os.lstat(file.real_path).st_size for file in log.files}
         children.wrappers.append(self._traced)
@@ -175,9 +175,7 @@ class _Tap:
     def is_wanted(self, args: tuple[Any, ...]) -> bool:
         if self.everywhere or actors.branches.get() is not None:
             return True
-        for arg in args[:2] if self._names else ():
-            if hasattr(arg, "__fspath__"):
-                arg = arg.__fspath__()
+        for arg in args[:2]:
             if type(arg) is str and arg.rpartition(os.sep)[2] in self._names:
                 return True
         return False
@@ -200,17 +198,21 @@ class _Tap:
             self.use("delete", path)
             self.use("write", new + path.removeprefix(old))
 
+    def connected(self, database: Any) -> None:
+        if isinstance(database, str | os.PathLike) and ":memory:" not in str(database):
+            self.use("probe", _real(database), by="SQLite")
+
     def _probe(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         if args and isinstance(args[0], str | bytes | os.PathLike) and self.is_wanted(()):
             _run(lambda: self.use("probe", _real(args[0], options.get("dir_fd"))))
         return original(*args, **options)
 
-    def use(self, op: FileOperation, path: str) -> None:
+    def use(self, op: FileOperation, path: str, by: str | None = None) -> None:
         if not os.path.isabs(path) or _NOT_THE_PROGRAMS.match(path) or path in self._offsets:
             return
         if not (self.is_wanted(()) or path in self._followed) or os.path.isdir(path):
             return
-        fact = actors.stamp(FileAccess(op=op, path=path))
+        fact = actors.stamp(FileAccess(op=op, path=path, by=by))
         with _lock:
             self.read_traces()
             if op == "probe":
@@ -230,24 +232,19 @@ class _Tap:
             log.write(fact)
 
     def _follow(self, path: str, block: str | None) -> None:
-        self._unsettled[block].add(path)
-        self._followed[path] = None
+        self._followed[path] = block
         self._names.add(os.path.basename(path))
         if len(self._followed) > _MOST_FOLLOWED:
             for oldest in list(self._followed)[: _MOST_FOLLOWED // 2]:
                 del self._followed[oldest]
                 self._look(oldest)
             self._names = set(map(os.path.basename, self._followed))
-            for key, paths in list(self._unsettled.items()):
-                paths.intersection_update(self._followed)
-                if not paths:
-                    del self._unsettled[key]
 
     def settle(self, block: str | None) -> None:
         """Look at the files that a block changed, or with no block at all that are followed."""
         self.read_traces()
         self._follow_other_processes()
-        for path in sorted(self._unsettled.pop(block, ()) if block else self._followed):
+        for path in [path for path, its in self._followed.items() if block in (its, None)]:
             self._look(path)
 
     def _look(self, path: str) -> None:
@@ -345,6 +342,8 @@ def _real(path: Any, folder: int | None = None) -> str:
         link = f"/proc/self/fd/{path}"
         return os.readlink(link) if os.path.islink(link) else ""
     name = os.fsdecode(path)
+    if "\0" in name:
+        return ""
     if folder is None or folder < 0 or os.path.isabs(name):
         return os.path.realpath(name)
     return (base := _real(folder)) and os.path.realpath(os.path.join(base, name))
@@ -363,12 +362,12 @@ def _files_at(path: str) -> list[str]:
 
 
 def _is_globbing() -> bool:
-    frame = sys._getframe(4)  # the caller of `scandir`
-    return (
-        frame.f_globals.get("__name__") == "glob"
-        or "select" in frame.f_code.co_name
-        or (frame.f_code.co_name == "_scandir")
-    )
+    frame: FrameType | None = sys._getframe(4)  # the caller of `scandir`
+    while frame and (module := frame.f_globals.get("__name__")) in ("glob", "pathlib"):
+        if module == "glob" or frame.f_code.co_name == "_select_from":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _note_pattern(pattern: Any) -> None:
@@ -379,6 +378,7 @@ _EVENTS: dict[str, Callable[..., None]] = {
     "open": _Tap.opened,
     "os.listdir": _Tap.listed,
     "os.scandir": _Tap.listed,
+    "sqlite3.connect": _Tap.connected,
     "os.rename": _Tap.renamed,
     "os.remove": lambda tap, path, folder: tap.use("delete", _entry(path, folder)),
     "os.truncate": lambda tap, path, _: tap.use("edit", _real(path)),

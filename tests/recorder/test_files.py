@@ -2,12 +2,14 @@
 
 import json
 import os
+import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -273,6 +275,50 @@ def test_an_inner_winner_loses_with_its_outer_branch():
 
     with finding("aborted-read override"):
         race(inner, LOOKS["read"], cleanup=remove_override)
+
+
+def test_a_shared_database_is_a_blind_spot():
+    def insert():
+        with closing(sqlite3.connect("state")) as database:
+            database.executescript("create table if not exists t (n); insert into t values (1)")
+
+    with finding():
+        race(insert, insert)
+    [spot] = specaudit.audit("../run.jsonl").summary.blind_spots
+    assert "the database state" in spot
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_aborted_reads_are_just_those_that_the_content_shows(seed):
+    """Each write holds its branch's name, so the program itself knows whose work it read."""
+    chance, names = random.Random(seed), ["one", "two"]
+    winners, truth = chance.sample("ABC", chance.randint(1, 2)), set()
+    with specaudit.record("../run.jsonl"), specaudit.fork("plan") as unit:
+        for step in range(8):
+            branch, name = chance.choice("ABC"), chance.choice(names)
+            with unit.branch(branch):
+                if chance.random() < 0.5:
+                    write(name, f"{branch}{step}")
+                elif branch in winners and (text := _content(name)) and text[0] not in winners:
+                    truth.add(name)
+        for branch in winners:
+            with unit.branch(branch):
+                pass
+        unit.keep(winners)
+        for name in names:
+            if (text := _content(name)) and text[0] not in winners:
+                os.remove(name)
+    audit = specaudit.audit("../run.jsonl", select=["aborted-read", "leaked-write"])
+    assert {(each.rule, each.resource) for each in audit.findings} == {
+        ("aborted-read", name) for name in truth
+    }
+
+
+def _content(name):
+    try:
+        return read(name)
+    except FileNotFoundError:
+        return None
 
 
 def test_the_record_holds_no_content_and_nothing_from_outside_a_fork():

@@ -18,12 +18,12 @@ Actor = TypeVar("Actor", bound=Hashable)
 
 # Branches share these on purpose, and no rollback is expected to restore them.
 _NOISE = re.compile(
-    r"""(^|/)(logs?|caches?|\.[\w-]*cache|__pycache__|\.hypothesis)/
-    | (^|[/._-])cache\.\w+$ | (^|/)\.coverage(\.|$)
-    | \.(log(\.[\d_-]+)?|lock|lck|pid|pyc|cache|(db|sqlite3?)(-wal|-shm|-journal)?)$
+    r"""(^|/)\.?(logs?|([a-z]+[_-])?caches?|__pycache__)/
+    | (^|[/._-])(logs?|cache)\.[\w-]+$ | \.(log|lock|lck|pid|pyc|cache)$ | (^|/)\.coverage(\.|$)
     | \.git/(?!refs/(stash$|heads/))""",
     re.VERBOSE,
 )
+_DATABASE = re.compile(r"(.*\.(?:db|sqlite3?))(?:-wal|-shm|-journal)?")
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +50,13 @@ class FileUse(Generic[Actor]):
         return not self.is_write and self.fact.op in ("probe", "list")
 
 
+def database_of(fact: FileAccess) -> str | None:
+    """The SQLite database that a fact is about. Its rows, not its file, are what is shared."""
+    if fact.by is not None and (match := _DATABASE.fullmatch(fact.path)):
+        return match[1]
+    return fact.path if fact.by == "SQLite" else None
+
+
 def file_uses(
     facts: Iterable[FileAccess | End],
     actor_of: Callable[[FileAccess], Actor | None],
@@ -72,7 +79,7 @@ def file_uses(
             for listed in files:
                 if files[listed].write and fnmatchcase(listed, name):
                     files[listed].add_read(fact, position, actor)
-        elif name in files or not _NOISE.search(fact.path):
+        elif not database_of(fact) and (name in files or not _NOISE.search(fact.path)):
             file = files.get(name) or files.setdefault(name, _File(fact.path, finished))
             file.take(fact, position, actor)
             if file.write is not None and file.write.position == position:

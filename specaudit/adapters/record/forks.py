@@ -17,7 +17,7 @@ from specaudit.adapters.common.transcript import (
     Unit,
     Verbatim,
 )
-from specaudit.adapters.record.files import FileUse, file_uses
+from specaudit.adapters.record.files import FileUse, database_of, file_uses
 from specaudit.errors import did_you_mean
 from specaudit.journal.events import Rollback
 from specaudit.recorder import facts
@@ -53,6 +53,7 @@ class Forks:
         self._blocks: dict[str | None, Branch | None] = {}  # who acts in each block
         self._file_facts: list[facts.FileAccess | facts.End] = []
         self._places: list[Place] = []
+        self._databases: defaultdict[str, set[Branch]] = defaultdict(set)
 
     def actor(self, fact: facts.Act, outer: Branch | None) -> Branch | None:
         """The marked branch that the fact lies in, or else `outer`."""
@@ -68,6 +69,9 @@ class Forks:
                 self._enter(fact, place, outer)
             case facts.Keep():
                 self._decide(self._fork(fact.fork, outer), fact.names, place)
+            case facts.FileAccess() if database := database_of(fact):
+                if branch := self._blocks.get(fact.branch):
+                    self._databases[database].add(branch)
             case facts.FileAccess():
                 self._file_facts.append(fact)
                 self._places.append(place)
@@ -88,6 +92,10 @@ class Forks:
                     message = f"the fork {fork.unit.name!r} keeps {name!r}, but has no such branch"
                     hint = did_you_mean(name, fork.branches)
                     self._transcript.complain(fork.decided, message + hint)
+        for database, branches in self._databases.items():
+            if len(branches) > 1:
+                spot = f"several branches used the database {database}, whose rows I cannot see"
+                self._transcript.add_blind_spot(spot)
         if self._forks:
             lines = _FileLines(self._transcript, list(self._forks.values()), self._places)
             blocks = self._blocks
