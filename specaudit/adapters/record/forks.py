@@ -53,6 +53,7 @@ class Forks:
         self._blocks: dict[str | None, Branch | None] = {}  # who acts in each block
         self._file_facts: list[facts.FileAccess | facts.End] = []
         self._places: list[Place] = []
+        self._scopes: dict[tuple[object, ...], str] = {}
         self._databases: defaultdict[str, set[Branch]] = defaultdict(set)
 
     def actor(self, fact: facts.Act, outer: Branch | None) -> Branch | None:
@@ -64,7 +65,11 @@ class Forks:
         """Whether the fact was about a fork. `outer` is the timeline or candidate around it."""
         match fact:
             case facts.Fork():
-                self._open(fact.id, fact.name, self.actor(fact, outer))
+                unit = self._open(fact.id, fact.name, self.actor(fact, outer))
+                # To fork a name again is to retry it, so its keys may well be the same.
+                unit.scope = self._scopes.setdefault(
+                    (fact.actor, unit.parent, fact.name), unit.scope
+                )
             case facts.Branch():
                 self._enter(fact, place, outer)
             case facts.Keep():
@@ -101,11 +106,12 @@ class Forks:
             blocks = self._blocks
             lines.add(file_uses(self._file_facts, lambda f: blocks.get(f.branch), lines.is_lost))
 
-    def _open(self, fork_id: str, name: str, parent: Branch | None) -> None:
+    def _open(self, fork_id: str, name: str, parent: Branch | None) -> Unit:
         unit = self._transcript.unit(name, parent)
         unit.speculative, unit.winners = True, None
         self._forks[fork_id] = _Fork(unit)
         self._blocks[fork_id] = parent
+        return unit
 
     def _fork(self, fork_id: str, outer: Branch | None) -> _Fork:
         if fork_id not in self._forks:  # it began during an earlier recording
