@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from specaudit.report.layout import STYLES, Layout
 from specaudit.rules import FAMILIES, RULES, Family, Rule
 
+_EXPORT = "With this export, given as `--ledger charge=FILE`:"
 _KINDS = (
     "A harm says that the outside world ended up wrong. A hazard says that an invariant was "
     "broken, whether or not luck held this time. Both fail the gate. A harm that rests on an "
@@ -33,6 +34,8 @@ def page(rule: Rule, layout: Layout) -> Iterator[str]:
     yield layout.labelled("family", f"{rule.family} ({FAMILIES[rule.family].invariant})", "dim")
     for paragraph in manual.body.split("\n\n"):
         yield f"\n{_fill(paragraph, layout)}\n"
+    if manual.ledger is not None:
+        yield f"\n{layout.paint(_EXPORT, 'bold')}\n{textwrap.indent(manual.ledger, '  ')}"
     for title, journal in (("This fails:", manual.failing), ("This passes:", manual.fixed)):
         yield f"\n{layout.paint(title, 'bold')}\n{textwrap.indent(journal, '  ')}"
 
@@ -57,8 +60,9 @@ def markdown(rules: Iterable[Rule]) -> Iterator[str]:
 
 def rule_markdown(rule: Rule) -> str:
     manual = rule.manual
+    export = "" if manual.ledger is None else f"{_EXPORT}\n\n```csv\n{manual.ledger}```\n\n"
     return (
-        f"**{rule.kind.capitalize()}.** {manual.summary}\n\n{manual.body}\n\n"
+        f"**{rule.kind.capitalize()}.** {manual.summary}\n\n{manual.body}\n\n{export}"
         f"This fails:\n\n```json\n{manual.failing}```\n\n"
         f"This passes:\n\n```json\n{manual.fixed}```\n"
     )
