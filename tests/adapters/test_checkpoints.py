@@ -15,7 +15,7 @@ from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.graph import START, StateGraph, add_messages
+from langgraph.graph import END, START, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Overwrite
 
@@ -29,6 +29,7 @@ CHANNELS = {
     "list": operator.add,
     "overwrite": add_messages,
     "delta": DeltaChannel(lambda held, writes: [*held, *(m for write in writes for m in write)]),
+    "one node": add_messages,
     "subgraph": add_messages,
     "create_agent": None,
 }
@@ -47,11 +48,21 @@ def build(app, *turns, catch=False, **options):
     def overwrite(given):
         return {"messages": Overwrite(given["messages"] + tools.invoke(given)["messages"])}
 
+    def both(given):
+        reply = model.invoke(given["messages"])
+        answers = tools.invoke({"messages": [reply]})["messages"] if reply.tool_calls else []
+        return {"messages": [reply, *answers]}
+
     graph = StateGraph(State)
     graph.add_node("model", lambda given: {"messages": [model.invoke(given["messages"])]})
     graph.add_node("tools", overwrite if app.channel == "overwrite" else tools)
     graph.add_edge(START, "model").add_edge("tools", "model")
     graph.add_conditional_edges("model", tools_condition)
+    if app.channel == "one node" and not options:
+        graph = StateGraph(State).add_node(both).add_edge(START, "both")
+        graph.add_conditional_edges(
+            "both", lambda s: END if s["messages"][-1].type == "ai" else "both"
+        )
     if app.channel == "subgraph" and not options:
         graph = StateGraph(State).add_node("agent", graph.compile()).add_edge(START, "agent")
     return graph.compile(checkpointer=app.saver, **options)
@@ -182,6 +193,8 @@ def test_the_verdict_is_the_services(scenario, channel, durability):
     world, result = saved(scenario, channel, durability)
     if (scenario, durability) == (invoked_again_after_an_error, "exit"):
         assert "inputs, subgraphs" in str(result.summary.blind_spots)
+    elif (channel, durability) == ("one node", "exit") and scenario in FAULTY[-2:]:
+        assert "what a node did before" in str(result.summary.blind_spots)
     elif scenario in FAULTY and world.surplus:
         assert result.errors == []
         assert {finding.effect for finding in result.findings} == {"charge"}

@@ -17,6 +17,7 @@ from specaudit.recorder.failures import errors_in
 from specaudit.redact import comparable
 
 _NEVER_RAN = re.compile(r"Tool call \S+ with id .* (cancelled|could not be executed)")
+_PEOPLE = ("human", "user", "system")
 _UNASKED = "tool results whose request is not in the checkpoints"
 
 
@@ -67,17 +68,20 @@ class Answers:
         # For each request, where each answer to it entered the state, and the answer's id.
         self._answered: defaultdict[object, list[tuple[Position, str | None]]] = defaultdict(list)
 
-    def add(
-        self, thread: str, values: list[Any], at: Position, *, are_fresh: bool = False
+    def add(self, thread: str, values: list[Any], at: Position) -> None:
+        """Note the answers in these values, which are no new calls."""
+        self.add_lists(thread, list(map(self.messages.in_value, values)), at, are_fresh=False)
+
+    def add_lists(
+        self, thread: str, lists: list[list[Message]], at: Position, *, are_fresh: bool
     ) -> list[Answer]:
-        """Note these values' answers. Those that `are_fresh` are new unless their id is known."""
+        """The answers that enter the state here. Fresh ones do, unless their id is known."""
         found = []
-        for value in values:
+        for messages in lists:
             counts: Counter[object] = Counter()
-            messages = self.messages.in_value(value)
             for message in messages:
                 if message["type"] != "tool":
-                    self.add_requests(thread, [message])
+                    self._add_requests(thread, message)
                     continue
                 if (asked := self._asked.get((thread, message["tool_call_id"]))) is None:
                     self._transcript.add_blind_spot(_UNASKED)
@@ -93,27 +97,22 @@ class Answers:
             are_fresh &= not counts  # the same answers in a second channel are copies
         return found
 
-    def add_requests(self, thread: str, messages: list[Message]) -> None:
-        for message in messages:
-            self.has_model |= message["type"] in ("ai", "assistant", "AIMessageChunk")
-            for request in message["tool_calls"]:
-                self._asked[thread, request["id"]] = message.get("id"), request
+    def _add_requests(self, thread: str, message: Message) -> None:
+        self.has_model |= message["type"] in ("ai", "assistant", "AIMessageChunk")
+        for request in message["tool_calls"]:
+            self._asked[thread, request["id"]] = message.get("id"), request
 
 
-def note_what_was_known(call: ToolCall, lists: list[list[Message]]) -> None:
+def note_what_was_known(call: ToolCall, messages: list[Message]) -> None:
     """Which results stood before the request, and whether a prompt came after the tool's last."""
-    found = (
-        messages[:index]
-        for messages in lists
-        for index, message in enumerate(messages)
-        if call.message is not None and message.get("id") == call.message
-    )
-    if (earlier := next(found, None)) is None:
+    earlier = list(takewhile(lambda message: message.get("id") != call.message, messages))
+    is_whole = any(message["type"] in _PEOPLE for message in earlier)  # a DeltaChannel's is not
+    if len(earlier) == len(messages) or not is_whole:
         return
     own = {c["id"] for message in earlier for c in message["tool_calls"] if c["name"] == call.tool}
     call.seen = tuple(message["tool_call_id"] for message in earlier if message["type"] == "tool")
     call.prompted = any(
-        message["type"] in ("human", "user", "system") or message.get("status") == "error"
+        message["type"] in _PEOPLE or message.get("status") == "error"
         for message in takewhile(lambda m: m.get("tool_call_id") not in own, reversed(earlier))
     )
 

@@ -47,12 +47,12 @@ class Messages:
     def __init__(self) -> None:
         self._unpacked: dict[bytes, Message | None] = {}
 
-    def in_value(self, value: Any, last: int | None = None) -> list[Message]:
-        """The messages that a value is, lists or overwrites with; of a list, only the `last`."""
+    def in_value(self, value: Any) -> list[Message]:
+        """The messages that a value is, lists or overwrites with."""
         match value := thaw(value, 0):
             case {"__overwrite__": inner} | {"type": "__overwrite__", "value": inner}:
                 value = thaw(inner, 0)
-        items = value[-(last or len(value)) :] if isinstance(value, list) else [value]
+        items = value if isinstance(value, list) else [value]
         return list(filter(None, map(self._one, items)))
 
     def _one(self, item: Any) -> Message | None:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import chain, count, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -137,6 +137,7 @@ class _Reader:
         self._messages = self._answers.messages
         self._tools_called: set[tuple[str, str]] = set()
         self._thinned: set[str] = set()  # the threads in which some steps have no checkpoint
+        self._last_read: _Saved | None = None
         self._decoded: tuple[_Saved | None, dict[str, Any]] = None, {}
         columns = {column[1] for column in database.execute("PRAGMA table_info(writes)")}
         self._task_path = "task_path" if "task_path" in columns else "NULL"
@@ -210,13 +211,20 @@ class _Reader:
             before = (parent and parent.position) or Position(Timeline(None), 0)
             saved.position = here = at or before.next()
             if saved.source == "loop":
+                if parent is not None:
+                    self._catch_up(parent, here)
                 yield from self._steps_between(parent, saved, run, here, state)
+                self._last_read = saved
+            elif saved.source == "input" and parent is not None and parent is self._last_read:
+                self._last_read = saved
             elif saved.source == "update":  # the answers that were typed in are nobody's calls
                 typed = self._tasks(parent, typed_in=True).values() if parent else ()
                 self._answers.add(saved.thread, [v for w in typed for _, v in w.values], here)
             yield saved.row, Checkpoint(run=run, id=saved.id, source=saved.source, state=state)
             if saved.outcome is None:
                 tasks, unfinished = self._tasks(saved), at or Position(Timeline(here), 0)
+                if tasks:
+                    self._catch_up(saved, unfinished)
                 if until is not None:
                     self._complete(saved, tasks, until)
                 yield from self._step(saved, tasks, run, None, unfinished, {})
@@ -272,7 +280,7 @@ class _Reader:
         frame = next(self._ids)
         yield end.row, Try(id=frame, run=run, task=end.id, node=_UNNAMED)
         for writes in [*later, _Writes(end.row, None, list(self._channels(end).items()))]:
-            answers = self._answers_in(start, end, writes, at)
+            answers = self._answers_in(end.thread, writes, at)
             if not _HOOK.search((writes.path or "").rpartition(" ")[2]):
                 yield from self._calls(start or end, writes, answers, frame)
         yield end.row, End(of=frame)
@@ -321,9 +329,9 @@ class _Reader:
                 yield writes.row, begun
                 for inner in subgraphs.get(task_id, ()):
                     yield from self._subgraph(inner, end, frame, at)
-                answers = self._answers_in(start, start, writes, at, has_subgraph=True)
+                answers = self._answers_in(start.thread, writes, at, has_subgraph=True)
             else:
-                answers = self._answers_in(start, start, writes, at)
+                answers = self._answers_in(start.thread, writes, at)
                 answers = [] if _HOOK.search(begun.node) else answers
                 yield from self._stopped_try(start, begun, writes, answers)
                 yield writes.row, begun
@@ -401,28 +409,19 @@ class _Reader:
             raise BlobError("this database does not name its tasks' nodes, as [speculation] needs")
         return fact
 
+    def _catch_up(self, saved: _Saved, at: Position) -> None:
+        """Learn a checkpoint's messages, unless the writes that made it were the last read."""
+        if saved is not self._last_read:
+            self._answers.add(saved.thread, list(self._channels(saved).values()), at)
+
     def _answers_in(
-        self,
-        start: _Saved | None,
-        saved: _Saved,
-        writes: _Writes,
-        at: Position,
-        has_subgraph: bool = False,
+        self, thread: str, writes: _Writes, at: Position, *, has_subgraph: bool = False
     ) -> list[Answer]:
         """The tools' messages among these writes that no earlier step had written."""
-        values = [value for name, value in writes.values if name != "__pregel_tasks"]
-        messages = [message for value in values for message in self._messages.in_value(value)]
-        results = sum(message["type"] == "tool" for message in messages)
-        only_results = results == len(messages)
-        held = list(self._channels(start).values()) if start and results else []
-        if only_results:
-            for value in held:  # a person may have edited the request
-                self._answers.add_requests(
-                    saved.thread, self._messages.in_value(value, results + 50)
-                )
-        else:
-            self._answers.add(saved.thread, held, at)
-        found = self._answers.add(saved.thread, values, at, are_fresh=only_results)
+        values = (value for name, value in writes.values if value and name != "__pregel_tasks")
+        lists = list(filter(None, map(self._messages.in_value, values)))
+        only_results = all(message["type"] == "tool" for each in lists for message in each)
+        found = self._answers.add_lists(thread, lists, at, are_fresh=only_results)
         if only_results:
             return found
         # A subgraph hands back messages whose calls its own checkpoints show.
@@ -437,7 +436,7 @@ class _Reader:
             called = start.thread, f"{tool} {text(args)}"
             if called in self._tools_called and self._transcript.tool(tool).matters:
                 states = map(self._messages.in_value, self._channels(start).values())
-                note_what_was_known(call, [among, *states])
+                note_what_was_known(call, [*chain.from_iterable(states), *among])
                 # With no checkpoints for inputs, a new request would pass for a prompt to retry.
                 call.prompted &= start.thread not in self._thinned
             self._tools_called.add(called)

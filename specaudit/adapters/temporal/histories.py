@@ -1,11 +1,12 @@
 """Reads an exported history: its events, their payloads, and the run that they make up."""
 
-import base64
 import json
 import re
+from binascii import a2b_base64
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -278,22 +279,26 @@ def _values(payloads: Any, secrets: list[str] | None) -> list[Any] | Unreadable:
 
 
 def _decode(payload: Any) -> Any:
-    match payload:
-        case {"metadata": {"encoding": str(encoding)}}:
-            data = payload.get("data", "")
-        case _:
-            return payload  # the export has decoded it already
+    metadata = payload.get("metadata") if isinstance(payload, dict) else None
+    if not (isinstance(metadata, dict) and isinstance(encoding := metadata.get("encoding"), str)):
+        return payload  # the export has decoded it already
+    data = payload.get("data", "")
     if encoding.startswith("json/") or encoding == "binary/null":
         return data  # so has the web UI, if it shows the encoding as text
-    encoding = base64.b64decode(encoding, validate=True).decode()
-    if encoding == "binary/null":
-        return None
+    encoding = _name_of(encoding)
     if encoding.startswith("json/"):
         # Python's SDK writes NaN and integers of any size, which stricter parsers refuse or round.
-        return _PAYLOAD_JSON.decode(base64.b64decode(data).decode())
+        return _PAYLOAD_JSON.decode(a2b_base64(data).decode())
+    if encoding == "binary/null":
+        return None
     if encoding in _OPAQUE:
-        return base64.b64decode(data)
+        return a2b_base64(data)
     raise ValueError(f"its encoding is {encoding[:40]}")
+
+
+@lru_cache(maxsize=16)
+def _name_of(encoding: str) -> str:
+    return a2b_base64(encoding, strict_mode=True).decode()
 
 
 def _by_hash(value: Any) -> Any:
