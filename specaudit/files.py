@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from specaudit.errors import Problem, UsageError
+from specaudit.postgres import is_postgres_url, journal_bytes, without_password
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -41,8 +42,11 @@ OnProgress = Callable[[int], None]  # takes how many more bytes of the file were
 
 def display_name(path: str) -> str:
     """A path as reports show it, even one that is not valid text."""
-    if path.startswith(("http://", "https://")):
-        path = re.sub(r"(?<=//)[^/@]*@|\?.*", "", path)  # a login or a signature is no name
+    if is_postgres_url(path):
+        return without_password(path)
+    if is_url(path):  # a login or a signature is no part of its name
+        path = re.sub(r"(?<=//)[^/@:]*:[^/]*@", "", path)
+        path = path.partition("?")[0] if path.startswith("http") else path
     return "<stdin>" if path == STDIN else os.fsencode(path).decode(errors="backslashreplace")
 
 
@@ -56,6 +60,8 @@ def folder_contents(path: str, report: OnProblem) -> list[str] | None:
 
     A folder of git's, of npm's or of Python's own is listed, but not entered.
     """
+    if is_postgres_url(path):
+        return None
     if not is_url(path):
         return _walk(path, set(), report) if path != STDIN and os.path.isdir(path) else None
     filesystem, inner = _filesystem(path)
@@ -164,6 +170,9 @@ def _open(
 
 
 def _stored(path: str, *, small_blocks: bool) -> Iterator[bytes]:
+    if is_postgres_url(path):
+        yield from journal_bytes(path)
+        return
     with ExitStack() as stack:
         if path == STDIN:
             stream = sys.stdin.buffer

@@ -14,7 +14,7 @@ from specaudit.journal.history import Entry
 if TYPE_CHECKING:
     from specaudit.adapters.common.transcript import Transcript
 
-__all__ = ["FORMATS", "Adapter", "Format", "format_named", "load"]
+__all__ = ["ALIASES", "FORMATS", "Adapter", "Format", "format_named", "load"]
 
 
 class Adapter(Protocol):
@@ -44,7 +44,7 @@ class Format(NamedTuple):
 _ID = r'\s*:\s*"([^"]+)"'
 FORMATS = {
     "langgraph": Format(
-        "specaudit.adapters.langgraph",
+        "specaudit.adapters.record",
         r'^\W*"fact"\s*:\s*"[a-z]+"|"fact"\s*:\s*"opened"',
         (".jsonl", ".db", ".sqlite", ".sqlite3"),
         database=b"checkpoint_ns",
@@ -68,15 +68,19 @@ FORMATS = {
         continues=rf'"parent(?:SpanId|_span_id|_id)"{_ID}',
     ),
 }
+# Journals and reports store the name "langgraph" for a record of any program.
+ALIASES = {"record": "langgraph"}
 
 
-def format_named(name: str) -> Format:
-    if name not in FORMATS:
-        hint = did_you_mean(name, FORMATS) or f"; the formats are {', '.join(FORMATS)}"
+def format_named(name: str) -> str:
+    """The key in `FORMATS` that a user means."""
+    if (known := ALIASES.get(name, name)) not in FORMATS:
+        names = [*ALIASES, *FORMATS]
+        hint = did_you_mean(name, names) or f"; the formats are {', '.join(names)}"
         raise UsageError(f"unknown format {name!r}{hint}")
-    return FORMATS[name]
+    return known
 
 
 def load(name: str) -> Adapter:
     """The adapter for one of `FORMATS`."""
-    return cast(Adapter, import_module(format_named(name).reader))
+    return cast(Adapter, import_module(FORMATS[format_named(name)].reader))

@@ -210,7 +210,3 @@ def _bits(one: str, other: str) -> int:
     if not (one + other).isalpha() or (one.islower() and other.isupper()):
         return _CHANGE_OF_KIND
     return int(_RARITY[one.lower()][ord(other.lower()) - ord("a")]) - _CHANCE
-
-
-Fault = Fingerprint
-fault_of = fingerprint_of

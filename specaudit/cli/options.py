@@ -10,6 +10,8 @@ from specaudit import adapters, report
 from specaudit.cli.output import Color
 from specaudit.rules import FAMILIES, RULES
 
+_SOURCES = ["journal", *adapters.ALIASES, *adapters.FORMATS]
+
 
 class Threshold(StrEnum):
     HAZARD = "hazard"
@@ -32,9 +34,9 @@ From = Annotated[
     str | None,
     typer.Option(
         "--from",
-        metavar="|".join(adapters.FORMATS),
-        help="Read only this source. [default: tell each file's source by itself]",
-        autocompletion=lambda: list(adapters.FORMATS),
+        metavar="SOURCE",
+        help=f"Read only this source: {', '.join(_SOURCES)}. [default: each file tells its own]",
+        autocompletion=lambda: _SOURCES,
     ),
 ]
 Together = Annotated[

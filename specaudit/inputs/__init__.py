@@ -3,12 +3,11 @@
 from specaudit.adapters.recognition import JOURNAL
 from specaudit.inputs.discovery import InputOptions, Paths, find_inputs, find_sources
 from specaudit.inputs.evidence import Duration, Evidence, Ledgers
-from specaudit.inputs.sources import Answer, Audited, Inputs, LoadedHistory, Source, problems_of
+from specaudit.inputs.sources import Answer, Inputs, LoadedHistory, Source, problems_of
 
 __all__ = [
     "JOURNAL",
     "Answer",
-    "Audited",
     "Duration",
     "Evidence",
     "InputOptions",

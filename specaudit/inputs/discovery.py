@@ -83,7 +83,7 @@ def find_sources(
     """The histories under these files and folders. `skip` gets each file that is left out."""
     wanted = source_format and source_format.lower()
     if wanted and wanted != JOURNAL:
-        adapters.format_named(wanted)
+        wanted = adapters.format_named(wanted)
     files: dict[str, _File] = {}
     for path in paths:
         problems: list[Problem] = []

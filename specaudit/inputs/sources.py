@@ -74,9 +74,6 @@ class Source(NamedTuple):
             history = journals[0] if len(journals) == 1 else together(journals, self.shared_units)
         return _WithoutDigests(history, rename) if self.has_digests else history
 
-    def problems(self, history: History, graph: Graph) -> list[Problem]:
-        return problems_of(history, graph)
-
 
 class _WithoutDigests(FilteredHistory):
     """Reports show names, and a short value can be guessed from its digest. A number keeps equal
@@ -155,9 +152,6 @@ class LoadedHistory(NamedTuple):
 
     history: History
     graph: Graph
-
-
-Audited = LoadedHistory
 
 
 Answer = TypeVar("Answer")

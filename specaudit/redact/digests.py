@@ -80,6 +80,3 @@ def _stored_key() -> bytes:
         with path.open("ab") as file:
             file.write(os.urandom(32).hex().encode() + b"\n")
     return path.read_bytes().partition(b"\n")[0].strip()
-
-
-_key = key

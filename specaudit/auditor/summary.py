@@ -1,3 +1,0 @@
-from specaudit.auditor.outcome import Summary, summarise
-
-__all__ = ["Summary", "summarise"]
