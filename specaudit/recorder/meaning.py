@@ -36,13 +36,17 @@ _TELEMETRY = re.compile(
     r"|[ .](smith\.langchain|posthog|datadoghq|newrelic)\.com/|[ .](sentry\.io|honeycomb\.io)/"
     r"|[ .]telemetry\."
 )
-_TOKEN = re.compile(r"(?i)/(oauth2?|auth|connect|identity)\b.*/(access_)?token$|[^ /]/token$")
+_TOKEN = re.compile(r"(?i)/((access_)?token|log[-_]?in|sign[-_]?in|authenticate)/?$")
 _READING_VERBS = (
     "get|list|search|query|describe|lookup|find|fetch|read|retrieve|count|validate|preview"
     "|estimate|info|history|mget|msearch"
 )
-# A verb alone, as in `/search`, `/_search`, `users.list` or `:batchGet`. `/getaways` is no read.
-_READING_PATH = re.compile(rf"(?:[/:.]_?)(?:batch)?(?i:{_READING_VERBS})(?:[A-Z]\w*)?/?$")
+# A method of an RPC, as in `users.list` or `:batchGet`, or one of the few verbs that read even
+# at the end of a path. `/list` and `/history` may well be collections.
+_READING_PATH = re.compile(
+    rf"[:.](?:batch|run)?(?i:{_READING_VERBS})(?:[A-Z]\w*)?$|/(?:get|list)[A-Z]\w*$"
+    r"|/_?(?:m?search|query|lookup|m?get|find|_count)/?$"
+)
 _CREATING = re.compile(r"(?i)(or|and)_?(create|update|set|add|delete|insert|replace)")
 _AWS_READ = re.compile(
     r"(Batch|Transact)?(Get|List|Describe|Head|Query|Scan|Select|Search|Lookup|Receive|Assume"

@@ -1,6 +1,7 @@
 """Plain programs with real clients, audited with no policy, against what the service applied."""
 
 import asyncio
+import io
 import re
 import socket
 import subprocess
@@ -212,6 +213,23 @@ def heartbeat_that_loses_a_reply(shop):
 
 
 @healthy
+def heartbeat_that_loses_its_first_replies(shop):
+    shop.faults["/beats"] = ["drop", "drop"]
+    for _ in range(4):
+        with suppress(requests.RequestException):
+            post(shop, "/beats")
+
+
+@healthy
+def parallel_uploads_of_streams(shop):
+    def upload(name):
+        requests.post(shop.url + "/rate", data=io.BytesIO(name), timeout=5)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(upload, [b"a", b"b"]))
+
+
+@healthy
 def equal_calls_through_a_retrying_helper(shop):
     def send():
         for _attempt in range(3):
@@ -291,7 +309,6 @@ def server_that_is_asked_for_the_same_twice(shop):
         def log_message(self, *_):
             pass
 
-    shop.faults["/views"] = []
     with HTTPServer(("127.0.0.1", 0), App) as app:
         threading.Thread(target=app.serve_forever, args=(0.002,), daemon=True).start()
         with ThreadPoolExecutor(2) as pool:

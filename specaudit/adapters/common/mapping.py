@@ -137,7 +137,8 @@ class _Mapper:
                 line.args = call.args
             elif tool.entry.keyless:
                 line.args = line.intent
-            if call.cause or call.repeat or call.rerun_by or (actor and actor.cause):
+            is_in_doubt = call.repeat is not None and call.repeat.verdict != "meant"
+            if call.cause or is_in_doubt or call.rerun_by or (actor and actor.cause):
                 line.cause = self._cause(call)
         self._lines[call] = line
         if tool.entry.compensator is not None:
@@ -293,7 +294,9 @@ class _Mapper:
         self._forked.update((unit, name) for name in names)
         fork = Fork(unit=unit.name, branches=names, speculative=unit.speculative)
         if parent is not None:
-            fork.parent, fork.parent_unit, fork.scope = parent.name, parent.unit.name, unit.scope
+            fork.parent, fork.parent_unit = parent.name, parent.unit.name
+        if unit.scope != unit.name:
+            fork.scope = unit.scope
         self._append(place, fork)
         if unit in self._merged:  # it started after the decision, which also settles its fate
             self._merge(place, unit)

@@ -166,41 +166,44 @@ _NOTHING: _Done = (0, frozenset())
 class Turn:
     """Calls asked for together. One call id keeps its number, and distinct ids differ."""
 
+    __slots__ = ("_exact", "_held", "_lowest", "_numbers")
+
     def __init__(self, *, exact: bool = False) -> None:
         # If it is not known to be one turn, a new id may be a second try at a call that failed.
         self._exact = exact
         self._numbers: dict[tuple[_CallKey, str], int] = {}
-        self._held: defaultdict[_CallKey, set[int]] = defaultdict(set)
+        self._held: dict[tuple[_CallKey, int], None] = {}
         self._lowest: dict[_CallKey, int] = {}
 
     def claim(self, call_key: _CallKey, call_id: str, done: _Done) -> int:
         """The number of the call with this id."""
-        held = self._held[call_key]
-        if (call_key, call_id) not in self._numbers:
+        number = self._numbers.get((call_key, call_id))
+        if number is None:
             number = max(done[0], self._lowest.get(call_key, 0))
-            while number in held or number in done[1]:
+            while (call_key, number) in self._held or number in done[1]:
                 number += 1
             self._numbers[call_key, call_id] = self._lowest[call_key] = number
-        held.add(self._numbers[call_key, call_id])
-        return self._numbers[call_key, call_id]
+        self._held[call_key, number] = None
+        return number
 
     def release(self, call: Call) -> None:
         """Let another id take the number of a call that failed or was forgotten."""
         if not self._exact:
-            self._held[call.call_key].discard(call.nth)
+            self._held.pop((call.call_key, call.nth), None)
             self._lowest[call.call_key] = min(call.nth, self._lowest[call.call_key])
 
 
 class Memory:
     """The successes that a task, a checkpoint or a workflow knows of."""
 
-    __slots__ = ("_claims", "_known", "_lane", "_learned")
+    __slots__ = ("_claims", "_known", "_lane", "_learned", "_start")
 
     def __init__(self, known: Any = None, lane: str = "") -> None:
-        self._known = known
+        self._start = self._known = known
         self._lane = lane
-        self._learned: list[tuple[_CallKey, int]] = []
-        self._claims: dict[Call, Turn] = {}
+        # Most memories learn nothing, so these two are made only when they are needed.
+        self._learned: list[tuple[_CallKey, int]] | None = None
+        self._claims: dict[Call, Turn] | None = None
 
     def copy(self) -> "Memory":
         """A memory that starts from this one and goes its own way. It takes constant time."""
@@ -209,15 +212,17 @@ class Memory:
     def number(self, call: Call, turn: Turn | None = None, call_id: str | None = None) -> None:
         """Give a call its number."""
         call.lane = self._lane
-        done = _get(self._known, call.call_key)
+        call_key = call.call_key
+        done = _get(self._known, call_key)
         call.nth = done[0]
         if turn is not None and call_id is not None:
-            call.nth = turn.claim(call.call_key, call_id, done)
+            call.nth = turn.claim(call_key, call_id, done)
+            self._claims = self._claims or {}
             self._claims[call] = turn
 
     def inside(self, call: Call) -> "Memory":
         """The memory of the calls that this call makes."""
-        if call.nth > _get(self._known, call.call_key)[0]:
+        if call.nth and call.nth > _get(self._known, call.call_key)[0]:
             # Neither of two equal calls in one turn has forgotten what the other one does.
             return Memory(self._known, f"{self._lane} in call {call.nth + 1} of {call.tool.name}")
         return self.copy()
@@ -231,7 +236,7 @@ class Memory:
         """Take note of how a call ended."""
         if call.outcome == "ok":
             self._learn(call.call_key, call.nth)
-        elif call in self._claims:
+        elif self._claims and call in self._claims:
             self._claims.pop(call).release(call)
 
     def assume(self, call: Call) -> None:
@@ -240,9 +245,16 @@ class Memory:
 
     def absorb(self, other: "Memory") -> None:
         """Learn what the other learned since it was copied."""
-        for call_key, number in other._learned:
-            self._learn(call_key, number)
-        self._claims.update(other._claims)
+        if other._learned and other._start is self._known:  # this one has learned nothing since
+            self._known = other._known
+            self._learned = self._learned or []
+            self._learned += other._learned
+        else:
+            for call_key, number in other._learned or ():
+                self._learn(call_key, number)
+        if other._claims:
+            self._claims = self._claims or {}
+            self._claims.update(other._claims)
 
     def discard(self) -> None:
         """The work that this memory belongs to was thrown away."""
@@ -251,33 +263,35 @@ class Memory:
             turn.release(call)
 
     def _learn(self, call_key: _CallKey, number: int) -> None:
+        self._learned = self._learned or []
         self._learned.append((call_key, number))
         floor, others = _get(self._known, call_key)
-        if number >= floor:
+        if number == floor and not others:
+            self._known = _put(self._known, call_key, (floor + 1, others))
+        elif number >= floor:
             numbers = {number, *others}
             while floor in numbers:
                 numbers.remove(floor)
                 floor += 1
-            self._known = _put(self._known, call_key, (floor, frozenset(numbers)), _SHIFTS)
+            self._known = _put(self._known, call_key, (floor, frozenset(numbers)))
 
 
 # Any checkpoint can be returned to, so each keeps its own map. They share all but what changed:
-# a map is a tree of tuples, indexed by parts of the key's hash, with small dicts for leaves.
-_SHIFTS = (0, 4, 8, 12)
-_WIDTH = 16
+# a map is three levels of lists, indexed by parts of the key's hash, with small dicts for leaves.
+_NO_CHILDREN: list[Any] = [None] * 16
 
 
-def _get(node: Any, call_key: _CallKey) -> _Done:
+def _get(root: Any, call_key: _CallKey) -> _Done:
     code = hash(call_key)
-    for shift in _SHIFTS:
-        node = node and node[(code >> shift) % _WIDTH]
-    return node.get(call_key, _NOTHING) if node else _NOTHING
+    leaf = root and (node := root[code & 15]) and (node := node[code >> 4 & 15])
+    leaf = leaf and node[code >> 8 & 15]
+    return leaf.get(call_key, _NOTHING) if leaf else _NOTHING
 
 
-def _put(node: Any, call_key: _CallKey, done: _Done, shifts: tuple[int, ...]) -> Any:
-    if not shifts:
-        return {**(node or {}), call_key: done}
-    children = list(node or [None] * _WIDTH)
-    index = (hash(call_key) >> shifts[0]) % _WIDTH
-    children[index] = _put(children[index], call_key, done, shifts[1:])
-    return tuple(children)
+def _put(root: Any, call_key: _CallKey, done: _Done) -> Any:
+    code = hash(call_key)
+    root = (root or _NO_CHILDREN).copy()
+    middle = root[code & 15] = (root[code & 15] or _NO_CHILDREN).copy()
+    last = middle[code >> 4 & 15] = (middle[code >> 4 & 15] or _NO_CHILDREN).copy()
+    last[code >> 8 & 15] = {**(last[code >> 8 & 15] or {}), call_key: done}
+    return root

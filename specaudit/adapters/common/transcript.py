@@ -247,10 +247,10 @@ class Transcript:
         """A call that is not yet added. `stand_in` identifies it if its arguments are unknown."""
         tool = self.tool(name)
         args = tool.name_args(args)
-        needs_args = tool.entry.identity is not None or tool.entry.once_per == "history"
         try:
             identity = tool.identity(args)
         except UnresolvedError as error:
+            needs_args = tool.entry.identity is not None or tool.entry.once_per == "history"
             if stand_in is not None and isinstance(args, Unreadable) and not needs_args:
                 identity = stand_in
             else:
@@ -270,6 +270,7 @@ class Transcript:
             self.complain(call.place, message)
 
     def end(self, call: Call, place: Place, ending: Ending) -> None:
-        """Note how a call ended."""
+        """Note how a call ended. When it did matters only to an undo of it, or to what it read."""
         call.ending = ending
-        self.acts.append(Return(place, call))
+        if call.tool.entry.compensator is not None or call.tool.entry.reads is not None:
+            self.acts.append(Return(place, call))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from specaudit.adapters.common.mapping import journal
-from specaudit.adapters.common.transcript import Transcript
+from specaudit.adapters.common.transcript import Act, Call, Transcript
 from specaudit.adapters.recognition import is_sqlite
 from specaudit.adapters.record import checkpointer, reading
 from specaudit.adapters.record.follower import Facts, Follower
@@ -12,7 +12,6 @@ from specaudit.errors import Problem
 from specaudit.files import display_name
 from specaudit.journal.history import Entry
 
-SUFFIXES = (".jsonl", ".db", ".sqlite", ".sqlite3")
 NOTHING_TO_AUDIT = (
     "the record holds no request, no call of a tool, no fork and no use of a Store, "
     "so there is nothing to audit"
@@ -31,13 +30,19 @@ def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
     found.sort(key=lambda one: (one[1] and one[1][0][1].ts) or 0)
     follower = Follower(transcript, found)
     follower.follow()
-    if not transcript.acts and not transcript.problems:
+    if not transcript.problems and not any(map(_is_audited, transcript.acts)):
         if is_sqlite(files[0]):
             transcript.report(Problem(transcript.file, None, checkpointer.NOTHING_TO_AUDIT))
         elif not follower.note_that_it_ran():
             unseen = "".join(f"; blind spot: {line}" for line in transcript.blind_spots)
             transcript.report(Problem(transcript.file, None, NOTHING_TO_AUDIT + unseen))
     return transcript
+
+
+def _is_audited(act: Act) -> bool:
+    if not isinstance(act, Call):
+        return True
+    return bool(act.tool.is_effect or act.tool.entry.reads or act.tool.entry.writes)
 
 
 def _facts(file: str, transcript: Transcript) -> Facts:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from itertools import dropwhile, zip_longest
 
 from specaudit.adapters.common import repeats
 from specaudit.adapters.common.repeats import Memory, Repeats, judge
@@ -31,6 +30,9 @@ class Causes:
         self._repeats = Repeats[Frame]()
         self._passes = Counter(attempt.loop for attempt in attempts if attempt.loop)
         self._passes.update(link for frame in frames if (link := _client_link(frame)))
+        self._perhaps_regular: set[Call] = (
+            set()
+        )  # taken for retries only since they follow a failure
         self._unanswered: dict[Hashable, Call] = {}
 
     def judge_all(self) -> None:
@@ -41,15 +43,26 @@ class Causes:
             if earlier := self._repeats.add(call, frame, frame.scope):
                 weigh = self._forgotten if earlier.is_forgotten else self._known
                 verdict, cause = weigh(earlier.context, frame)
+                if verdict == "unmeant" and _is_stream(frame):  # its content was not compared
+                    verdict = "reworded"
                 judge(call, verdict, earlier.call, cause)
+                if verdict == "meant":
+                    self._excuse_series(earlier.call)
             for step, run, memory in self._reruns(frame):
                 if twin := self._repeats.reworded(call, frame, step, run, memory):
                     why, remedy = _ran_again(twin.context, frame)
                     judge(call, "reworded", twin.call, Cause(f"{why}, in other words", remedy))
-            if isinstance(frame.fact, Request):
+            if isinstance(frame.fact, Request) and (self._unanswered or call.outcome == "unknown"):
                 self._judge_handler(call, frame.fact)
             if call.cause is None and frame.task and frame.task.edge.timeline.lost:
                 call.cause = _ABANDONED
+
+    def _excuse_series(self, call: Call) -> None:
+        """A series that goes on after a success was no retry, even if it began with a failure."""
+        while call in self._perhaps_regular and call.repeat:
+            self._perhaps_regular.remove(call)
+            judge(call, "meant", call.repeat.earlier)
+            call.cause, call = None, call.repeat.earlier
 
     def _reruns(self, frame: Frame) -> Iterator[tuple[Hashable, Hashable, Memory | None]]:
         """Each step around a call that ran more than once, this run of it, and what it knew."""
@@ -83,12 +96,13 @@ class Causes:
         rival = None if later.task else _rival_branch(earlier, later)
         if rival := rival or self._in_parallel(earlier, later):
             return rival
+        if _may_repeat(later) and _in_one_step(earlier, later):
+            return _MEANT
         is_in_turn = earlier.parent is later.parent and not _retried_by(earlier, later)
-        if is_in_turn and isinstance(later.fact, Request):
+        if is_in_turn and later.call and isinstance(later.fact, Request):
             if _is_regular(earlier):
                 return _MEANT  # the next beat of a heartbeat is no retry of one that was lost
-            if later.fact.streamed:
-                return "reworded", Cause("a body that is not compared was sent to the same URL")
+            self._perhaps_regular.add(later.call)
         return "unmeant", _ran_again(earlier, later)
 
     def _known(self, earlier: Frame, later: Frame) -> _Judgement:
@@ -153,12 +167,25 @@ def _is_regular(frame: Frame) -> bool:
 
 def _may_repeat(frame: Frame) -> bool:
     """Whether the policy allows equal calls, or a stream keeps us from knowing that they are."""
-    is_stream = isinstance(frame.fact, Request) and frame.fact.streamed
-    return is_stream or bool(frame.call and frame.call.tool.entry.repeatable)
+    return _is_stream(frame) or bool(frame.call and frame.call.tool.entry.repeatable)
+
+
+def _is_stream(frame: Frame) -> bool:
+    return isinstance(frame.fact, Request) and frame.fact.streamed
+
+
+def _in_one_step(earlier: Frame, later: Frame) -> bool:
+    """Whether two different tasks of one step made the calls."""
+    first, again = _apart(earlier, later)
+    one, other = first and first[0].task, again and again[0].task
+    return bool(one and other and one is not other and one.edge is other.edge)
 
 
 def _rival_branch(earlier: Frame, later: Frame) -> _Judgement | None:
     """Branches of one fork mean one call, and so do a loser and the parent that went on."""
+    actor = earlier.call.actor if earlier.call else None
+    if actor is None or not (actor.unit.speculative or actor.unit.parent):
+        return None
     around = list(_lineage(later))
     for branch in _lineage(earlier):
         if branch in around:
@@ -213,20 +240,28 @@ def _retried_by(earlier: Frame, later: Frame) -> str | None:
 
 def _apart(earlier: Frame, later: Frame) -> tuple[list[Frame], list[Frame]]:
     """The frames around each call, from the outside in, without those around both."""
+    first, again = earlier.outward(), later.outward()
+    for frames in (first, again):
+        if frames[-1].fact is None:
+            frames.pop()
+    while first and again and _is_same_work(first[-1], again[-1]):
+        del first[-1], again[-1]
+    return first[::-1], again[::-1]
 
-    def name(frame: Frame | None) -> object:
-        if frame is not None and frame.is_try:
-            return frame.task
-        return (frame.task, frame.asked) if frame and frame.asked[1] else frame
 
-    chains = [[f for f in frame.outward() if f.fact][::-1] for frame in (earlier, later)]
-    pairs = list(dropwhile(lambda pair: name(pair[0]) == name(pair[1]), zip_longest(*chains)))
-    return [one for one, _ in pairs if one], [other for _, other in pairs if other]
+def _is_same_work(one: Frame, other: Frame) -> bool:
+    """Whether these are one frame, or two runs of one task or of one request by a model."""
+    if one.task is not other.task or one.is_try != other.is_try:
+        return False
+    return one is other or one.is_try or (one.asked[1] is not None and one.asked == other.asked)
 
 
 def _asked(frames: list[Frame]) -> Frame | None:
     """The first of these that is a tool's call for which a model asked."""
-    return next((f for f in frames if isinstance(f.fact, ToolCall) and f.fact.call_id), None)
+    for frame in frames:
+        if isinstance(frame.fact, ToolCall) and frame.fact.call_id:
+            return frame
+    return None
 
 
 def _asked_together(first: list[Frame], again: list[Frame]) -> bool:
@@ -313,7 +348,7 @@ def _join(first: list[Frame], again: list[Frame]) -> Cause | None:
 
 
 def _led_to(earlier: Task, later: Task) -> bool:
-    if sum(not task.is_spawned for task in earlier.edge.tasks.values()) == 1:
+    if len(earlier.edge.tasks) == 1:
         return True
     tasks = [later]
     for _ in range(_STEPS_SEARCHED):
@@ -341,7 +376,9 @@ def _ran_again(earlier: Frame, later: Frame) -> Cause:
         return Cause(f"the graph was invoked again after {after}", _RESUME_THE_JOB)
     if earlier.task is None or later.task is None:
         if earlier.root is not later.root:
-            return Cause("the program was run again after it failed or was killed", _SEND_A_KEY)
+            return Cause(
+                "the program was run again, after a run that failed or had not ended", _SEND_A_KEY
+            )
         return _retry(earlier, later)
     before = {frame.task: frame for frame in earlier.outward() if frame.is_try}
     tries = [frame for frame in later.outward() if frame.is_try]
@@ -354,10 +391,9 @@ def _ran_again(earlier: Frame, later: Frame) -> Cause:
         rewinds = (frame.task.edge.rewind for frame in tries if frame.task)
         why = f"it was run again by {next(filter(None, rewinds), 'time travel')}"
         return Cause(why, repeats.ASK_FIRST)
-    edges = {task.edge for task in before if task}
-    if any(f.task and f.task not in before and f.task.edge in edges for f in tries):
+    if _in_one_step(earlier, later):
         why = f"a parallel task, {earlier.task.node}, made the same call"
-        return Cause(why, repeats.AFTER_THE_CHOICE)
+        return Cause(why, _ONCE_OR_REPEATABLE)
     if not (earlier.call and earlier.call.outcome == "ok" and earlier.succeeded):
         return Cause("a retry in a later step, after the call failed", repeats.ASK_FIRST)
     why = (

@@ -5,7 +5,6 @@ import re
 from specaudit.adapters.common import repeats
 from specaudit.adapters.common.transcript import Branch, Call, Cause, Transcript
 from specaudit.adapters.record.model import Frame, Job
-from specaudit.recorder.facts import ToolCall
 
 _GUARDRAIL = re.compile(r"(?i)guard_?rail|tripwire|moderation|PIIDetection")
 _UUID4 = re.compile(r"[\da-f]{8}-[\da-f]{4}-4[\da-f]{3}-[\da-f]{4}-[\da-f]{12}")
@@ -14,8 +13,10 @@ _UUID4 = re.compile(r"[\da-f]{8}-[\da-f]{4}-4[\da-f]{3}-[\da-f]{4}-[\da-f]{12}")
 def mark_resumable(frames: list[Frame]) -> None:
     """Mark the calls that a resume, which has not happened, would make again."""
     for frame in frames:
-        call = frame.call
-        if frame.task is None or call is None or not call.tool.matters:
+        call, job = frame.call, frame.job
+        if job is None or call is None or not call.tool.matters:
+            continue
+        if not (job.is_paused or (job.end is None and job.can_resume)):
             continue
         if call.key is not None and not _is_fresh(call.key, frame):
             continue
@@ -42,10 +43,8 @@ def _unfinished_try(frame: Frame) -> Frame | None:
             continue
         if outer.task.latest is not outer:
             return None
-        if outer.end is None:
-            return outer if outer.job and outer.job.can_resume and not outer.job.end else None
-        if outer.end.how == "interrupted":
-            return outer if outer.job and outer.job.is_paused else None
+        if outer.end is None or outer.end.how == "interrupted":
+            return outer
         if outer.run.fact.saver is not None:
             return None  # its result is saved
     return None
@@ -58,7 +57,7 @@ def discard_lost_work(frames: list[Frame], transcript: Transcript) -> None:
         call, job = frame.call, frame.job
         if call is None or job is None or call.actor is None or call.actor.unit.parent:
             continue
-        if any(isinstance(f.fact, ToolCall) and f.fact.rejected for f in frame.outward()):
+        if frame.is_rejected:
             cause = Cause("a person had rejected the call", "do not run a call that has an answer")
             call.actor = transcript.discarded(call.actor, "a rejected call", cause)
         elif job.end is not None and job.end.how == "raised" and not call.actor.lost:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from typing import Any
 
 from specaudit.adapters.common.repeats import Turn
@@ -53,7 +52,7 @@ class Follower:
         self._winners = Winners(transcript)
         self._forks = Forks(transcript)
         self._wire = Wire(transcript)
-        every_fact = [fact for _, fact in chain.from_iterable(found for _, found in files)]
+        every_fact = [fact for _, found in files for _, fact in found]
         self._exchanges = exchanges(every_fact)
         self._wrappers = set(_wrappers(every_fact, transcript))
         self._runs: dict[str, Invocation] = {}
@@ -131,7 +130,7 @@ class Follower:
 
     def note_that_it_ran(self) -> bool:
         """Add a line for a run that called nothing, if its record would have shown a call."""
-        if not self.processes.has_requests or not (self._runs or self._exchanges):
+        if not self.processes.has_requests or not (self._runs or self._frames):
             return False
         place = Place(self._file, 1, None, "the program")
         self._transcript.acts.append(
@@ -198,6 +197,7 @@ class Follower:
         parent = self._around(fact)
         frame = self._frames[fact.id] = parent.inner(fact)
         frame.begin_among_siblings()
+        frame.is_rejected |= fact.rejected
         if fact.call_id:
             frame.asked = fact.message, fact.call_id
         elif parent.call is None:
@@ -234,9 +234,8 @@ class Follower:
         ids = {"call_id": call_id}
         if (task := frame.task) is not None:
             start = task.edge.start
-            ids.update(
-                thread_id=start.thread.id, checkpoint_id=start.id, task_id=task.id, node=task.node
-            )
+            ids["thread_id"], ids["checkpoint_id"] = start.thread.id, start.id
+            ids["task_id"], ids["node"] = task.id, task.node
         place = self._place(fact, frame.origin, fact.at)
         call = frame.call = self._transcript.call(place, actor, name, args, ids)
         caller.memory.number(call, self._turn(frame, message) if call_id else None, call_id)
@@ -283,7 +282,7 @@ class Follower:
         frame = self._frame(fact.of)
         if not (frame.exchange and frame.parent and (call := frame.call)):
             raise _DanglingError
-        if call.tool.matters and not fact.hidden:
+        if call.tool.matters and frame.succeeded and not fact.hidden:
             frame.parent.memory.settle(call)
         if self._wire.is_shown(call):
             self._transcript.acts.append(Return(self._place(fact, call.place.origin), call))
@@ -312,7 +311,8 @@ class Follower:
             self._transcript.end(call, place, Ending(fact.how, result, fact.errors, fact.unsent))
             self._wire.tool_ended(frame, call)
             holder.memory.settle(call)
-            self._end_call(frame, call, call.call_key, has_failed=fact.how == "raised")
+            if self._errors or fact.how == "raised":
+                self._end_call(frame, call, call.call_key, has_failed=fact.how == "raised")
             if fact.handoff and frame.task:
                 frame.task.edge.handoff = call.tool.name
         if fact.how == "returned":

@@ -4,7 +4,8 @@ Outside any graph, work belongs to a root: a run of the program, a test or a req
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from specaudit.adapters.common.fan_outs import FanOut
 from specaudit.adapters.common.repeats import Memory, Turn
@@ -19,16 +20,14 @@ NEW_INPUT = "time travel (new input on an earlier checkpoint)"
 UNSAVED = "a restart from the last saved checkpoint (a crash, or two runs of the thread at once)"
 
 
-@dataclass(eq=False, slots=True)
-class Root:
+class Root(Struct, eq=False):
     """A run of the program, a test or a served request. It has nothing to do with the next."""
 
     branch: Branch  # a run that follows a crash has that of the run that crashed
     world: str  # the test or run, within which a service is taken to remember its keys
 
 
-@dataclass(eq=False, slots=True)
-class Job:
+class Job(Struct, eq=False):
     """What a graph does with one input, through all its resumes."""
 
     thread: "Thread"
@@ -46,8 +45,7 @@ class Job:
         return self.end is not None and self.end.how == "interrupted"
 
 
-@dataclass(eq=False, slots=True)
-class Thread:
+class Thread(Struct, eq=False):
     """A thread, or a run that has no checkpointer."""
 
     id: str | None
@@ -58,8 +56,7 @@ class Thread:
     retries: "Thread | None" = None  # the thread whose failed job it was begun to do again
 
 
-@dataclass(eq=False, slots=True)
-class Point:
+class Point(Struct, eq=False):
     """A checkpoint."""
 
     id: str | None
@@ -74,30 +71,31 @@ class Point:
     has_child: bool = False
 
 
-@dataclass(eq=False, slots=True)
-class Edge:
+class Edge(Struct, eq=False):
     """One step from a checkpoint, with all its retries and resumes."""
 
     start: Point
     timeline: Branch
     rewind: str | None
-    tasks: dict[str, "Task"] = field(default_factory=dict)
-    fan_outs: dict[FanOut, None] = field(default_factory=dict)
-    turns: dict[Branch | None, Turn] = field(default_factory=dict)
-    nested: list["Invocation"] = field(default_factory=list)
-    spawned: dict[str, tuple["Frame", Memory]] = field(default_factory=dict)
-    sent: set[str] = field(default_factory=set)  # the nodes that were sent work
+    tasks: dict[str, "Task"] = {}
+    fan_outs: dict[FanOut, None] = {}
+    turns: dict[Branch | None, Turn] = {}
+    nested: list["Invocation"] = []
+    spawned: dict[str, tuple["Frame", Memory]] = {}
+    sent: dict[str, None] = {}  # the nodes that were sent work
     failed: str | None = None  # the latest node that raised
     handoff: str | None = None  # the tool that passed control to the parent graph
 
     def finished(self) -> list["Frame"]:
         """The last try of each of the step's own tasks, where it returned."""
-        tries = (task.latest for task in self.tasks.values() if not task.is_spawned)
-        return [frame for frame in tries if frame and frame.succeeded]
+        return [
+            task.latest
+            for task in self.tasks.values()
+            if not task.is_spawned and task.latest and task.latest.succeeded
+        ]
 
 
-@dataclass(eq=False, slots=True)
-class Invocation:
+class Invocation(Struct, eq=False):
     """One run of a graph or a subgraph."""
 
     point: Point
@@ -107,11 +105,10 @@ class Invocation:
     root: Root
     job: Job | None = None  # a subgraph's is that of the graph around it
     edge: Edge | None = None
-    edges: list[Edge] = field(default_factory=list)
+    edges: list[Edge] = []
 
 
-@dataclass(eq=False, slots=True)
-class Task:
+class Task(Struct, eq=False):
     """A node or a `@task` in one step."""
 
     id: str
@@ -131,8 +128,7 @@ class Task:
         return f"{start.thread.unit.name}, checkpoint {start.id}, node {self.node}"
 
 
-@dataclass(eq=False, slots=True)
-class Frame:
+class Frame(Struct, eq=False):
     """A try of a task, a call of a tool, a request, or an attempt of a retry loop."""
 
     fact: facts.Try | facts.Call | facts.Attempt | None  # None for the frame of a root
@@ -144,6 +140,7 @@ class Frame:
     job: Job | None = None
     depth: int = 0
     is_try: bool = False
+    is_rejected: bool = False  # a person refused this call, or one around it
     call: Call | None = None
     exchange: Exchange | None = None  # a request's
     client: str | None = None  # the package that sent it, or its latest request
@@ -159,7 +156,9 @@ class Frame:
     def inner(self, fact: facts.Call | facts.Attempt) -> "Frame":
         """A call or an attempt inside this frame. What it learns is lost unless it returns."""
         memory, depth = self.memory.copy(), self.depth + 1
-        return Frame(fact, self, memory, self.root, self.run, self.task, self.job, depth)
+        frame = Frame(fact, self, memory, self.root, self.run, self.task, self.job, depth)
+        frame.is_rejected = self.is_rejected
+        return frame
 
     def begin_among_siblings(self) -> None:
         """Join the wave of those that are running, or begin a new one."""
@@ -168,12 +167,12 @@ class Frame:
             parent.running += 1
             self.wave = parent.waves
 
-    def outward(self) -> Iterator["Frame"]:
+    def outward(self) -> list["Frame"]:
         """This frame and those around it."""
-        frame: Frame | None = self
-        while frame is not None:
-            yield frame
-            frame = frame.parent
+        frames = [frame := self]
+        while frame.parent is not None:
+            frames.append(frame := frame.parent)
+        return frames
 
     def in_its_try(self) -> Iterator["Frame"]:
         """The same, as far as the nearest try."""
@@ -209,5 +208,6 @@ class Frame:
     def succeeded(self) -> bool:
         """Whether it has returned."""
         if self.exchange is not None:
-            return self.exchange.outcome == "ok"
+            receipt = self.exchange.receipt
+            return self.exchange.outcome == "ok" and not (receipt and receipt.broken)
         return self.end is not None and self.end.how == "returned"

@@ -26,16 +26,16 @@ class Processes:
         self._actors: dict[str | None, Actor] = {}
         self._roots: dict[str | None, Frame] = {}  # by actor
         self._program = self._new_root("the program")
-        self._has_begun = False
-        self._unfinished: dict[str, Opened] = {}
-        self._has_failed = False
+        self._latest: str | None = None  # of the recordings that no recorded process started
+        self._unfinished: set[str | None] = set()
+        self._failed: set[str | None] = set()
         self._keys: set[str] = set()
         self._recorded_children: set[str | None] = set()
         self._listeners: set[int | str] = set()
         self._unseen: list[tuple[Child | Connection, Frame]] = []
 
     def opened(self, fact: Opened, place: Place) -> None:
-        """A recording begins. It is unrelated to those before, if they all ended in good order."""
+        """A recording begins. It is unrelated to the one before, if that ended in good order."""
         self.has_requests |= fact.version > 1
         if fact.version == 1:
             self._transcript.add_blind_spot(
@@ -52,18 +52,19 @@ class Processes:
         self._recorded_children.add(fact.child)
         if fact.inherited:
             return
-        if self._unfinished or self._has_failed:
+        if self._latest in self._unfinished or self._latest in self._failed:
             root = self._program.root
             self._program = Frame(None, None, Memory(), Root(root.branch, root.world))
-        elif self._has_begun:
+        elif self._latest is not None:
             self._program = self._new_root("the program")
-        self._unfinished[fact.id], self._has_begun, self._has_failed = fact, True, False
-        self._roots.pop(None, None)
+        self._latest = fact.id
+        self._unfinished.add(fact.id)
 
     def closed(self, fact: Closed) -> None:
         """A recording ends."""
-        if self._unfinished.pop(fact.of, None):
-            self._has_failed = fact.failed
+        self._unfinished.discard(fact.of)
+        if fact.failed:
+            self._failed.add(fact.of)
 
     def gap(self, fact: Gap, place: Place) -> None:
         """The recorder says that it missed something."""

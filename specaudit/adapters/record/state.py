@@ -146,9 +146,11 @@ class _Lanes:
 
 def _groups(frame: Frame) -> Iterator[tuple[Hashable, Hashable, str]]:
     """From the inside out: each group of parallel work around a frame, its member, and a name."""
+    tool = None
     for outer in frame.outward():
         if outer.is_try and (task := outer.task):
             group = (outer.parent, outer.wave) if task.is_spawned else task.edge
-            yield group, task, task.node
+            yield group, task, tool if tool and task.node == "tools" else task.node
         elif outer.call is not None and outer.task is not None:
-            yield (outer.parent, outer.wave), outer, outer.call.tool.name
+            tool = f"the call of {outer.call.tool.name}"
+            yield (outer.parent, outer.wave), outer, tool

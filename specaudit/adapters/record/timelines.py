@@ -134,7 +134,7 @@ class Timelines:
         """Name the abandoned timelines. Returns the checkpoints that the newest ones stem from."""
         points, edges = self._past_of_heads()
         names: dict[Point, str] = {}  # of the timeline that leads to a lost checkpoint
-        reached = {point.edge: point for point in self._points.values()}
+        reached = {point.edge: point for point in self._points.values() if point not in points}
         counts: Counter[Thread] = Counter()
         for edge in self._edges:
             if edge in edges:

@@ -29,7 +29,7 @@ class Winners:
         if fact.index is not None:
             if fact.node in edge.sent:
                 self._transcript.survey.saw_fan_out(fact.node, fact.input)
-            edge.sent.add(fact.node)
+            edge.sent[fact.node] = None
         if table is None:
             return
         group = edge, spawner and spawner.task

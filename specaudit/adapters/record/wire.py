@@ -33,6 +33,9 @@ class Wire:
         self.read_only: set[str] = set()  # the tools that MCP servers list with that hint
         self._transcript = transcript
         self._policy = transcript.policy
+        # The rules apply a table that matches every name to reads too, so then they are left out.
+        self._shows_reads = self._policy.effect("") is None
+        self._tools: dict[object, Tool] = {}
         self._assumed: set[str] = set()  # the requests that the policy gives no class
         self._numbers: defaultdict[str, dict[object, str]] = defaultdict(dict)
         self._writes: list[tuple[Frame, Call, Exchange]] = []
@@ -46,28 +49,34 @@ class Wire:
         """The call for a request. It is added to the transcript unless a tool stands for it."""
         request, owner = exchange.request, _owner(frame)
         frame.client = request.client
-        has_class = owner is not None and owner.call is not None and _is_declared(owner.call.tool)
-        tool = self._tool(request, owner.call.tool if owner and owner.call else None)
+        sender = owner.call.tool if owner and owner.call else None
+        sort = (
+            request.effect,
+            request.operation,
+            meaning.kind_of(request),
+            len(self.read_only),
+            sender,
+        )
+        tool = self._tools.get(sort) or self._tools.setdefault(sort, self._tool(request, sender))
         if tool.is_pure:
             call = Call(place, actor, tool, {}, {"request": request.id}, "")
-            if owner and owner.call:
-                self._readers.add(owner.call.tool.name)
+            if sender:
+                self._readers.add(sender.name)
         else:
             call = self._write(request, tool, place, actor)
             call.receipt = exchange.receipt.receipt if exchange.receipt else None
             self._writes.append((frame, call, exchange))
         call.ending, call.observed = _ending(exchange), exchange.outcome
         if call.observed == "unknown" and call.ending:  # the policy may know it for a refusal
-            judges = [tool, owner.call.tool] if owner and owner.call else [tool]
+            judges = [tool, sender] if sender else [tool]
             if any(one.outcome(call.ending) == "failed" for one in judges):
                 call.observed = "failed"
-        if owner and owner.call and tool.matters and not owner.call.tool.is_pure:
+        if owner and sender and tool.matters and not sender.is_pure:
             self._sent_by[owner].append(call)
             owner.client = request.client
-            if has_class:
+            if _is_declared(sender):
                 self._owners[call] = owner
-        # The auditor applies a table that matches every name to reads too, so they are left out.
-        if call not in self._owners and not (tool.is_pure and self._policy.effect("")):
+        if call not in self._owners and (self._shows_reads or not tool.is_pure):
             self._transcript.acts.append(call)
         return call
 
@@ -171,14 +180,22 @@ class Wire:
     def _doubt_receipts(self) -> None:
         """A mock or a stub may give every request the same id, which shows nothing."""
         first_use: dict[tuple[str, str], Call] = {}
-        constant = set()
+        constant: set[tuple[str, str]] = set()
+        joined: dict[tuple[str, str], None] = {}
         for _, call, exchange in self._writes:
             if call.receipt is not None:
                 first = first_use.setdefault((call.tool.effect, call.receipt), call)
-                if first is not call and (
-                    exchange.request.mocked or first.identity != call.identity
-                ):
+                if first is call:
+                    continue
+                if exchange.request.mocked or first.identity != call.identity:
                     constant.add((call.tool.effect, call.receipt))
+                elif call.key is None and not call.tool.entry.keyless and _applied_before(call):
+                    joined[call.tool.effect, call.receipt] = None
+        for effect in dict.fromkeys(one[0] for one in joined if one not in constant):
+            self._transcript.add_blind_spot(
+                f"{effect} was sent again with no key, and counts once because its reply had the "
+                "same id; a stub that always gives one id would hide a duplicate"
+            )
         for _, call, _ in self._writes if constant else ():
             if (call.tool.effect, call.receipt) in constant:
                 call.receipt = None
