@@ -85,7 +85,11 @@ def draft(inventory: Inventory) -> Iterator[str]:
     surveys = [(name, one) for name, several in inventory.surveys.items() for one in several]
     callers = {name for _, survey in surveys for name in survey.callers}
     tools = sorted(inventory.tools.items())
-    tables = [_effect(name, seen, name in callers) for name, seen in tools if seen.needs_table]
+    tables = [
+        _effect(name, seen, name in callers, _likely_undo(name, inventory))
+        for name, seen in tools
+        if seen.needs_table
+    ]
     if harmless := [name for name, seen in tools if not seen.needs_table]:
         about = "# These only read, or the record shows all that they do, so they need no table:"
         tables.append([about, *(f"#   {_escaped(name)}" for name in harmless)])
@@ -105,8 +109,10 @@ def draft(inventory: Inventory) -> Iterator[str]:
         yield _EXAMPLE
 
 
-def _effect(name: str, seen: ToolUse, calls_others: bool) -> list[str]:
+def _effect(name: str, seen: ToolUse, calls_others: bool, undo: str | None) -> list[str]:
     about = [f"{_escaped(name)}({_names(seen.args)})"]
+    if seen.is_request:
+        about = [_escaped(name) + (f" with {_names(seen.args)}" if seen.args else "")]
     about += [f"called {seen.calls:,} time{'s' * (seen.calls > 1)}"] if seen.calls else []
     about += [f"at {_escaped(seen.at)}"] if seen.at else []
     lines = [f"# {', '.join(about)}"]
@@ -118,6 +124,10 @@ def _effect(name: str, seen: ToolUse, calls_others: bool) -> list[str]:
     table = f"[effects.{_key(name)}]"
     if built_in := _built_in(name, seen):
         return [*lines, f"# {built_in.about}", table, *built_in.lines]
+    if undo is not None:
+        lines.append(
+            f'# If it can be undone, it is "compensable", with compensator = {_string(undo)}.'
+        )
     if calls_others:
         lines.append('# It calls other tools, which are audited too. If that is all, it is "pure".')
     if seen.hints:
@@ -130,8 +140,20 @@ def _effect(name: str, seen: ToolUse, calls_others: bool) -> list[str]:
             "# Its server hints that equal args are applied once. If you trust that, it is\n"
             '# "idempotent", with keyless = true.'
         )
+    if seen.has_key:
+        lines.append('# It is sent with a key. If the service honours that, it is "idempotent".')
     suggestions = [f"# {line}  # {why}" for line, why in _suggestions(seen)]
     return [*lines, table, *_settings(seen), *suggestions]
+
+
+def _likely_undo(name: str, inventory: Inventory) -> str | None:
+    """The request that deletes or cancels one of the things that this POST makes."""
+    place = name.removeprefix("POST ").rstrip("/")
+    undos = (
+        f"DELETE {place}/*",
+        *(f"POST {place}/*/{verb}" for verb in ("cancel", "void", "refund")),
+    )
+    return next((undo for undo in undos if undo in inventory.tools), None)
 
 
 def _built_in(name: str, seen: ToolUse) -> _BuiltIn | None:
@@ -156,10 +178,8 @@ def _settings(seen: ToolUse) -> Iterator[str]:
 
 def _suggestions(seen: ToolUse) -> Iterator[tuple[str, str]]:
     keys = [name for name in seen.args if KEY_NAME.search(name)]
-    if seen.has_key and not (seen.assumed and seen.assumed.compensator):
-        yield 'class = "idempotent"', "it is sent with a key; use this if the service honours it"
     if seen.is_adapted:
-        others = [name for name in seen.args if name not in keys and not name.startswith("(")]
+        others = [name for name in seen.args if name not in keys]
         if "0" in seen.args:
             yield f"params = {_list(['NAME'] * len(seen.args))}", "names for the args, in order"
         if len(others) > 1:

@@ -115,7 +115,8 @@ class Inventory:
         seen.calls += 1
         seen.at = seen.at or at
         if isinstance(args, dict):
-            seen.args |= dict.fromkeys(args)
+            # A request's body and path stand among its args as `(all)` and `(path)`.
+            seen.args |= dict.fromkeys(name for name in args if not name.startswith("("))
         return seen
 
     def _tool(self, name: str) -> ToolUse:

@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from langchain_core.tools import tool as as_tool
 
@@ -228,3 +229,29 @@ def test_init_points_out_a_tool_that_runs_a_sub_agent():
     assert re.search(
         "other tools|no table:\n#   delegate", run("init", "run.jsonl", "-o", "-").stdout
     )
+
+
+def test_init_drafts_tables_for_plain_requests_and_changes_no_verdict():
+    def answer(request):
+        return httpx.Response(500 if "mail" in request.url.path else 200, json={"id": "h_81736"})
+
+    client = httpx.Client(transport=httpx.MockTransport(answer), base_url="https://shop.test")
+    with specaudit.record("run.jsonl"):
+        client.get("/orders/17")
+        client.post("/charges", json={"order": "o1"}, headers={"Idempotency-Key": "k1"})
+        client.delete(f"/holds/{client.post('/holds', json={'seat': '1A'}).json()['id']}")
+        for _ in range(2):
+            client.post("/mail", json={"to": "a@example.test"})
+    before = told(specaudit.audit("run.jsonl"))
+    assert run("init", "run.jsonl").returncode == 0
+    drafted = Path("specaudit.toml").read_text()
+    assert set(load_config().effects) == {
+        *(f"POST shop.test/{path}" for path in ("charges", "holds", "mail")),
+        "DELETE shop.test/holds/*",
+    }
+    assert "no table:\n#   GET shop.test/orders/*" in drafted
+    assert (
+        'If the service honours that, it is "idempotent".\n[effects."POST shop.test/ch' in drafted
+    )
+    assert 'compensator = "DELETE shop.test/holds/*"' in drafted
+    assert told(specaudit.audit("run.jsonl")) == before != []
