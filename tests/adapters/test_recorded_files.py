@@ -69,7 +69,8 @@ def test_an_encrypted_payload_is_an_error_only_where_it_is_needed(race):
         file.write_text(file.read_text().replace(plain, secret))
     assert "--codec-endpoint" in errors(audit(race, "temporal", RACE))
     blind = '[effects."*"]\nclass = "pure"\n[effects.charge]\nclass = "irreversible"\nidentity = []'
-    assert rules(audit(race, "temporal", blind)) == {"duplicate-effect": 5}
+    result = audit(race, "temporal", blind)
+    assert (len(result.findings), "which local activity" in errors(result)) == (5, True)
 
 
 def test_the_recorded_retry():

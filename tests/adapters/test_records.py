@@ -14,21 +14,10 @@ import specaudit
 RECORDS = Path(__file__).parents[1] / "records"
 CASES = json.loads((RECORDS / "manifest.json").read_text())
 pytestmark = pytest.mark.slow
-HELD_BACK = {
-    "temporal/saga-forgets-car",
-    "temporal/long-history-first-page",
-    "temporal/workflow-retry-external-storage",
-    "temporal/nan-in-args",
-    "temporal/built-go-encrypted-marker",
-    "langgraph-sqlite/durability-exit",
-    "langgraph-sqlite/overwrite",
-}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["case"])
-def test_a_recording_gets_its_verdict(case, request):
-    if case["case"] in HELD_BACK:
-        request.applymarker(pytest.mark.xfail(reason="not read rightly yet"))
+def test_a_recording_gets_its_verdict(case):
     # A copy, since SQLite may leave files beside a database that it opens.
     folder = shutil.copytree(RECORDS / case["case"], "case")
     files = sorted(file for file in Path(folder).iterdir() if file.suffix != ".toml")
