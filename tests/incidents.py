@@ -57,12 +57,10 @@ def load(path):
 class _InMemory(NamedTuple):
     events: list
 
+    format = "in memory"
+
     def open(self, policy, progress):
         return Journal.from_events(self.events)
-
-    def problems(self, history, graph):
-        assert history.problems == []
-        return []
 
 
 def _inputs(events):
@@ -72,6 +70,7 @@ def _inputs(events):
 def plan_of(events, choice=None):
     """As `plan --format json --show-args` gives it."""
     owed = api.plan_of(_inputs(events), choice or {}, show_args=True)
+    assert owed.errors == []
     return json.loads("".join(plan_json(owed)))
 
 

@@ -106,7 +106,10 @@ class Judge:
     def proof_line(self, step: Step, role: str) -> ProofLine:
         detail = self._details.get(step)
         if detail is None:
-            detail = self._details[step] = describe(step, show_args=self._show_args)
+            detail = describe(step, show_args=self._show_args)
+            if step in self._graph.settled_by:
+                detail += ", says the ledger"
+            self._details[step] = detail
         file, line = self._locate(step.position)
         _, at, origin, _ = step.metadata
         actor, action = clip(step.branch.name), ACTIONS[type(step)]

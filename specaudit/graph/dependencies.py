@@ -24,7 +24,7 @@ from specaudit.graph.state import aborted_reads
 from specaudit.journal.events import Time, elapsed
 
 if TYPE_CHECKING:
-    pass
+    import networkx as nx
 
 
 class Dependency(NamedTuple):
@@ -89,9 +89,6 @@ class Dependencies:
         restarted: Iterable[Branch] = (),
         revived: Iterable[Listing] = (),
     ) -> None:
-        import networkx as nx  # slow to load, and a clean audit never gets here
-
-        self.network: nx.DiGraph[Node] = nx.DiGraph()
         self.reasons: dict[Branch, Dependency] = {}  # each reader's first
         self._index = index
         self._folders = {False: index.kept_listings, True: _by_folder(revived)}
@@ -105,8 +102,16 @@ class Dependencies:
             dependency = heappop(self._pending)[2]
             self.reasons.setdefault(dependency.read.branch, dependency)
             self._roll_back(dependency.read.branch)
-        self.network.add_nodes_from(self._met)
-        self.network.add_edges_from((*pair, {"step": step}) for pair, step in self._edges.items())
+
+    @cached_property
+    def network(self) -> "nx.DiGraph[Node]":
+        """An edge's `step` is the read, or for a run of listings the write. A child's is None."""
+        import networkx as nx  # slow to load, and a clean audit never gets here
+
+        network: nx.DiGraph[Node] = nx.DiGraph()
+        network.add_nodes_from(self._met)
+        network.add_edges_from((*pair, {"step": step}) for pair, step in self._edges.items())
+        return network
 
     @cached_property
     def readers(self) -> list[Dependency]:
@@ -143,6 +148,8 @@ class Dependencies:
 
         No more than `effort` edges are followed, since every finding may reach every branch.
         """
+        if not (effort and read.branch in self._tails):
+            return [Dependency(read, None)], read.branch not in self._tails
         rank, successors = self.rank, self.network.adj
         reasons = {read.branch: Dependency(read, None)}
         # How each node was reached: the last reader on the way, and the last write.
@@ -165,13 +172,17 @@ class Dependencies:
         return [reasons[branch] for branch in sorted(reasons, key=rank.__getitem__)], effort >= 0
 
     @cached_property
+    def _tails(self) -> set[Node]:
+        return {tail for tail, _ in self._edges}
+
+    @cached_property
     def _components(self) -> list[list[Node]] | None:
         """The sets of nodes that depend on each other, in order; None where `_met` is in order."""
-        import networkx as nx
-
         met = self._met
         if all(met[tail] < met[head] for tail, head in self._edges):
             return None
+        import networkx as nx
+
         condensed = nx.condensation(self.network)
         members = {n: sorted(condensed.nodes[n]["members"], key=met.__getitem__) for n in condensed}
         order = nx.lexicographical_topological_sort(condensed, key=lambda n: met[members[n][0]])

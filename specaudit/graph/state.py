@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from specaudit.graph.lineage import Ancestry
+from specaudit.graph.lineage import Ancestry, depth
 from specaudit.graph.listings import ListedWrite, listed_writes
 from specaudit.graph.model import (
     NEVER,
@@ -134,8 +134,12 @@ def aborted_among(graph: Graph, reads: Iterable[Read]) -> Iterator[AbortedRead]:
             safe_from, safe_until = _trusted_span(source)
             if safe_from < read.position < safe_until:
                 continue
-            harmless = rightful.agrees_with(source, read.position)
-            if not harmless and not graph.ask(Judging).excuses(read, source):
+            if rightful.agrees_with(source, read.position):
+                continue
+            # Only an ancestor can be a judge, and few readers are one.
+            if depth(read.branch) >= depth(source.branch) or not graph.ask(Judging).excuses(
+                read, source
+            ):
                 yield AbortedRead(read, source)
 
 

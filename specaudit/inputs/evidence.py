@@ -28,6 +28,7 @@ _PART = re.compile(
 )
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _USUAL_COLUMNS = LedgerPolicy(receipt="receipt", key="key")
+_RECENT, _RECENT_SECONDS = 5000, 60
 _TORN = ("bad JSON", "the bytes are not UTF-8")
 
 
@@ -97,17 +98,18 @@ def cut_note(history: History, graph: Graph, unfinished: Iterable[int]) -> str |
 
     `unfinished` are the positions of findings which say that some clean-up is missing.
     """
-    positions = set(unfinished)
-    if graph.live is not None or not (positions or history.problems):
+    # Work that is still active has lines near the end, and to look at all would be slow.
+    recent = {step.position: step for step in graph.steps[-_RECENT:]}
+    steps = [recent[position] for position in unfinished if position in recent]
+    if graph.live is not None or not (steps or history.problems):
         return None
     if (span := time_span(graph)) is None:
         return None
-    steps = (step for step in graph.steps if step.position in positions)
     if graph.names_the_unseen:
         sign = "it goes on with work that it does not begin"
     elif _torn_ends(history, graph):
         sign = "its first or last line is torn"
-    elif positions and Slice(graph, (span[1] - span[0]) / 20).is_in_flight(steps):
+    elif steps and Slice(graph, min((span[1] - span[0]) / 20, _RECENT_SECONDS)).is_in_flight(steps):
         sign = "work that is still active at its end is unfinished"
     else:
         return None

@@ -10,7 +10,16 @@ from specaudit.auditor.run import collector_paused
 from specaudit.errors import Problem, UsageError, unknown
 from specaudit.graph import Graph
 from specaudit.graph.model import NEVER, Branch
-from specaudit.inputs import Answer, InputOptions, Inputs, Paths, Source, find_inputs, problems_of
+from specaudit.inputs import (
+    JOURNAL,
+    Answer,
+    InputOptions,
+    Inputs,
+    Paths,
+    Source,
+    find_inputs,
+    problems_of,
+)
 from specaudit.journal.events import GUARD_SOURCE
 from specaudit.journal.history import History
 from specaudit.plan.compare import Cost, compare
@@ -163,7 +172,9 @@ def _replay_each(
     branches: dict[str, dict[str, None]] = {unit: {} for unit in choice}
 
     def ask_replay(source: Source, history: History) -> Answer | None:
-        replay = Replay(history, inputs.policy, list(choice), inputs.evidence.live)
+        is_cheap = source.format == JOURNAL and not source.is_stream  # to read twice
+        preview = source.open(inputs.policy) if is_cheap else None
+        replay = Replay(history, preview, inputs.policy, list(choice), inputs.evidence.live)
         named = {unit: t.unit.branches for unit, t in replay.timelines.items()}
         has_all = all(u in named and named[u].keys() >= set(names) for u, names in choice.items())
         answer = question(replay) if has_all else None

@@ -1,7 +1,6 @@
 """A history stopped just before a unit is decided, and decided another way."""
 
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
@@ -80,24 +79,38 @@ def _first_after(positions: list[int], position: int) -> int:
 
 
 class Replay(FilteredHistory):
-    """Holds a history's events, since where to stop depends on what comes after."""
+    """A history that is added to its graph a stretch at a time.
+
+    Where to stop depends on what comes after, so it takes a `preview`: the same history, read once
+    more. Without one, as for a pipe, it holds all the events.
+    """
 
     def __init__(
-        self, history: History, policy: Policy, units: Sequence[str], live: float | None
+        self,
+        history: History,
+        preview: History | None,
+        policy: Policy,
+        units: Sequence[str],
+        live: float | None,
     ) -> None:
         super().__init__(history)
-        self._events = deque(history)  # each is let go once it is in the graph
-        self.length = len(self._events)
-        self._end = self._events[-1][0] + 1 if self._events else 1
+        lines = history if preview is not None else list(history)
+        self.timelines, self._end = _timelines(preview or lines, GraphBuilder(policy, live), units)
+        self._pending = iter(lines)
         self._until = 0
         self._builder = GraphBuilder(policy, live)
         self.graph = self._builder.graph
-        self.timelines = _timelines(self._events, GraphBuilder(policy, live), units)
+        self._next = next(self._pending, None)
+
+    @property
+    def length(self) -> int:
+        """About how many events there are."""
+        return self._end
 
     def __iter__(self) -> Iterator[tuple[int, events.Event]]:
-        pending, until = self._events, self._until
-        while pending and pending[0][0] < until:
-            yield pending.popleft()
+        while (line := self._next) is not None and line[0] < self._until:
+            self._next = next(self._pending, None)
+            yield line
 
     def advance(self, moment: int = NEVER) -> None:
         """Add the events before a position to the graph."""
@@ -135,8 +148,12 @@ class Replay(FilteredHistory):
 
 def _timelines(
     lines: Iterable[tuple[int, events.Event]], scout: GraphBuilder, units: Sequence[str]
-) -> dict[str, Timeline]:
-    """From a graph of the forks and decisions alone. Bad lines are reported by the full one."""
+) -> tuple[dict[str, Timeline], int]:
+    """Each unit's timeline, and the position after the last line.
+
+    They come from a graph of the forks and decisions alone. The full one reports bad lines.
+    """
+    position = 0
     timelines: dict[str, Timeline] = {}
     watching: list[Timeline] = []  # those that wait for a merge
     for position, event in lines:
@@ -155,4 +172,4 @@ def _timelines(
             with suppress(BadLineError):
                 for timeline in watching:
                     timeline.record_work(position, scout.actor(event.unit, event.branch))
-    return timelines
+    return timelines, position + 1

@@ -43,7 +43,8 @@ family = Family(
 
 # The findings share one budget of edges to follow for their `rederive`. The plan has no such bound.
 _EDGE_BUDGET = 100_000
-_LEAST_EFFORT, _MOST_EFFORT = 0, 2000
+_MOST_EFFORT = 2000
+_MOST_LISTS = 20_000  # findings past which each lists its own reader alone
 
 
 @family.rule("harm")
@@ -80,7 +81,7 @@ def aborted_read(graph: Graph) -> Iterator[Breach]:
     found, spoiled = graph.ask(aborted_reads), graph.ask(dependencies)
     if spoiled is None:
         return
-    effort = min(max(_EDGE_BUDGET // len(found), _LEAST_EFFORT), _MOST_EFFORT)
+    effort = min(_EDGE_BUDGET // len(found), _MOST_EFFORT) if len(found) <= _MOST_LISTS else 0
     for aborted in found:
         breach = _aborted_read(aborted)
         breach.rederive, breach.rederive_complete = spoiled.caused_by(aborted.read, effort)
