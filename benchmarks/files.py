@@ -18,8 +18,8 @@ from benchmarks.measure import table
 STATE = {"messages": [{"role": "user", "content": str(n)} for n in range(10)]}
 
 
-def measure(folder):
-    path = Path(folder, "notes.txt")
+def measure(folder, name="notes.txt"):
+    path = Path(folder, name)
     path.write_text("x" * 1000)
     steps = {
         "read a file": (path.read_text, 2000),
@@ -49,7 +49,7 @@ def main():
         with specaudit.record(os.path.join(folder, "run.jsonl")):
             columns["before any fork"] = measure(folder)
             with specaudit.fork("plan") as unit, unit.branch("A"):
-                columns["in a branch"] = measure(tempfile.mkdtemp(dir=folder))
+                columns["in a branch"] = measure(folder, "draft.txt")
             columns["after a fork"] = measure(folder)
     rows = [
         [step, *(f"{figures[step]:,.1f}" for figures in columns.values())]

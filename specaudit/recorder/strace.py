@@ -21,18 +21,15 @@ _LINE = re.compile(r"(\d+)<(.*?)> +([\d.]+) (?:<\.\.\. \w+ resumed>)?(.*)")
 _CALL = re.compile(r"(\w+)\((.*)\) += (-1|\d+)")
 _PATH = re.compile(r'(?:(AT_FDCWD|\d+)<((?:[^>\\]|\\.)*)>, )?"((?:[^"\\]|\\.)*)"')
 _UNFINISHED = " <unfinished ...>"
-_OPERATIONS: dict[str, tuple[FileOperation | None, ...]] = {  # for each path of a system call
-    name: operations
-    for names, operations in (
-        ("stat lstat newfstatat fstatat64 statx access faccessat faccessat2", ("probe",)),
-        ("execve", ("read",)),
-        ("creat", ("write",)),
-        ("truncate", ("edit",)),
-        ("unlink unlinkat", ("delete",)),
-        ("link linkat symlink symlinkat", (None, "write")),
-        ("rename renameat renameat2", ("delete", "write")),
-    )
-    for name in names.split()
+_PROBES = re.compile(r"l?stat(64|x)?|(new)?fstatat(64)?|f?access(at2?)?")
+_OPERATIONS: dict[str, tuple[FileOperation | None, ...]] = {  # for each path that a call takes
+    "execve": ("read",),
+    "creat": ("write",),
+    "truncate": ("edit",),
+    "unlink": ("delete",),
+    "link": (None, "write"),
+    "symlink": (None, "write"),
+    "rename": ("delete", "write"),
 }
 
 
@@ -136,13 +133,15 @@ class Trace:
     ) -> Iterator[tuple[FileOperation, str]]:
         paths = [self._resolve(pid, *found) for found in _PATH.findall(arguments)[:2]]
         failed = result == "-1"
-        operations = _OPERATIONS.get(name, ())
+        operations = _OPERATIONS.get(re.sub("(?<=link|name)at2?$", "", name), ())
         if name.startswith(("clone", "fork", "vfork")) and not failed:
             self._started.add(result)
             self._cwds.setdefault(result, self._cwds.get(pid, self._cwd))
         elif name.endswith("chdir") and not failed:
             folder = paths[0] if paths else _unescape(arguments.partition("<")[2][:-1])
             self._cwd = self._cwds[pid] = folder
+        elif _PROBES.fullmatch(name):
+            operations = ("probe",)
         elif name.startswith("open") and "O_DIRECTORY" in arguments:
             operations = () if "O_PATH" in arguments else ("list",)
         elif name.startswith("open"):
