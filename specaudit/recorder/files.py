@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from io import FileIO
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -27,6 +28,8 @@ from specaudit.redact import valid
 
 _LARGE = 8 << 20  # a larger file is known by its size and time of change, not by its bytes
 _MOST_FOLLOWED = 10_000
+_MOST_REMEMBERED = 1_000
+_BULKY = (".git", ".venv", "venv", "node_modules")
 _CHANGES = ("write", "edit", "append", "delete")
 _CHANGE_FACT = re.compile(rb'^\{"fact":"file".*"op":"(?:write|edit|append|delete)".*', re.MULTILINE)
 _NOT_THE_PROGRAMS = re.compile(
@@ -63,20 +66,20 @@ def watching(block: str) -> Iterator[None]:
         yield
     finally:
         if tap is not None and tap is _tap:
-            _run_aside(tap.settle, block)
+            _run_locked(tap.settle, block)
             tap.release()
 
 
 def catch_up() -> None:
     """Record what traced children have done so far, so that it comes before the next fact."""
     if _tap is not None and _tap.traces:
-        _run_aside(_tap.read_traces)
+        _run_locked(_tap.read_traces)
 
 
 def look_again() -> None:
     """Record the present state of the files that were changed, as the recording's end does."""
     if _tap is not None:
-        _run_aside(_tap.settle, None)
+        _run_locked(_tap.settle, None)
 
 
 def _run(step: Callable[..., None], *args: Any) -> None:
@@ -84,26 +87,29 @@ def _run(step: Callable[..., None], *args: Any) -> None:
     if getattr(_local, "is_busy", False):
         return
     _local.is_busy = True
+    # Tools that forbid blocking calls in an event loop must not take ours for the program's.
+    _local.loop = _swap_loop(None)
     try:
         # The program may have deleted its working folder, or the record.
         with log.guard("a use of a file"), suppress(FileNotFoundError):
             step(*args)
     finally:
-        _local.is_busy = False
+        _swap_loop(_local.loop)
+        _local.is_busy, _local.loop = False, None
 
 
-def _run_aside(step: Callable[..., None], *args: Any) -> None:
-    """The same where the program is using no file, and so may forbid blocking its event loop."""
-    events = sys.modules.get("_asyncio")
-    loop = events and events._get_running_loop()
+def _run_locked(step: Callable[..., None], *args: Any) -> None:
     with _lock:
-        try:
-            if events and loop:
-                events._set_running_loop(None)
-            _run(step, *args)
-        finally:
-            if events and loop:
-                events._set_running_loop(loop)
+        _run(step, *args)
+
+
+def _swap_loop(loop: object) -> object:
+    events = sys.modules.get("_asyncio")
+    if events is None:
+        return None
+    running = events._get_running_loop()
+    events._set_running_loop(loop)
+    return running
 
 
 @cache
@@ -134,6 +140,7 @@ class _Tap:
         self._last_probe: tuple[str | None, ...] = ()
         # Files that a fork changed are watched outside it too. Each has the block that changed it.
         self._followed: dict[str, str | None] = {}
+        self._earlier: dict[str, tuple[int, str | None]] = {}  # a time of change, and a version
         self._names: set[str] = set()  # their last parts, for a quick test
         self._offsets = {file.real_path: os.lstat(file.real_path).st_size for file in log.files}
         children.wrappers.append(self._traced)
@@ -212,7 +219,9 @@ class _Tap:
             return
         if not (self.is_wanted(()) or path in self._followed) or os.path.isdir(path):
             return
+        _swap_loop(_local.loop)  # which knows the running task
         fact = actors.stamp(FileAccess(op=op, path=path, by=by))
+        _swap_loop(None)
         with _lock:
             self.read_traces()
             if op == "probe":
@@ -273,18 +282,30 @@ class _Tap:
             folder = _real(cwd or ".")
             if not strace.can_follow(argv, folder, env):
                 return
-            # strace tells of a write too late to hash the old file, so hash those that are named.
-            for word in set(re.split(r"""[\s<>|&;=()'"]+""", " ".join(argv))):
-                path = _real(os.path.join(folder, word))
-                if os.path.isfile(path) and not _NOT_THE_PROGRAMS.match(path):
-                    self._look(path)
+            words = re.split(r"""[\s<>|&;=()'"]+""", " ".join(argv))
+            self._remember([_real(os.path.join(folder, word)) for word in [*words, "."] if word])
             trace = strace.Trace(folder, list(self._offsets))
             self.traces[trace], child.traced = child, True
             command[:] = trace.command(argv, env)
 
         if child.branch is not None and not child.python:
-            _run_aside(wrap)
+            _run_locked(wrap)
         return command
+
+    def _remember(self, paths: list[str]) -> None:
+        """strace tells of a write too late to hash the old file, so hash those nearest at hand."""
+        if len(self._earlier) > _MOST_FOLLOWED:
+            self._earlier.clear()
+        for path in islice(paths, _MOST_REMEMBERED):  # the list grows, breadth first
+            with suppress(OSError):
+                status = os.lstat(path)
+                if _NOT_THE_PROGRAMS.match(path + os.sep) or path == os.sep:
+                    continue
+                if stat.S_ISDIR(status.st_mode):
+                    inside = islice(os.listdir(path), _MOST_REMEMBERED)
+                    paths += [os.path.join(path, name) for name in inside if name not in _BULKY]
+                elif self._earlier.get(path, (0, None))[0] != status.st_ctime_ns:
+                    self._earlier[path] = status.st_ctime_ns, _version(path)
 
     def read_traces(self) -> None:
         if not self.traces:
@@ -301,9 +322,10 @@ class _Tap:
             for each in (_files_at(path) if op == "write" else ()) or [path]:
                 fact = FileAccess(op=op, path=each, by=program, actor=child.actor, at=child.at)
                 fact.frame, fact.branch = child.frame, child.branch
-                self._write(fact)
                 if op in _CHANGES:
+                    fact.version = self._earlier.pop(each, (0, None))[1]
                     changed.add(each)
+                self._write(fact)
         for path in sorted(changed):
             self._look(path)
         for trace in [trace for trace in self.traces if trace.is_finished]:

@@ -1,5 +1,6 @@
 """Programs that use files inside a fork, recorded and then audited."""
 
+import asyncio
 import json
 import os
 import random
@@ -263,6 +264,20 @@ def test_drafts_of_an_earlier_round_or_run_are_private_too():
             race(*(lambda n=name, t=text: write(f"draft-{n}.md", t) for name in "AB"))
 
 
+def test_the_parent_may_not_gather_a_losers_draft_with_the_winners():
+    with finding("aborted-read out/A.json", "leaked-write out/A.json"):
+        race(lambda: write("out/A.json"), lambda: write("out/B.json"))
+        for path in Path("out").iterdir():
+            path.read_text()
+
+
+@pytest.mark.parametrize("folder", ["A", "wt-a", "copyA", "A/src"])
+def test_a_folder_that_is_named_after_the_branch_is_its_own(folder):
+    write(f"{folder}/main.py")
+    with finding():
+        race(lambda: write(f"{folder}/main.py", "edited"), nothing)
+
+
 def test_the_parent_may_not_go_on_with_a_losers_content():
     with finding("aborted-read answer", "leaked-write answer"):
         race(lambda: write("answer", "a"), lambda: write("answer", "b"), keep="A")
@@ -366,9 +381,28 @@ class TestShell:
         with finding(f"aborted-read {name}", f"leaked-write {name}"):
             race(lambda: os.system(f"echo x > '{name}'"), lambda: read(name))
 
-    def test_a_command_that_puts_its_file_back_passes(self):
+    def test_a_script_that_puts_its_file_back_passes(self):
+        write("try.sh", "cp config saved; sed -i s/p/s/ config; mv saved config")
         with finding():
-            race("cp config saved; sed -i s/p/s/ config; mv saved config", "cat config")
+            race("sh try.sh", "cat config")
+
+    @pytest.mark.parametrize("command", ["sed -i s/p/s/ conf*", "rm conf*"])
+    def test_a_change_to_a_file_that_the_command_does_not_name_leaks(self, command):
+        with finding("leaked-write config"):
+            race(command, nothing)
+
+    def test_nothing_blocks_an_event_loop_that_forbids_it(self):
+        blockbuster = pytest.importorskip("blockbuster")
+
+        async def main():
+            with blockbuster.blockbuster_ctx(), specaudit.fork("plan") as unit:
+                for name, command in ("A", "echo x > override"), ("B", "test -e override"):
+                    with unit.branch(name):
+                        await (await asyncio.create_subprocess_shell(command)).wait()
+                unit.keep("B")
+
+        with finding("aborted-read override", "leaked-write override"):
+            asyncio.run(main())
 
     def test_a_command_runs_as_it_would_without(self):
         def run():

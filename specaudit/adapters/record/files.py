@@ -100,7 +100,8 @@ class _File(Generic[Actor]):
         self._rewritten: set[FileUse[Actor]] = set()
 
     def take(self, fact: FileAccess, position: int, actor: Actor | None) -> None:
-        if fact.version is not None:
+        # A traced child's fact has the version from before the child began, which may be stale.
+        if fact.version is not None and not (fact.by and self.write):
             self._found(fact, position)
         if fact.op in ("read", "probe", "edit"):
             self.add_read(fact, position, actor)

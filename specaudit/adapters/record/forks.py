@@ -25,6 +25,7 @@ from specaudit.recorder.facts import ABSENT
 
 Use = FileUse[Branch]
 
+_TEMPORARY = re.compile(r".*/(tmp\w{8}|pytest-\d+/[^/]+)(/|$)")  # whose names mean nothing
 _ORIGINS = {
     "read": "a read of the file",
     "probe": "a test that the file exists",
@@ -139,9 +140,8 @@ class _FileLines:
         self._transcript = transcript
         self._places = places
         self._decided = {fork.unit: fork.decided for fork in forks}
-        self._folders: defaultdict[Unit, dict[str, set[Branch]]] = defaultdict(dict)
+        self._users: defaultdict[tuple[Unit, str], set[Branch]] = defaultdict(set)  # of folders
         self._writers: defaultdict[Unit, set[Branch]] = defaultdict(set)
-        self._roots: dict[Unit, str] = {}
 
     def is_lost(self, actor: Branch | None) -> bool:
         return self._loser(actor) is not None
@@ -151,7 +151,7 @@ class _FileLines:
         for use in uses:
             by_path[use.path].append(use)
             for branch in self._lineage(use.actor) if not use.is_probe else ():
-                self._folders[branch.unit].setdefault(os.path.dirname(use.path), set()).add(branch)
+                self._users[branch.unit, os.path.dirname(use.path)].add(branch)
                 if use.is_write:
                     self._writers[branch.unit].add(branch)
         wipes = dict(self._wipes(uses))
@@ -203,7 +203,7 @@ class _FileLines:
                 judged.add(source)
             is_cleanup = (
                 after is not None
-                and after.is_undo
+                and (after.is_undo or after.fact.op == "delete")
                 and after.actor is use.actor
                 and (use.fact.branch is not None or use.fact.at == after.fact.at)
             )
@@ -230,25 +230,27 @@ class _FileLines:
             return True
         read_later = {write for _, write in reads}
         return any(
-            self.is_lost(use.actor)
-            and (use in read_later or use.before not in (None, ABSENT))
-            and not self._is_private(use)
-            for use in writes
+            not self._in_own_folder(write)
+            if write in read_later
+            else write.before not in (None, ABSENT) and not self._is_private(write)
+            for write in writes
+            if self.is_lost(write.actor)
         )
 
     def _is_private(self, write: Use) -> bool:
-        """Whether the path is named after the branch, or its rivals work in other folders."""
-        for branch in self._lineage(write.actor):
-            unit, folders = branch.unit, self._folders[branch.unit]
-            if unit not in self._roots:
-                is_one_tree = len({os.path.isabs(folder) for folder in folders}) == 1
-                self._roots[unit] = os.path.commonpath(list(folders)) if is_one_tree else ""
-            own_part = write.path.removeprefix(self._roots[unit])
-            if re.search(rf"(?<![^\W_]){re.escape(branch.name)}(?![^\W_])", own_part):
-                return True
-            if len(self._writers[unit]) > 1 and len(folders[os.path.dirname(write.path)]) == 1:
-                return True
-        return False
+        file = _words(os.path.basename(write.path))
+        is_named = any(_words(branch.name) in file for branch in self._lineage(write.actor))
+        return is_named or self._in_own_folder(write)
+
+    def _in_own_folder(self, write: Use) -> bool:
+        """Whether the folder is named after the branch, or its rivals write only in others."""
+        folder = os.path.dirname(write.path)
+        words = _words(_TEMPORARY.sub("", folder)).lower()
+        return any(
+            _words(branch.name).lower() in words
+            or (len(self._writers[branch.unit]) > 1 and len(self._users[branch.unit, folder]) == 1)
+            for branch in self._lineage(write.actor)
+        )
 
     def _wipes(self, uses: list[Use]) -> Iterator[tuple[Use, Branch]]:
         """Each change in a loser's clean-up that takes a winner's write too, with that loser."""
@@ -285,3 +287,9 @@ class _FileLines:
         if use.is_write and use.fact.op == "append" and source and not self.is_lost(source.actor):
             acts.append(Access(place, use.actor, False, use.path, source.version))
         acts.append(Access(place, use.actor, use.is_write, use.path, use.version))
+
+
+def _words(name: str) -> str:
+    """Spaced out, so that `A` is found in `draftA.md` and not in `API.md`."""
+    words = re.findall(r"\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+", name)
+    return f" {' '.join(words) or name} "
