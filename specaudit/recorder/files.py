@@ -6,43 +6,29 @@ close, so a changed file is looked at again when its block ends, and when the re
 
 import os
 import re
-import stat
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
-from io import FileIO
-from itertools import islice
 from types import FrameType
 from typing import Any
 
 import msgspec
 
-from specaudit.recorder import actors, children, source, strace
+from specaudit.recorder import actors, children, disk, source
 from specaudit.recorder.facts import ABSENT, Child, FileAccess, FileOperation
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
+from specaudit.recorder.strace import Tracer
 from specaudit.redact import valid
 
-_LARGE = 8 << 20  # a larger file is known by its size and time of change, not by its bytes
 _MOST_FOLLOWED = 10_000
-_MOST_REMEMBERED = 1_000
-_BULKY = (".git", ".venv", "venv", "node_modules")
-_CHANGES = ("write", "edit", "append", "delete")
 _CHANGE_FACT = re.compile(rb'^\{"fact":"file".*"op":"(?:write|edit|append|delete)".*', re.MULTILINE)
-_NOT_THE_PROGRAMS = re.compile(
-    rf"{re.escape(os.path.dirname(os.__file__) + os.sep)}|/dev/(?!shm/)|/etc/ld\.so"
-    r"|/(proc|sys|s?bin|lib\d*|usr/(s?bin|lib\w*|share|include))/"
-    r"|.*[/\\](site-packages|dist-packages|__pycache__|\.git[/\\]objects)[/\\]"
-)
 
 _lock = threading.RLock()  # so that facts are written in the order in which files were hashed
 _local = threading.local()
-# Never opened here, since to close a file drops every POSIX lock that the process holds on it.
-_OFTEN_LOCKED = (".lock", ".lck", ".pid", ".db", ".sqlite", ".sqlite3", "-shm")
-_locked: set[str] = set()
 _tap: "_Tap | None" = None
 
 
@@ -72,8 +58,8 @@ def watching(block: str) -> Iterator[None]:
 
 def catch_up() -> None:
     """Record what traced children have done so far, so that it comes before the next fact."""
-    if _tap is not None and _tap.traces:
-        _run_locked(_tap.read_traces)
+    if _tap is not None and _tap.tracer.traces:
+        _run_locked(_tap.tracer.catch_up)
 
 
 def look_again() -> None:
@@ -124,7 +110,7 @@ def _add_hooks() -> None:
         global _lock
         _lock = threading.RLock()
         if _tap is not None:
-            _tap.traces.clear()  # they are the parent's to read
+            _tap.tracer.traces.clear()  # they are the parent's to read
 
     sys.addaudithook(on_event)
     if hasattr(os, "register_at_fork"):
@@ -134,13 +120,12 @@ def _add_hooks() -> None:
 class _Tap:
     def __init__(self) -> None:
         self.everywhere = False
-        self.traces: dict[strace.Trace, Child] = {}
+        self.tracer = Tracer(self._write, self._look)
         self._holders = 0
         self._probes = Patches()
         self._last_probe: tuple[str | None, ...] = ()
         # Files that a fork changed are watched outside it too. Each has the block that changed it.
         self._followed: dict[str, str | None] = {}
-        self._earlier: dict[str, tuple[int, str | None]] = {}  # a time of change, and a version
         self._names: set[str] = set()  # their last parts, for a quick test
         self._offsets = {file.real_path: os.lstat(file.real_path).st_size for file in log.files}
         children.wrappers.append(self._traced)
@@ -155,8 +140,7 @@ class _Tap:
         children.wrappers.remove(self._traced)
         log.before_closing.remove(look_again)
         self._probes.close()
-        for trace in self.traces:
-            trace.close()
+        self.tracer.close()
 
     def hold(self) -> None:
         """`exists()` raises no audit event, so it is patched, but only while a block is open."""
@@ -189,33 +173,34 @@ class _Tap:
 
     def opened(self, path: Any, _: object, flags: int) -> None:
         if not isinstance(path, int):
-            path = _real(path)
+            path = disk.real(path)
             is_refused = flags & os.O_EXCL and os.path.lexists(path)
-            self.use("probe" if is_refused else strace.operation_of_open(flags), path)
+            self.use("probe" if is_refused else disk.operation_of_open(flags), path)
 
     def listed(self, folder: Any) -> None:
         if not source.is_called_by(("importlib._bootstrap_external", "importlib.metadata")):
             pattern = getattr(_local, "pattern", "*") if _is_globbing() else "*"
-            self.use("list", os.path.join(_real(folder or "."), pattern))
+            self.use("list", os.path.join(disk.real(folder or "."), pattern))
 
     def renamed(self, old: Any, new: Any, old_folder: int, new_folder: int) -> None:
-        old, new = _entry(old, old_folder), _entry(new, new_folder)
-        for path in _files_at(old):
+        old, new = disk.entry(old, old_folder), disk.entry(new, new_folder)
+        for path in disk.files_at(old):
             self.use("read", path)
             self.use("delete", path)
             self.use("write", new + path.removeprefix(old))
 
     def connected(self, database: Any) -> None:
         if isinstance(database, str | os.PathLike) and ":memory:" not in str(database):
-            self.use("probe", _real(database), by="SQLite")
+            disk.locked.add(path := disk.real(database))
+            self.use("probe", path, by="SQLite")
 
     def _probe(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         if args and isinstance(args[0], str | bytes | os.PathLike) and self.is_wanted(()):
-            _run(lambda: self.use("probe", _real(args[0], options.get("dir_fd"))))
+            _run(lambda: self.use("probe", disk.real(args[0], options.get("dir_fd"))))
         return original(*args, **options)
 
     def use(self, op: FileOperation, path: str, by: str | None = None) -> None:
-        if not os.path.isabs(path) or _NOT_THE_PROGRAMS.match(path) or path in self._offsets:
+        if not os.path.isabs(path) or disk.is_system(path) or path in self._offsets:
             return
         if not (self.is_wanted(()) or path in self._followed) or os.path.isdir(path):
             return
@@ -223,16 +208,16 @@ class _Tap:
         fact = actors.stamp(FileAccess(op=op, path=path, by=by))
         _swap_loop(None)
         with _lock:
-            self.read_traces()
+            self.tracer.catch_up()
             if op == "probe":
                 fact.version = None if os.path.lexists(path) else ABSENT
             elif op != "list":
-                fact.version = _version(path)
+                fact.version = disk.version(path)
             if fact.version or op in ("probe", "list"):
                 self._write(fact)
 
     def _write(self, fact: FileAccess) -> None:
-        if fact.op in _CHANGES:
+        if fact.op in disk.CHANGES:
             self._follow(fact.path, fact.branch)
         probe = (fact.path, fact.version, fact.actor, fact.branch) if fact.op == "probe" else ()
         if not probe or probe != self._last_probe:  # a loop that waits for a file adds one fact
@@ -251,13 +236,13 @@ class _Tap:
 
     def settle(self, block: str | None) -> None:
         """Look at the files that a block changed, or with no block at all that are followed."""
-        self.read_traces()
+        self.tracer.catch_up()
         self._follow_other_processes()
         for path in [path for path, its in self._followed.items() if block in (its, None)]:
             self._look(path)
 
     def _look(self, path: str) -> None:
-        if version := _version(path):
+        if version := disk.version(path):
             self._write(FileAccess(op="look", path=path, version=version))
 
     def _follow_other_processes(self) -> None:
@@ -278,59 +263,11 @@ class _Tap:
         command = list(argv)
 
         def wrap() -> None:
-            self.read_traces()
-            folder = _real(cwd or ".")
-            if not strace.can_follow(argv, folder, env):
-                return
-            words = re.split(r"""[\s<>|&;=()'"]+""", " ".join(argv))
-            self._remember([_real(os.path.join(folder, word)) for word in [*words, "."] if word])
-            trace = strace.Trace(folder, list(self._offsets))
-            self.traces[trace], child.traced = child, True
-            command[:] = trace.command(argv, env)
+            command[:] = self.tracer.command(child, argv, disk.real(cwd or "."), env)
 
         if child.branch is not None and not child.python:
             _run_locked(wrap)
         return command
-
-    def _remember(self, paths: list[str]) -> None:
-        """strace tells of a write too late to hash the old file, so hash those nearest at hand."""
-        if len(self._earlier) > _MOST_FOLLOWED:
-            self._earlier.clear()
-        for path in islice(paths, _MOST_REMEMBERED):  # the list grows, breadth first
-            with suppress(OSError):
-                status = os.lstat(path)
-                if _NOT_THE_PROGRAMS.match(path + os.sep) or path == os.sep:
-                    continue
-                if stat.S_ISDIR(status.st_mode):
-                    inside = islice(os.listdir(path), _MOST_REMEMBERED)
-                    paths += [os.path.join(path, name) for name in inside if name not in _BULKY]
-                elif self._earlier.get(path, (0, None))[0] != status.st_ctime_ns:
-                    self._earlier[path] = status.st_ctime_ns, _version(path)
-
-    def read_traces(self) -> None:
-        if not self.traces:
-            return
-        uses = [(use, child) for trace, child in self.traces.items() for use in trace.read()]
-        changed: set[str] = set()
-        program_folders = os.get_exec_path()
-        for (_, program, op, named), child in sorted(uses, key=lambda pair: pair[0].time):
-            if _NOT_THE_PROGRAMS.match(named) or os.path.dirname(named) in program_folders:
-                continue
-            path = _entry(named) if op == "delete" else _real(named)
-            if op == "list":
-                path = os.path.join(path, "*")
-            for each in (_files_at(path) if op == "write" else ()) or [path]:
-                fact = FileAccess(op=op, path=each, by=program, actor=child.actor, at=child.at)
-                fact.frame, fact.branch = child.frame, child.branch
-                if op in _CHANGES:
-                    fact.version = self._earlier.pop(each, (0, None))[1]
-                    changed.add(each)
-                self._write(fact)
-        for path in sorted(changed):
-            self._look(path)
-        for trace in [trace for trace in self.traces if trace.is_finished]:
-            del self.traces[trace]
-            trace.close()
 
 
 def _then_catch_up(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -338,49 +275,6 @@ def _then_catch_up(original: Callable[..., Any], *args: Any, **options: Any) -> 
         return original(*args, **options)
     finally:
         catch_up()
-
-
-def _version(path: str) -> str | None:
-    """None for a folder, a pipe, a device, or a file that cannot be read."""
-    try:
-        status = os.lstat(path)
-        if stat.S_ISLNK(status.st_mode):
-            return log.digest(os.readlink(path))
-        if not stat.S_ISREG(status.st_mode):
-            return None
-        if status.st_size > _LARGE or path in _locked or path.endswith(_OFTEN_LOCKED):
-            return log.digest(f"{status.st_size} {status.st_mtime_ns}")
-        with FileIO(path) as file:
-            return log.digest(file.readall())
-    except (FileNotFoundError, NotADirectoryError):
-        return ABSENT
-    except OSError:
-        return None
-
-
-def _real(path: Any, folder: int | None = None) -> str:
-    """The file that a path or a descriptor leads to. Empty where the system cannot say."""
-    if isinstance(path, int):
-        link = f"/proc/self/fd/{path}"
-        return os.readlink(link) if os.path.islink(link) else ""
-    name = os.fsdecode(path)
-    if "\0" in name:
-        return ""
-    if folder is None or folder < 0 or os.path.isabs(name):
-        return os.path.realpath(name)
-    return (base := _real(folder)) and os.path.realpath(os.path.join(base, name))
-
-
-def _entry(path: Any, folder: int | None = None) -> str:
-    """The same, but a link is itself."""
-    parent, name = os.path.split(os.fsdecode(path).rstrip(os.sep))
-    return os.path.join(_real(parent or ".", folder), name)
-
-
-def _files_at(path: str) -> list[str]:
-    if os.path.islink(path) or os.path.isfile(path):
-        return [path]
-    return [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
 
 
 def _is_globbing() -> bool:
@@ -402,11 +296,11 @@ _EVENTS: dict[str, Callable[..., None]] = {
     "os.scandir": _Tap.listed,
     "sqlite3.connect": _Tap.connected,
     "os.rename": _Tap.renamed,
-    "os.remove": lambda tap, path, folder: tap.use("delete", _entry(path, folder)),
-    "os.truncate": lambda tap, path, _: tap.use("edit", _real(path)),
-    "os.link": lambda tap, _, path, __, folder: tap.use("write", _entry(path, folder)),
-    "os.symlink": lambda tap, _, path, folder: tap.use("write", _entry(path, folder)),
-    "fcntl.lockf": lambda _, descriptor, *__: _locked.add(_real(descriptor)),
+    "os.remove": lambda tap, path, folder: tap.use("delete", disk.entry(path, folder)),
+    "os.truncate": lambda tap, path, _: tap.use("edit", disk.real(path)),
+    "os.link": lambda tap, _, path, __, folder: tap.use("write", disk.entry(path, folder)),
+    "os.symlink": lambda tap, _, path, folder: tap.use("write", disk.entry(path, folder)),
+    "fcntl.lockf": lambda _, descriptor, *__: disk.locked.add(disk.real(descriptor)),
     "glob.glob": lambda _, pattern, __: _note_pattern(pattern),
     "pathlib.Path.glob": lambda _, __, pattern: _note_pattern(pattern),
     "pathlib.Path.rglob": lambda _, __, pattern: _note_pattern(pattern),

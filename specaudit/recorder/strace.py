@@ -8,14 +8,20 @@ import stat
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
-from specaudit.recorder.facts import FileOperation
+from specaudit.recorder import disk
+from specaudit.recorder.facts import Child, FileAccess, FileOperation
+from specaudit.recorder.log import log
 
 # -DDD makes strace a detached grandchild, so the command keeps its pid, signals and exit status.
 _OPTIONS = "-DDD -f --seccomp-bpf -q -y -ttt --decode-pids=comm -e trace=%file,fchdir,/clone|fork"
+_MOST_REMEMBERED = 1_000
+_BULKY = (".git", ".venv", "venv", "node_modules")
 _NEEDS_PRIVILEGE = re.compile(r"\b(sudo|su|doas|pkexec|strace|ltrace|gdb|lldb)\b")
 _LINE = re.compile(r"(\d+)<(.*?)> +([\d.]+) (?:<\.\.\. \w+ resumed>)?(.*)")
 _CALL = re.compile(r"(\w+)\((.*)\) += (-1|\d+)")
@@ -33,7 +39,7 @@ _OPERATIONS: dict[str, tuple[FileOperation | None, ...]] = {  # for each path th
 }
 
 
-class Use(NamedTuple):
+class _Use(NamedTuple):
     """One use of a file by a traced process."""
 
     time: float
@@ -42,16 +48,75 @@ class Use(NamedTuple):
     path: str
 
 
-def operation_of_open(flags: int) -> FileOperation:
-    """What a program means to do with a file that it opens with these flags."""
-    if not flags & (os.O_WRONLY | os.O_RDWR):
-        return "read"
-    if flags & (os.O_TRUNC | os.O_EXCL):
-        return "write"
-    return "append" if flags & os.O_APPEND else "edit"
+class Tracer:
+    """Runs commands under strace, and turns what it tells into facts."""
+
+    def __init__(self, write: Callable[[FileAccess], None], look: Callable[[str], None]) -> None:
+        self.traces: dict[_Trace, Child] = {}
+        self._write = write
+        self._look = look
+        self._earlier: dict[str, tuple[int, str | None]] = {}  # a time of change, and a version
+
+    def command(self, child: Child, argv: list[str], cwd: str, env: Mapping[str, str]) -> list[str]:
+        """The command line to run in place of `argv`."""
+        self.catch_up()
+        if not _can_follow(argv, cwd, env):
+            return argv
+        words = re.findall(r"""[^\s<>|&;=()'"]+""", " ".join(argv))
+        self._remember([disk.real(os.path.join(cwd, word)) for word in [".", *words]])
+        trace = _Trace(cwd)
+        self.traces[trace], child.traced = child, True
+        return trace.command(argv, env)
+
+    def catch_up(self) -> None:
+        """Write the facts of all that the commands have done so far."""
+        if not self.traces:
+            return
+        uses = [(use, child) for trace, child in self.traces.items() for use in trace.read()]
+        changed: set[str] = set()
+        search_path = os.get_exec_path()
+        for (_, program, op, named), child in sorted(uses, key=lambda pair: pair[0].time):
+            if disk.is_system(named) or (op == "probe" and os.path.dirname(named) in search_path):
+                continue
+            path = disk.entry(named) if op == "delete" else disk.real(named)
+            if op == "list":
+                path = os.path.join(path, "*")
+            for each in (disk.files_at(path) if op == "write" else ()) or [path]:
+                fact = FileAccess(op=op, path=each, by=program, actor=child.actor, at=child.at)
+                fact.frame, fact.branch = child.frame, child.branch
+                if op in disk.CHANGES:
+                    fact.version = self._earlier.pop(each, (0, None))[1]
+                    changed.add(each)
+                self._write(fact)
+        for path in sorted(changed):
+            self._look(path)
+        for trace in [trace for trace in self.traces if trace.is_finished]:
+            del self.traces[trace]
+            trace.close()
+
+    def close(self) -> None:
+        """Stop following the commands that still run."""
+        for trace in self.traces:
+            trace.close()
+
+    def _remember(self, paths: list[str]) -> None:
+        """strace tells of a write too late to hash the old file, so hash those nearest at hand."""
+        if len(self._earlier) > 10 * _MOST_REMEMBERED:
+            self._earlier.clear()
+        ours = {os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd")}
+        for path in islice(paths, _MOST_REMEMBERED):  # the list grows, breadth first
+            if path in ours or path == os.sep or disk.is_system(path + os.sep):
+                continue  # a file that this process has open may be locked
+            with suppress(OSError):
+                status = os.lstat(path)
+                if stat.S_ISDIR(status.st_mode):
+                    names = [name for name in sorted(os.listdir(path)) if name not in _BULKY]
+                    paths += [os.path.join(path, name) for name in names[:_MOST_REMEMBERED]]
+                elif self._earlier.get(path, (0, None))[0] != status.st_ctime_ns:
+                    self._earlier[path] = status.st_ctime_ns, disk.version(path)
 
 
-def can_follow(argv: list[str], cwd: str, env: Mapping[str, str]) -> bool:
+def _can_follow(argv: list[str], cwd: str, env: Mapping[str, str]) -> bool:
     """Whether the command would run under strace just as it does without."""
     name = os.path.join(cwd, argv[0]) if os.sep in argv[0] else argv[0]
     program = shutil.which(name, path=os.pathsep.join(os.get_exec_path(env)))
@@ -72,14 +137,14 @@ def _strace() -> str | None:
     return path if b"execve(" in output else None
 
 
-class Trace:
+class _Trace:
     """The output of one strace, which is read as it grows."""
 
-    def __init__(self, cwd: str, records: list[str]) -> None:
+    def __init__(self, cwd: str) -> None:
         descriptor, self._path = tempfile.mkstemp(prefix="specaudit-", suffix=".strace")
         os.close(descriptor)
         self._offset = 0
-        self._records = records
+        self._records = {file.real_path for file in log.files}
         self._recording: set[str] = set()  # programs that write to the record themselves
         self._cwd = cwd  # the latest seen, for a process that has not shown its own
         self._cwds: dict[str, str] = {}
@@ -96,15 +161,17 @@ class Trace:
     def command(self, argv: list[str], env: Mapping[str, str]) -> list[str]:
         """The command line that runs `argv` under this trace."""
         strace = [str(_strace()), *_OPTIONS.split(), "-o", self._path, "--"]
-        if not all(name.isidentifier() for name in env):
-            return [*strace, *argv]  # a shell would drop those variables
+        # A shell would drop a variable with an odd name, and cannot pass on a closed stream.
+        has_streams = all(os.path.exists(f"/proc/self/fd/{each}") for each in (0, 2))
+        if not (has_streams and all(name.isidentifier() for name in env)):
+            return [*strace, *argv]
         # strace lives as long as any daemon that the command leaves, and keeps its stderr open,
         # so a caller that reads the pipe would hang. It does close its stdin: pass the pipe there.
         inner = ["/bin/sh", "-c", 'exec "$@" 2>&0 <&9 9<&-', "sh"]
         outer = f'exec {shlex.join(strace + inner)} "$@" 9<&0 <&2 2>/dev/null'
         return ["/bin/sh", "-c", outer, "sh", *argv]
 
-    def read(self) -> Iterator[Use]:
+    def read(self) -> Iterator[_Use]:
         """What has happened since the last call."""
         with open(self._path, "rb", buffering=0) as stream:
             stream.seek(self._offset)
@@ -122,7 +189,7 @@ class Trace:
                     if path in self._records:
                         self._recording.add(program)
                     if program not in self._recording and not self._is_survey(pid, op, path):
-                        yield Use(float(time), program, op, path)
+                        yield _Use(float(time), program, op, path)
 
     def close(self) -> None:
         """Delete the output."""
@@ -146,7 +213,7 @@ class Trace:
             operations = () if "O_PATH" in arguments else ("list",)
         elif name.startswith("open"):
             flags = {getattr(os, flag, 0) for flag in re.findall(r"\bO_[A-Z]+", arguments)}
-            operations = (operation_of_open(sum(flags)),)
+            operations = (disk.operation_of_open(sum(flags)),)
         elif name.startswith("rename"):
             operations, paths = ("read", *operations), [paths[0], *paths]
         for op, path in zip(operations, paths, strict=False):

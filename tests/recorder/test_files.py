@@ -13,6 +13,7 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import blockbuster
 import pytest
 
 import specaudit
@@ -392,8 +393,6 @@ class TestShell:
             race(command, nothing)
 
     def test_nothing_blocks_an_event_loop_that_forbids_it(self):
-        blockbuster = pytest.importorskip("blockbuster")
-
         async def main():
             with blockbuster.blockbuster_ctx(), specaudit.fork("plan") as unit:
                 for name, command in ("A", "echo x > override"), ("B", "test -e override"):
@@ -420,6 +419,13 @@ class TestShell:
         with finding():
             race(run, nothing)
         assert '"traced":true' in read("../run.jsonl")
+
+    def test_the_programs_locks_are_kept(self):
+        with closing(sqlite3.connect("state", isolation_level=None)) as database:
+            database.execute("begin exclusive")
+            with finding():
+                race("true", nothing)
+            assert f":{os.stat('state').st_ino} " in read("/proc/locks")
 
     def test_a_daemon_does_not_hold_up_its_caller(self):
         def start():
