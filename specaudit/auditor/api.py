@@ -56,8 +56,8 @@ def audit(
         partial=partial,
     )
     options = options._replace(keep_graphs=True, evidence=Evidence(config, live, ledgers))
-    found = find(source, options, source_format, together=together)
-    return gate.apply(found)
+    with collector_paused():
+        return gate.apply(find(source, options, source_format, together=together))
 
 
 def find(

@@ -1,8 +1,13 @@
 """The audit of one history."""
 
+import atexit
 import gc
+import io
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import compress, repeat
+from operator import is_
 from typing import NamedTuple
 
 from specaudit.auditor.findings import Finding
@@ -15,6 +20,9 @@ from specaudit.inputs import Evidence, LoadedHistory, Source, problems_of
 from specaudit.inputs.evidence import cut_note
 from specaudit.journal.history import History
 from specaudit.rules import RULES
+
+_LARGE = 200_000  # objects
+_holds_a_large_graph = False
 
 
 class AuditOptions(NamedTuple):
@@ -72,10 +80,39 @@ def _with_near_misses(
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """A graph is millions of live objects, and looking for garbage among them doubles the time."""
-    was_enabled = gc.isenabled()
+    global _holds_a_large_graph
+    if not gc.isenabled():
+        yield
+        return
+    if _holds_a_large_graph:  # it may be garbage by now, and the collector does not know of it
+        _holds_a_large_graph = False
+        gc.collect()
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        if gc.get_count()[0] > _LARGE and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()  # which makes it old at once, and not by a pass for each generation
+            _holds_a_large_graph = True
+        gc.enable()
+
+
+@atexit.register
+def _leave_a_large_graph_to_the_system() -> None:
+    """Taking it apart on the way out would take longer than the audit did.
+
+    A frozen object is never finalised, so the program's own files are flushed first, and its
+    modules are kept alive, which makes Python clear their variables one by one.
+    """
+    if not _holds_a_large_graph:
+        return
+    objects = gc.get_objects()
+    kinds = list(map(type, objects))
+    files = {kind for kind in set(kinds) if issubclass(kind, io.IOBase)}
+    for file in compress(objects, map(files.__contains__, kinds)):
+        with suppress(Exception):
+            file.flush()
+    kept: list[object] = [*sys.modules.values(), *compress(objects, map(is_, kinds, repeat(Graph)))]
+    kept.append(kept)
+    gc.freeze()

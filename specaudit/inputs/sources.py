@@ -89,13 +89,16 @@ class _WithoutDigests(FilteredHistory):
         for position, event in self.inner:
             for field in _NAMES[type(event)]:
                 if (name := getattr(event, field)) and (":" in name or "args " in name):
-                    setattr(event, field, DIGEST.sub(self._new_name, name))
+                    setattr(event, field, self._renamed(name))
             if isinstance(event, Rollback) and event.restored:
                 event.restored = {
-                    DIGEST.sub(self._new_name, name): old and DIGEST.sub(self._new_name, old)
+                    self._renamed(name): old and self._renamed(old)
                     for name, old in event.restored.items()
                 }
             yield position, event
+
+    def _renamed(self, name: str) -> str:
+        return DIGEST.sub(self._new_name, name)
 
     def _new_name(self, digest: re.Match[str]) -> str:
         if digest[0] not in self._names:

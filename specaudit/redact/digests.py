@@ -5,16 +5,13 @@ import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-if TYPE_CHECKING:
-    from hashlib import blake2b
-
 KEY_VARIABLE = "SPECAUDIT_KEY"
 # The last form is the intent in a journal that release 0.1 converted.
-DIGEST = re.compile(r"\b(?:(?:sha256|hmac):[0-9a-f]{16}|(?<=args )[0-9a-f]{12})\b")
+DIGEST = re.compile(r"(?:(?:sha256|hmac):[0-9a-f]{16}|(?<=args )[0-9a-f]{12})\b")
 encode = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -30,15 +27,13 @@ def valid(string: str) -> str:
 
 def digest(value: Any) -> str:
     """A name for plain data or bytes that hides nothing: a short value can be guessed from it."""
-    import hashlib  # slow to load, and a journal's audit never needs it
-
-    return f"sha256:{hashlib.sha256(_bytes(value)).hexdigest()[:16]}"
+    return f"sha256:{_hashlib().sha256(_bytes(value)).hexdigest()[:16]}"
 
 
 def keyed_digest(value: Any) -> str:
     """A name for plain data or bytes that gives nothing away to those who lack the user's key."""
     state = _keyed().copy()
-    state.update(value if type(value) is bytes else _bytes(value))
+    state.update(_bytes(value))
     return f"hmac:{state.hexdigest()}"
 
 
@@ -48,13 +43,21 @@ def key_id() -> str:
 
 
 def _bytes(value: Any) -> bytes | bytearray:
-    return value if isinstance(value, bytes | bytearray) else text(value).encode()
+    if isinstance(value, str):
+        return value.encode()
+    return value if isinstance(value, (bytes, bytearray)) else encode(value)
 
 
 @cache
-def _keyed() -> "blake2b":
-    from hashlib import blake2b
+def _hashlib() -> Any:
+    import hashlib  # slow to load, and a journal's audit never needs it
 
+    return hashlib
+
+
+@cache
+def _keyed() -> Any:
+    blake2b = _hashlib().blake2b
     return blake2b(key=blake2b(key()).digest(), digest_size=8)
 
 

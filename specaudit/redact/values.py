@@ -145,7 +145,9 @@ class _Flattener:
         return value
 
     def _composite(self, value: Any) -> Any:
-        if (fields := fields_of(value)) is not None:
+        if (fields := value if type(value) is dict else fields_of(value)) is not None:
+            if all(map(self._is_ordinary, fields)):  # as most are
+                return {name: self.flatten(item) for name, item in fields.items()}
             named = {self._name(name): item for name, item in fields.items()}
             hidden = {name: self._hide(item) for name, item in named.items() if is_secret(name)}
             return {name: hidden.get(name) or self.flatten(item) for name, item in named.items()}
@@ -155,6 +157,12 @@ class _Flattener:
                 items.sort(key=text)
             return items if len(items) <= MAX_ITEMS else self._digest(items)
         return self._other(value)
+
+    @staticmethod
+    @lru_cache(maxsize=4096, typed=True)
+    def _is_ordinary(name: object) -> bool:
+        """Whether a name stays as it is, and says nothing of its value."""
+        return type(name) is str and name.isascii() and not is_secret(name) and mask(name) == name
 
     def _name(self, name: object) -> str:
         return valid(str(name))
@@ -196,7 +204,7 @@ class _Redactor(_Flattener):
         return super()._short_text(value)
 
     def _name(self, name: object) -> str:
-        return _safe_name(super()._name(name))
+        return replace_secrets(super()._name(name), self._digest)
 
     def _composite(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -214,14 +222,6 @@ class _Masker(_Redactor):
 
     def _text(self, value: str) -> str:
         return self._short_text(valid(value))
-
-    def _name(self, name: object) -> str:
-        return mask(valid(str(name)))
-
-
-@lru_cache(maxsize=4096)
-def _safe_name(name: str) -> str:
-    return replace_secrets(name, keyed_digest)
 
 
 def _announces_secret(item: object, length: int) -> bool:

@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -245,3 +246,24 @@ class TestRecords:
             pass
         [error] = specaudit.audit("run.jsonl", require_effects=["charge"]).errors
         assert "newest recording" in error.message
+
+
+@pytest.mark.slow
+def test_a_large_audit_costs_the_program_none_of_its_own_clean_up():
+    script = """
+import gc, weakref, specaudit
+class Log:
+    def __init__(self, name):
+        self.file, self.itself = open(name, "w"), self
+        self.file.write("kept")
+class Last:
+    def __del__(self):
+        print("finalised")
+log, last = Log("in a cycle"), Last()
+events = [{"type": "write", "resource": number} for number in range(120_000)]
+dropped = weakref.ref(specaudit.audit(events).audited[0].graph.trunk.packed)
+audit = specaudit.audit(events)
+print(dropped(), gc.isenabled(), gc.get_freeze_count())
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert (said, Path("in a cycle").read_text()) == ("None True 0\nfinalised\n", "kept")
