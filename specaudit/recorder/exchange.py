@@ -2,7 +2,7 @@
 
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -70,8 +70,10 @@ class Exchange:
                 unsent = unsent or self.kind == "refuse"
                 log.write(Reply(of=end.of, errors=end.errors, unsent=unsent, cancelled=cancelled))
 
-    def answered(self, status: int, header: Callable[[str], Any], *, unsent: bool = False) -> None:
-        """The status came. `header` looks up one of the reply's headers."""
+    def answered(
+        self, status: int, headers: Iterable[tuple[Any, Any]], *, unsent: bool = False
+    ) -> None:
+        """The status came."""
         if not (request := self._request) or self._is_answered:
             return
         self._is_answered = True
@@ -86,9 +88,10 @@ class Exchange:
                 log.write(actors.stamp(upgraded))
             elif request.method not in _NO_RECEIPT and status < 400 and not unsent:
                 self._body = bytearray()
-                self._encoding = header("content-encoding")
-                self._is_replayed = any(header(name) == "true" for name in _REPLAY_HEADERS)
-                self._location = header("location") if status < 300 else None
+                found = {name.lower(): value for name, value in headers}
+                self._encoding = found.get("content-encoding")
+                self._is_replayed = "true" in map(found.get, _REPLAY_HEADERS)
+                self._location = found.get("location") if status < 300 else None
 
     def feed(self, chunk: bytes) -> None:
         """Note a part of the reply's body that the program has read."""

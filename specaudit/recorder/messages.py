@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
+from operator import itemgetter
 from time import time
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
@@ -61,19 +62,19 @@ def describe_request(
 ) -> tuple[Request, set[str]]:
     """A request's fact, and the values in it. `headers` has lower-case names."""
     path, _, query = target.partition("?")
-    segments = [unquote(segment) for segment in path.split("/")]
-    route = "/".join(map(_route_part, segments))
+    route = _route(path)
     host, method = valid(host.lower()), valid(method.upper())
-    fact = Request(id=log.new_id(), effect=f"{method} {host}{route}", method=method, host=host)
-    fact.path, fact.last = log.digest(path), log.digest(segments[-1])
-    fact.path_ids = tuple(log.digest(segment) for segment in segments if not _is_word(segment))
+    fact = Request(id=log.new_id(), effect=f"{method} {host}{route.name}", method=method, host=host)
+    fact.path, fact.last, fact.path_ids = route.path, route.last, route.ids
     in_query = parse_qsl(query, keep_blank_values=True) if query else []
     in_body = _request_fields(body, headers.get("content-type", "")) if body else []
-    values = {*segments, *(value for _, value in in_query), *(value for _, value in in_body)}
+    fields = dict(in_query + in_body)
+    values = {*route.segments, *fields.values()}
 
-    in_body = _name_operation(fact, headers, in_query, in_body)
+    in_body = _name_operation(fact, headers, fields, in_body)
     _read_headers(fact, headers)
-    in_query, in_body = _without_keys(fact, in_query), _without_keys(fact, in_body)
+    if any(map(_is_key_field, fields)):
+        in_query, in_body = _without_keys(fact, in_query), _without_keys(fact, in_body)
     values.add(fact.key or "")
     set_content(fact, f"{path}?{sorted(in_query)}", in_body, in_query)
     if body is None:
@@ -88,7 +89,7 @@ def describe_request(
 
 def set_content(fact: Request, url: str, in_body: Fields, in_query: Fields | None = None) -> None:
     """Fill in the digests by which requests are compared."""
-    body = "\0".join(map("=".join, sorted(in_body, key=lambda field: field[0])))
+    body = "\0".join(map("=".join, sorted(in_body, key=itemgetter(0))))
     fact.url, fact.body = log.digest(url), log.digest(body) if in_body else None
     fact.masked = log.digest(_VOLATILE.sub(_mask, f"{url}\0{body}"))
     fact.fields = _digests([*(in_query or ()), *in_body])
@@ -103,6 +104,22 @@ def _digests(fields: Fields) -> dict[str, str]:
     if len(fields) > _MOST_FIELDS:
         fields = sorted(fields, key=lambda field: field[0].count("."))[:_MOST_FIELDS]
     return {_field_name(name): _sign(value) + log.digest(value) for name, value in fields}
+
+
+class _Route(NamedTuple):
+    name: str
+    segments: list[str]
+    path: str  # these three are digests
+    last: str
+    ids: tuple[str, ...]
+
+
+@lru_cache(maxsize=256)
+def _route(path: str) -> _Route:
+    segments = [unquote(segment) for segment in path.split("/")]
+    ids = tuple(log.digest(segment) for segment in segments if not _is_word(segment))
+    name = "/".join(map(_route_part, segments))
+    return _Route(name, segments, log.digest(path), log.digest(segments[-1]), ids)
 
 
 def _route_part(segment: str) -> str:
@@ -122,7 +139,6 @@ def _is_word(segment: str) -> bool:
     return bool(_WORDS.fullmatch(segment)) and capitals <= 1 + len(segment) // 5
 
 
-@lru_cache(maxsize=1024)
 def _is_plain_name(name: str) -> bool:
     return all(
         _is_word(part) or (len(part) <= 4 and part.isascii() and part.isalnum())
@@ -130,6 +146,7 @@ def _is_plain_name(name: str) -> bool:
     )
 
 
+@lru_cache(maxsize=1024)
 def _field_name(name: str) -> str:
     """A mapping's keys can be data too, such as addresses."""
     return name if len(name) <= _LONGEST_NAME and _is_plain_name(name) else log.digest(name)
@@ -185,10 +202,9 @@ def _text(content: bytes) -> str:
 
 
 def _name_operation(
-    fact: Request, headers: Mapping[str, str], in_query: Fields, in_body: Fields
+    fact: Request, headers: Mapping[str, str], fields: dict[str, str], in_body: Fields
 ) -> Fields:
     """Name what an RPC asks for. Returns the body's fields, less those that only number it."""
-    fields = dict(in_query + in_body)
     operation = None
     if "x-amz-target" in headers or "amz-sdk-invocation-id" in headers or "x-amz-date" in headers:
         fact.protocol = "aws"
@@ -198,7 +214,7 @@ def _name_operation(
         if operation == "tools/call":
             operation += f" {fields.get('params.name')}"
         in_body = [(n, v) for n, v in in_body if n != "id" and not n.startswith("params._meta")]
-    elif found := list(_GRAPHQL.finditer(fields.get("query", ""))):
+    elif "query" in fields and (found := list(_GRAPHQL.finditer(fields["query"]))):
         named = fields.get("operationName")
         chosen = next((match for match in found if match[2] == named), found[0])
         if chosen[3] or chosen[4]:
@@ -232,8 +248,6 @@ def _is_key_field(name: str) -> bool:
 def _without_keys(fact: Request, fields: Fields) -> Fields:
     """A key is no part of what a request means: if it were, a fresh key would hide a duplicate."""
     keys = [field for field in fields if _is_key_field(field[0])]
-    if not keys:
-        return fields
     if fact.key is None and (given := [value for _, value in keys if value != "None"]):
         name, key = keys[0][0], ",".join(given)
         # Outside AWS, a `clientToken` may as well be a credential.
@@ -262,9 +276,13 @@ def describe_reply(request: Request, sent: set[str], location: str | None, body:
     receipt.ids = {_field_name(name): log.digest(value) for name, value in ids[:_MOST_FIELDS]}
     if ids and not _rank(ids[0][0])[0]:
         name, value = ids[0]
-        is_private = _is_private(name, request.effect) or "@" in value or mask(value) != value
+        is_private = _is_private(name, request.effect) or _looks_private(value)
         receipt.receipt = log.digest(value) if is_private or len(value) > 64 else valid(value)
     return receipt
+
+
+def _looks_private(value: str) -> bool:
+    return "@" in value or (len(value) > 12 and mask(value) != value)
 
 
 @lru_cache(maxsize=1024)
@@ -310,11 +328,14 @@ def _read(document: Any, request: Request, receipt: Receipt) -> Fields:
     else:
         receipt.refused = document.get("ok") is False or document.get("success") is False
     receipt.replayed = any(
-        _REPLAY.match(f"{name}={document[name]}")
-        for name in document
-        if not isinstance(document[name], dict | list)
+        _REPLAY.match(f"{name}={document[name]}") for name in filter(_may_tell_replay, document)
     )
     return _leaves(document, "", [])
+
+
+@lru_cache(maxsize=1024)
+def _may_tell_replay(name: str) -> bool:
+    return any(_REPLAY.match(f"{name}={value}") for value in ("true", "false", "exists"))
 
 
 def _read_mcp(result: dict[str, Any], receipt: Receipt) -> Fields:

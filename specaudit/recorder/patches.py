@@ -19,6 +19,7 @@ class Patches(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.active = True
+        self._tapped: set[tuple[int, str, object]] = set()
         self._awaited: dict[str, list[OnImport]] = {}
 
     def __exit__(self, *details: Any) -> bool | None:
@@ -27,6 +28,11 @@ class Patches(ExitStack):
 
     def around(self, owner: Any, name: str, tap: Callable[..., Any]) -> None:
         """Calls of `owner.name(...)` become calls of `tap(original, ...)`."""
+        # A package that is imported afresh may bring back the classes that are tapped already.
+        place = (id(owner), name, getattr(getattr(tap, "func", tap), "__code__", tap))
+        if place in self._tapped:
+            return
+        self._tapped.add(place)
         is_classmethod = isinstance(getattr_static(owner, name, None), classmethod)
         original = getattr(owner, name).__func__ if is_classmethod else getattr(owner, name)
 

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import http.client
+import importlib
 import json
 import smtplib
+import sys
 import time
 import urllib.request
 from email.message import EmailMessage
@@ -309,6 +311,12 @@ def test_a_clients_own_retry_is_seen(call, client, operation, has_key, loss, web
     assert first.body
     assert (first.retry_of, second.retry_count) == (second.retry_of, int(client == "botocore"))
     assert facts(Receipt)[-1].receipt == "ch_2"
+
+
+def test_a_client_that_is_imported_afresh_is_not_tapped_twice(web, monkeypatch):
+    monkeypatch.delitem(sys.modules, "httpx")
+    by_httpx(importlib.import_module("httpx"), web.url)
+    assert len(facts(Request)) == 1
 
 
 def test_two_calls_from_one_line_are_not_one_call(web):

@@ -79,7 +79,7 @@ async def _start(errors: seam.Errors, original: Any, response: Any, connection: 
     with exchange:
         result = await original(response, connection)
     with log.guard("a reply"):
-        exchange.answered(response.status, response.headers.get)
+        exchange.answered(response.status, response.headers.items())
         if exchange.wants_body and response.content.is_eof():  # it is all here, read or not
             exchange.feed(b"".join(getattr(response.content, "_buffer", ())))
             exchange.finish(decoded=True)

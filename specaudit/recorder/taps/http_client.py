@@ -95,7 +95,8 @@ def _end_headers(original: Any, connection: Any, message_body: Any = None, **opt
 
 
 def _get_response(original: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
-    exchange: Exchange | None = vars(connection).pop(_EXCHANGE, None)
+    # urllib3 1 first tries an argument of Python 2's, and is refused.
+    exchange: Exchange | None = None if kwargs else vars(connection).pop(_EXCHANGE, None)
     if exchange is None:
         return original(connection, *args, **kwargs)
     try:
@@ -103,7 +104,7 @@ def _get_response(original: Any, connection: Any, *args: Any, **kwargs: Any) -> 
     except BaseException as error:
         exchange.failed(error)
         raise
-    exchange.answered(response.status, response.headers.get)
+    exchange.answered(response.status, response.headers.raw_items())
     if exchange.is_held:
         _hold(exchange, connection, response)
     elif exchange.wants_body and response.fp and response.length != 0:

@@ -102,10 +102,7 @@ class _Transports:
 
     def _describe(self, transport: Any, request: Any) -> tuple[Request, set[str]]:
         url = request.url
-        headers = {
-            name.decode("latin-1").lower(): value.decode("latin-1")
-            for name, value in request.headers.raw
-        }
+        headers = dict(_headers(request))
         target = url.raw_path.decode("latin-1")
         fact, values = describe_request(request.method, url.host, target, headers, _body(request))
         fact.port = url.port or (443 if url.scheme == "https" else 80)
@@ -133,7 +130,7 @@ class _Transports:
         """False if a mock gave something that is no response, as the client will say."""
         if not isinstance(response, self._httpx.Response):
             return False
-        exchange.answered(response.status_code, response.headers.get)
+        exchange.answered(response.status_code, _headers(response))
         if isinstance(getattr(response, "_content", None), bytes):  # a mock's
             exchange.feed(response._content)
             exchange.finish(decoded=True)
@@ -143,6 +140,11 @@ class _Transports:
 
     def _buffer(self, response: Any, body: bytes) -> None:
         response.stream = self._httpx.ByteStream(body)
+
+
+def _headers(message: Any) -> Iterator[tuple[str, str]]:
+    for name, value in message.headers.raw:
+        yield name.decode("latin-1").lower(), value.decode("latin-1")
 
 
 def _body(request: Any) -> bytes | None:

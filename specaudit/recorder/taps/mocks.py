@@ -114,7 +114,7 @@ def _answer(
         return None
     with log.guard("a mock's reply"):
         exchange.answered(
-            getattr(response, "status_code", 0) or response.status, response.headers.get
+            getattr(response, "status_code", 0) or response.status, response.headers.items()
         )
         raw = getattr(response, "raw", response)
         if isinstance(body := getattr(raw, "_fp", raw), BytesIO) and not body.closed:

@@ -82,7 +82,7 @@ def _data(smtplib: Any, original: Any, smtp: Any, msg: Any) -> Any:
         except smtplib.SMTPDataError as error:  # the server would not take the text
             exchange.failed(error, unsent=True)
             raise
-    exchange.answered(status, lambda _: None, unsent=status != _ACCEPTED)
+    exchange.answered(status, (), unsent=status != _ACCEPTED)
     if found := _QUEUE_ID.search(text):
         exchange.feed(b'{"id": "%b"}' % found[1])
     exchange.finish()
