@@ -4,6 +4,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Self
 
 from specaudit.recorder import actors, seam
@@ -17,6 +18,17 @@ _SWITCHING_PROTOCOLS = 101
 _REPLAY_HEADERS = ("idempotent-replayed", "x-idempotent-replayed", "x-idempotent-replay")
 
 
+class _Successes:
+    """Within one call of a library. What it sends after a success is new, and no retry."""
+
+    count = 0
+
+
+@lru_cache(maxsize=1024)
+def _successes(_call: str) -> _Successes:
+    return _Successes()
+
+
 class Exchange:
     """Made just before the request is sent. No error of its own reaches the program."""
 
@@ -25,9 +37,14 @@ class Exchange:
         self._request: Request | None = None
         self._is_answered = self._is_broken = False
         self._body: bytearray | None = None  # of the reply, while a receipt is awaited
+        self._successes = _Successes()
         with log.guard("a request"):
             request, self._sent = describe()
             self._request = actors.stamp(request)
+            if call := request.call:
+                self._successes = _successes(call)
+                request.call = f"{call}/{self._successes.count}"
+        self._successes_before = self._successes.count
         if self._request:
             self.fault = seam.offer(self._request)
             self._request.fault = self.kind
@@ -87,6 +104,7 @@ class Exchange:
                 upgraded = Connection(host=request.host, port=request.port, client=request.client)
                 log.write(actors.stamp(upgraded))
             elif request.method not in _NO_RECEIPT and status < 400 and not unsent:
+                self._successes.count += status < 300
                 self._body = bytearray()
                 found = {name.lower(): value for name, value in headers}
                 self._encoding = found.get("content-encoding")
@@ -102,6 +120,7 @@ class Exchange:
 
     def break_off(self) -> None:
         """The body could not be read to its end."""
+        self._successes.count = self._successes_before
         self._is_broken = True
 
     def finish(self, unwrap: Callable[[bytes], bytes] | None = None, decoded: bool = False) -> None:
@@ -120,7 +139,13 @@ class Exchange:
 
     def strike(self, errors: seam.Errors) -> float:
         """Raise the error that the fault asks for, or return how long to hold the reply."""
-        return self.fault.strike(errors) if self.fault else 0
+        if not self.fault:
+            return 0
+        try:
+            return self.fault.strike(errors)
+        finally:
+            if self.kind != "slow":
+                self._successes.count = self._successes_before
 
 
 def _decompress(content: bytes, encoding: str) -> bytes:

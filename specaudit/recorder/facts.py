@@ -109,7 +109,7 @@ class Request(Call, tag="request", kw_only=True):
     fields: dict[str, str] = {}
     streamed: bool = False  # the body is a stream, which is never read
     size: int | None = None  # of a streamed body, if it was declared
-    call: str | None = None  # the same for the attempts that a library made in one call of it
+    call: str | None = None  # the same for the attempts that a library made until one succeeded
     retry_of: str | None = None  # the same for the attempts that an SDK's header links
     retry_count: int = 0  # as an SDK's header says
     timeout: float | None = None  # how long the client waits for the reply
@@ -203,7 +203,7 @@ class Run(Act, tag="run", kw_only=True):
     saver: str | None = None  # the checkpointer's class
     addressed: bool = False  # the caller named the checkpoint
     graph: str | None = None  # a digest of its nodes' names
-    input: str | None = None  # a digest; a resume has none
+    input: str | None = None  # a digest; a resume and a subgraph have none
 
 
 class Checkpoint(Line, tag="checkpoint", kw_only=True):

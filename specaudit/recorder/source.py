@@ -7,19 +7,21 @@ from collections.abc import Container
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from specaudit.redact import valid
 
 _MOST_LINES = 40
-_STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_STANDARD = os.path.dirname(os.__file__) + os.sep
 _LAUNCHERS = os.path.join(sys.prefix, "Scripts" if sys.platform == "win32" else "bin", "")
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Never the program, even where the program is an installed package itself.
-_PLUMBING = frozenset(
-    {"aiobotocore", "aiohttp", "anyio", "boto3", "botocore", "httpcore", "httpcore2", "httpx"}
-    | {"httpx2", "langchain_core", "langgraph", "requests", "responses", "tenacity", "urllib3"}
+_CLIENTS = frozenset(
+    {"aiobotocore", "aiohttp", "boto3", "botocore", "httpcore", "httpcore2", "httpx", "httpx2"}
+    | {"requests", "responses", "urllib3", "http", "smtplib.py", "urllib", "xmlrpc"}
 )
+_FRAMEWORKS = frozenset({"anyio", "backoff", "langchain_core", "langgraph", "tenacity"})
+_Kind = Literal["own", "installed", "client", "plumbing"]
 
 home = ""  # asked for once, so that `at` means the same after a `chdir`
 
@@ -62,8 +64,8 @@ def stack(outermost: FrameType | None = None) -> Stack:
         if kind == "own":
             lines.append(f"{name}:{frame.f_lineno}")
             frames.append(frame)
-        elif not lines and kind != "ours":
-            callee = frame
+        elif not lines and kind != "plumbing":
+            callee = callee if name.startswith("<") else frame
             if kind == "installed" and not installed:
                 installed = f"{name}:{frame.f_lineno}"
         frame = None if frame is outermost else frame.f_back
@@ -86,15 +88,22 @@ def is_called_by(modules: Container[str]) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _classify(path: str) -> tuple[str, str]:
+def _classify(path: str) -> tuple[_Kind, str]:
     """Whose a file is, and its short name."""
-    before, installed, inside = path.rpartition(f"-packages{os.sep}")
-    if path.startswith(_OURS):
-        return "ours", valid(path)
-    if installed and before.endswith(("site", "dist")):
-        return "plumbing" if inside.partition(os.sep)[0] in _PLUMBING else "installed", valid(
-            inside
-        )
-    if path.startswith((*_STANDARD, _LAUNCHERS)):
-        return "plumbing", valid(path)
-    return "own", valid(path.removeprefix(home + os.sep))
+    before, _, inside = path.rpartition(f"-packages{os.sep}")
+    is_installed = before.endswith(("site", "dist"))
+    package = (inside if is_installed else path.removeprefix(_STANDARD)).partition(os.sep)[0]
+    kind: _Kind = "own"
+    if path.startswith((_OURS, "<frozen ")):
+        kind = "plumbing"
+    elif is_installed:
+        kind = "plumbing" if package in _FRAMEWORKS else "installed"
+    elif path.startswith((_STANDARD, _LAUNCHERS)):
+        kind = "plumbing"
+    elif path.startswith("<") and not path.startswith(("<stdin", "<ipython", "<python-input")):
+        return "installed", valid(path)  # generated code, or that of `python -c`
+    if kind != "own" and package in _CLIENTS:
+        kind = "client"
+    return kind, valid(
+        inside if is_installed else os.path.normpath(path).removeprefix(home + os.sep)
+    )

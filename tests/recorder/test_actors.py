@@ -10,6 +10,7 @@ import backoff
 import httpx
 import pytest
 import tenacity
+from starlette.applications import Starlette
 
 import specaudit
 from specaudit.recorder import actors
@@ -103,6 +104,11 @@ def test_each_request_that_is_served_is_an_actor():
     kinds = {actor.id: actor.kind for actor in facts(Actor)}
     posting = {request.actor for request in facts(Request) if request.mocked}
     assert [kinds[actor] for actor in posting] == ["request", "request"]
+
+
+def test_a_starlette_app_is_still_no_factory():
+    with pytest.raises(TypeError, match="missing 3 required"):
+        Starlette()()
 
 
 @pytest.mark.parametrize("by", ["tenacity", "backoff"])

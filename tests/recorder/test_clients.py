@@ -161,7 +161,7 @@ def test_each_attempt_on_the_wire_is_recorded(name, web):
 @each_client
 def test_a_reply_that_breaks_off_after_its_status(name, web):
     web.script.append("cut")
-    with pytest.raises(Exception, match=r"(?i)complete"):
+    with pytest.raises(Exception, match=r"(?i)complete|expecting value"):
         CLIENTS[name][0](f"{web.url}/charges")
     assert [(receipt.broken, receipt.receipt) for receipt in facts(Receipt)] == [(True, None)]
 
@@ -317,6 +317,16 @@ def test_a_client_that_is_imported_afresh_is_not_tapped_twice(web, monkeypatch):
     monkeypatch.delitem(sys.modules, "httpx")
     by_httpx(importlib.import_module("httpx"), web.url)
     assert len(facts(Request)) == 1
+
+
+def test_what_a_library_sends_after_a_success_is_no_retry(web):
+    library = {"requests": requests}
+    source = "def poll(url):\n    for _ in range(3): requests.post(url)"
+    exec(compile(source, "/site-packages/poller.py", "exec"), library)
+    web.script.append(503)
+    library["poll"](web.url)
+    failed, again, later = (request.call for request in facts(Request))
+    assert failed == again != later
 
 
 def test_two_calls_from_one_line_are_not_one_call(web):

@@ -143,7 +143,7 @@ class _LoopTaps:
                 saver=type(loop.checkpointer).__name__ if loop.checkpointer else None,
                 addressed=bool(given.get("checkpoint_id") or given.get("checkpoint_map")),
                 graph=log.digest(" ".join(loop.nodes))[-8:],
-                input=_input_digest(loop.input),
+                input=None if loop.is_nested else _input_digest(loop.input),
             )
             log.write(actors.stamp(announcement))
         return self._runs[loop]

@@ -3,6 +3,7 @@
 Two of them that make the same call are unrelated, and neither repeats the other.
 """
 
+from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -39,12 +40,16 @@ def tap_django(patches: Patches, module: ModuleType) -> None:
 def tap_starlette(patches: Patches, module: ModuleType) -> None:
     """Starlette and FastAPI."""
 
-    def call(original: Any, app: Any, scope: Any, receive: Any, send: Any) -> Any:
-        if scope.get("type") == "lifespan":
-            return original(app, scope, receive, send)
-        return _serve_async(original, app, scope, receive, send)
+    original = module.Starlette.__call__
 
-    patches.around(module.Starlette, "__call__", call)
+    # With its true signature: uvicorn tells an app from a factory by calling it with nothing.
+    @wraps(original)
+    async def call(app: Any, scope: Any, receive: Any, send: Any) -> Any:
+        if patches.active and scope.get("type") != "lifespan":
+            return await _serve_async(original, app, scope, receive, send)
+        return await original(app, scope, receive, send)
+
+    patches.put(module.Starlette, "__call__", call)
 
 
 def tap_aiohttp_server(patches: Patches, module: ModuleType) -> None:
