@@ -13,7 +13,18 @@ from specaudit.errors import UsageError
 
 # Each is the function of that name in the module of that name. A module may have a
 # `CONTEXT_SETTINGS` for typer.
-COMMANDS = ("check", "explain", "plan", "trace", "graph", "convert", "init", "record", "schema")
+COMMANDS = (
+    "check",
+    "provoke",
+    "record",
+    "explain",
+    "plan",
+    "trace",
+    "graph",
+    "convert",
+    "init",
+    "schema",
+)
 
 
 def run() -> NoReturn:

@@ -1,0 +1,158 @@
+"""A harm in words: the fault that causes it, what goes wrong, why, and the fix."""
+
+import re
+from typing import NamedTuple
+
+from specaudit.adapters.record.files import FileUse
+from specaudit.provoke.applications import Application
+from specaudit.provoke.calls import Call, Run
+from specaudit.provoke.compare import Harm
+from specaudit.recorder.faults.orders import Injection
+from specaudit.recorder.meaning import policy_line
+
+_CONDITIONS = {
+    "timeout": "the reply to {} is lost",
+    "reset": "the connection drops after {} has applied",
+    "503": "{} is refused",
+    "504": "{} applies but a gateway answers 504",
+    "slow": "the reply to {} is slow",
+    "crash": "the program crashes after {} and is started again",
+    "retry": "the {} is retried",
+    "resume": "the {} is resumed",
+}
+_ONE_KEY = "send every attempt under one idempotency key, made of what the call means"
+_ASK_FIRST = "ask the service whether the first attempt applied before sending another"
+
+
+class Explanation(NamedTuple):
+    consequence: str
+    why: str
+    fix: str
+    is_certain: bool = False
+
+
+def condition(run: Run) -> str:
+    """A run's faults, as in "if the reply to POST /charge (checkout.py:41) is lost"."""
+    return "if " + ", and then ".join(_condition(run, each) for each in run.scenario)
+
+
+def _condition(run: Run, injection: Injection) -> str:
+    calls = (call for call in (*run.calls, *run.nodes) if call.struck_by is not None)
+    at = next((call.at for call in calls if call.target == injection.target), None)
+    named = short(injection.target) + (f" ({at})" if at else "")
+    times = f" {injection.times} times running" if injection.times > 1 else ""
+    return _CONDITIONS[injection.kind].format(named) + times
+
+
+def short(target: str) -> str:
+    """A call's name, without a host that says nothing."""
+    return re.sub(r" (127\.0\.0\.1|localhost|testserver)/", " /", target, count=1)
+
+
+def explain(run: Run, harm: Harm) -> Explanation:
+    subject, other = harm.subject, harm.other
+    if isinstance(subject, FileUse):
+        assert subject.source
+        return Explanation(
+            f"{subject.actor} may act on a version of {subject.path} that is then rolled back",
+            f"it reads what {subject.source.actor} wrote there",
+            "give each task a folder of its own, and copy out only what the winner wrote",
+        )
+    name = short(subject.call.target)
+    if harm.rule == "missing-compensation":
+        return _left_standing(run, subject, other)
+    assert other is not None
+    if harm.rule == "duplicate-effect":
+        return _duplicate(run, subject, other, harm.is_exact)
+    if harm.rule == "orphaned-effect":
+        return Explanation(
+            f"{name} may stand beside {short(other.call.target)}, though its task lost the race",
+            "cancelling a task does not take back what it sent",
+            "race only the reads, and act once a winner is known; or undo what the losers did",
+        )
+    if harm.rule == "double-compensation":
+        is_certain = other.call.receipt is not None
+        return Explanation(
+            f"{name} {'is' if is_certain else 'may be'} undone twice",
+            f"{short(other.call.target)} is sent again "
+            + ("under another key" if other.call.key else "with no key"),
+            "give the undo an idempotency key, made of the id of what it undoes",
+            is_certain,
+        )
+    return Explanation(
+        f"the program may go on with a {name} that it has undone",
+        "it asks again under the old key, and the service answers with the old result",
+        "after an undo, ask again under a new generation of the key",
+    )
+
+
+def _left_standing(run: Run, left: Application, undo: Application | None) -> Explanation:
+    name = short(left.call.target)
+    why, fix = "this path skips the undo", "undo it in a `finally`, and retry an undo that fails"
+    if left.is_unheard:
+        why = "the program takes a call with no reply for one that did not apply"
+        fix = "send it again under its key until it is answered, and only then undo it"
+    if undo is None:
+        return Explanation(f"{name} is never undone, as it is in a clean run", why, fix, True)
+    consequence = f"{short(undo.call.target)} rolls the work back, but {name} may still stand"
+    return Explanation(consequence, why, fix)
+
+
+def _duplicate(run: Run, first: Application, again: Application, is_exact: bool) -> Explanation:
+    one, other = first.call, again.call
+    is_certain = is_exact and None not in (one.receipt, other.receipt)
+    is_certain = is_certain and one.receipt != other.receipt
+    subject = short(one.target)
+    if one.target == run.scenario[-1].target:
+        is_struck = first.call.is_unheard
+        subject = "it" if is_struck else f"an earlier {subject}"
+    consequence = f"{subject} {'is' if is_certain else 'may be'} done twice"
+    if one.target != other.target:
+        consequence += f", the second time by {short(other.target)}"
+    why, fix = _why_twice(run, first, other)
+    if not first.call.is_unheard and one.target == other.target and one.actor == other.actor:
+        fix = f"on a second try, skip or undo what is already done; or {fix}"
+    if other.key is None and other.entry.effect_class is None:
+        fix += f". If it changes nothing that matters, write {policy_line(other.target)}"
+    return Explanation(consequence, why, fix, is_certain)
+
+
+def _why_twice(run: Run, first: Application, other: Call) -> tuple[str, str]:
+    one = first.attempts[-1]
+    if one.target != other.target:
+        if one.actor != other.actor:
+            return "each task acts before one has won", "race only the reads, and act afterwards"
+        return (
+            "the fallback runs although the first call may have applied",
+            f"fall back only after a refusal; otherwise {_ASK_FIRST}",
+        )
+    if one.key is not None and one.key == other.key:
+        return "the service ignores the key", _ASK_FIRST
+    repeater = _repeater(run, one, other)
+    if one.key is None or other.key is None:
+        fix = f"{_ONE_KEY}; if the service takes none, {_ASK_FIRST}"
+        if run.scenario[0].kind == "resume":
+            fix = f"move it after the interrupt, or into a @task; or {_ONE_KEY}"
+        return f"{repeater or 'the program sends it again'}, with no key", fix
+    fix = f"{_ONE_KEY}, such as the order's id, outside whatever is run again"
+    if repeater:
+        return f"{repeater}, under a new key", fix
+    if len(first.attempts) > 1:
+        return "the key holds for the inner retries, but the outer retry makes a new one", fix
+    return "the key is made inside the retried function", fix
+
+
+def _repeater(run: Run, one: Call, other: Call) -> str | None:
+    """Who makes the second call, where the record shows it."""
+    kind = run.scenario[0].kind
+    if kind == "crash":
+        return "the next start sends it again"
+    if kind in ("retry", "resume"):
+        return "the node runs again from its start"
+    if one.exchange and other.exchange:
+        sent, again = one.exchange.request, other.exchange.request
+        if sent.call is not None and sent.call == again.call:
+            return f"{again.client or 'the client'} sends it again by itself"
+    if any(c.role == "model" for c in run.calls if one.position < c.position < other.position):
+        return "the model asks for it again"
+    return None if one.actor == other.actor else "another task sends it too"

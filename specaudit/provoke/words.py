@@ -1,0 +1,79 @@
+"""What the name of a route or a tool suggests. The policy overrides each of these guesses."""
+
+import re
+from functools import lru_cache
+
+
+def _vocabulary(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# A tool that sends no request shows nothing else of what it does.
+READING = _vocabulary(
+    "get list search query describe lookup look find fetch read retrieve count validate preview "
+    "estimate check calculate calculator compute add multiply subtract divide weather parse "
+    "summarize summarise classify think load view show quote price status is has"
+)
+# One more line of these, for each attempt, is what they are for.
+LOGGING = _vocabulary(
+    "log logs logging metric metrics heartbeat heartbeats ping telemetry analytics track progress "
+    "trace traces audit"
+)
+# These tell a person that something failed. They repeat its values, and do not repeat its work.
+ALERTING = _vocabulary(
+    "alert alerts alarm page pager pagerduty incident incidents escalate escalations escalation "
+    "dead dlq review reviews reconcile reconciliation error errors exception failure failures "
+    "failed ops oncall manual pending unconfirmed"
+)
+MESSAGING = _vocabulary(
+    "notify notification notifications notice notices message messages mail email emails sms "
+    "smtp slack chat webhook webhooks hooks ticket tickets event events"
+)
+# These set a state, so that a second call changes nothing more.
+SETTING = _vocabulary(
+    "close ack acknowledge enable disable activate deactivate archive resolve upsert ensure set "
+    "status state mark lock unlock stop pause"
+)
+UNDOING = _vocabulary("cancel refund void release revoke delete remove undo reverse rollback")
+# An undo that moves money does so each time that it is sent.
+REPAYING = _vocabulary("refund refunds reverse reversal reversals")
+PAYING = _vocabulary("charge charges pay payment payments capture debit transfer transfers")
+ADDRESSING = _vocabulary("to recipient recipients channel email address user customer rcpt")
+COUNTING = _vocabulary("attempt attempts retry retries try tries left")
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """The words of a tool or a field, or of a request's path and operation."""
+    if request := re.match(r"[A-Z]+ [^/ ]+", name):
+        name = name[request.end() :] or name.partition(" ")[0]
+    found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return tuple(word.lower() for word in found if len(word) > 1 and word != "api")
+
+
+def says(name: str, vocabulary: frozenset[str]) -> bool:
+    return not vocabulary.isdisjoint(words(name))
+
+
+def ends_in(name: str, vocabulary: frozenset[str]) -> bool:
+    return not vocabulary.isdisjoint(words(name)[-1:])
+
+
+def is_reading_tool(name: str) -> bool:
+    """Whether it starts with a verb that only reads, as `get_order` does, or names a search."""
+    said = words(name)
+    is_reading = not READING.isdisjoint(said[:1]) or "search" in said or ends_in(name, LOGGING)
+    return is_reading and {"and", "or", "out"}.isdisjoint(said)
+
+
+def sets_state(name: str, *, is_tool: bool) -> bool:
+    """A tool's verb comes first, and a route's last."""
+    return not SETTING.isdisjoint(words(name)[:1] if is_tool else words(name)[-1:])
+
+
+def is_own_id(field: str) -> bool:
+    """Whether a field is the sender's name for its message, as `event_id` is."""
+    return (
+        re.fullmatch(r"(?i)(request|event|message|delivery|operation|client_?msg)_?id", field)
+        is not None
+    )
