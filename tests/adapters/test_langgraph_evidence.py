@@ -1,12 +1,15 @@
 """A repeat is meant only on evidence, and work that was thrown away is a lost branch."""
 
+import subprocess
+import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import pytest
 import tenacity
-from langchain.agents import create_agent
+from langchain.agents import AgentState, create_agent
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import InjectedToolCallId, tool
@@ -28,6 +31,7 @@ from tests.adapters.agents import (
     World,
     agent,
     approval,
+    before,
     chain,
 )
 from tests.adapters.patterns import EMPTY, prebuilt, resumed
@@ -195,6 +199,87 @@ def test_a_resume_in_other_words_may_be_a_duplicate():
     (finding,) = audited(lambda: resumed(chain(node)), POLICY).findings
     assert (finding.rule, finding.certain) == ("duplicate-effect", False)
     assert "after an interrupt, in other words" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("error", "found"), [(TimeoutError, {"duplicate-effect": 1}), (ValueError, {})]
+)
+def test_a_model_that_rewords_a_call_repeats_only_one_that_got_no_answer(error, found):
+    world = World()
+    world.faults["mail"] = [error()]
+    turns = [[("mail", {"to": "jo", "subject": subject})] for subject in ("Hi", "Hello")]
+    graph = agent(world, *turns, catch=True)
+    assert rules(audited(lambda: graph.invoke(GO, THREAD), POLICY)) == found
+
+
+def test_a_long_body_counts_as_wording():
+    send = tool("mail", description="Send.")(lambda to, letter: "sent")
+    letters = iter(["Dear Jo, " * 99, "Hello Jo, " * 99])
+    graph = chain(lambda _: (send.invoke({"to": "jo", "letter": next(letters)}), approval())[1])
+    assert rules(audited(lambda: resumed(graph), POLICY)) == {"duplicate-effect": 1}
+
+
+@pytest.mark.parametrize(
+    ("policy", "found"), [("", 1), ('failed_on = ["No hotel*"]\nstatus = "{result}"', 0)]
+)
+def test_the_policy_can_say_that_a_result_means_nothing_was_done(policy, found):
+    book = tool("book", description="Book.")(lambda hotel: f"No hotel found with ID {hotel}.")
+    hotels = iter([9])  # the replay books none
+    graph = chain(lambda _: {"log": [book.invoke({"hotel": hotel}) for hotel in hotels]})
+
+    def program():
+        graph.invoke(EMPTY, THREAD)
+        graph.invoke(None, before(graph, "n0"))
+
+    result = audited(program, '[effects.book]\nclass = "irreversible"\n' + policy)
+    assert list(rules(result).items()) == [("orphaned-effect", 1)] * found
+
+
+@pytest.mark.parametrize("entry", ['class = "irreversible"', 'writes = "fs/{args.path}"'])
+def test_time_travel_takes_back_a_file_that_a_tool_kept_in_the_state(entry):
+    @tool
+    def write_file(path: str, call_id: Annotated[str, InjectedToolCallId]) -> Command:
+        """Keep a file in the state, as deepagents does."""
+        return Command(
+            update={"files": [path], "messages": [ToolMessage("ok", tool_call_id=call_id)]}
+        )
+
+    class Files(AgentState):
+        files: list
+
+    model = Model(turns=[[("write_file", {"path": "d.md"})]])
+    graph = create_agent(model, [write_file], state_schema=Files, checkpointer=InMemorySaver())
+
+    def program():
+        graph.invoke(GO, THREAD)
+        graph.update_state(before(graph, "model"), {"files": []})
+
+    result = audited(program, f"[effects.write_file]\n{entry}")
+    assert (result.verdict, graph.get_state(THREAD).values["files"]) == ("pass", [])
+
+
+@pytest.mark.slow
+def test_a_process_that_dies_in_a_call_and_one_that_resumes_it_into_another_record():
+    Path("app.py").write_text(CRASHING)
+    for number in "12":
+        subprocess.run([sys.executable, "app.py", number], check=False)
+    assert rules(checked(POLICY, "1.jsonl")) == {"unsafe-resume": 1}
+    assert rules(checked(POLICY, ["1.jsonl", "2.jsonl"])) == {"duplicate-effect": 1}
+
+
+CRASHING = """
+import os, sys, specaudit
+from langchain_core.tools import tool
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, StateGraph
+
+is_first = sys.argv[1] == "1"
+mail = tool("mail", description="Send.")(lambda to: os._exit(9) if is_first else "sent")
+graph = StateGraph(dict).add_node("send", lambda _: {"sent": mail.invoke({"to": "jo"})})
+with SqliteSaver.from_conn_string("c.db") as saver, specaudit.record(sys.argv[1] + ".jsonl"):
+    graph = graph.add_edge(START, "send").compile(saver)
+    graph.invoke({} if is_first else None, {"configurable": {"thread_id": "t"}}, durability="sync")
+"""
 
 
 def test_a_resume_that_writes_to_someone_else_or_from_another_line_is_no_duplicate():

@@ -331,6 +331,43 @@ def test_a_retry_in_other_words_may_be_a_duplicate(shop):
     assert "in other words" in finding.message
 
 
+def test_a_model_that_asks_again_in_other_words_after_a_lost_reply(shop):
+    def agent(orders):
+        shop.faults["/refunds"] = ["drop"]
+        for order, reason in zip(orders, ["it came broken", "damaged in transit"], strict=True):
+            post(shop, "/v1/chat/completions", {"model": "m", "messages": []})
+            with suppress(requests.ConnectionError):
+                post(shop, "/refunds", {"order": order, "reason": reason})
+
+    (finding,) = audited(lambda: agent(["o1", "o1"]), "", "a.jsonl").findings
+    assert (finding.rule, finding.certain) == ("duplicate-effect", False)
+    assert "the model asked again in other words" in finding.message
+    assert rules(audited(lambda: agent([str(uuid.uuid4()) for _ in "ab"]), "", "b.jsonl")) == {}
+
+
+@pytest.mark.parametrize(
+    ("route", "policy", "found"),
+    [
+        ("/backup/sms", "", {"duplicate-effect": 1}),
+        ("/alerts", "", {}),
+        (
+            "/pager",
+            '[effects."* */sms"]\n[effects."* */pager"]\nsame_as = "* */sms"',
+            {"duplicate-effect": 1},
+        ),
+    ],
+)
+def test_a_fallback_to_another_route_after_a_lost_reply(route, policy, found, shop):
+    def send():
+        try:
+            post(shop, "/sms")
+        except requests.ConnectionError:
+            post(shop, route)
+
+    shop.faults["/sms"] = ["drop"]
+    assert rules(audited(send, policy)) == found
+
+
 def test_a_mock_that_always_gives_one_id_hides_no_duplicate():
     confirm = failing_once()
 

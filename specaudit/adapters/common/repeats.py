@@ -18,6 +18,7 @@ from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from specaudit.adapters.common.transcript import Call, Cause, Repeat, Verdict
+from specaudit.redact import DIGEST, is_secret
 
 # Remedies. A rule's fix speaks of journals, and these say the same in a framework's own terms.
 AFTER_INTERRUPT = "move the call after the interrupt(), or into a node or @task of its own"
@@ -126,25 +127,32 @@ _TWINS_TRIED = 50  # a step makes its calls in much the same order each time
 _PROSE_NAME = re.compile(
     r"(?i)(?<![a-z])(subject|title|body|text|message|content|summary|note|reason|comment)s?$"
 )
-# Three words, a long text's digest, a UUID, a time, or a value that the recorder marked as such.
-_WORDING = re.compile(
-    r"\S+\s+\S+\s+\S|^sha256:|^[~@]|^[\da-fA-F]{8}(-?[\da-fA-F]{4}){3}-?[\da-fA-F]{12}$"
-    r"|^\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d|^1\d{9}\.\d+$"
+# Three words, or a field of a request that the recorder marks as prose.
+_PROSE = re.compile(r"\S\s+\S+\s+\S|^~hmac:")
+# A UUID or a time, which the recorder marks with `@`.
+_GENERATED = re.compile(
+    r"@hmac:|[\da-fA-F]{8}(-?[\da-fA-F]{4}){3}-?[\da-fA-F]{12}$"
+    r"|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d|1\d{9}\.\d+$"
 )
 
 
-def differ_in_wording(one: Call, other: Call) -> bool:
-    """Whether two calls differ only in prose and generated values, and not in whom or how much."""
+def differ_in_wording(one: Call, other: Call, *, or_in_ids: bool = True) -> bool:
+    """Whether two calls differ only in prose, and not in whom or how much.
+
+    A UUID or a time may differ too, unless the second call may well be for the next item.
+    """
     if isinstance(one.args, str) or isinstance(other.args, str):
         return False
     first = dict(_leaves("", one.tool.essence(one.args)))
     second = dict(_leaves("", other.tool.essence(other.args)))
-    return all(
-        _PROSE_NAME.search(name)
-        or any(_WORDING.search(str(args.get(name, ""))) for args in (first, second))
-        for name in first.keys() | second.keys()
-        if first.get(name) != second.get(name)
-    )
+    for name in first.keys() | second.keys():
+        values = str(first.get(name, "")), str(second.get(name, ""))
+        is_prose = _PROSE_NAME.search(name) or any(map(_PROSE.search, values))
+        if "request" not in one.ids and not is_secret(name):  # a long text is kept as its digest
+            is_prose = is_prose or any(map(DIGEST.fullmatch, values))
+        if not (values[0] == values[1] or is_prose or (or_in_ids and _GENERATED.match(values[1]))):
+            return False
+    return True
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

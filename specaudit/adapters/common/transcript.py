@@ -207,9 +207,13 @@ class Transcript:
 
     def assume(self, name: str, **settings: Any) -> Tool:
         """The tool of that name, from now on with these settings, which its policy lacks."""
-        entry = structs.replace(self.tool(name).entry, **settings)
-        self._tools[name] = Tool(name, Policy(effects={name: entry}))
-        return self._tools[name]
+        before = self.tool(name)
+        if before.effect != name:
+            self.assume(before.effect, **settings)
+        entry = structs.replace(before.entry, **settings)
+        tool = self._tools[name] = Tool(name, Policy(effects={name: entry}))
+        tool.effect = before.effect
+        return tool
 
     def unit(self, name: str, parent: Branch | None = None) -> Unit:
         """A new thread or workflow or, under a parent, a speculative fan-out."""

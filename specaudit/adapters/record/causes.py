@@ -1,5 +1,6 @@
 """Judges each repeat in a record, and says in the framework's own words why it happened."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
@@ -14,8 +15,10 @@ from specaudit.recorder.facts import Attempt, Request, ToolCall
 _Judgement = tuple[Verdict, Cause | None]
 _MEANT: _Judgement = "meant", None
 _STEPS_SEARCHED = 200  # between two calls, for whether one led to the other
+_NO_ANSWER = re.compile(r"Timeout|Connection|Disconnect|^50[24]$")
 
 _SEND_A_KEY = "send an idempotency key that is made once, outside the retry"
+_SETTLE_FIRST = "ask the service whether the first call arrived, or send both under one key"
 _ONCE_OR_REPEATABLE = f"{repeats.AFTER_THE_CHOICE}, or declare repeatable = true if each is meant"
 _RESUME_THE_JOB = "resume the thread with invoke(None, config), so that finished steps are kept"
 _ABANDONED = Cause("it is on a timeline that time travel or a restart left behind")
@@ -33,7 +36,7 @@ class Causes:
         self._perhaps_regular: set[Call] = (
             set()
         )  # taken for retries only since they follow a failure
-        self._unanswered: dict[Hashable, Call] = {}
+        self._unanswered: dict[Hashable, Frame] = {}
 
     def judge_all(self) -> None:
         """Judge the calls in the order in which they were made."""
@@ -52,8 +55,8 @@ class Causes:
                 if twin := self._repeats.reworded(call, frame, step, run, memory):
                     why, remedy = _ran_again(twin.context, frame)
                     judge(call, "reworded", twin.call, Cause(f"{why}, in other words", remedy))
-            if isinstance(frame.fact, Request) and (self._unanswered or call.outcome == "unknown"):
-                self._judge_handler(call, frame.fact)
+            if self._unanswered or call.outcome == "unknown":
+                self._judge_after_silence(call, frame)
             if call.cause is None and frame.task and frame.task.edge.timeline.lost:
                 call.cause = _ABANDONED
 
@@ -81,15 +84,21 @@ class Causes:
         if (link := _client_link(frame)) and self._passes[link] > 1:
             yield link, frame, frame.memory
 
-    def _judge_handler(self, call: Call, request: Request) -> None:
-        """An `except` block that sends a request again may give it a fresh id or time."""
-        shape = request.actor, request.effect, request.path, request.masked
-        earlier = self._unanswered.pop(shape, None)
-        if earlier and request.handling and call.repeat is None and not call.tool.entry.keyless:
-            why = f"it was sent again with a fresh id or time, while handling {_handled(request)}"
-            judge(call, "reworded", earlier, Cause(why, _SEND_A_KEY))
-        if call.outcome == "unknown":
-            self._unanswered[shape] = call
+    def _judge_after_silence(self, call: Call, frame: Frame) -> None:
+        """The call after one that got no answer may be that one again, though it is not equal."""
+        kind = frame.scope, type(frame.fact)
+        earlier = self._unanswered.pop(kind, None)
+        if (
+            earlier
+            and earlier.call
+            and call.repeat is None
+            and (why := _in_disguise(earlier, frame))
+        ):
+            if call.tool.effect != earlier.call.tool.effect:
+                call.tool, call.key = earlier.call.tool, None
+            judge(call, "reworded", earlier.call, Cause(why, _SETTLE_FIRST))
+        if call.outcome == "unknown" and not call.tool.entry.keyless:
+            self._unanswered[kind] = frame
 
     def _forgotten(self, earlier: Frame, later: Frame) -> _Judgement:
         """The later call's caller did not know that the earlier call had succeeded."""
@@ -140,6 +149,27 @@ class Causes:
             return _MEANT
         cause = Cause(f"another {kind} had made the same call", _ONCE_OR_REPEATABLE)
         return "unexplained" if kind == "process" and earlier.succeeded else "unmeant", cause
+
+
+def _in_disguise(earlier: Frame, later: Frame) -> str | None:
+    """Why a call that differs from an unanswered one seems to be meant in its place."""
+    one, other, first, again = earlier.fact, later.fact, earlier.call, later.call
+    if first is None or again is None or first.tool.entry.identity is not None:
+        return None
+    if isinstance(one, Request) and isinstance(other, Request) and other.handling:
+        handling = f"while handling {_handled(other)}"
+        if (one.effect, one.path, one.masked) == (other.effect, other.path, other.masked):
+            return f"it was sent again with a fresh id or time, {handling}"
+        if one.body and (one.method, one.last, one.body) == (other.method, other.last, other.body):
+            return f"the same body was sent to {other.effect} instead, {handling}"
+    # An error that the service or the tool raised on purpose makes a model try something else.
+    errors = earlier.end.errors if earlier.end else ()
+    got_no_answer = first.observed == "unknown" or any(map(_NO_ANSWER.search, errors))
+    by_a_model = earlier.model_calls < later.model_calls or later.asked[0] != earlier.asked[0]
+    is_asked_again = got_no_answer and by_a_model and first.tool.effect == again.tool.effect
+    if is_asked_again and repeats.differ_in_wording(first, again, or_in_ids=False):
+        return "it got no answer, and the model asked again in other words"
+    return None
 
 
 def _client_link(frame: Frame) -> str | None:

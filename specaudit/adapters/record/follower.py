@@ -28,7 +28,7 @@ from specaudit.adapters.record.wire import Wire
 from specaudit.journal.events import Note
 from specaudit.recorder import facts
 from specaudit.recorder.facts import Attempt, End, Fact, ToolCall, Try
-from specaudit.recorder.meaning import exchanges
+from specaudit.recorder.meaning import exchanges, kind_of
 
 Facts = list[tuple[int, Fact]]  # each with its line
 
@@ -64,6 +64,7 @@ class Follower:
         self._turns: defaultdict[object, Turn] = defaultdict(lambda: Turn(exact=True))
         # In each scope, the calls that failed and that no equal call has made good since.
         self._errors: defaultdict[object, dict[object, Call]] = defaultdict(dict)
+        self._model_calls = 0
         self._nodes: set[str] = set()
         self._file, self._line, self._order = "", 0, 0
 
@@ -246,6 +247,7 @@ class Follower:
 
     def _begin_call(self, frame: Frame) -> None:
         self._calls.append(frame)
+        frame.model_calls = self._model_calls
         if self._errors and (errors := self._errors.get(frame.scope)):
             frame.error = next(reversed(errors.values()))
 
@@ -277,6 +279,8 @@ class Follower:
         if call.tool.matters:
             parent.memory.number(call)
             self._begin_call(frame)
+        elif fact.method == "POST" and kind_of(fact) == "model":
+            self._model_calls += 1
 
     def _reply(self, fact: facts.Reply) -> None:
         frame = self._frame(fact.of)

@@ -148,6 +148,7 @@ class Frame(Struct, eq=False):
     end: facts.End | None = None
     culprit: "Frame | None" = None  # the latest call inside it that did not return
     error: Call | None = None  # the latest call before it that failed, and was not made good
+    model_calls: int = 0  # how many requests to a model came before it
     awaiting: tuple[FanOut, ...] = ()
     running: int = 0  # the calls and tasks inside it that have not ended
     waves: int = 0  # how often that number has risen from zero

@@ -7,6 +7,7 @@ outcome, key and receipt.
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
@@ -35,6 +36,7 @@ class Wire:
         self._policy = transcript.policy
         # The rules apply a table that matches every name to reads too, so then they are left out.
         self._shows_reads = self._policy.effect("") is None
+        self._aliased = {e.same_as: None for e in self._policy.effects.values() if e.same_as}
         self._tools: dict[object, Tool] = {}
         self._assumed: set[str] = set()  # the requests that the policy gives no class
         self._numbers: defaultdict[str, dict[object, str]] = defaultdict(dict)
@@ -91,6 +93,7 @@ class Wire:
             return _pure(name)
         if policy.effect(name) is None and policy.effect(request.effect) is not None:
             name = request.effect
+        name = next((other for other in self._aliased if fnmatchcase(name, other)), name)
         tool = self._transcript.tool(name)
         if tool.entry.effect_class is not None or not tool.is_effect:
             return tool
@@ -110,6 +113,8 @@ class Wire:
             # A digest differs from one machine to the next, so requests are named by number.
             numbers = self._numbers[tool.effect]
             content = request.port, request.url, request.body, request.size
+            if tool.effect in self._aliased:
+                content = None, None, request.body, request.size
             identity = numbers.get(content) or f"request {len(numbers) + 1}"
             numbers[content] = identity
             call = Call(place, actor, tool, args, ids, identity)
@@ -204,14 +209,14 @@ class Wire:
         """Attempts under one key count once, whatever their class, unless their receipts differ."""
         groups: defaultdict[tuple[str, str], list[Call]] = defaultdict(list)
         worlds: dict[str, str] = {}
-        for frame, call, _ in self._writes:
+        for frame, call, exchange in self._writes:
             if call.key is None:
                 continue
             world = frame.root.world
             if worlds.setdefault(call.key, world) != world:  # each test has a service of its own
                 call.key = f"{call.key} (in {world})"
             if call.outcome != "failed" and self._shown_as(call).tool.entry.key_ttl is None:
-                groups[call.tool.effect, call.key].append(call)
+                groups[exchange.request.effect, call.key].append(call)
         for (_, key), group in groups.items():
             if len(group) > 1:
                 receipt = next((c.receipt for c in group if c.receipt), f"under the key {key}")
