@@ -1,4 +1,8 @@
-"""Knowing a secret by its name or its shape, and masking it in what is shown."""
+"""Knowing a secret by its name or its shape, and masking it in what is shown.
+
+The shapes are our own. Scanners for source code, such as detect-secrets, know no card numbers,
+headers or command lines, and take longer to load than a small audit takes to run.
+"""
 
 import re
 import string
@@ -73,7 +77,7 @@ class _Shape(NamedTuple):
     confirm: Callable[[re.Match[str]], bool] | None = None
 
 
-_NAME = r"(?<![\w-])(?P<name>[\w-]{1,64})"
+_NAME = r"(?<![\w-])(?P<name>[\w-]{1,64}+)"
 _QUOTED = r"""(?P<quote>\\*["'])(?P<secret>(?:\\.|[^\\]){1,1000}?)(?:(?P=quote)|$)"""
 _BARE = r"""(?P<secret>[^\s"'&;]{0,2000}[^\s"'&;,)}\]\\])"""
 # What each service puts before the keys that it issues.
@@ -83,7 +87,7 @@ _ISSUERS = (
     r"|sq0(?:atp|csp)-|gsk_|xai-|pplx-|lsv2_|r8_|tvly-|hv[sb]\.|lin_api_|ntn_|dckr_pat_"
     r"|sb_secret_|AGE-SECRET-KEY-"
 )
-_TOKEN_SIGN = r"[\w.+/-]{20}"
+_TOKEN_SIGN = r"(?<!\S)\S{20}"
 _DIGITS_SIGN = r"\d[\d -]{8}\d"
 _CARD = r"\d{14,16}|\d{4}(?:[ -]\d{4}){3}|\d{4}[ -]\d{6}[ -]\d{4,5}"
 _SHAPES = (

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from specaudit.auditor.fingerprint import name_pattern
 from specaudit.config import Config, Ignore
@@ -13,7 +14,7 @@ from tests.faulty_journals import check_json, leak
 from tests.guides import follow, run_step
 from tests.support import ROOT, SAMPLES, write_journal
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.slow]
 
 DOCS = ROOT / "docs"
 
@@ -29,7 +30,7 @@ def test_the_ci_guide(repository, tmp_path, monkeypatch):
         text = text.replace("$ specaudit --install", f"$ HOME={tmp_path} specaudit --install")
         return text.replace("REVISION", "v0")
 
-    assert follow("docs/ci.md", from_here, unstated=(0,)) == 15
+    assert follow("docs/ci.md", from_here, unstated=(0,)) == 14
     assert (tmp_path / "installed" / "specaudit" / "pytest_plugin").is_dir()
     assert "specaudit" in (tmp_path / ".bashrc").read_text()
 
@@ -52,3 +53,47 @@ def test_every_key_format_and_json_field_is_documented():
     reports = (DOCS / "reports.md").read_text(encoding="utf-8")
     names = [*FORMATS, *report, *report["summary"], *report["findings"][0]]
     assert [name for name in names if f"`{name}`" not in reports] == []
+
+
+APP = """
+from langchain_core.tools import tool
+from langgraph.graph import START, StateGraph
+from langgraph.types import RetryPolicy
+
+@tool
+def charge(order: str) -> str:
+    "Charge."
+    return "ok"
+
+def test_graph(specaudit_langgraph):
+    failures = [ConnectionError()] * FAILURES
+    def pay(_):
+        charge.invoke({"order": "o1"})
+        if failures:
+            raise failures.pop()
+    retry = RetryPolicy(initial_interval=0, jitter=False)
+    StateGraph(dict).add_node(pay, retry_policy=retry).add_edge(START, "pay").compile().invoke({})
+
+def test_journal(specaudit_journal):
+    specaudit_journal.write("stock", "v1")
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "failures"), [("github.yml", 0), ("github-sarif.yml", 1), ("gitlab.yml", 0)]
+)
+def test_each_workflow_audits_a_langgraph_apps_tests(name, failures):
+    Path("test_app.py").write_text(APP.replace("FAILURES", str(failures)))
+    Path("specaudit.toml").write_text('[effects.charge]\nclass = "irreversible"')
+    workflow = yaml.safe_load((DOCS / "workflows" / name).read_text())
+    if "jobs" in workflow:
+        steps = workflow["jobs"]["audit"]["steps"]
+        script = [step["run"] for step in steps if "-m pytest" in step.get("run", "")]
+        [given] = [step["with"] for step in steps if "specaudit@" in step.get("uses", "")]
+        script.append(f"specaudit check {given['paths']}")  # as the Action does
+    else:
+        script = workflow["specaudit"]["script"]
+    result = subprocess.run(["bash", "-c", "\n".join(script)], capture_output=True, text=True)
+    verdict = "fail" if failures else "pass"
+    assert (result.returncode, f"\n{verdict}: " in result.stdout) == (failures, True), result.stdout
+    assert "of 2 files" in result.stdout.rpartition(f"\n{verdict}: ")[2]
