@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 
+import specaudit
 from tests.guides import follow
 from tests.support import ROOT, program
 
@@ -29,7 +30,7 @@ def text_of(page):
 )
 def test_the_commands_of_a_page_print_what_it_shows(page, tmp_path, monkeypatch):
     program("jq")
-    for folder in ("sample_journals", "examples", "tests/cases"):
+    for folder in ("sample_journals", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     assert follow(page) > (5 if page in ("docs/incident.md", "docs/forensics.md") else 0)
@@ -52,3 +53,19 @@ def test_the_readme_lists_every_page():
 def test_ci_runs_the_readmes_test_command():
     [command] = re.findall(r"^.*bin/pytest.*$", text_of("README.md"), re.MULTILINE)
     assert command in text_of(".ci/run")
+
+
+def test_each_example_of_the_journal_page_has_the_verdict_that_it_claims():
+    examples = re.findall(r"```json\n(.*?)```", text_of("docs/journal.md"), re.DOTALL)
+    audits = [specaudit.audit(example.splitlines()) for example in examples]
+    assert [audit.errors for audit in audits] == [[]] * len(audits)
+    harms = [[f.rule for f in audit.findings if f.kind == "harm"] for audit in audits]
+    assert harms == [
+        ["aborted-read"],
+        [],
+        [],
+        [],
+        ["duplicate-effect"],
+        ["missing-compensation"],
+        [],
+    ]
