@@ -14,7 +14,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from benchmarks import rivals, shapes
+from benchmarks import ledger, rivals, shapes
 from benchmarks.measure import PYTHON, SPECAUDIT, bare_loop, side_by_side, table
 from specaudit.report import FORMATS
 
@@ -97,6 +97,17 @@ class Benchmarks:
         rows = ((n, f"{c.wall:.2f}", f"{c.cpu:.2f}", f"{c.megabytes:,.0f}") for n, c in costs)
         table(f"100 files, {self.large:,} events in all", ("", "wall s", "CPU s", "MB"), rows)
 
+    def ledger(self):
+        def rows():
+            for count in (self.small, self.large):
+                journal, export, config = ledger.write_pair(self.folder, count, self.seed)
+                joined = [*CHECK, journal, "--config", config, "--ledger", f"charge={export}"]
+                commands = {"loop": bare_loop(journal), "alone": [*CHECK, journal], "us": joined}
+                costs = side_by_side(commands, self.runs).values()
+                yield f"{count:,}", *(f"{c.cpu:.2f} s, {c.megabytes:,.0f} MB" for c in costs)
+
+        table("A ledger", ("calls and rows", "`json.loads`", "`check`", "with `--ledger`"), rows())
+
     def frameworks(self):
         # In a process of its own, since a child's peak memory starts at its parent's.
         subprocess.run([PYTHON, "-m", "benchmarks.frameworks"], check=True)
@@ -133,6 +144,7 @@ class Benchmarks:
         commands |= {f"--format {name}": [*CHECK, path, "--format", name] for name in FORMATS[1:]}
         for name, words in {
             "--any-winner": ["check", "--any-winner"],
+            "--live": ["check", "--live", "1m"],
             "plan": ["plan"],
             "plan --unit": ["plan", *unit],
             "plan --winner": ["plan", *unit, "--winner", call["branch"]],

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from functools import lru_cache
@@ -35,6 +36,7 @@ _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+")
 _TOTAL = re.compile(r"(?i)(grand |sub)?totals?\b|sum\b")
+_ID = re.compile(r"\S*\w\S*")
 _AMOUNTS = {
     ".": re.compile(r"[$€£¥]? ?(-?\d{1,3}(,\d{3})+|-?0|-?[1-9]\d*)(\.\d+)? ?[$€£¥]?"),
     ",": re.compile(r"[$€£¥]? ?(-?\d{1,3}([. ]\d{3})+|-?0|-?[1-9]\d*)(,\d+)? ?[$€£¥]?"),
@@ -121,7 +123,7 @@ class Export:
                     if any(cells[width:]):
                         self.refuse(line, f"the row has {len(cells)} cells, and the header {width}")
                     cells += [""] * (width - len(cells))
-                if cells != header and not _TOTAL.match(cells[0]):
+                if cells != header and not _is_footer(cells):
                     cells.append("")
                     yield line, pick(cells)
         except csv.Error as error:
@@ -210,7 +212,13 @@ def comparable(value: str, decimal_mark: str = ".") -> str:
 
 @lru_cache(maxsize=1 << 10)
 def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).casefold()
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def _is_footer(cells: list[str]) -> bool:
+    """Whether this is a total, or a remark that has its row to itself."""
+    is_alone = len(cells) > 1 and not (cells[1] or any(cells[2:]))
+    return bool(_TOTAL.match(cells[0]) or (is_alone and not _ID.fullmatch(cells[0].strip())))
 
 
 def _paths(row: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

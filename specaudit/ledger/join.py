@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from specaudit.graph.model import Attempt, Difference, DifferenceKind, Graph, Row, Undo
+from specaudit.graph.model import Attempt, Difference, DifferenceKind, Graph, Row, Undo, position_of
 from specaudit.graph.slices import Slice, time_span
 from specaudit.journal.events import Outcome, seconds
 from specaudit.ledger.export import Entry, Export, comparable
@@ -214,8 +214,15 @@ class Ledger:
 
     def _covered(self, claims: list[_Claim], lacking: list[_Claim]) -> tuple[float, float] | None:
         """The time that the export is known to span. One that matches nothing excuses nothing."""
-        if self._clock is None or not lacking or not any(claim.entry for claim in claims):
+        matched = [claim.sent[0] for claim in claims if claim.entry]
+        if self._clock is None or not lacking or not matched:
             return None
+        # It spans the calls that it matched, which mostly saves reading every row's time.
+        first, last = min(matched, key=position_of).ts, max(matched, key=position_of).ts
+        if first is not None and last is not None:
+            span = seconds(first) - _BEYOND, seconds(last) + _BEYOND
+            if all(_is_within(claim, span) for claim in lacking):
+                return span
         times = list(filter(None, map(self._clock.time, self._entries)))
         if not times:
             return None

@@ -55,6 +55,7 @@ SAVED = {
     "a title": "Payments, March\nexported for: id\n\n" + table(),
     "Excel's hint": "sep=;\n" + table(delimiter=";"),
     "a total, and empty rows": table([*ROWS, [""] * 5, ["Total", "", "276.80"], []]),
+    "a remark below": table() + "Made by the dashboard on Monday\n```\n",
     "two pages": table(ROWS[:4]) + table(ROWS[4:]),
     "spaces": table([[f" {cell} " for cell in row] for row in ROWS]),
     "a legacy encoding": table([[*row, "Café"] for row in ROWS], [*HEADER, "Shop"]).encode(
