@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -20,6 +20,14 @@ if TYPE_CHECKING:
 FIXTURES = ("specaudit_journal", "specaudit_langgraph", "specaudit_path")
 ATTACHMENT = "specaudit_audits"  # the attribute of a test's last report that holds its audits
 _OPTIONS_THAT_NEED_RECORDS = ("specaudit", "specaudit_journals", "specaudit_update_baseline")
+_PLACES = {"action": "append", "default": [], "metavar": "HOST[:PORT]"}
+_PROVOKE_OPTIONS: dict[str, dict[str, Any]] = {
+    "--specaudit-disposable": {**_PLACES, "help": "Effects may be repeated here."},
+    "--specaudit-allow-reads": {**_PLACES, "help": "Reads and model calls may go here."},
+    "--specaudit-reset": {"metavar": "COMMAND", "help": "Run this before each run of a test."},
+    "--specaudit-fault": {"metavar": "NAME", "help": "Try only this fault."},
+    "--specaudit-budget": {"type": float, "metavar": "SECONDS", "help": "Then try no new fault."},
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,6 +42,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="Write this run's faults to the baseline.",
     )
+    add("--specaudit-provoke", action="store_true", help="Run tests again, under faults.")
+    for option, settings in _PROVOKE_OPTIONS.items():
+        add(option, **settings)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -47,6 +58,12 @@ def pytest_configure(config: pytest.Config) -> None:
         from specaudit.pytest_plugin.audits import SuiteHooks
 
         config.pluginmanager.register(SuiteHooks(config), "specaudit-suite")
+    if config.getoption("specaudit_provoke"):
+        from specaudit.pytest_plugin.provoking import ProvokeHooks
+
+        config.pluginmanager.register(ProvokeHooks(config), "specaudit-provoke")
+    elif given := [option for option in _PROVOKE_OPTIONS if config.getoption(option)]:
+        raise pytest.UsageError(f"{given[0]} needs --specaudit-provoke")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -106,7 +123,8 @@ class Session:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._audits: dict[str, list[str | None]] = {}  # by test, so that a rerun counts once
-        self._expected = any(map(config.getoption, _OPTIONS_THAT_NEED_RECORDS))
+        asked = any(map(config.getoption, _OPTIONS_THAT_NEED_RECORDS))
+        self._expected = asked and not config.getoption("specaudit_provoke")
         self._deselected = False
         self._closing = ""
 

@@ -377,5 +377,9 @@ def test_a_bad_configuration_stops_the_run_once():
     assert (result.returncode, result.stderr.count("specaudit.toml")) == (4, 1)
 
 
+def test_an_option_of_provoking_is_not_silently_ignored():
+    assert "needs --specaudit-provoke" in run_pytest("--specaudit-fault", "x").stderr
+
+
 def test_the_guide():
     assert guides.follow("docs/pytest.md") == 3
