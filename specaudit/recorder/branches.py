@@ -78,16 +78,22 @@ def _several(given: object) -> Iterable[object]:
 
 @contextmanager
 def _recorded(fact: facts.Fork | facts.Branch) -> Iterator[None]:
+    import threading
+
     from specaudit.recorder import actors, facts, files
     from specaudit.recorder.log import log
 
     with log.guard("a fork or a branch"):
         files.catch_up()
         log.write(actors.stamp(fact))
-    how: facts.How = "raised"
+    block, end = actors.Block(fact.id), facts.End(of=fact.id, how="raised")
     try:
-        with files.watching(fact.id), actors.branches.inside(actors.Block(fact.id)):
+        with files.watching(fact.id), actors.branches.inside(block):
             yield
-        how = "returned"
+        end.how = "returned"
     finally:
-        log.write(facts.End(of=fact.id, how=how))
+        # A daemon may be a worker that serves others next, but any other is still at our work.
+        threads = (each for each in threading.enumerate() if not each.daemon)
+        if any(actors.branches.of_threads.get(thread) is block for thread in threads):
+            end.result = "a thread is still running"
+        log.write(end)

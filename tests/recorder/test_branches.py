@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import pytest
 
 import specaudit
@@ -134,6 +135,37 @@ def test_ways_to_name_the_winners(keeps, expected):
             unit.keep(*names)
         Path("override").unlink()
     assert rules() == expected
+
+
+@pytest.mark.parametrize("daemon", [False, True])
+def test_a_thread_that_outlasts_its_branch_is_a_blind_spot_unless_it_is_a_worker(daemon):
+    gate = threading.Event()
+    with specaudit.record("run.jsonl"), specaudit.fork("plan") as unit:
+        with unit.branch("A"):
+            threading.Thread(target=gate.wait, daemon=daemon).start()
+        gate.set()
+        unit.keep("A")
+    spots = specaudit.audit("run.jsonl").summary.blind_spots
+    assert ["enter unit.branch inside the thread" in spot for spot in spots] == [True] * (
+        not daemon
+    )
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"), [("order-1", set()), ("order-2", {"key-collision"})]
+)
+def test_a_key_may_be_used_again_only_by_a_fork_of_the_same_name(second, expected):
+    client = httpx.Client(transport=httpx.MockTransport(lambda request: httpx.Response(201)))
+    with specaudit.record("run.jsonl"):
+        for name in ("order-1", second):
+            with specaudit.fork(name) as unit:
+                for branch in "AB":
+                    with unit.branch(branch):
+                        client.post(
+                            "https://mail.example/notices", headers={"Idempotency-Key": "k"}
+                        )
+                unit.keep("B")
+    assert set(rules()) == expected
 
 
 def test_a_fork_that_raises_keeps_nobody():

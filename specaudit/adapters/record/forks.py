@@ -82,10 +82,7 @@ class Forks:
                 self._file_facts.append(fact)
                 self._places.append(place)
             case facts.End() if fact.of in self._blocks:
-                self._file_facts.append(fact)
-                self._places.append(place)
-                if fact.how != "returned" and fact.of in self._forks:
-                    self._decide(self._forks[fact.of], [], place)
+                self._end(fact, place)
             case _:
                 return False
         return True
@@ -125,6 +122,18 @@ class Forks:
             fork.branches[fact.name] = Branch(fork.unit, fact.name)
             self._transcript.acts.append(Start(place, fork.branches[fact.name]))
         self._blocks[fact.id] = fork.branches[fact.name]
+
+    def _end(self, fact: facts.End, place: Place) -> None:
+        self._file_facts.append(fact)
+        self._places.append(place)
+        if fact.of in self._forks:
+            if fact.how != "returned":
+                self._decide(self._forks[fact.of], [], place)
+        elif fact.result and (branch := self._blocks[fact.of]):
+            self._transcript.add_blind_spot(
+                f"the branch {branch.name} ended while a thread that it started ran on, whose "
+                "later work counts as the parent's; enter unit.branch inside the thread"
+            )
 
     def _decide(self, fork: _Fork, names: list[str], place: Place) -> None:
         fork.unit.winners = list(dict.fromkeys([*(fork.unit.winners or ()), *names]))
