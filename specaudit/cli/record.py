@@ -1,6 +1,7 @@
 """`specaudit record`."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -79,6 +80,10 @@ def python_command(command: list[str]) -> list[str]:
                 f"{command[0]} is another Python; install specaudit there and run that"
             )
         command = command[1:]
+        if command and re.fullmatch(r"-[BOsu]*[EIS]\w*", command[0]):
+            raise UsageError(
+                f"python {command[0]} skips the start-up hook by which specaudit records"
+            )
         if not command or (command[0].startswith("-") and command[0] != "-m"):
             return [sys.executable, *command]
     match command:

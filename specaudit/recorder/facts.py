@@ -136,6 +136,7 @@ class Receipt(Line, tag="receipt", kw_only=True):
     refused: bool = False  # a success by its status, but `"ok": false` or a JSON-RPC error
     replayed: bool = False  # the service says that it had done this before
     broken: bool = False  # the body broke off, so the program got an error after all
+    answer: str | None = None  # for `provoke`: a digest of what it says beyond acknowledging
     read_only: tuple[str, ...] = ()  # the tools that an MCP server lists with `readOnlyHint`
 
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
-from os import fstat
 from time import time
 from types import TracebackType
 
@@ -28,6 +27,8 @@ class RecordFile:
     It takes no lock: the system keeps each appended line whole, and a lock could be held by a
     thread that a fork left behind, or by the code that a signal handler interrupted.
     """
+
+    _fstat = staticmethod(os.fstat)  # out of the reach of a test's fake file system
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -85,12 +86,12 @@ class RecordFile:
     def _open(self) -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
         self._file = FileIO(os.open(self.real_path, flags, _PRIVATE), "a", closefd=False)
-        self._inode = fstat(self._file.fileno()).st_ino
+        self._inode = self._fstat(self._file.fileno()).st_ino
 
     def _holds_descriptor(self) -> bool:
         """A daemon closes every descriptor, and its next file then gets our number."""
         try:
-            return fstat(self._file.fileno()).st_ino == self._inode
+            return self._fstat(self._file.fileno()).st_ino == self._inode
         except OSError:
             return False
 

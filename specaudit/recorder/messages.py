@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, unquote
 
 import msgspec
 
+from specaudit.recorder import seam
 from specaudit.recorder.facts import Receipt, Request
 from specaudit.recorder.log import log
 from specaudit.redact import is_secret, mask, valid
@@ -52,6 +53,12 @@ _REPLAY = re.compile(
     r"(?i)(duplicate|deduplicated|replayed|already_?\w+)=true|created=false"
     r"|(status|result|message)=(duplicate|already|exists)"
 )
+_ACKNOWLEDGING = re.compile(
+    r"(?i)(^|[._])(ok|success|status|state|message|msg|detail|code|result|accepted|queued|sent"
+    r"|received|delivered|count|warnings?|errors?|jsonrpc|type|object|id|time|timestamp|at|took|ms)"
+    r"(\.\d+)?$"
+)
+_NO_VALUE = frozenset({"", "None", "True", "False", "{}", "[]"})
 _PART = re.compile(rb'\bname="([^"]*)"[^\0]*?\r\n\r\n(.*)\r\n', re.S)
 _XML_LEAF = re.compile(r"<(\w+)>([^<]{1,255})</")
 _decode = msgspec.json.Decoder().decode
@@ -266,12 +273,15 @@ def describe_reply(request: Request, sent: set[str], location: str | None, body:
             fields += _read(document, request, receipt)
     if location:
         fields.append(("Location", unquote(location.partition("?")[0]).rstrip("/").split("/")[-1]))
+    new = [(name, value) for name, value in fields if value not in sent and value not in _NO_VALUE]
+    if seam.injector:
+        said = [
+            f"{name}={value}" for name, value in new if name and not _ACKNOWLEDGING.search(name)
+        ]
+        receipt.answer = log.digest("\0".join(said)) if said else None
     ids = [
-        (name, value)
-        for name, value in fields
-        if _is_id_field(name) and 0 < len(value) <= _LONGEST_NAME
-        and value not in sent and value not in ("None", "True", "False", "{}", "[]")
-    ]  # fmt: skip
+        (name, value) for name, value in new if _is_id_field(name) and len(value) <= _LONGEST_NAME
+    ]
     ids.sort(key=lambda field: _rank(field[0]))
     receipt.ids = {_field_name(name): log.digest(value) for name, value in ids[:_MOST_FIELDS]}
     if ids and not _rank(ids[0][0])[0]:

@@ -44,6 +44,8 @@ class Patches(ExitStack):
             return await wrapper(*args, **kwargs)
 
         chosen = wraps(original)(async_wrapper if iscoroutinefunction(original) else wrapper)
+        if isinstance(owner, ModuleType):
+            chosen.__module__ = owner.__name__  # or `os.system`, say, could not be pickled
         self.put(owner, name, classmethod(chosen) if is_classmethod else chosen)
 
     def put(self, owner: Any, name: str, value: Any) -> None:
@@ -67,8 +69,8 @@ class Patches(ExitStack):
             # A finder on `sys.meta_path` would miss what an earlier one finds, as pytest's does.
             self.around(_bootstrap, "_find_spec", self._find_spec)
         self._awaited.setdefault(name, []).append(then)
-        if module := sys.modules.get(name):
-            then(module)
+        if getattr(sys.modules.get(name), "__spec__", None):  # a test's stand-in has none
+            then(sys.modules[name])
 
     def _find_spec(self, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         spec = original(name, *args, **kwargs)

@@ -49,7 +49,6 @@ _TAPS = (
     ("django.core.handlers.base", "taps.entry_points:tap_django"),
     ("starlette.applications", "taps.entry_points:tap_starlette"),
     ("aiohttp.web_app", "taps.entry_points:tap_aiohttp_server"),
-    ("_pytest.runner", "taps.entry_points:tap_pytest"),
     ("unittest.case", "taps.entry_points:tap_unittest"),
     ("backoff._decorator", "taps.retries:tap_backoff"),
     ("tenacity", "taps.retries:tap_tenacity"),

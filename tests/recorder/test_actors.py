@@ -7,10 +7,13 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import backoff
+import flask
 import httpx
 import pytest
 import tenacity
 from starlette.applications import Starlette
+from starlette.responses import PlainTextResponse
+from starlette.routing import Route
 
 import specaudit
 from specaudit.recorder import actors
@@ -104,6 +107,23 @@ def test_each_request_that_is_served_is_an_actor():
     kinds = {actor.id: actor.kind for actor in facts(Actor)}
     posting = {request.actor for request in facts(Request) if request.mocked}
     assert [kinds[actor] for actor in posting] == ["request", "request"]
+
+
+def test_so_is_each_request_to_a_web_framework():
+    def view(*_):
+        post()
+        return PlainTextResponse("")
+
+    async def ask_starlette():
+        transport = httpx.ASGITransport(Starlette(routes=[Route("/", view)]))
+        await httpx.AsyncClient(transport=transport).get("http://app.invalid")
+
+    app = flask.Flask("app")
+    app.route("/")(lambda: view() and "")
+    app.test_client().get("/")
+    asyncio.run(ask_starlette())
+    kinds = {actor.id: actor.kind for actor in facts(Actor)}
+    assert [kinds[request.actor] for request in facts(Request)] == ["request", "request"]
 
 
 def test_a_starlette_app_is_still_no_factory():

@@ -1,11 +1,14 @@
 """Programs in processes of their own: `specaudit record`, children, and what must not change."""
 
+import asyncio
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -152,10 +155,37 @@ def test_what_cannot_be_seen_into_is_named():
             subprocess.run("cat /dev/null", shell=True)
             subprocess.run("echo hunter4 | cat", shell=True)
             subprocess.run([sys.executable, "-I", "-c", ""])
-    assert [(c.port, c.client) for c in facts(Connection)] == [(port, "socket"), (port, "psycopg")]
+    assert [(c.port, c.client) for c in facts(Connection)] == [(port, None), (port, "psycopg")]
     assert [child.program for child in facts(Child)][:3] == ["env", "cat", "sh"]
     assert (facts(Child)[3].python, len(facts(Opened))) == (True, 1)
     assert "hunter" not in Path("run.jsonl").read_text()
+
+
+def test_what_is_patched_can_still_be_pickled_and_a_stand_in_is_left_alone(monkeypatch):
+    monkeypatch.setitem(sys.modules, "grpc", mock.Mock())
+    with specaudit.record("run.jsonl") as file:
+        assert pickle.loads(pickle.dumps(os.system)) is os.system
+    assert file.gaps == 0
+
+
+def test_a_python_that_would_not_record_is_refused():
+    done = run("record", "--", "python", "-I", "-c", "")
+    assert (done.returncode, "skips the start-up hook" in done.stderr) == (2, True)
+
+
+def test_what_uvloop_does_in_c_is_recorded_too(web):
+    uvloop = pytest.importorskip("uvloop")
+
+    async def act():
+        (await asyncio.open_connection("127.0.0.1", web.server_port))[1].close()
+        (await asyncio.start_server(print, "127.0.0.1")).close()
+        await (await asyncio.create_subprocess_exec(sys.executable, "-c", "", env={})).wait()
+
+    with specaudit.record("run.jsonl"):
+        uvloop.run(act())
+    assert [connection.port for connection in facts(Connection)] == [web.server_port]
+    assert len(facts(Listener)) == 1
+    assert [child.id for child in facts(Child)] == [facts(Opened)[1].child]
 
 
 def test_the_environment_is_put_back(monkeypatch):

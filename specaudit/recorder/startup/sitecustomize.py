@@ -29,6 +29,10 @@ def _join() -> None:
     try:
         from specaudit.recorder.session import join
     except (ImportError, SyntaxError):
+        if os.environ.pop("SPECAUDIT_FAREWELL", None):
+            sys.stderr.write(
+                "specaudit: not recording; install specaudit for " + sys.executable + "\n"
+            )
         return
     join()
 

@@ -57,18 +57,8 @@ def tap_aiohttp_server(patches: Patches, module: ModuleType) -> None:
     patches.around(module.Application, "_handle", _serve_async)
 
 
-def tap_pytest(patches: Patches, runner: ModuleType) -> None:
-    """A test with its fixtures."""
-
-    def run(original: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
-        with actors.acting_as("test", item.nodeid):
-            return original(item, *args, **kwargs)
-
-    patches.around(runner, "runtestprotocol", run)
-
-
 def tap_unittest(patches: Patches, module: ModuleType) -> None:
-    """The same, for unittest."""
+    """unittest's tests. The pytest plugin does the same for pytest's."""
 
     def run(original: Any, case: Any, *args: Any, **kwargs: Any) -> Any:
         with actors.acting_as("test", case.id()):

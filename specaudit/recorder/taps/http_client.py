@@ -1,6 +1,7 @@
 """Taps `http.client`, and with it urllib, urllib3, requests, botocore, stripe and slack_sdk."""
 
 import errno
+import sys
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
@@ -34,6 +35,8 @@ def tap(patches: Patches, module: ModuleType) -> None:
 
 def tap_urllib3(patches: Patches, module: ModuleType) -> None:
     """urllib3 sends the body by itself, after the headers."""
+    if not issubclass(module.HTTPConnection, sys.modules["http.client"].HTTPConnection):
+        raise NotImplementedError  # urllib3-future, whose requests would go unseen
 
     def request(
         original: Any, connection: Any, /, method: Any, url: Any, body: Any = None, *args: Any,
