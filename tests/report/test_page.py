@@ -411,3 +411,11 @@ def test_a_temporal_reset_stands_on_its_card_and_rows_have_event_ids(visit):
     assert "a reset to event 34" in page.inner_text("h1")
     assert "a reset to event 34" in page.inner_text(".card.fault .cause")
     assert any("event 40 attempt 3 of 3" in gutter for gutter in texts(page, ".gutter"))
+
+
+def test_a_ledgers_rows_are_drawn(visit):
+    folder = SAMPLES / "payments"
+    options = ["--config", folder / "specaudit.toml", "--ledger", f"charge={folder}/payments.csv"]
+    page = visit(folder / "checkout.jsonl", *options)
+    assert texts(page, ".card.ledger.proof .act") == ["the ledger lists charge → Paid, ch_2a"]
+    assert all(drawn == proof for drawn, proof, _, _ in page.evaluate(SHOW_EACH))

@@ -148,11 +148,11 @@ class _Workflows:
             return None
         lineage = walk.lineage
         if run.reset is not None:
-            begun_by = f"a reset to event {run.reset.id - 1} of run {before.id}"
+            begun_by = f"a reset to event {run.reset.id - 1}"
         elif "retry" in run.started.initiator.lower():
-            begun_by = f"a retry of the workflow, after run {before.id} failed"
+            begun_by = "a retry of the workflow"
         elif before.is_unfinished and not run.is_cron:
-            begun_by = f"a new start of the workflow, after run {before.id} did not finish"
+            begun_by = "a new start of the workflow, after one that did not finish"
         else:
             lineage = replace(lineage, step=self._step(lineage.step))
             if run.is_cron:

@@ -27,7 +27,7 @@ from specaudit.report.summary import (
 )
 from specaudit.report.trials import grid
 from specaudit.rules import FAMILIES
-from specaudit.text import counted, printable
+from specaudit.text import counted, printable, series
 
 MOST_FINDINGS = 1_000
 MOST_BYTES = 4_000_000  # of findings and units; the rest of the page is far below a megabyte
@@ -229,16 +229,21 @@ def _line(line: ProofLine, beside: str) -> Item:
 
 
 def _owed(repairs: list[Repair], most: int) -> Item:
+    """The first entries of a plan. Those that read the same are one, with each one's place."""
+    places: dict[tuple[str, str, str | None], list[str]] = defaultdict(list)
+    for repair in repairs[: 10 * most]:
+        subject = repair.subject
+        places[repair.task, repair.why, repair.caution].append(f"{subject.file}:{subject.line}")
     entries = [
         {
-            "task": shown(repair.task),
-            "why": shown(repair.why),
-            "caution": repair.caution and shown(repair.caution),
-            "place": f"{shown(repair.subject.file)}:{repair.subject.line}",
+            "task": shown(task) + (f" ({len(lines)} times)" if len(lines) > 1 else ""),
+            "why": shown(why),
+            "caution": caution and shown(caution),
+            "place": shown(series(dict.fromkeys(lines))),
         }
-        for repair in repairs[:most]
+        for (task, why, caution), lines in islice(places.items(), most)
     ]
-    return {"entries": entries, "more": len(repairs) > most}
+    return {"entries": entries, "more": len(places) > most or len(repairs) > 10 * most}
 
 
 def _units(stages: Iterable[Stage]) -> Iterator[Item]:

@@ -18,6 +18,7 @@ from specaudit.graph.model import (
     Read,
     Result,
     Rollback,
+    Row,
     Step,
     Undo,
     Write,
@@ -39,6 +40,7 @@ _VERBS: dict[type[Step], str] = {
     Read: "reads",
     Listing: "lists",
     Note: "note",
+    Row: "the ledger lists",
 }
 _LONGEST_LABEL = 24
 _RECORD_NUMBER = re.compile(r"\b(?:event|attempt) \d+(?: of \d+)?")
@@ -191,6 +193,8 @@ def _relation(first: Step, second: Step) -> tuple[str, str] | None:
         case Attempt() as one, Attempt() as other:
             joined = one.application is other.application and one.application is not None
             return "same", "same key" if joined else "sent again by"
+        case Attempt(), Row():
+            return "same", "in the ledger"
         case Deferral(), Attempt():
             return "same", "sent by"
         case Attempt(), Undo() as undo:

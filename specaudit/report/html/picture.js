@@ -96,7 +96,7 @@ function cardOf(row, scene, proof, keys) {
 function whereAndWhen(rows, index) {
   const row = rows[index];
   const day = row.day !== rows.slice(0, index).findLast((above) => above.day)?.day && row.day;
-  const parts = [row.file ? `${row.file}:${row.line}` : `line ${row.line}`, ...row.numbers];
+  const parts = [row.file ? `${row.file}:${row.line}` : `line ${row.line}`, ...row.numbers.slice(0, row.minor ? 1 : 2)];
   return [...parts, day, (day || !row.minor) && row.time].filter(Boolean);
 }
 

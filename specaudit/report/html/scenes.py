@@ -177,12 +177,14 @@ class Scene:
         }
 
     def _in_context(self, step: Step, leading: set[Step]) -> dict[str, Any]:
-        cause = self._stage.graph.causes.get(step)
+        is_told = step in self._proof or not self._proven  # so that a proof fits on a screen
+        cause = self._stage.graph.causes.get(step) if is_told else None
+        repairs = self._stage.repairs_at.get(step, ()) if is_told else ()
         return {
             "minor": self._proven and step not in leading and _subject(step) not in self._subjects,
             "tainted": step in self._tainted,
             "cause": cause and cause.why and shown(cause.why, 200),
-            "owed": [shown(repair.task, 200) for repair in self._stage.repairs_at.get(step, ())],
+            "owed": [shown(repair.task, 200) for repair in repairs],
         }
 
     def _rivals(self) -> Iterator[Branch]:
