@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from specaudit.auditor import Audit
 from specaudit.errors import Problem
@@ -16,8 +17,7 @@ _LEVELS = {"harm": "error", "hazard": "warning"}
 _SHOWN = 10  # annotations of one level that a step shows; the rest reach only the log
 _LEADING_ERRORS = 3  # so that a flood of bad lines leaves room for harm
 _LONGEST = 4096  # where the runner cuts a message
-_DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
-_PROPERTY = _DATA | str.maketrans({":": "%3A", ",": "%2C"})
+_PROPERTY = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
 
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
@@ -47,9 +47,11 @@ def _errors(errors: Iterable[Problem], places: Places) -> Iterator[str]:
 
 def _command(level: str, title: str, message: str, place: Place | None = None) -> str:
     """The message must be printable already, line by line."""
-    properties = {"file": printable(place.path), "line": str(place.line)} if place else {}
-    listed = ",".join(
-        f"{name}={value.translate(_PROPERTY)}"
-        for name, value in (properties | {"title": title}).items()
-    )
-    return f"::{level} {listed}::{message.rstrip()[:_LONGEST].translate(_DATA)}\n"
+    where = f"file={_property(place.path)},line={place.line}," if place else ""
+    text = message.rstrip()[:_LONGEST].replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+    return f"::{level} {where}title={_property(title)}::{text}\n"
+
+
+@lru_cache(maxsize=1024)
+def _property(text: str) -> str:
+    return printable(text).translate(_PROPERTY)

@@ -1,19 +1,21 @@
 """Findings in a reader's order: worst first, one block a cause, and repeats folded."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from specaudit.auditor import Finding
 from specaudit.auditor.fingerprint import Fingerprint, fingerprint_of
+from specaudit.rules import Kind
 
 _PER_RULE_IN_BLOCK = 3
 _EXAMPLES = 3  # blocks shown for one kind of fault
 _KINDS = 12  # kinds of fault shown for one set of rules
 
-_rule_of = attrgetter("rule")
-_statement_of = attrgetter("history", "cause", "kind", "rule", "message", "fix")
+
+Thing = TypeVar("Thing")
 
 
 class Section(NamedTuple):
@@ -25,21 +27,15 @@ class Section(NamedTuple):
 
 def sections(findings: Iterable[Finding]) -> list[Section]:
     """Every finding, either in a block or folded. The worst section comes first."""
-    blocks: dict[tuple[str, int], list[Finding]] = defaultdict(list)
-    for finding in worst_first(findings):
-        blocks[finding.history, finding.cause].append(finding)
     by_rules: dict[frozenset[str], list[list[Finding]]] = defaultdict(list)
-    for block in blocks.values():
-        by_rules[frozenset(map(_rule_of, block))].append(block)
+    for block in _gathered(worst_first(findings), attrgetter("history", "cause")):
+        by_rules[frozenset(map(attrgetter("rule"), block))].append(block)
     return [_fold(same_rules) for same_rules in by_rules.values()]
 
 
 def repeats(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Findings that say the same about one cause, such as the retries of one call, together."""
-    groups: dict[object, list[Finding]] = defaultdict(list)
-    for finding in findings:
-        groups[_statement_of(finding)].append(finding)
-    return list(groups.values())
+    return _gathered(findings, attrgetter("history", "cause", "kind", "rule", "message", "fix"))
 
 
 def _fold(blocks: list[list[Finding]]) -> Section:
@@ -72,15 +68,42 @@ class Ranked(NamedTuple):
         return f"{self.fault.fingerprint}:{self.number}"
 
 
-def ranked(findings: Iterable[Finding]) -> list[Ranked]:
+def by_fault(findings: Iterable[Finding]) -> dict[tuple[Kind, Fingerprint], list[Finding]]:
+    """The findings of each kind of fault, worst first."""
+    faults: dict[tuple[Kind, Fingerprint], list[Finding]] = defaultdict(list)
+    for same in _gathered(worst_first(findings), attrgetter("kind", "rule", "effect")):
+        if same[0].effect is not None:  # which is then all that the fingerprint is made of
+            faults[same[0].kind, fingerprint_of(same[0])] += same
+            continue
+        for finding in same:
+            faults[finding.kind, fingerprint_of(finding)].append(finding)
+    return faults
+
+
+def ranked(findings: Iterable[Finding]) -> Iterator[Ranked]:
     """Harm before hazards. Within each, every kind of fault comes once before any comes again."""
-    seen: Counter[Fingerprint] = Counter()
-    numbered = []
-    for finding in worst_first(findings):
-        fault = fingerprint_of(finding)
-        seen[fault] += 1
-        numbered.append(Ranked(finding, fault, seen[fault]))
-    return sorted(numbered, key=lambda each: (each.finding.kind != "harm", each.number))
+    faults = by_fault(findings)
+    for kind in ("harm", "hazard"):
+        yield from in_turns(
+            _numbered(same, fault, len(faults.get(("harm", fault), ())) if kind == "hazard" else 0)
+            for (of_kind, fault), same in faults.items()
+            if of_kind == kind
+        )
+
+
+def _numbered(findings: list[Finding], fault: Fingerprint, taken: int) -> Iterator[Ranked]:
+    return (Ranked(finding, fault, number) for number, finding in enumerate(findings, taken + 1))
+
+
+def in_turns(groups: Iterable[Iterable[Thing]]) -> Iterator[Thing]:
+    """The first of each group, then the second of each, and so on."""
+    waiting = deque(map(iter, groups))
+    while waiting:
+        group = waiting.popleft()
+        for thing in group:
+            yield thing
+            waiting.append(group)
+            break
 
 
 def severity(finding: Finding) -> tuple[bool, bool]:
@@ -89,4 +112,13 @@ def severity(finding: Finding) -> tuple[bool, bool]:
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=severity)
+    """As `severity` sorts them. "harm" comes before "hazard" in the alphabet too."""
+    return sorted(sorted(findings, key=attrgetter("certain"), reverse=True), key=attrgetter("kind"))
+
+
+def _gathered(findings: Iterable[Finding], key: Callable[[Finding], object]) -> list[list[Finding]]:
+    """Findings by key. A flood comes in long runs, which cost no Python step for each finding."""
+    groups: dict[object, list[Finding]] = defaultdict(list)
+    for name, run in groupby(findings, key):
+        groups[name] += run
+    return list(groups.values())

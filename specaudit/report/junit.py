@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from html import escape
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from specaudit.auditor import Audit
@@ -84,7 +84,7 @@ def _cases(audit: Audit, passing: list[str]) -> Iterator[_Case]:
     for error in audit.errors[:_MOST_ERRORS]:
         name, text = unique(error.file, "could not be audited"), printable(str(error))
         yield _case(error.file, name, "error", "error", error.message[:1000], text[:2000])
-    for finding, fault, _ in ranked(audit.findings)[:MOST_FINDINGS]:
+    for finding, fault, _ in islice(ranked(audit.findings), MOST_FINDINGS):
         name = unique(finding.file, f"{fault.rule} ({clip(fault.pattern)})")
         outcome = "failure" if audit.fails(finding) else "skipped"
         proof = "".join(block_text([finding], Layout()))

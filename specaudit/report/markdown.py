@@ -1,12 +1,11 @@
 """A job summary. Users' text stands only in code, where Markdown does not read it."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from specaudit.auditor import Audit
-from specaudit.report.grouping import ranked, sections
+from specaudit.report.grouping import by_fault, sections
 from specaudit.report.layout import Layout
 from specaudit.report.source_paths import Places
 from specaudit.report.summary import grounds_text, verdict_sentence
@@ -37,15 +36,14 @@ def render(audit: Audit, layout: Layout) -> Iterator[str]:
 
 
 def _table(audit: Audit) -> Iterator[str]:
-    findings, places = ranked(audit.findings), Places()
-    counts = Counter(each.fault for each in findings)
+    faults, places = by_fault(audit.findings), Places()
     yield "| kind | rule | about | findings | first at |\n|---|---|---|--:|---|\n"
-    for finding, fault, _ in islice((each for each in findings if each.number == 1), _MOST_ROWS):
-        path, line = places.of(finding.primary)
+    for (kind, fault), findings in islice(faults.items(), _MOST_ROWS):
+        path, line = places.of(findings[0].primary)
         about, place = f"{fault.topic} {_cell(fault.pattern)}", _cell(f"{path}:{line}")
-        yield f"| {finding.kind} | {fault.rule} | {about} | {counts[fault]:,} | {place} |\n"
-    if len(counts) > _MOST_ROWS:
-        yield f"\nAnd {counted(len(counts) - _MOST_ROWS, 'more kind')} of fault.\n"
+        yield f"| {kind} | {fault.rule} | {about} | {len(findings):,} | {place} |\n"
+    if len(faults) > _MOST_ROWS:
+        yield f"\nAnd {counted(len(faults) - _MOST_ROWS, 'more kind')} of fault.\n"
     yield "\n"
 
 

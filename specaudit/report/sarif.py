@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -30,7 +31,7 @@ Json = dict[str, Any]
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
     places = Places()
-    shown = ranked(audit.findings)[:MOST_RESULTS]
+    shown = list(islice(ranked(audit.findings), MOST_RESULTS))
     left_out = len(audit.findings) - len(shown)
     rules = list(dict.fromkeys([*audit.rules, *(each.finding.rule for each in shown)]))
     driver = {

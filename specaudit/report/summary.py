@@ -32,7 +32,7 @@ class Remark(NamedTuple):
 
 def by_kind(findings: Iterable[Finding]) -> str:
     """`2 harms and 1 hazard`, or nothing for no findings."""
-    kinds = Counter(finding.kind for finding in findings)
+    kinds = Counter(map(attrgetter("kind"), findings))
     return " and ".join(counted(kinds[kind], kind) for kind in ("harm", "hazard") if kinds[kind])
 
 
@@ -50,7 +50,7 @@ def verdict_sentence(audit: Audit) -> str:
     sentence = f"{rules} found {found} in {extent}"
     if audit.hidden:
         sentence += f"; {audit.hidden_count:,} hidden"
-    if not all(map(audit.fails, audit.findings)):
+    if audit.fail_on == "harm" and not all(map(audit.fails, audit.findings)):
         sentence += "; only harm fails the gate"
     if not audit.errors:
         return sentence

@@ -130,7 +130,7 @@ def test_every_report_counts_the_hidden_and_names_the_stale_and_the_blind_spots(
     assert ('"harms":2' if name == "json" else "2 harms, by the baseline") in text
     assert "duplicate-effect of effect gone" in text
     assert "raw HTTP" in text
-    assert name == "html" or "again" not in text.split('"results"')[-1]
+    assert name == "html" or "done twice" not in text.split('"results"')[-1]
 
 
 def test_annotations_lead_with_harm_and_repeats_do_not_crowd_out_a_rarer_fault():

@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from string import Template
-from typing import Any, TypeVar
+from typing import Any
 
 from specaudit.auditor import Audit, Finding, ProofLine, Summary
 from specaudit.auditor.fingerprint import digest
 from specaudit.plan.repairs import Repair
-from specaudit.report.grouping import repeats, severity, worst_first
+from specaudit.report.grouping import in_turns, repeats, severity, worst_first
 from specaudit.report.html.cards import shown
 from specaudit.report.html.scenes import Stage
 from specaudit.report.json import dumps
@@ -37,7 +37,6 @@ _MOST_OWED = 6  # beside one finding
 _SAMPLE = 2_000  # findings of one rule among which its kinds of fault are looked for
 
 Item = dict[str, Any]
-Thing = TypeVar("Thing")
 
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
@@ -169,18 +168,14 @@ def _varied(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
     by_rule: dict[str, list[list[Finding]]] = defaultdict(list)
     for same in groups:
         by_rule[same[0].rule].append(same)
-    return _in_turns(map(_by_fault, by_rule.values()))
+    return in_turns(map(_by_fault, by_rule.values()))
 
 
 def _by_fault(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
     faults: dict[str, list[list[Finding]]] = defaultdict(list)
     for same in groups[:_SAMPLE]:
         faults[same[0].fingerprint].append(same)
-    return _in_turns(faults.values())
-
-
-def _in_turns(groups: Iterable[Iterable[Thing]]) -> Iterator[Thing]:
-    return (thing for thing in chain.from_iterable(zip_longest(*groups)) if thing is not None)
+    return in_turns(faults.values())
 
 
 def _within_budget(items: Iterable[Item]) -> Iterator[Item]:

@@ -22,6 +22,7 @@ from specaudit.graph.model import (
     Step,
     Undo,
     Write,
+    same,
 )
 from specaudit.journal.events import seconds
 from specaudit.redact import mask
@@ -193,7 +194,7 @@ def _relation(first: Step, second: Step) -> tuple[str, str] | None:
         case Attempt() as one, Attempt() as other:
             joined = one.application is other.application and one.application is not None
             return "same", "same key" if joined else "sent again by"
-        case Attempt(), Row():
+        case Attempt() as one, Row() as row if same(one.receipt, row.receipt):
             return "same", "in the ledger"
         case Deferral(), Attempt():
             return "same", "sent by"
