@@ -92,10 +92,10 @@ function findingWords(finding) {
   const kinLink = (other) => element("li", "", anchor(other.id, other.rule), ` ${messageOf(other)}`);
   return [
     section("What happened", element("ol", "steps", ...finding.proof.map(proofStep))),
-    owedWords(finding.owed, "`specaudit plan` has no repair for these lines."),
-    finding.rederive && section("Re-derive", paragraph(finding.rederive), ...finding.chains.map((text) => paragraph(text, "chain"))),
     section("Fix", paragraph(finding.fix)),
     finding.replay && section("Replay", element("code", "", finding.replay)),
+    owedWords(finding.owed, "`specaudit plan` has no repair for these lines."),
+    finding.rederive && section("Re-derive", paragraph(finding.rederive), ...finding.chains.map((text) => paragraph(text, "chain"))),
     kin.length > 0 && section("From the same cause", element("ul", "kin", ...kin.slice(0, 5).map(kinLink))),
     section(
       "The rule",
