@@ -11,7 +11,7 @@ from specaudit.graph.calls import Calls
 from specaudit.graph.declarations import Catalogue
 from specaudit.graph.lineage import Lineage, settle_fates
 from specaudit.graph.metadata import PAGE_LINES, PackedMetadata
-from specaudit.graph.model import Branch, Graph, Note, Step
+from specaudit.graph.model import Branch, Graph, Note, Step, Unit
 from specaudit.graph.resources import Resources
 from specaudit.journal import events
 from specaudit.journal.history import History
@@ -83,12 +83,16 @@ class GraphBuilder:
         self, lines: Iterable[tuple[int, events.Event]]
     ) -> tuple[int, BadLineError] | None:
         acts, actor, keep = self._acts, self.actor, self.graph.steps.append
+        unit_named: Callable[[Any], Unit | None] = self.graph.units.get
         packed = self.graph.trunk.packed
         recent = packed.recent
         for position, line in lines:
             try:
                 if (act := acts.get(type(line))) is not None:
-                    keep(act(position, line, actor(line.unit, line.branch)))
+                    # Most lines name both, so the general lookup is worth skipping.
+                    unit = unit_named(line.unit)
+                    branch = unit.branches.get(line.branch) if unit else None  # type: ignore[arg-type]
+                    keep(act(position, line, branch or actor(line.unit, line.branch)))
                 elif isinstance(line, events.Fork):
                     keep(self._lineage.fork(position, line, self.catalogue.reach(line.reach)))
                 elif isinstance(line, events.Merge):

@@ -20,7 +20,6 @@ from specaudit.inputs import (
     find_inputs,
     problems_of,
 )
-from specaudit.journal.events import GUARD_SOURCE
 from specaudit.journal.history import History
 from specaudit.plan.compare import Cost, compare
 from specaudit.plan.repairs import LISTS, Planner, Repair, Repairs
@@ -31,9 +30,6 @@ from specaudit.text import clip
 # Candidates that were pruned early each have a moment of their own, and each moment costs a pass
 # over the history. The table spends this many events on them, beyond its first pass.
 _TABLE_EFFORT = 300_000
-_LEAVE_IT_TO_THE_GUARD = (
-    "a guard keeps this journal: have its recover() do this, or tell its resolve() what you did"
-)
 
 
 class WhatIf(NamedTuple):
@@ -110,9 +106,7 @@ def plan_of(inputs: Inputs, choice: Choice, *, show_args: bool) -> RepairPlan:
 
     def as_logged(source: Source, history: History) -> None:
         history, graph = inputs.read(source, history)
-        repairs = add(graph, history.locate)
-        for repair in repairs if GUARD_SOURCE in graph.sources else ():
-            repair.log, repair.caution = [], _LEAVE_IT_TO_THE_GUARD
+        add(graph, history.locate)
 
     def as_chosen(replay: Replay) -> WhatIf:
         moment = min(replay.timelines[unit].moment(names) for unit, names in choice.items())

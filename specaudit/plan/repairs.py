@@ -1,12 +1,14 @@
 """A plan as users get it: plain data, each entry with what to do, why, and how to log it."""
 
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Literal, TypedDict, get_args
 
 from msgspec import Struct
 
 from specaudit.auditor.findings import ProofLine, Rederive
 from specaudit.auditor.judge import Judge, Locate
+from specaudit.graph import Graph
 from specaudit.graph.dependencies import (
     Dependency,
 )
@@ -25,6 +27,7 @@ from specaudit.graph.model import (
     Unit,
 )
 from specaudit.graph.slices import Slice
+from specaudit.journal.events import GUARD_SOURCE
 from specaudit.plan import Restore, owed
 from specaudit.plan.manual_review import ManualReview, manual_reviews, open_decisions
 from specaudit.plan.repair_events import Line, RepairEvents
@@ -111,7 +114,8 @@ class Planner:
             if branch.won is not None and self._plan.discarded.get(branch) is branch:
                 self._rerun_winners.setdefault(branch.unit, []).append(branch)
 
-    def repairs(self) -> Repairs:
+    def repairs(self, most: int | None = None) -> Repairs:
+        """Each list of the plan, or only its first entries."""
         plan = self._plan
         entries: dict[ListName, Iterator[Repair]] = {
             "open": (self._decide(*waiting) for waiting in self._open.items()),
@@ -125,7 +129,14 @@ class Planner:
             "cannot_undo": map(self._cannot_undo, plan.cannot_undo),
             "review": map(self._review, manual_reviews(self._graph, plan)),
         }
-        return {name: [r for r in entries[name] if self._is_certain(name, r)] for name in LISTS}
+        lists = {
+            name: list(islice((r for r in entries[name] if self._is_certain(name, r)), most))
+            for name in LISTS
+        }
+        if GUARD_SOURCE in self._graph.sources:
+            for repair in chain.from_iterable(lists.values()):
+                repair.log, repair.caution = [], _LEAVE_IT_TO_THE_GUARD
+        return lists
 
     def _is_certain(self, name: ListName, repair: Repair) -> bool:
         """Work that a slice cuts off may still repair itself, so to act on it could do harm."""
@@ -371,3 +382,8 @@ def _facts(call: Call, application: Application | None) -> Facts:
 
 def _under(key: str | None) -> str:
     return "" if key is None else f", under the key {key}"
+
+
+_LEAVE_IT_TO_THE_GUARD = (
+    "a guard keeps this journal: have its recover() do this, or tell its resolve() what you did"
+)

@@ -1,6 +1,5 @@
 """A rollback must not take away what a kept branch has read or written."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import chain
 
@@ -377,13 +376,14 @@ def _overwrites(resource: Resource) -> Iterator[tuple[Write, Write, list[Read], 
         if later.branch.lost:
             continue
         if earlier and earlier.branch is not later.branch and later.branch.unit is not None:
-            start = bisect_left(reads, earlier.position, done, key=position_of)
-            end = bisect_left(reads, later.position, start, key=position_of)
-            for read in reads[done:end]:
+            between = []
+            while done < len(reads) and (read := reads[done]).position < later.position:
                 last_read[read.branch] = read
-            done = end
+                if read.position > earlier.position:
+                    between.append(read)
+                done += 1
             if not same(earlier.version, later.version):
-                yield earlier, later, reads[start:end], last_read.get(later.branch)
+                yield earlier, later, between, last_read.get(later.branch)
         earlier = later
 
 

@@ -1,5 +1,6 @@
 """One intent, one key, one application."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -150,16 +151,9 @@ def aged_key(graph: Graph) -> Iterator[Breach]:
         {"type":"effect","effect":"charge","intent":"pay","key":"o7","outcome":"unknown","ts":0}
         {"type":"effect","effect":"charge","intent":"pay","key":"o7","ts":259200}
     """
-    if not graph.attempts:
-        return
-    span = elapsed(graph.attempts[0].ts, graph.attempts[-1].ts)
-    if span is not None and 0 <= span <= _USUAL_KEY_TTL:
-        return  # times are slow to look up, and most journals are shorter than a day
-    for application in graph.applications:
+    for application in _retried_long_after(graph):
         first = application.first
-        if first.outcome != "unknown" or first.key is None or first.declaration.key_ttl is not None:
-            continue
-        for again in application.attempts if first.declaration.keyed else ():
+        for again in application.attempts:
             age = elapsed(first.ts, again.ts) or 0
             if (
                 again.outcome != "failed"
@@ -404,6 +398,24 @@ def unsafe_resume(graph: Graph) -> Iterator[Breach]:
                 role="it would be called again",
                 fix="move the call after the pause or into a step of its own, or send a key",
             )
+
+
+def _retried_long_after(graph: Graph) -> Iterator[Application]:
+    """Keyed applications with no `key_ttl` and an unknown first try, which may span over a day."""
+    # Times are slow to look up, so those of a few attempts bound all the others.
+    marks = [*graph.attempts[::1024], *graph.attempts[-1:]]
+    positions, times = [mark.position for mark in marks], [mark.ts for mark in marks]
+    for application in graph.applications:
+        first, last = application.first, application.last
+        if first.outcome == "unknown" and first is not last and first.declaration.key_ttl is None:
+            before, after = (
+                bisect_right(positions, first.position) - 1,
+                bisect_left(positions, last.position),
+            )
+            span = elapsed(times[before], times[after])
+            is_short = span is not None and 0 <= span <= _USUAL_KEY_TTL
+            if first.key is not None and first.declaration.keyed and not is_short:
+                yield application
 
 
 def _overlapping(applications: Iterable[Application]) -> Iterator[tuple[Application, Application]]:
