@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from specaudit.auditor.findings import ProofLine, Rederive
 from specaudit.auditor.judge import Judge, Locate
-from specaudit.graph import Graph
 from specaudit.graph.dependencies import (
     Dependency,
 )
