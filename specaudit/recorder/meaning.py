@@ -44,7 +44,8 @@ _READING_VERBS = (
 # A method of an RPC, as in `users.list` or `:batchGet`, or one of the few verbs that read even
 # at the end of a path. `/list` and `/history` may well be collections.
 _READING_PATH = re.compile(
-    rf"[:.](?:batch|run)?(?i:{_READING_VERBS})(?:[A-Z]\w*)?$|/(?:get|list)[A-Z]\w*$"
+    rf"[:.](?:batch|run)?(?i:{_READING_VERBS}|test|ping|replies|members)(?:[A-Z]\w*)?$"
+    r"|/(?:get|list)[A-Z]\w*$"
     r"|/_?(?:m?search|query|lookup|m?get|find|_count)/?$"
 )
 _CREATING = re.compile(r"(?i)(or|and)_?(create|update|set|add|delete|insert|replace)")

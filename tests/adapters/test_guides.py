@@ -5,6 +5,7 @@ import tomllib
 from contextlib import closing
 
 import msgspec
+import pytest
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from specaudit.config import EffectPolicy, Policy, SpeculationPolicy
@@ -14,11 +15,17 @@ from tests.adapters.support import DATA
 from tests.guides import follow
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_langgraph_guide():
     with closing(sqlite3.connect("checkpoints.db", check_same_thread=False)) as database:
         replay_before_the_tools(World(), SqliteSaver(database))
-    assert follow("docs/langgraph.md") == 6
+    assert follow("docs/langgraph.md") == 5
+
+
+def test_the_page_on_requests():
+    assert follow("docs/requests.md") == 4
 
 
 def test_the_opentelemetry_guide():

@@ -31,6 +31,7 @@ def request(effect, protocol=None, operation=None, fields=()):
         ["POST es.test/items/_search"],
         ["POST api.notion.com/v1/databases/*/query"],
         ["POST slack.com/api/conversations.history"],
+        ["POST slack.com/api/auth.test"],
         ["POST firestore.googleapis.com/v1/documents:batchGet"],
         ["POST api.github.com/graphql", "graphql", "query viewer"],
         ["POST dynamodb.amazonaws.com/", "aws", "BatchGetItem"],
