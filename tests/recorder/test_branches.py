@@ -252,3 +252,8 @@ def test_the_examples(command, truth, harms):
 @pytest.mark.slow
 def test_the_guide():
     assert guides.follow("docs/branches.md") > 3
+
+
+def test_a_stored_record_of_format_2_still_opens():
+    [finding] = specaudit.audit(Path(__file__).with_name("forked_record.jsonl")).findings
+    assert (finding.rule, finding.resource) == ("aborted-read", "override")
