@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -135,8 +135,9 @@ class Registry:
 
     def __init__(self) -> None:
         self._specs: dict[str, EffectSpec] = {}
-        self._catalogue = Catalogue(NO_POLICY)
+        self.catalogue = Catalogue(NO_POLICY)
         self._history: dict[str, list[tuple[int, Register]]] = defaultdict(list)
+        self._earlier: dict[object, Declaration] = {}  # by the lines that they come from
         self.changed_at = 0  # the position of the latest declaration
         self.undeclared: dict[str, Register] = {}  # where the journal's latest is not this guard's
 
@@ -147,7 +148,7 @@ class Registry:
         self._require_safe_undo(spec)
         if isinstance(spec.compensator, EffectSpec):
             self.register(spec.compensator)
-        self._catalogue.register(line)
+        self.catalogue.register(line)
         self._specs[line.effect] = spec
         self._compare(line.effect)
 
@@ -169,17 +170,21 @@ class Registry:
         if type(name) is not str or name not in self._specs:
             name = name_of(name, "an effect's name")
             self.spec(name)
-        return self._catalogue[name]
+        return self.catalogue[name]
 
     def safe_to_reach(self) -> list[str]:
-        return [name for name in self._specs if self._catalogue[name].safe_to_reach]
+        return [name for name in self._specs if self.catalogue[name].safe_to_reach]
 
-    def declared_before(self, name: str, position: int) -> Iterator[Register]:
-        """The lines that declared an effect and its undo. A call keeps what it was made under."""
-        if line := self._latest(name, position):
-            yield line
-            if line.compensator and (undo := self._latest(line.compensator, position)):
-                yield undo
+    def declared_before(self, name: str, position: int) -> Declaration:
+        """An effect as the journal had it at a line. A call keeps what it was made under."""
+        line = self._latest(name, position)
+        undo = self._latest(line.compensator, position) if line and line.compensator else None
+        if (known := (name, id(line), id(undo))) not in self._earlier:
+            catalogue = Catalogue(NO_POLICY)
+            for each in filter(None, (line, undo)):
+                catalogue.register(each)
+            self._earlier[known] = catalogue[name]
+        return self._earlier[known]
 
     def _compare(self, name: str) -> None:
         self.undeclared.pop(name, None)

@@ -29,7 +29,7 @@ from specaudit.guard.errors import (
 )
 from specaudit.guard.scope import ScopeState, scope_of_unit
 from specaudit.guard.steps import Sleep, Steps, Value, origin, run_async
-from specaudit.guard.storage import Fence, FenceError, Storage, UnreachableError
+from specaudit.guard.storage import FenceError, Storage, UnreachableError
 from specaudit.guard.storage.vault import NOBODY, Entry, Vault
 from specaudit.guard.values import Untrusted, thaw
 from specaudit.journal import events
@@ -149,7 +149,7 @@ class Journal:
             if registry.undeclared and isinstance(event, _USES_DECLARATIONS):
                 self._declare()
             try:
-                storage.require(Fence(scope.name, storage.worker, registry.changed_at))
+                storage.require(scope.name, registry.changed_at)
                 return scope.add(self.append(event, scope.name, sync=sync), event)
             except FenceError:
                 self._catch_up_with_others(scope)
@@ -162,12 +162,12 @@ class Journal:
         scope.payloads[name] = value
         if now and name in scope.unsaved:
             scope.unsaved.remove(name)
-            self.vault.keep_payload(scope.name, name, value)
+            self.storage.keep(scope.name, {name: value})
 
     def save(self, scope: ScopeState) -> None:
-        while scope.unsaved:
-            name = scope.unsaved.pop()
-            self.vault.keep_payload(scope.name, name, scope.payloads[name])
+        if scope.unsaved:
+            self.storage.keep(scope.name, {name: scope.payloads[name] for name in scope.unsaved})
+            scope.unsaved.clear()
 
     def kept(self, scope: ScopeState, name: bytes) -> Any:
         """A copy of a value that was kept."""
@@ -180,7 +180,8 @@ class Journal:
     def peek(self, name: str) -> ScopeState:
         """The scope of that name as it is now, to look at, whoever owns it."""
         if not (scope := self.find(name)).owned:
-            self._read_back(scope, self.vault.entry(name))
+            entry = self.vault.entry(name)
+            self._read_back(scope, entry, given_up=not entry.owner)
         return scope
 
     def winners(self, name: str) -> list[str]:
@@ -207,8 +208,10 @@ class Journal:
 
         If the step does not go on to use the scope, `after_claim` gives it up again.
         """
-        if scope.owned or scope.taken_over:
-            return self.require_owned(scope, resuming=True)
+        if scope.taken_over:
+            raise TakenOverError(scope.title)
+        if scope.owned:
+            return
         name, storage, previous = scope.name, self.storage, NOBODY
         if self.find(name).owned:
             raise UnitBusyError(f"{scope.title} is in use")
@@ -219,12 +222,12 @@ class Journal:
             self._take_from_dead(scope, previous)
         scope.owned, self.scopes[name] = True, scope
         self._claimed.append(scope)
-        return self._read_back(scope, entry._replace(owner=previous))
+        self._read_back(scope, entry, given_up=previous == NOBODY)
 
-    def require_owned(self, scope: ScopeState, *, resuming: bool = False) -> None:
+    def require_owned(self, scope: ScopeState) -> None:
         if scope.taken_over:
             raise TakenOverError(scope.title)
-        if not (scope.owned and (scope.running or resuming or not scope.undecided)):
+        if not (scope.owned and (scope.running or not scope.undecided)):
             raise SpeculationInvariantError(
                 f"{scope.title} was suspended; open it with guard.resume({scope.title!r})"
             )
@@ -238,8 +241,10 @@ class Journal:
             scope.payloads.clear()
             scope.unsaved.clear()
         try:
+            if not finished:
+                storage.hand_over()
             length = storage.sync()  # the vault must not get ahead of the journal
-            storage.require(Fence(name, storage.worker, NEVER))
+            storage.require(name, NEVER)
             if scope.stop:
                 vault.index(name, scope.stop, scope.winners)
             if finished:
@@ -264,9 +269,9 @@ class Journal:
         note = f"worker {storage.worker} takes over {name} from worker {owner}"
         self.append(events.Note(text=note), sync=False)
 
-    def _read_back(self, scope: ScopeState, entry: Entry) -> None:
+    def _read_back(self, scope: ScopeState, entry: Entry, *, given_up: bool) -> None:
         """Add the lines and values that other workers, or earlier runs, have written."""
-        stop = entry.stop if entry.owner in (None, NOBODY) else None
+        stop = entry.stop if given_up else None
         if stop == scope.stop:
             return
         lines = list(self.storage.lines(scope.name, entry.start, stop))

@@ -101,6 +101,8 @@ class Keys:
         """What a call of this intent would join."""
         if (sent := self._generations.get(intent_key)) and sent[-1].stands:
             return sent[-1]
+        if not self._by_args:
+            return None
         keyless = self._by_args.get((intent_key.scope, intent_key.effect, args))
         return keyless if keyless and keyless.stands else None
 

@@ -149,6 +149,7 @@ class Decisions:
         journal.keep(scope, _SUSPENSION, saved)
         self._state.suspend(scope, open_unit.branches.values())
         journal.save(scope)
+        journal.storage.hand_over()  # or it might later replace what another worker kept
         text = f"{scope.name} is suspended"
         journal.record(scope, events.Note(unit=scope.name, text=text, origin=SUSPENDED))
         self.put_aside(scope)

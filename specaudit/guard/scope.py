@@ -96,6 +96,7 @@ class ScopeState:
         self.name = name
         self.title = scope_of_unit(name)
         self.builder = GraphBuilder(NO_POLICY)
+        self.builder.catalogue.update(registry.catalogue)  # saves a fork's reach being worked out
         self.trunk = self.builder.graph.trunk
         self.keys = Keys(self.title)
         self.units: dict[str, OpenUnit] = {}  # the latest of each name
@@ -104,6 +105,8 @@ class ScopeState:
         self.unsaved: set[bytes] = set()  # the payloads that the vault has yet to get
         self.args_of: dict[Call, object] = {}  # as the journal has them
         self.stop = 0  # past the position of its last line
+        self.top: OpenUnit | None = None  # the outermost unit, at its latest fork
+        self.undecided = False
         self.owned = False  # by this worker
         self.taken_over = False  # by another, after which this object is never used again
         self.running = False  # a `Unit` in this process is to decide it
@@ -113,21 +116,12 @@ class ScopeState:
         self.may_owe = False  # false where the plan is known to be empty, without asking it
         self.reported = False  # the caller has been told what it owes
         self._registry = registry
-        self._declared: dict[str, events.Register] = {}
         self._declared_at: dict[str, int] = {}  # where each effect was last looked up
         self._open_under: dict[Branch, dict[str, OpenUnit]] = {}
 
     @property
-    def top(self) -> OpenUnit | None:
-        return self.units.get(self.name)
-
-    @property
     def unit(self) -> str | None:
         return None if self.top is None else self.name
-
-    @property
-    def undecided(self) -> bool:
-        return self.top is not None and self.top.winners is None
 
     @property
     def winners(self) -> list[str]:
@@ -151,28 +145,35 @@ class ScopeState:
         step = self.builder.add(position, event)
         assert step is not None
         self.stop = position + 1
-        if isinstance(event, events.Note):
+        if isinstance(step, Result):
+            if step.of in self.args_of or isinstance(step.of, Undo):
+                self.keys.update(step.of)
+        elif isinstance(event, events.Note):
             self.suspended |= event.origin == SUSPENDED
-        elif not isinstance(event, events.Result):
+        else:
             self.suspended = False
+            self._add_act(position, event, step)
+        return step
+
+    def _add_act(self, position: int, event: events.Event, step: Step) -> None:
         if isinstance(step, Call) and isinstance(event, _CALLS):
             self._add_call(step, event.args)
-        elif isinstance(step, Result) and (step.of in self.args_of or isinstance(step.of, Undo)):
-            self.keys.update(step.of)
         elif isinstance(step, Undo):
             self.keys.update(step)
         elif isinstance(event, _BEARS_ON_STATE):
             self._add_to_units(position, event, step)
-        return step
+            self.top = self.units.get(self.name)
+            self.undecided = self.top is not None and self.top.winners is None
 
     def _declare(self, effect: str, position: int) -> None:
         if self._declared_at.get(effect, 0) > self._registry.changed_at:
             return
         self._declared_at[effect] = position
-        for line in self._registry.declared_before(effect, position):
-            if self._declared.get(line.effect) is not line:
-                self._declared[line.effect] = line
-                self.builder.catalogue.register(line)
+        declaration = self.builder.catalogue[effect] = self._registry.declared_before(
+            effect, position
+        )
+        if declaration.undo is not None:
+            self.builder.catalogue[declaration.undo.name] = declaration.undo
 
     def _add_call(self, call: Call, args: object) -> None:
         if call.declaration.pure:

@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 _ONE_SHOT = "an irreversible call is never repeated: ask the service"
 _TTL_SHARE = 0.9  # of a key's life in which it is trusted: a request takes time to arrive
 _jitter = random.SystemRandom().uniform  # a program's own seeded generator is left alone
+_WAITS = (Wait, Sleep)
 _MAX_PAUSE = 60  # seconds of Retry-After that a caller is kept waiting for
 
 
@@ -89,13 +90,13 @@ class CallLog:
 
     def keep_args(self, call: CallRequest, *, now: bool = True) -> None:
         """Equal args can differ in form, so those of a call that stands are not replaced."""
-        scope, name = call.scope, payload_name(call.intent_key, call.digest)
         if call.frozen is None:
             return
-        sent = scope.keys.standing(call.intent_key) and scope.payloads.get(name)
-        self._journal.keep(
-            scope, name, sent if sent and sent != call.frozen else call.frozen, now=now
-        )
+        scope, name = call.scope, payload_name(call.intent_key, call.digest)
+        frozen = scope.payloads.get(name, call.frozen)
+        if frozen == call.frozen or not scope.keys.standing(call.intent_key):
+            frozen = call.frozen
+        self._journal.keep(scope, name, frozen, now=now)
 
     def announce(
         self, call: CallRequest, *, ts: float | None = None, by_hand: bool = False
@@ -265,8 +266,7 @@ class Sender:
         """Ask `begin` what there is to do, once no other call is in flight, and do it."""
         journal, claim = self._journal, InFlight()
         try:
-            take = partial(_take, scope, subject, claim, begin)
-            while type(found := journal.atomically(take)) in (Wait, Sleep):
+            while type(found := journal.atomically(_take, scope, subject, claim, begin)) in _WAITS:
                 yield found
             return (
                 (yield from self._fly(scope, subject, found)) if type(found) is _Outgoing else found

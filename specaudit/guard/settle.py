@@ -52,6 +52,8 @@ class Settlement:
 
     def pay(self, scope: ScopeState) -> Steps[None]:
         """Do all that a scope owes. A failure holds nothing else up; all are raised together."""
+        if scope.undecided and scope not in self._state.leaks:
+            return
         # If another worker got to a merged unit first, it is paying too, and will not take long.
         raise_debts((yield from self.try_to_pay(scope, math.inf if scope.winners else 0)))
 

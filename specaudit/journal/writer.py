@@ -23,10 +23,8 @@ from specaudit.files import (
 )
 from specaudit.journal.decoding import decode
 from specaudit.journal.events import FORMAT_VERSION, Cause, EffectClass, OncePer, Outcome, Time
+from specaudit.journal.locks import lock, unlock
 from specaudit.redact import as_given
-
-if sys.platform != "win32":
-    import fcntl
 
 Name = str | int
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
@@ -252,21 +250,17 @@ class JournalWriter:
         with self._lock:
             if self._file.closed:
                 raise ValueError(f"the writer of {self.path} is closed")
-            self._lock_file(True)
+            lock(self._file)
             try:
                 self._append(lines)
             finally:
-                self._lock_file(False)
+                unlock(self._file)
 
     def _open(self) -> None:
         self._file = open_to_append(self._location)
         self._lock = threading.Lock()
         self._end = 0  # of the file, after this writer's last line
         self._pid = os.getpid()
-
-    def _lock_file(self, locked: bool) -> None:
-        if sys.platform != "win32":
-            fcntl.flock(self._file, fcntl.LOCK_EX if locked else fcntl.LOCK_UN)
 
     def _append(self, lines: bytes) -> None:
         file = self._file

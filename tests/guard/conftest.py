@@ -1,6 +1,7 @@
 import pytest
 
 from specaudit import SpeculationGuard
+from tests.guard.postgres import Postgres
 from tests.guard.world import World, crash
 
 
@@ -30,3 +31,31 @@ def open_guard(tmp_path, world, state):
 @pytest.fixture
 def guard(open_guard):
     return open_guard()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["file", pytest.param("postgresql", marks=pytest.mark.slow)])
+def journal(request, tmp_path):
+    """A new journal in each storage."""
+    if request.param == "file":
+        return str(tmp_path / "run.jsonl")
+    return request.getfixturevalue("postgres").new_journal()
+
+
+@pytest.fixture
+def new_worker(journal, world):
+    """Opens one more guard on that journal. To the storage, each is a worker of its own."""
+    opened = []
+
+    def new_worker(**options):
+        opened.append(SpeculationGuard(journal, **{"backoff": 0, "sync": False} | options))
+        return world.register(opened[-1])
+
+    yield new_worker
+    for guard in opened:
+        crash(guard)

@@ -112,6 +112,7 @@ def die_at(target, folder, power_cut):
         setattr(owner, name, stepped)
 
     between_steps(LocalStorage, "_write")
+    between_steps(LocalStorage, "keep")
     between_steps(LocalStorage, "_commit_vault", lambda storage: storage._db.in_transaction)
     between_steps(DirectoryStore, "put")
     between_steps(Path, "mkdir")

@@ -43,6 +43,7 @@ def assert_ended_right(folder):
     assert found(folder / "run.jsonl") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("death", ["kill", "power cut"])
 def test_a_process_killed_at_every_step_loses_and_repeats_nothing(death, tmp_path):
     program = [sys.executable, "-m", "tests.guard.doomed", tmp_path, death]
@@ -68,13 +69,13 @@ def test_a_call_syncs_the_journal_only_for_what_cannot_be_learnt_again(
     effect_class, options, waits, world, tmp_path, monkeypatch
 ):
     syncs = []
-    monkeypatch.setattr(os, "fsync", syncs.append)
+    monkeypatch.setattr(os, "fsync", lambda file: syncs.append(os.fstat(file).st_ino))
     with world.register(SpeculationGuard(tmp_path / "run.jsonl")) as guard:
         guard.register_effect(EffectSpec("it", effect_class, lambda request: 0, **options))
         for branch, expected in zip(guard.fork("u", 2), waits, strict=True):
             syncs.clear()
             branch.call("it", "shared")
-            assert len(syncs) == expected
+            assert syncs.count(guard.path.stat().st_ino) == expected
 
 
 def test_a_run_that_the_first_release_left_unfinished_is_recovered(tmp_path):

@@ -122,9 +122,9 @@ signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 journal = specaudit.JournalWriter("run.jsonl")
 while True:
-    journal.note("x" * 200)
+    journal.write("x" * 200)
 """
-    ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    ended = subprocess.run([sys.executable, "-Bc", program], cwd=tmp_path, capture_output=True)
     assert b"File too large" in ended.stderr
     assert found(tmp_path / "run.jsonl") == []
 

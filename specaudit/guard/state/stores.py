@@ -15,9 +15,9 @@ from typing import Any
 from specaudit.files import sync_folder
 from specaudit.guard.errors import JournalError, SpeculationInvariantError
 from specaudit.guard.storage.local import SUFFIX
-from specaudit.guard.storage.locks import lock_folder
 from specaudit.guard.storage.vault import Vault
 from specaudit.guard.values import freeze, name_of, thaw
+from specaudit.journal.locks import lock_folder
 
 Stored = bytes | None
 

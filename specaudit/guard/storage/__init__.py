@@ -15,7 +15,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -27,14 +27,7 @@ encode = msgspec.json.Encoder().encode
 OPENING = encode(Header(version=FORMAT_VERSION, source=GUARD_SOURCE))[:-1]
 
 
-class Fence(NamedTuple):
-    """What a worker must be right about if its changes to a scope are to count."""
-
-    scope: str
-    worker: str  # owns the scope
-    declared_at: int  # no effect has been declared after this position
-
-
+# The fence: this worker owns the scope, and no effect has been declared since it last looked.
 FENCE_HOLDS = (
     "SELECT 1 FROM unfinished WHERE scope = ? AND owner = ? "
     "AND NOT EXISTS (SELECT 1 FROM declarations WHERE position > ?)"
@@ -53,7 +46,6 @@ class Storage(ABC):
     """One worker's connection to a journal and its vault."""
 
     name: str  # for messages, so without a password
-    payload_key = "scope, name"  # what the unique index of `payloads` is on
     has_state = False  # whether the vault has the tables for shared state
 
     def __init__(self, lease: float) -> None:
@@ -73,8 +65,18 @@ class Storage(ABC):
         """The rows of a query that sees the pending changes, and may commit them."""
 
     @abstractmethod
-    def require(self, fence: Fence) -> None:
-        """Make the next commit depend on a fence. Either call may raise the `FenceError`."""
+    def keep(self, scope: str, values: dict[bytes, bytes]) -> None:
+        """Store named values of a scope, no later than its next line.
+
+        They are in the table `payloads` once this worker has called `hand_over` or is found dead.
+        """
+
+    def hand_over(self) -> None:  # noqa: B027
+        """Let other workers read all that was given to `keep`."""
+
+    @abstractmethod
+    def require(self, scope: str, declared_at: int) -> None:
+        """Make the next commit depend on the fence. Either call may raise the `FenceError`."""
 
     @abstractmethod
     def commit(self) -> None:

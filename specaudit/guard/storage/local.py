@@ -1,20 +1,26 @@
 """Storage for the workers of one machine: a journal file, with a SQLite vault beside it.
 
 Workers take turns by a lock on the journal, which each holds from its first use of either file
-until it commits. Each also keeps a file of its own locked, to show that its process is alive. A
-line's position is its offset in bytes.
+until it commits. A line's position is its offset in bytes.
+
+Each worker also has a file of its own. It keeps that locked, to show that its process is alive,
+and touches it to renew its lease. It appends args and results to it, which is quicker than SQLite
+and holds no other worker up. Most are never read; the rest move to the vault when they are needed.
 """
 
 import glob
 import math
 import os
 import sqlite3
+import struct
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from specaudit.files import append_whole, sync_folder
 from specaudit.guard.errors import JournalError
@@ -23,24 +29,27 @@ from specaudit.guard.storage import (
     FENCE_HOLDS,
     FORMAT,
     OPENING,
-    Fence,
     FenceError,
     Storage,
     encode,
     header,
 )
-from specaudit.guard.storage.locks import lock, open_lockable, share_byte, unlock
 from specaudit.guard.storage.vault import NOBODY, Vault, Version
 from specaudit.journal import events
 from specaudit.journal.decoding import decode_plain
+from specaudit.journal.locks import lock, open_lockable, share_byte, unlock
 from specaudit.text import series
 
 SUFFIX = ".vault"
 _UNKNOWN = "unknown"  # the owner of a scope whose worker is not on record, and so counts as dead
 _BLOCK = 1 << 12
-_SPARE = 4 << 20  # bytes of free space that the vault's files may keep
+_SPARE = 8 << 20  # bytes of free space that the vault's files may keep
 # The bytes that SQLite locks to say "a connection is open", in the database and its `-shm` file.
 _OPEN_BYTE, _SHM_OPEN_BYTE = 0x40000002, 128
+# A worker's file holds its lease in seconds, and then each record after its length.
+_LEASE, _LENGTH = struct.Struct("<d"), struct.Struct("<Q")
+_HAND_OVER_AT = 1 << 18  # bytes
+_pack = msgspec.msgpack.Encoder().encode
 _INDEXED_LINES = (b'{"type":"register"', b'{"type":"write","ts"')
 
 # Format 1, and then what turns it into format 2. A new vault takes both steps.
@@ -84,6 +93,7 @@ class LocalStorage(Storage):
         self._end = self._synced = 0  # of the journal, as this worker last saw and synced it
         self._fences: dict[str, int] = {}  # that held, with no line of another worker's since
         self._held: list[FileIO] = []  # open for the sake of their locks
+        self._kept = 0  # the size of this worker's own file
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
         try:
             _require_own_journal(path)
@@ -97,9 +107,6 @@ class LocalStorage(Storage):
         except OSError as error:
             raise JournalError(f"cannot open {path}: {error.strerror}") from error
 
-    def execute(self, statement: str, *values: object) -> None:
-        self.query(statement, *values)
-
     def query(self, statement: str, *values: object) -> list[Any]:
         if not self._locked:
             self._take_turn()
@@ -108,20 +115,39 @@ class LocalStorage(Storage):
         except sqlite3.Error as error:
             raise self._unusable(error) from error
 
-    def require(self, fence: Fence) -> None:
+    execute = query  # type: ignore[assignment]  # SQLite keeps the changes pending itself
+
+    def keep(self, scope: str, values: dict[bytes, bytes]) -> None:
+        record = _pack((scope, values))
+        try:
+            if self._kept > _HAND_OVER_AT:
+                self.hand_over()
+            self._kept = append_whole(self._own, _LENGTH.pack(len(record)) + record, self._kept)
+            if self.syncs:
+                os.fsync(self._own.fileno())
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def hand_over(self) -> None:
+        if self._kept > _LEASE.size:
+            self._collect(self.worker)
+            self._kept = self._own.truncate(_LEASE.size)
+
+    def require(self, scope: str, declared_at: int) -> None:
         if not self._locked:
             self._take_turn()
         # A takeover and a declaration each write a line, so neither can go unnoticed.
-        if self._fences.get(fence.scope, math.inf) > fence.declared_at:
-            if not self.query(FENCE_HOLDS, *fence):
+        if self._fences.get(scope, math.inf) > declared_at:
+            if not self.query(FENCE_HOLDS, scope, self.worker, declared_at):
                 raise FenceError
             if len(self._fences) > 1_000:
                 self._fences.clear()
-            self._fences[fence.scope] = fence.declared_at
+            self._fences[scope] = declared_at
 
     def commit(self) -> None:
         if self._locked:
-            self._commit_vault()
+            if self._db.in_transaction:
+                self._commit_vault()
             self._locked = False
             unlock(self._file)
 
@@ -133,7 +159,8 @@ class LocalStorage(Storage):
     def append(self, event: events.Event, scope: str | None, *, sync: bool) -> int:
         if not self._locked:
             self._take_turn()
-        self._commit_vault()
+        if self._db.in_transaction:
+            self._commit_vault()
         position = self._write(encode(event))
         if type(event) is events.Register:
             self.sync()
@@ -157,18 +184,23 @@ class LocalStorage(Storage):
 
     def renew(self) -> None:
         with suppress(OSError):
-            os.utime(self._sign_of(self.worker), (time.time(), time.time() + self.lease))
+            os.utime(self._file_of(self.worker))
 
     def is_alive(self, worker: str) -> bool:
         # Nothing could stop a worker from writing to the shared state, so it is never given up on.
         has_state = worker == self._vault.fact("state holder")
-        sign = self._sign_of(worker)
-        return _is_locked(sign) and (has_state or sign.stat().st_mtime > time.time())
+        if (left := self._lease_left(worker)) is not None and (has_state or left > 0):
+            return True
+        self._collect(worker)
+        return False
 
     def close(self) -> None:
         try:
             with suppress(JournalError):
                 self._db.rollback()
+                self._collect(self.worker)
+                self._own.close()
+                self._file_of(self.worker).unlink(missing_ok=True)
                 self._vault.set_fact("length", self.sync())
                 self._commit_vault()
                 [(spare,)] = self.query(
@@ -201,9 +233,12 @@ class LocalStorage(Storage):
         for scope in self._vault.scopes_with_drafts():
             self._vault.claim(scope, _UNKNOWN, previous=NOBODY, start=self._end)
         self._vault.set_fact("length", self.sync())
-        self._held.append(open_lockable(self._sign_of(self.worker)))
-        lock(self._held[-1])
-        self.renew()
+        self._own = open_lockable(self._file_of(self.worker))
+        self._held.append(self._own)
+        lock(self._own)
+        self._kept = self._own.write(_LEASE.pack(self.lease))
+        if self.syncs:
+            sync_folder(self.path.parent)
         self.commit()
 
     def _connect(self) -> None:
@@ -218,7 +253,6 @@ class LocalStorage(Storage):
         # In WAL mode, a connection that believes itself the first or the last resets the log. So
         # that mode is used only where we can back SQLite's locks with ones that cannot be dropped.
         wal = share_byte(vault, 0)
-        self.execute("PRAGMA page_size = 1024")
         self.execute(f"PRAGMA synchronous = {'FULL' if self.syncs else 'OFF'}")
         self.execute(f"PRAGMA journal_mode = {'WAL' if wal else 'TRUNCATE'}")
         self.execute(f"PRAGMA journal_size_limit = {_SPARE}")
@@ -240,7 +274,6 @@ class LocalStorage(Storage):
     def _disconnect(self) -> None:
         for file in self._held:
             file.close()
-        self._sign_of(self.worker).unlink(missing_ok=True)
         self._db.close()
         self._file.close()
 
@@ -258,8 +291,6 @@ class LocalStorage(Storage):
         if identity is None:
             self._write(header())
             identity = str(next(self._scan(0, 1))[2].origin)
-            if self.syncs:
-                sync_folder(self.path.parent)
         for table in "facts", "declarations", "scopes", "versions", "folders", "payloads":
             self.execute(f"DELETE FROM {table}")
         for name, value in ("journal", identity), ("length", 0), ("salt", os.urandom(16)):
@@ -267,17 +298,42 @@ class LocalStorage(Storage):
 
     def _other_workers(self) -> bool:
         """Whether any is running. The files of those that have ended are removed."""
-        running = False
-        for sign in self.path.parent.glob(glob.escape(self._sign_of("").name) + "*"):
-            if _is_locked(sign):
-                running = True
+        running, prefix = False, self._file_of("").name
+        for path in self.path.parent.glob(glob.escape(prefix) + "*"):
+            if self._lease_left(worker := path.name.removeprefix(prefix)) is None:
+                self._collect(worker)
+                path.unlink()
             else:
-                sign.unlink(missing_ok=True)
+                running = True
         return running
 
-    def _sign_of(self, worker: str) -> Path:
-        """The file that a worker keeps locked. Its time of change is the end of the lease."""
+    def _file_of(self, worker: str) -> Path:
         return Path(f"{self._vault_path}-worker-{worker}")
+
+    def _lease_left(self, worker: str) -> float | None:
+        """In seconds, or None if the worker's process has ended."""
+        with suppress(FileNotFoundError), FileIO(self._file_of(worker), "r+") as file:
+            lease = file.read(_LEASE.size)
+            if not lock(file, wait=False):
+                renewed = os.fstat(file.fileno()).st_mtime
+                return float(renewed + _LEASE.unpack(lease)[0] - time.time())
+        return None
+
+    def _collect(self, worker: str) -> None:
+        """Copy into the vault the values in a worker's file, for the scopes that it owns."""
+        owned = {
+            row[0] for row in self.query("SELECT scope FROM unfinished WHERE owner = ?", worker)
+        }
+        # A record that a crash cut short is the last, and no line depends on it.
+        ends = (FileNotFoundError, struct.error, msgspec.DecodeError)
+        with suppress(*ends), self._file_of(worker).open("rb") as file:
+            file.seek(_LEASE.size)
+            while owned:
+                [length] = _LENGTH.unpack(file.read(_LENGTH.size))
+                scope, values = msgspec.msgpack.decode(file.read(length))
+                for name, value in values.items() if scope in owned else ():
+                    self.execute("REPLACE INTO payloads VALUES (?, ?, ?)", scope, name, value)
+        self._commit_vault()
 
     def _take_turn(self) -> None:
         try:
@@ -381,14 +437,6 @@ class LocalStorage(Storage):
                 "0.1; stop that first"
             )
         return JournalError(f"cannot use {self._vault_path}: {error}")
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with FileIO(path, "r+") as file:
-            return not lock(file, wait=False)
-    except FileNotFoundError:
-        return False
 
 
 def _require_own_journal(path: Path) -> None:

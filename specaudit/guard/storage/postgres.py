@@ -16,7 +16,6 @@ from specaudit.guard.errors import JournalError
 from specaudit.guard.storage import (
     FENCE_HOLDS,
     FORMAT,
-    Fence,
     FenceError,
     Storage,
     UnreachableError,
@@ -52,6 +51,10 @@ _APPEND = (
     "INSERT INTO journal (id, scope, line) VALUES (?, ?, ?) "
     "ON CONFLICT (id) DO UPDATE SET id = excluded.id RETURNING position"
 )
+_KEEP = (
+    "INSERT INTO payloads VALUES (?, ?, ?) "  # a name may be too long for an index
+    "ON CONFLICT (scope, sha256(name)) DO UPDATE SET value = excluded.value"
+)
 _RENEW = (
     "INSERT INTO workers VALUES (%s, pg_backend_pid(), now(), %s * interval '1 second') "
     "ON CONFLICT (id) DO UPDATE SET pid = excluded.pid, renewed = excluded.renewed"
@@ -66,8 +69,6 @@ _IS_ALIVE = (
 
 
 class PostgresStorage(Storage):
-    payload_key = "scope, sha256(name)"  # a name may be too long for an index
-
     def __init__(self, url: str, lease: float) -> None:
         super().__init__(lease)
         self.name = without_password(url)
@@ -100,8 +101,13 @@ class PostgresStorage(Storage):
     def query(self, statement: str, *values: object) -> list[Any]:
         return self._send([(statement, values)])
 
-    def require(self, fence: Fence) -> None:
+    def keep(self, scope: str, values: dict[bytes, bytes]) -> None:
+        for name, value in values.items():
+            self.execute(_KEEP, scope, name, value)
+
+    def require(self, scope: str, declared_at: int) -> None:
         # SQL has no assertion, but to divide by the number of rows fails where there are none.
+        fence = scope, self.worker, declared_at
         check = f"SELECT 1 / count(*) FROM ({FENCE_HOLDS} FOR UPDATE) AS held"
         self._fence = [(_LOCK.format("_shared"), (self._schema,)), (check, fence)]
         self._pending, self._refused = self._refused + self._pending, []

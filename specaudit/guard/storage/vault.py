@@ -44,7 +44,6 @@ class Vault:
 
     def __init__(self, storage: Storage) -> None:
         self.commit = storage.commit
-        self._storage = storage
         self._execute, self._query = storage.execute, storage.query
 
     def fact(self, name: str) -> Any:
@@ -95,13 +94,6 @@ class Vault:
 
     def payloads(self, scope: str) -> dict[bytes, bytes]:
         return dict(self._query("SELECT name, value FROM payloads WHERE scope = ?", scope))
-
-    def keep_payload(self, scope: str, name: bytes, value: bytes) -> None:
-        self._execute(
-            "INSERT INTO payloads VALUES (?, ?, ?) "
-            f"ON CONFLICT ({self._storage.payload_key}) DO UPDATE SET value = excluded.value",
-            *(scope, name, value),
-        )
 
     # The rest is for shared state, which only local storage has.
 
