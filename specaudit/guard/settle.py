@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from specaudit.graph import Graph
 from specaudit.graph.effects import attempts_of
-from specaudit.graph.model import Deferral, Intent
+from specaudit.graph.lineage import is_lost_now
+from specaudit.graph.model import Call, Deferral, Intent
 from specaudit.guard.errors import (
     Debt,
     JournalError,
@@ -185,12 +186,22 @@ class Settlement:
                 return
             subject = sent_call
         if not happened:
+            if kind == "settle":
+                self._queue_again(scope, subject)
             for line in [*(subject.undos if kind == "undo" else subject.attempts).values()]:
                 call_log.failed(scope, line)
         elif kind == "undo":
             call_log.announce_undo(scope, subject, manual=True)
         else:
             call_log.answered(scope, subject.first, result)
+
+    def _queue_again(self, scope: ScopeState, sent_call: SentCall) -> None:
+        """A branch that won while counting on a call is still owed it, though it did not happen."""
+        for attempt in [*sent_call.attempts.values()]:
+            if attempt.speculative and not is_lost_now(attempt.branch):
+                call = _call_for(scope, attempt)
+                if not scope.keys.kept_deferrals(call.intent_key):
+                    self._call_log.queue(call)
 
 
 def raise_debts(debts: list[Debt]) -> None:
@@ -245,15 +256,7 @@ def _unsent(graph: Graph) -> Iterator[Deferral]:
                 yield deferral
 
 
-def _call_for(scope: ScopeState, deferral: Deferral) -> CallRequest:
-    intent_key, digest = scope.keys.intent_key_of(deferral), scope.args_of[deferral]
-    return CallRequest(
-        scope,
-        deferral.branch,
-        deferral.declaration,
-        intent_key,
-        digest,
-        deferral.args,
-        None,
-        deferral.at,
-    )
+def _call_for(scope: ScopeState, call: Call) -> CallRequest:
+    """The request behind a line of the journal, whose args are in the vault."""
+    key, digest = scope.keys.intent_key_of(call), scope.args_of[call]
+    return CallRequest(scope, call.branch, call.declaration, key, digest, call.args, None, call.at)

@@ -7,7 +7,12 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import closing
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
+from uuid import uuid4
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -251,3 +256,113 @@ def test_ctrl_c_aborts_the_unit_and_is_not_swallowed(guard, world, state):
     finally:
         signal.signal(signal.SIGINT, handler)
     assert (world.standing(), state, found(guard.path)) == ([], {}, [])
+
+
+@pytest.mark.parametrize("replacement", ["nothing", "an empty file", "another journal"])
+def test_a_vault_is_kept_for_its_journal_when_that_has_been_moved(
+    open_guard, tmp_path, replacement
+):
+    guard = open_guard(root := tmp_path / "state")
+    (root / "contract").write_text("the only copy")
+    guard.fork("u", 1)[1].write("contract", "a draft")
+    crash(guard)
+    moved = guard.path.rename(tmp_path / "moved")
+    if replacement == "an empty file":
+        guard.path.touch()
+    elif replacement == "another journal":
+        SpeculationGuard(tmp_path / "other").close()
+        (tmp_path / "other").rename(guard.path)
+    with pytest.raises(JournalError, match=r"unfinished work \(u\).*Put that journal back"):
+        open_guard(root)
+    moved.replace(guard.path)
+    assert open_guard(root).recover() == ["u"]
+    assert (root / "contract").read_text() == "the only copy"
+
+
+def test_a_journal_put_back_from_a_copy_still_has_its_files_restored(guard, open_guard, state):
+    state["contract"] = "the only copy"
+    earlier = guard.path.read_bytes()
+    guard.fork("u", 1)[1].write("contract", "a draft")
+    crash(guard)
+    guard.path.write_bytes(earlier)
+    open_guard().recover()
+    assert state == {"contract": "the only copy"}
+
+
+def test_a_vault_put_back_from_a_copy_learns_what_was_done_since(guard, open_guard):
+    guard.close()
+    earlier = (vault := Path(f"{guard.path}.vault")).read_bytes()
+    with open_guard() as guard, guard.fork("u", 1) as unit:
+        guard.commit(unit[1])
+    vault.write_bytes(earlier)
+    guard = open_guard()
+    assert (guard.recover(), guard.winners("u")) == ([], ["1"])
+
+
+def test_a_journal_that_is_moved_or_cut_under_a_worker_is_not_begun_again(guard, open_guard):
+    moved = guard.path.rename(guard.path.with_name("rotated"))
+    with pytest.raises(JournalError, match="running workers"):
+        open_guard(None)
+    os.truncate(moved, 0)
+    with pytest.raises(JournalError, match="cut short"):
+        guard.note("more")
+
+
+def test_a_new_journal_may_be_begun_once_nothing_is_owed(guard, open_guard):
+    with guard, guard.fork("u", 1) as unit:
+        guard.commit(unit[1])
+    guard.path.unlink()
+    assert open_guard().winners("u") == []
+
+
+class Seat(NamedTuple):
+    row: int
+
+
+class Payload:
+    """Makes a folder when it is unpickled."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.folder),)
+
+
+def leave_owed(guard, world, args):
+    unit = guard.fork("u", 1)
+    unit[1].call("email", "first")
+    unit[1].call("email", "second", args)
+    world.fault = failing("crash")
+    with pytest.raises(Crash):
+        guard.commit(unit[1])
+    crash(guard)
+
+
+def test_recovery_runs_no_code_from_the_vault(guard, open_guard, world, tmp_path):
+    leave_owed(guard, world, Payload(tmp_path / "ran"))
+    with pytest.raises(OwedError, match="mkdir is not a plain type"):
+        open_guard().recover()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_recovery_rebuilds_plain_types_and_the_classes_that_are_named(guard, open_guard, world):
+    now = datetime.now(ZoneInfo("UTC"))
+    args = [now, now.date(), Decimal("9.10"), uuid4(), {1}, Path("a"), Counter("a"), Seat(12)]
+    leave_owed(guard, world, args)
+    with open_guard() as guard, pytest.raises(OwedError, match=r"Seat is not.*classes="):
+        guard.recover()
+    with world.register(SpeculationGuard(guard.path, classes=[Seat])) as guard:
+        guard.recover()
+    assert world.standing()[1] == ("email", args)
+
+
+def test_a_mappings_values_are_limited_too(guard, open_guard, state):
+    state["seat"] = Seat(12)
+    guard.fork("u", 1)[1].write("seat", None)
+    crash(guard)
+    with pytest.raises(JournalError, match=r"Seat is not.*classes="):
+        open_guard()
+    with SpeculationGuard(guard.path, state, classes=[Seat]) as guard:
+        guard.recover()
+    assert state == {"seat": Seat(12)}

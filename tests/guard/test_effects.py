@@ -15,7 +15,7 @@ from specaudit import (
     SpeculationInvariantError,
 )
 from tests.guard.world import failing
-from tests.support import found
+from tests.support import found, line, write_journal
 
 
 def sent(world):
@@ -256,9 +256,9 @@ def test_the_line_is_in_the_journal_before_the_call_is_made(guard):
         return json.loads(guard.path.read_text().splitlines()[-1])
 
     guard.register_effect(EffectSpec("peek", "idempotent", last_line))
-    line = guard.call("peek", "now").result
-    assert (line["effect"], line["outcome"]) == ("peek", "unknown")
-    assert "test_effects.py:" in line["at"]
+    last = guard.call("peek", "now").result
+    assert (last["effect"], last["outcome"]) == ("peek", "unknown")
+    assert "test_effects.py:" in last["at"]
 
 
 def test_the_trunk_does_not_repeat_a_call(guard, world):
@@ -326,3 +326,34 @@ def test_a_winners_queue_takes_over_a_keyless_call_that_began_under_another_inte
         unit[2].defer("ensure", "second", "room")
         guard.commit(unit[2])
     assert (world.counts(), world.undone, found(guard.path)) == ({"ensure": 1}, [], [])
+
+
+def test_a_winner_that_was_told_unknown_keeps_what_a_sibling_sent(guard, world):
+    world.fault = failing(*["unanswered"] * 3, "refused")
+    with guard.fork("u", ["A", "B"]) as unit:
+        for branch in unit:
+            with pytest.raises(OutcomeUnknownError):
+                branch.call("hold", "seat", "12C")
+        guard.commit(unit["B"])
+    assert (world.standing(), world.undone, found(guard.path)) == ([("hold", "12C")], [], [])
+    # Had the seat been released all the same, the audit would have said so.
+    lines = [json.loads(text) for text in guard.path.read_text().splitlines()]
+    merged = next(n for n, each in enumerate(lines) if each["type"] == "merge")
+    first = next(each["id"] for each in lines if each["type"] == "effect")
+    released = [line("result", of=first, outcome="ok"), line("compensate", unit="u", of=first)]
+    wrong = write_journal(guard.path.with_name("wrong.jsonl"), lines[: merged + 1] + released)
+    assert "dropped-effect" in [rule for _, rule in found(wrong)]
+
+
+def test_a_winners_call_that_did_not_happen_is_sent_again(guard, world):
+    world.fault = lambda request: "lost"
+    unit = guard.fork("u", 1)
+    with pytest.raises(OutcomeUnknownError):
+        unit[1].call("hold", "seat", "12C")
+    with pytest.raises(OwedError):
+        guard.commit(unit[1])
+    world.fault = failing()
+    guard.resolve(*guard.owed(), happened=False)
+    assert [debt.action for debt in guard.owed()] == ["send"]
+    guard.recover()
+    assert (world.standing(), found(guard.path)) == ([("hold", "12C")], [])

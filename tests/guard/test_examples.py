@@ -12,6 +12,7 @@ def python(*args, **options):
     return subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "harm", "rule", "right"),
     [

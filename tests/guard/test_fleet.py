@@ -167,58 +167,72 @@ def serve(number, journal, address, progress, pause):
             time.sleep(0.02)
 
 
-def run_fleet(journal, service, restart_storage):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "psycopg"])
-    progress, pause = context.RawArray("i", WORKERS), context.RawArray("b", WORKERS)
-    chance, workers, paused = random.Random(2), {}, {}
+class Fleet:
+    def __init__(self, journal, service):
+        self.journal, self.service = journal, service
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload([__name__, "specaudit.guard.api", "psycopg"])
+        self.progress = self.context.RawArray("i", WORKERS)
+        self.pause = self.context.RawArray("b", WORKERS)
+        self.workers, self.paused_at = {}, {}
 
-    def start(number):
-        arguments = number, journal, service.server_address, progress, pause
-        workers[number] = context.Process(target=serve, args=arguments)
-        workers[number].start()
+    def run(self, restart_storage):
+        chance = random.Random(2)
+        mishaps = ["kill"] * 36 + ["pause"] * 4 + ["pause before a call"] * 6 + ["restart"] * 2
+        chance.shuffle(mishaps)
+        try:
+            for number in range(WORKERS):
+                self.start(number)
+            for count, mishap in enumerate(mishaps, 1):
+                self.wait_for(ORDERS * count // 50)
+                self.service.events[mishap] += 1
+                if mishap == "restart":
+                    restart_storage(lambda: self.kill(*self.workers))
+                else:  # the workers in front are running orders, and the others finding them done
+                    ahead = max(self.workers, key=lambda n: self.progress[n] + chance.random() * 20)
+                    self.kill(ahead) if mishap == "kill" else self.stop(ahead, mishap == "pause")
+            self.wait_for(ORDERS + 1)
+        finally:
+            for worker in self.workers.values():
+                worker.kill()
 
-    def kill(*numbers):
+    def start(self, number):
+        arguments = number, self.journal, self.service.server_address, self.progress, self.pause
+        self.workers[number] = self.context.Process(target=serve, args=arguments)
+        self.workers[number].start()
+
+    def kill(self, *numbers):
         for number in numbers:
-            workers[number].kill()
+            self.workers[number].kill()
         for number in numbers:
-            workers[number].join()
-            assert workers[number].exitcode in (0, -signal.SIGKILL)
-            start(number)
+            self.workers[number].join()
+            assert self.workers[number].exitcode in (0, -signal.SIGKILL)
+            self.start(number)
 
-    mishaps = ["kill"] * 36 + ["pause"] * 4 + ["pause before a call"] * 6 + ["restart"] * 2
-    chance.shuffle(mishaps)
-    due = [(ORDERS * (n + 1) // 50, mishap) for n, mishap in enumerate(mishaps)]
-    try:
-        for number in range(WORKERS):
-            start(number)
-        while any(worker.is_alive() for worker in workers.values()):
-            assert not any(worker.exitcode for worker in workers.values())
+    def stop(self, number, at_once):
+        self.paused_at[number] = time.monotonic()
+        if at_once:
+            self.signal(number, signal.SIGSTOP)
+        else:
+            self.pause[number] = True
+
+    def signal(self, number, which):
+        if self.workers[number].is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.workers[number].pid, which)
+
+    def wait_for(self, order):
+        """Until some worker has reached that order, or all have ended."""
+        running = True
+        while running and max(self.progress) < order:
             time.sleep(0.02)
-            for number, worker in workers.items():
-                if pause[number]:
-                    paused[number] = time.monotonic()
-                if worker.is_alive() and time.monotonic() > paused.get(number, 0) + 2 * LEASE:
-                    with suppress(ProcessLookupError):
-                        os.kill(worker.pid, signal.SIGCONT)
-            if due and max(progress) >= due[0][0]:
-                mishap = due.pop(0)[1]
-                number = max(workers, key=lambda n: progress[n] + chance.random() * 20)
-                service.events[mishap] += 1
-                if mishap == "kill":
-                    kill(number)
-                elif mishap == "restart":
-                    restart_storage(lambda: kill(*workers))
-                elif workers[number].is_alive():
-                    paused[number] = time.monotonic()
-                    if mishap == "pause":
-                        os.kill(workers[number].pid, signal.SIGSTOP)
-                    else:
-                        pause[number] = True
-        assert [worker.exitcode for worker in workers.values()] == [0] * WORKERS
-    finally:
-        for worker in workers.values():
-            worker.kill()
+            running = any(worker.is_alive() for worker in self.workers.values())
+            for number, worker in self.workers.items():
+                assert not worker.exitcode
+                if self.pause[number]:
+                    self.paused_at[number] = time.monotonic()
+                elif time.monotonic() > self.paused_at.get(number, 0) + 2 * LEASE:
+                    self.signal(number, signal.SIGCONT)
 
 
 def test_each_winners_effects_stand_once_and_no_losers_do(journal, request):
@@ -231,7 +245,7 @@ def test_each_winners_effects_stand_once_and_no_losers_do(journal, request):
 
     with Service() as service:
         threading.Thread(target=service.serve_forever, daemon=True).start()
-        run_fleet(journal, service, restart_storage)
+        Fleet(journal, service).run(restart_storage)
         service.flaky = False
         while service.late:
             service.apply(service.late.pop())
@@ -241,7 +255,9 @@ def test_each_winners_effects_stand_once_and_no_losers_do(journal, request):
                 last.recover()
                 for debt in guard.owed():  # as a person would, ask the service
                     service.events[f"resolved {debt.effect}"] += 1
-                    guard.resolve(debt, happened=service.saved.get(debt.key) == "ok")
+                    applied = service.saved.get(debt.key) == "ok"
+                    undone = debt.key in service.fences
+                    guard.resolve(debt, happened=undone if debt.action == "undo" else applied)
             assert guard.owed() == []
             winners = {f"order-{n}": guard.winners(f"order-{n}") for n in range(ORDERS)}
         service.shutdown()

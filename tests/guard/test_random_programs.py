@@ -54,9 +54,11 @@ class Run:
         self.random = random.Random(seed)
         self.journal = folder / "run.jsonl"
         self.state = folder / "state" if seed % 4 == 0 else {}
-        self.fault_rate = self.random.choice([0, 0.1, 0.5])
+        self.fault_rate = self.random.choice([0, 0.1, 0.5, 0.8])
         self.crashes = seed % 3 == 0
         self.unique_values = seed % 2 == 0
+        self.wanted_by_all = self.random.choice([0.3, 1])
+        self.intents = self.random.choice(["i", "ij"])
         self.effects = self.random.sample(sorted(CLASSES), self.random.randint(1, 4))
         self.world = World(self.fault)
         self.writes = []  # of (actor, resource, value)
@@ -87,20 +89,30 @@ class Run:
             pass
 
     def step(self):
-        rules = {self.act: 24, self.fork: 4, self.decide: 5, self.roll_back: 1, self.interfere: 1}
+        rules = {
+            self.act: 24,
+            self.fork: 4,
+            self.decide: 5,
+            self.roll_back: 1,
+            self.interfere: 1,
+            self.suspend: 1,
+        }
         [rule] = self.random.choices(list(rules), list(rules.values()))
         try:
             self.attempt(rule)
         except Crash:
             self.restart()
 
-    def restart(self):
+    def restart(self, resuming=None):
         while True:
             crash(self.guard)
             self.aborted += [unit.name for unit, parent in self.units if parent is self.trunk]
             self.units = []
             with suppress(Crash):
-                return self.open()
+                self.open()
+                for name in set(self.guard.suspended()) - {resuming}:  # resumed, and left untouched
+                    self.attempt(self.guard.resume(name).abort)
+                return
 
     def somebody(self):
         self.live = [a for a in self.live if a is self.trunk or not a.handle.lost]
@@ -112,7 +124,7 @@ class Run:
         self.random.choice([self.call, self.call, self.read, self.write])(actor)
 
     def call(self, actor):
-        effect, intent = self.random.choice(self.effects), self.random.choice("ij")
+        effect, intent = self.random.choice(self.effects), self.random.choice(self.intents)
         args = {"scope": actor.scope, "intent": intent, "size": self.random.choice([1, 1, 1, 2])}
         if effect == "sandbox" and actor.parent:
             args["owner"] = f"{actor.handle.unit.name}/{actor.handle.name}"
@@ -125,6 +137,10 @@ class Run:
             (actor.handle.defer if defer else actor.handle.call)(effect, intent, args)
         except SpeculationInvariantError:
             actor.may_want.pop()
+            raise
+        except OutcomeUnknownError:
+            if actor.parent and not actor.survived:  # a branch may count on it, and win
+                actor.wants.append(wish)
             raise
         actor.wants.append(wish)
 
@@ -151,7 +167,7 @@ class Run:
         parent = self.trunk if self.random.random() < 0.3 else self.somebody()
         self.forks += 1
         name = self.random.choice([f"u{self.forks}", f"u{self.forks}", *self.aborted[-1:]])
-        wanted = ["notify"] * (self.random.random() < 0.3)
+        wanted = ["notify"] * (self.random.random() < self.wanted_by_all)
         unit = parent.handle.fork(name, self.random.randint(1, 3), wanted_by_all=wanted)
         parent = parent if unit.name != name else self.trunk
         self.units.append((unit, parent))
@@ -192,6 +208,24 @@ class Run:
             self.enrol(actor.handle.unit.add(actor.handle.name), actor.parent)
         elif actor.parent:
             self.guard.rollback_branch(actor.handle)
+
+    def suspend(self):
+        """Put a unit aside, perhaps across a restart, and carry on with it."""
+        outermost = [unit for unit, parent in self.units if parent is self.trunk]
+        if not outermost:
+            return
+        unit = self.random.choice(outermost)
+        unit.suspend()
+        self.units = [(u, p) for u, p in self.units if u.name.partition(" > ")[0] != unit.name]
+        if self.random.random() < 0.7:
+            self.restart(resuming=unit.name)
+        resumed = self.guard.resume(unit.name)
+        self.units.append((resumed, self.trunk))
+        self.live = [a for a in self.live if a.scope != unit.name]
+        for actor in self.actors:
+            if actor.parent and actor.handle.unit is unit and not actor.handle.lost:
+                actor.handle = resumed[actor.handle.name]
+                self.live.append(actor)
 
     def interfere(self):
         self.world.land_late_calls()
@@ -260,6 +294,7 @@ def judge_ledger(world, survivors, excused=frozenset()):
     assert world.abuses == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", range(4))
 def test_the_world_ends_right_or_the_guard_names_what_is_owed(batch, tmp_path):
     endings = Counter()
@@ -371,6 +406,7 @@ def race_in_tasks(race):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [race_in_threads, race_in_tasks])
 def test_real_races_end_right(schedule, tmp_path):
     for seed in range(SEEDS // 10):

@@ -1,11 +1,16 @@
+import os
 import shelve
+import sqlite3
 import stat
+import tracemalloc
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from specaudit import OwedError, SpeculationInvariantError, SpeculativeDivergenceError
+from tests.guard.world import crash
 from tests.support import found
 
 
@@ -248,3 +253,54 @@ def test_a_file_in_a_folders_place_is_named_and_kept(open_guard, tmp_path):
             unit[1].write("plans/old/B", "x")
         unit.abort()
     assert (guard.read("plans"), found(guard.path)) == ("a file", [])
+
+
+def stored_size(guard):
+    return sum(path.stat().st_size for path in guard.path.parent.glob("run.jsonl.vault*"))
+
+
+@pytest.mark.slow
+def test_appending_to_a_file_keeps_only_its_last_draft(open_guard, tmp_path):
+    guard = open_guard(tmp_path / "state")
+    unit = guard.fork("u", 1)
+    tracemalloc.start()
+    for _ in range(200):  # 100 MB in all, for a file of 1 MB
+        unit[1].write("log", unit[1].read("log", "") + "x" * 5000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert max(peak, stored_size(guard)) < 12_000_000
+    guard.commit(unit[1])
+    assert ((tmp_path / "state" / "log").stat().st_size, found(guard.path)) == (1_000_000, [])
+
+
+@pytest.mark.slow
+def test_a_file_too_large_for_one_sqlite_value_is_restored(open_guard, tmp_path):
+    guard = open_guard(root := tmp_path / "state")
+    guard._engine.journal.storage._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 10 << 20)  # not 1 GB
+    (root / "large").write_bytes(contents := os.urandom(30 << 20))
+    guard.fork("u", 1)[1].delete("large")
+    crash(guard)
+    with open_guard(root) as guard:
+        guard.recover()
+    assert (root / "large").read_bytes() == contents
+    assert stored_size(guard) < 100_000
+
+
+@pytest.mark.parametrize("change", [("write", "file", "x"), ("delete", "file")])
+def test_a_rollback_restores_a_files_owner_and_attributes(open_guard, tmp_path, change):
+    def facts():
+        attributes = os.listxattr(file) if hasattr(os, "listxattr") else []
+        return file.stat().st_uid, file.stat().st_gid, file.stat().st_mode, attributes
+
+    guard = open_guard(root := tmp_path / "state")
+    (file := root / "file").write_text("mine")
+    with suppress(OSError, AttributeError):
+        os.setxattr(file, "user.origin", b"upload")
+    os.chown(
+        file, *((1234, 5678) if os.geteuid() == 0 else (-1, [os.getgid(), *os.getgroups()][-1]))
+    )
+    file.chmod(0o4750)
+    before, unit = facts(), guard.fork("u", 1)
+    getattr(unit[1], change[0])(*change[1:])
+    unit.abort()
+    assert facts() == before

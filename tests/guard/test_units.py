@@ -1,12 +1,11 @@
-import asyncio
 import gc
 import threading
 import weakref
 
 import pytest
 
-from specaudit import BranchLostError, EffectSpec, OwedError, SpeculationInvariantError
-from tests.guard.world import failing
+from specaudit import BranchLostError, OwedError, SpeculationInvariantError
+from tests.guard.world import Gate, failing
 from tests.support import found
 
 
@@ -112,17 +111,6 @@ def test_a_finished_unit_is_not_kept_in_memory(guard):
     assert scope() is None
 
 
-class Gate:
-    """Holds a service's first call until it is opened."""
-
-    def __init__(self):
-        self.reached, self.opened = threading.Event(), threading.Event()
-
-    def __call__(self, request):
-        self.reached.set()
-        assert self.opened.wait(10)
-
-
 def test_a_merge_waits_for_a_losers_call_in_flight(guard, world):
     gate = world.fault = Gate()
     unit = guard.fork("u", 2)
@@ -133,58 +121,6 @@ def test_a_merge_waits_for_a_losers_call_in_flight(guard, world):
     guard.commit(unit[2])
     loser.join()
     assert [request.effect for request in world.requests] == ["hold", "unhold"]
-
-
-def test_a_cancelled_call_in_a_thread_is_in_flight_until_it_ends(guard, world):
-    gate = world.fault = Gate()
-
-    async def main():
-        call = asyncio.create_task(guard.call_async("capture", "pay"))
-        await asyncio.to_thread(gate.reached.wait)
-        call.cancel()
-        await asyncio.wait([call])
-        threading.Timer(0.05, gate.opened.set).start()
-        await guard.recover_async()
-
-    asyncio.run(main())
-    assert (len(world.requests), guard.owed(), found(guard.path)) == (1, [], [])
-
-
-def test_a_cancelled_merge_is_finished_as_its_block_ends(guard):
-    keys = []
-
-    async def post(request):
-        keys.append(request.key)
-        await asyncio.sleep(10 if len(keys) == 1 else 0)
-
-    async def main():
-        async with asyncio.timeout(0.05), guard.fork("u", 1) as unit:
-            await unit[1].call_async("post", "notice")
-            await guard.commit_async(unit[1])
-
-    guard.register_effect(EffectSpec("post", "deferred", post))
-    with pytest.raises(TimeoutError):
-        asyncio.run(main())
-    assert (len(keys), len(set(keys)), guard.owed(), found(guard.path)) == (2, 1, [], [])
-
-
-def test_blocking_on_an_async_effect_in_a_loop_is_an_error_and_no_deadlock(guard):
-    async def slow(request):
-        await asyncio.sleep(0.01)
-        return "done"
-
-    async def main():
-        with pytest.raises(TypeError, match="_async"):
-            guard.call("slow", "one")
-        call = asyncio.create_task(guard.call_async("slow", "two"))
-        await asyncio.sleep(0)
-        with pytest.raises(SpeculationInvariantError, match="_async"):
-            guard.call("slow", "two")
-        await call
-
-    guard.register_effect(EffectSpec("slow", "irreversible", slow))
-    asyncio.run(main())
-    assert (guard.call("slow", "one").result, found(guard.path)) == ("done", [])
 
 
 def test_a_queued_call_that_is_refused_is_tried_again(guard, world):

@@ -120,6 +120,17 @@ class World:
             self.abuses.append(request)
 
 
+class Gate:
+    """Holds a service's first call until it is opened."""
+
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, request):
+        self.reached.set()
+        assert self.opened.wait(10)
+
+
 def failing(*faults, effect=None):
     """These faults in turn, for one effect or for any, and then none."""
     pending = list(faults)
