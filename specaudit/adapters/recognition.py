@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from specaudit.adapters import FORMATS
 from specaudit.files import read_head
+from specaudit.journal.decoding import decode_plain
 from specaudit.journal.reader import Journal
 
 JOURNAL = "journal"
@@ -29,6 +30,9 @@ def recognise(file: str, head: str, *, is_named: bool = True) -> str | None:
     is_log = is_named or re.search(_LOG_NAME, os.path.basename(file))
     if not (is_log or head.lstrip().startswith(("{", "["))):
         return None
+    with suppress(ValueError, RecursionError):
+        decode_plain(head.partition("\n")[0])  # the usual case, and much the quicker
+        return JOURNAL
     if re.search(r'"type\\?"', head) and next(iter(Journal.from_text(head)), None):
         return JOURNAL
     found = {name: re.search(each.signature, head) for name, each in FORMATS.items()}

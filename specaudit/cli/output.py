@@ -11,7 +11,6 @@ from typing import BinaryIO
 
 from specaudit.errors import Problem, UsageError
 from specaudit.files import replacing
-from specaudit.redact import mask
 from specaudit.report.layout import Layout
 from specaudit.text import printable
 
@@ -63,7 +62,7 @@ def refuse_to_overwrite(output: Path | None, inputs: Iterable[str]) -> None:
 def complain(message: str, label: str = "error") -> None:
     """One line on standard error."""
     with suppress(OSError):
-        print(f"{label}: {printable(mask(message))}", file=sys.stderr, flush=True)
+        print(f"{label}: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def _same_file(output: Path, file: str) -> bool:

@@ -14,7 +14,6 @@ from specaudit.files import is_stream, read_lines
 from specaudit.journal.events import Event, Fork, Merge, Rollback, seconds
 from specaudit.journal.reader import Journal
 
-_FORK_LINE = r'(?i)"fork\\?"'
 _RECORDING_OR_ACT = (
     r'"fact": ?"(?:(opened".*)|(call"|request"|fork"|run".*"start")|try".*"node": ?"([^"]*))'
 )
@@ -74,14 +73,10 @@ def ends_in_an_empty_recording(file: str, effects: Container[str]) -> bool:
 
 def units_in(head: str) -> list[str]:
     """The first units that the head of a journal forks."""
-    units: dict[str, None] = {}
-    forks = min(len(re.findall(_FORK_LINE, head)), _MOST_FORKS)
-    for _, event in Journal.from_text(head) if forks else ():
-        if isinstance(event, Fork):
-            units[event.unit] = None
-            if not (forks := forks - 1):
-                break
-    return list(units)
+    lines = (line for line in head.split("\n") if "fork" in line.lower())
+    text = "\n".join(islice(lines, 4 * _MOST_FORKS)) if head.startswith('{"') else head
+    units = (event.unit for _, event in Journal.from_text(text) if isinstance(event, Fork))
+    return list(dict.fromkeys(islice(units, _MOST_FORKS)))
 
 
 def journal_parts(

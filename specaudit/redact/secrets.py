@@ -67,12 +67,30 @@ def _is_named(found: re.Match[str]) -> bool:
 
 def _is_labelled(found: re.Match[str]) -> bool:
     """After a colon, a plain word is more often prose, as in "refresh_token: it has no class"."""
-    is_password = found["name"].lower() in ("password", "passwd", "passphrase")
-    return _is_named(found) and (is_password or _is_no_word(found))
+    is_password = re.fullmatch(r"(?i)pass(word|wd|phrase)|x-.*|api.?key", found["name"])
+    return _is_named(found) and bool(is_password or _is_no_word(found))
+
+
+def _has_long_token(text: str) -> bool:
+    return b"_" * 19 in text.encode(errors="replace").translate(_AS_TOKEN)
+
+
+def _has_long_number(text: str) -> bool:
+    return b"0" * 9 in text.encode(errors="replace").translate(_AS_NUMBER, b" -")
+
+
+def _has_secret_name(text: str) -> bool:
+    """Whether a word before any `=` or `:` is named like a secret."""
+    before = text.replace("=", ":").split(":")[:-1]
+    return any(is_secret(piece.rstrip(" \"'\\")[-64:].rpartition(" ")[2]) for piece in before)
+
+
+def _has(*words: str) -> Callable[[str], bool]:
+    return lambda text: any(map(text.__contains__, words))
 
 
 class _Shape(NamedTuple):
-    sign: str  # a quick first look, which every match passes
+    sign: Callable[[str], bool]  # a quick first look, which every match passes
     pattern: str  # the secret is its last group, or else all of it
     confirm: Callable[[re.Match[str]], bool] | None = None
 
@@ -87,49 +105,57 @@ _ISSUERS = (
     r"|sq0(?:atp|csp)-|gsk_|xai-|pplx-|lsv2_|r8_|tvly-|hv[sb]\.|lin_api_|ntn_|dckr_pat_"
     r"|sb_secret_|AGE-SECRET-KEY-"
 )
-_TOKEN_SIGN = r"(?<!\S)\S{20}"
-_DIGITS_SIGN = r"\d[\d -]{8}\d"
+_AS_TOKEN = bytes.maketrans(_WORD_SIGNS.encode(), b"_" * len(_WORD_SIGNS))
+_AS_NUMBER = bytes.maketrans(b"123456789", b"0" * 9)
+_has_url, _has_option = _has("://"), _has(" -", "--")
+_has_word = _has("earer ", "asic ", "assword ", "asscode ", "pin ", "PIN ", "OTP ", "CVV ", "cvv ")
 _CARD = r"\d{14,16}|\d{4}(?:[ -]\d{4}){3}|\d{4}[ -]\d{6}[ -]\d{4,5}"
 _SHAPES = (
-    _Shape("-----", r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(.+?)(?=-----END|\Z)"),
-    _Shape(_TOKEN_SIGN, r"(?<![\w-])eyJ[\w-]{8,}\.[\w.-]{8,}"),  # a JSON web token
-    _Shape(_TOKEN_SIGN, rf"(?<![^\W_])(?:{_ISSUERS})(?=[\w.-]{{0,99}}[\dA-Z])[\w.-]{{15,}}[\w-]"),
-    _Shape(_TOKEN_SIGN, r"\b(?:(?:SK|dapi)[0-9a-f]{32}|[0-9a-f]{32}-us\d\d?)\b"),
-    _Shape(_TOKEN_SIGN, r"(?<!\d)\d{8,10}:AA[\w-]{33}"),  # a Telegram bot's token
-    _Shape(_TOKEN_SIGN, r"(?<![\w+])[A-Za-z0-9/+]{40}(?![\w/+=])", _is_random),  # AWS's secret
-    _Shape(_TOKEN_SIGN, r"(?<![\w/+])(?:MII[\w/+]{60,}|[A-Za-z0-9/+]{86}==)=*"),  # a bare key
-    _Shape("://", r"://[^\s/:@]*:([^\s/]+)@"),
-    _Shape("://", r"://([\w-]{20,})@"),
-    _Shape("://", r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks)/([\w/-]{16,})"),
-    _Shape("[Bb](?:earer|asic) ", r"\b[Bb](?:earer|asic) +(?P<secret>[\w.~+/=-]{6,})", _is_no_word),
-    _Shape(": ", r"""(?i)\b(?:authorization|cookie): +([^\r\n"'\\]+)"""),
-    _Shape(" -", r"""\s(?:-[uU] ?|--(?:proxy-)?user[ =])["']?[^\s:]*:([^\s"']+)"""),
-    _Shape(" -", r"""\b(?:mysql\w*|sshpass|login)\b.{0,200}? -p ?["']?([^\s"']+)"""),
-    _Shape("--", rf"""(?<!\S)--(?P<name>[\w-]{{1,64}}) +(?!-)["']?{_BARE}""", _is_named),
-    _Shape("[=:]", rf"""{_NAME}(?:\\*["'])? *[=:] *(?={_QUOTED})""", _is_named),
-    _Shape("[=:]", rf"""{_NAME}(?: ?= ?|\\*["'] *: *)(?=(?![{{\[]){_BARE})""", _is_named),
-    _Shape(": ", rf"{_NAME}: +(?={_BARE})", _is_labelled),
-    _Shape(" is ", rf"(?i)\b(?:password|passcode|pin|otp|cvv) is:? +{_BARE}", _is_no_word),
-    _Shape(_DIGITS_SIGN, rf"(?<![^\W_])(?<!\d[.-])(?:{_CARD})(?![^\W_]|-\d)", _is_card),
-    _Shape(_DIGITS_SIGN, r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?\b", _is_iban),
-    _Shape(_DIGITS_SIGN, r"(?<![\w-])[0-8]\d\d-\d\d-\d{4}(?![\w-])"),  # a US social security number
+    _Shape(_has_option, r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(.+?)(?=-----END|\Z)"),
+    _Shape(_has_long_token, r"(?<![\w-])eyJ[\w-]{8,}\.[\w.-]{8,}"),  # a JSON web token
+    _Shape(
+        _has_long_token, rf"(?<![^\W_])(?:{_ISSUERS})(?=[\w.-]{{0,99}}[\dA-Z])[\w.-]{{15,}}[\w-]"
+    ),
+    _Shape(_has_long_token, r"\b(?:(?:SK|dapi)[0-9a-f]{32}|[0-9a-f]{32}-us\d\d?)\b"),
+    _Shape(_has_long_token, r"(?<!\d)\d{8,10}:AA[\w-]{33}"),  # a Telegram bot's token
+    _Shape(_has_long_token, r"(?<![\w+])[A-Za-z0-9/+]{40}(?![\w/+=])", _is_random),  # AWS's secret
+    _Shape(
+        _has_long_token, r"(?<![\w/+])(?:(?:MII|b3BlbnNzaC1)[\w/+\n\\]{50,}|[A-Za-z0-9/+]{86}==)=*"
+    ),  # a bare key
+    _Shape(_has_url, r"://[^\s/:@]*:([^\s/]+)@"),
+    _Shape(_has_url, r"://([\w-]{20,})@"),
+    _Shape(_has_url, r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks)/([\w/-]{16,})"),
+    _Shape(_has_word, r"\b[Bb](?:earer|asic) +(?P<secret>[\w.~+/=-]{6,})", _is_no_word),
+    _Shape(_has_secret_name, r"""(?i)\b(?:authorization|cookie): +([^\r\n"'\\]+)"""),
+    _Shape(_has_option, r"""\s(?:-[uU] ?|--(?:proxy-)?user[ =])["']?[^\s:]*:([^\s"']+)"""),
+    _Shape(_has_option, r"""\b(?:mysql\w*|sshpass|login)\b.{0,200}? -p ?["']?([^\s"']+)"""),
+    _Shape(_has_option, rf"""(?<!\S)--(?P<name>[\w-]{{1,64}}) +(?!-)["']?{_BARE}""", _is_named),
+    _Shape(_has_secret_name, rf"""{_NAME}(?:\\*["'])? *[=:] *(?={_QUOTED})""", _is_named),
+    _Shape(_has_secret_name, rf"""{_NAME}(?: ?= ?|\\*["'] *: *)(?=(?![{{\[]){_BARE})""", _is_named),
+    _Shape(_has_secret_name, rf"{_NAME}: +(?={_BARE})", _is_labelled),
+    _Shape(_has_secret_name, rf"(?i)\bpassword:{_BARE}"),
+    _Shape(
+        _has_word,
+        rf"(?i)\b(?:password|passcode|pin|otp|cvv) (?:is:? +|(?=\d{{3}})){_BARE}",
+        _is_no_word,
+    ),
+    _Shape(_has_long_number, rf"(?<![^\W_])(?<!\d[.-])(?:{_CARD})(?![^\W_]|-\d)", _is_card),
+    _Shape(_has_long_number, r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?\b", _is_iban),
+    _Shape(
+        _has_long_number, r"(?<![\w-])[0-8]\d\d-\d\d-\d{4}(?![\w-])"
+    ),  # a US social security number
 )
 
 
-@cache
-def _by_sign() -> list[tuple[re.Pattern[str], list[_Shape]]]:
-    signs = dict.fromkeys(shape.sign for shape in _SHAPES)
-    return [(re.compile(sign), [s for s in _SHAPES if s.sign == sign]) for sign in signs]
-
-
+_BY_SIGN = {shape.sign: [s for s in _SHAPES if s.sign is shape.sign] for shape in _SHAPES}
 _compiled = cache(re.compile)  # each only when its sign first shows, which a clean audit is spared
 
 
 def _spans(text: str) -> list[tuple[int, int]]:
     return [
         found.span(found.re.groups)
-        for sign, shapes in _by_sign()
-        if sign.search(text)
+        for sign, shapes in _BY_SIGN.items()
+        if sign(text)
         for _, pattern, confirm in shapes
         for found in _compiled(pattern).finditer(text)
         if confirm is None or confirm(found)
@@ -138,8 +164,10 @@ def _spans(text: str) -> list[tuple[int, int]]:
 
 def replace_secrets(text: str, replacement: Callable[[str], str]) -> str:
     """The text, with each secret that its shape or the name before it gives away replaced."""
+    if not (spans := _spans(text)):
+        return text
     pieces, done = [], 0
-    for start, end in sorted(_spans(text), key=lambda span: (span[0], -span[1])):
+    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
         if end > done:
             start = max(start, done)
             pieces += [text[done:start], replacement(text[start:end])]
@@ -150,7 +178,9 @@ def replace_secrets(text: str, replacement: Callable[[str], str]) -> str:
 @lru_cache(maxsize=1 << 12)
 def mask(text: str) -> str:
     """The text as a report may show it: with no secret, and no digest to guess one from."""
-    return replace_secrets(DIGEST.sub(MASK, text), lambda _: MASK)
+    if "sha256:" in text or "hmac:" in text or "args " in text:
+        text = DIGEST.sub(MASK, text)
+    return replace_secrets(text, lambda _: MASK)
 
 
 def cut(text: str, length: int) -> str:

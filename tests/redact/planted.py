@@ -49,6 +49,8 @@ PLANTED = {
     "json": _in('got {"user": "jo", "password": "%s"} back', "staple-battery"),
     "yaml": _in("user: jo\npassword: %s\n", "swordfish"),
     "pin": _in("pin=%s", "739146"),
+    "spoken pin": _in("PIN %s, then #", "618203"),
+    "key body": _in("MIIE" + _token(60) + "\n%s", _token(64)),
     "prose": _in("your password is %s", "Xk29-qpl"),
     "across a cut": _in("x" * 85 + " %s " + "y" * 60, "ghp_" + _token(36)),
     "across a long cut": _in("x " * 93 + "%s " + "y" * 60, "ghp_" + _token(36)),
