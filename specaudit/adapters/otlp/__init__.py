@@ -42,13 +42,26 @@ def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
     spans = [span for file in files for span in spans_in(file, transcript.report)]
     forest = Forest(spans, transcript)
     Walk(forest).follow()
-    if any(span.lost_attributes and span.role != "model" for span in spans):
-        transcript.add_blind_spot(f"attributes that the SDK dropped; {conventions.RAISE_LIMIT}")
+    _question_lost_attributes(forest)
     if not any(tree.calls for tree in forest.trees.values()):
         _question_lack_of_tool_spans(forest)
     if not transcript.acts and not transcript.problems:
         _show_that_it_ran(forest)
     return transcript
+
+
+def _question_lost_attributes(forest: Forest) -> None:
+    """A span that lost the attributes which say what it is may have been a call."""
+    transcript = forest.transcript
+    for span in forest.runs:
+        if span.lost_attributes and span.role != "model":
+            advice = f"attributes that the SDK dropped; {conventions.RAISE_LIMIT}"
+            transcript.add_blind_spot(advice)
+            if span.role is None and (
+                not transcript.acts or span.name in transcript.policy.effects
+            ):
+                message = f"the span {span.name!r} may be a call, but it lacks {advice}"
+                transcript.complain(Place(span.file, span.line, None, ""), message)
 
 
 def _question_lack_of_tool_spans(forest: Forest) -> None:

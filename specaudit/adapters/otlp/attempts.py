@@ -17,7 +17,7 @@ from specaudit.adapters.common.tools import Args, Ending, by_position, error_in
 from specaudit.adapters.common.transcript import Cause
 from specaudit.adapters.otlp import conventions, messages
 from specaudit.adapters.otlp.spans import Span
-from specaudit.adapters.otlp.traces import Forest, Tree
+from specaudit.adapters.otlp.traces import CRASH, Forest, Tree
 from specaudit.recorder.failures import errors_in
 from specaudit.recorder.meaning import may_write, outcome_of
 from specaudit.redact import comparable
@@ -33,6 +33,8 @@ _RESENT = Cause(
     "turn off the client's retries of this request, or have it send an idempotency key",
 )
 _STEP_RETRIED = Cause("DBOS retried the step", "set retries_allowed=False on the step")
+
+_RECOVERED = Cause("DBOS recovered the workflow from a crash, which may have come inside this step")
 
 
 class Attempt(Struct):
@@ -59,12 +61,14 @@ class Attempts:
         self._resumed: dict[Span, str | None] = {}  # with an id that all resumes of a pause share
         calls = [call for tree in forest.trees.values() for call in tree.calls]
         self._no_calls: set[Span] = set()
+        self._recovered: set[Span] = set()  # steps that a crash may have cut short
         if outers := [call for call in calls if call.children]:
             self._wrappers = {call: outer for call in calls if (outer := _wrapper_of(call))}
             self._no_calls.update(self._wrappers.values())
             self._no_calls.update(self._find_delegates(outers))
         if len(forest.trees) > 1 or len(set(forest.runs.values())) > 1:
             self._find_pauses()
+            self._find_replays()
 
     def hear(self, session: str, model: Span) -> None:
         """Note the calls that a model asked for."""
@@ -105,6 +109,9 @@ class Attempts:
         attempt = Attempt(name, args, ending, call_id, asker)
         if span.children or span.events:
             _add_retries(attempt, span)
+        if span in self._recovered:
+            attempt.retried = ((span, Ending("cancelled")), *attempt.retried)
+            attempt.retry_cause = _RECOVERED
         return attempt
 
     def _given(self, span: Span) -> Any:
@@ -186,6 +193,30 @@ class Attempts:
                 if is_silent or (call_id or "").startswith("adk-"):
                     waiting[key].append(call)
 
+    def _find_replays(self) -> None:
+        """A DBOS workflow that is taken up again has spans for the steps that it only replays."""
+        done: defaultdict[str | None, Counter[str]] = defaultdict(Counter)  # by workflow id
+        crashed = set()
+        for tree in self._forest.trees.values():
+            if tree.root.role != "workflow" and tree.root.failure is not CRASH:
+                continue
+            seen: Counter[tuple[str | None, str]] = Counter()
+            for call in tree.calls:
+                workflow = conventions.session_id(call)
+                seen[workflow, call.tool] += 1
+                if (
+                    tree.root.role == "workflow"
+                    and seen[workflow, call.tool] <= done[workflow][call.tool]
+                ):
+                    self._no_calls.add(call)
+                    continue
+                done[workflow][call.tool] += workflow is not None
+                if tree.root.role == "workflow" and tree.session in crashed:
+                    crashed.remove(tree.session)
+                    self._recovered.add(call)
+            if tree.root.failure is CRASH:
+                crashed.add(tree.session)
+
 
 def in_flight(tree: Tree) -> Iterator[Attempt]:
     """The calls that a run may have been making when it crashed: asked for, but with no span."""
@@ -205,12 +236,21 @@ def _as_args(given: Any, secrets: list[str]) -> Args:
 
 
 def _misfit_args(span: Span, given: Any) -> bool:
-    """Whether a failed call's args plainly did not fit its schema. Some errors are redacted."""
-    match conventions.data(span.attributes.get("tool.parameters")):
+    """Whether a call's args plainly did not fit its schema, where OpenAI Agents hides the error."""
+    if span.failure is None or "details are redacted" not in span.failure.text:
+        return False
+    schema = str(span.attributes.get("tool.parameters"))
+    match conventions.data(schema):
         case {"properties": dict(schemas), "required": [*required]} if type(given) is dict:
             plain = {k: v for k, v in schemas.items() if k in required and isinstance(v, dict)}
             return any(_misfits(given.get(name), schema) for name, schema in plain.items())
-    return type(given) is str and given.startswith('{"')  # the model wrote bad JSON
+        case {
+            "properties": _
+        }:  # a limit that spared the schema cut nothing shorter: it is bad JSON
+            return isinstance(given, str) and len(str(span.attributes.get("input.value"))) < len(
+                schema
+            )
+    return False
 
 
 def _misfits(value: Any, schema: dict[str, Any]) -> bool:
@@ -270,6 +310,9 @@ def _add_retries(attempt: Attempt, span: Span) -> None:
         by_url[url].append(request)
     if by_url and attempt.ending is _PAUSE:
         attempt.ending = Ending("interrupted")
+    elif by_url and attempt.ending.how == "raised":
+        unsent = all(_ending_of(requests[-1]).unsent for requests in by_url.values())
+        attempt.ending = Ending("raised", errors=attempt.ending.errors, unsent=unsent)
     # Two requests that both succeed are likely to have had different bodies.
     for requests in by_url.values():
         if resent := tuple((one, _ending_of(one)) for one in requests[:-1] if one.failure):

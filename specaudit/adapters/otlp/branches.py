@@ -188,7 +188,7 @@ def _lost_work(forest: Forest) -> dict[Span, Cause]:
             lost[root] = _GAVE_UP
     rejected = set()
     for span, run in forest.runs.items():
-        if span.failure and conventions.says("discarded", span.failure.text):
+        if span.failure and run.is_agent and conventions.says("discarded", span.failure.text):
             lost.update(dict.fromkeys(_with_handoffs(run.span), _GUARDRAIL))
         for event in span.events:
             if event.attributes.get("pydantic_ai.approval.approved") is False:

@@ -51,10 +51,12 @@ class Comparisons:
     def _with_equal_args(self, made: Made, call: Call, earlier: Earlier[Made]) -> None:
         found = verdicts.judge(earlier.context, made, is_forgotten=earlier.is_forgotten)
         judge(call, found.verdict, earlier.context.call, found.cause)
-        if found.verdict == "meant" and conventions.metadata(made.context.span).get("cut"):
+        span = made.context.span
+        is_cut = span.lost_attributes or conventions.metadata(span).get("cut")
+        if found.verdict == "meant" and is_cut:
             message = (
-                f"{call.tool.name!r} was called again with equal args, but the metadata that would "
-                f"show why is cut short; {conventions.RAISE_LIMIT}"
+                f"{call.tool.name!r} was called again with equal args, but the attributes that would "
+                f"show why are cut short; {conventions.RAISE_LIMIT}"
             )
             self._transcript.complain(call.place, message)
 

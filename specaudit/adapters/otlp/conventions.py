@@ -133,7 +133,7 @@ def source_line(span: Span) -> str | None:
 def given(span: Span) -> Any:
     """What a span's work was given, or None. A lone argument may have lost its name."""
     value = _unwrapped(span, span.keys.args)
-    if type(value) is str and _is_cut(span, value):
+    if type(value) is str and _is_cut(value):
         return Unreadable(f"its args are cut short; {RAISE_LIMIT}")
     if type(value) is dict and "kwargs" in value and value.keys() <= _CALL_PARTS:
         return _by_name(span, value)
@@ -238,13 +238,9 @@ def _unwrapped(span: Span, keys: list[str]) -> Any:
     return value
 
 
-def _is_cut(span: Span, value: str) -> bool:
-    """An object that does not parse was cut, unless the span has room for a longer text."""
-    if not value.startswith(('{"', "{'")) or value.endswith("}"):
-        return False
-    return not span.failure or all(
-        len(str(other)) <= len(value) for other in span.attributes.values() if type(other) is str
-    )
+def _is_cut(value: str) -> bool:
+    """Whether a text that did not parse is the start of an object."""
+    return value.startswith('{"') or (value.startswith("{'") and not value.endswith("}"))
 
 
 def _by_name(span: Span, call: dict[str, Any]) -> Any:

@@ -249,6 +249,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "GenAI",
+        names={"execute_tool .+": "tool"},
         roles={
             "gen_ai.operation.name": {
                 "execute_tool": "tool",

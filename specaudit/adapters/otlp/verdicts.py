@@ -222,7 +222,7 @@ def _after_a_resume(earlier: Made, later: Made) -> Judgement:
 
 
 def _another_agent(first: Run, again: Run) -> Judgement:
-    why = f"{first.name} had made the same call before the handoff to {again.name}"
+    why = f"the work was handed from {first.name} to {again.name}, and each made the call"
     return _unexplained(why, "give the tool to one agent only")
 
 
