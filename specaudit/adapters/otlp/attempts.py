@@ -101,11 +101,11 @@ class Attempts:
             given = asked  # the model's request has the name that a lone argument lacks
         secrets: list[str] = []
         args = conventions.lack_of_args(layers[-1]) if given is None else _as_args(given, secrets)
-        ending: Ending | None = _RETURNED
+        ending = _RETURNED
         for layer in layers:
-            ending = self._ending(layer, given, secrets) if ending is _RETURNED else ending
-        if ending is None:
-            return None
+            if (said := self._ending(layer, given, secrets)) is None:
+                return None
+            ending = said if ending is _RETURNED else ending
         attempt = Attempt(name, args, ending, call_id, asker)
         if span.children or span.events:
             _add_retries(attempt, span)

@@ -64,7 +64,9 @@ class Run:
 
     @cached_property
     def prompt(self) -> str | None:
-        """What the user last said."""
+        """What the user last said. For a CrewAI task, it is CrewAI's digest of the task."""
+        if task := self.span.attributes.get("task_key"):
+            return str(task)
         return self.history.prompts[-1] if self.history and self.history.prompts else None
 
     def is_before_the_model(self, span: Span) -> bool:
@@ -170,6 +172,8 @@ class Forest:
             self.nodes[span], span.role = node, None
         elif span.role == "model" and span.parent and span.parent.role == "model":
             span.role = None  # a second instrumentation of the same request
+        elif span.role == "model" and any(child.name == span.name for child in span.children):
+            span.role = None  # LlamaIndex's wrapper, which holds no messages
         elif span.role == "model":
             run.models.append(span)
             tree.run, tree.last_run = tree.run or run, run
@@ -177,6 +181,7 @@ class Forest:
             run.steps.append(span)
         elif span.role in ("agent", "workflow") or _is_graph(span):
             run = Run(span)
+            tree.run = tree.run or (run if "task_key" in span.attributes else None)
         if span.failure and run.span is span:
             tree.has_failed = tree.has_failed or not _is_inside_a_call(span)
         return run
@@ -320,7 +325,8 @@ def _leads(tree: Tree, runs: dict[Span, Run]) -> Iterator[tuple[str, str]]:
     if tree.run and tree.run.history:
         ids = (request.id for request in reversed(tree.run.history.requests))
         yield from (("call", one) for one in ids if one and is_random(one))
-        yield "failed", str(tree.run.prompt)
+    if tree.prompt:
+        yield "failed", tree.prompt
 
 
 def _marks(tree: Tree) -> Iterator[tuple[str, str]]:
@@ -334,7 +340,7 @@ def _marks(tree: Tree) -> Iterator[tuple[str, str]]:
         yield "fork", root.name
     yield from (("call", one) for one in map(conventions.call_id, tree.calls) if one)
     if tree.run:
-        asked = messages.requests(tree.run.models[-1]) or []
+        asked = [one for model in tree.run.models[-1:] for one in messages.requests(model) or ()]
         asked += tree.run.history.requests if tree.is_resume and tree.run.history else []
         yield from (("call", request.id) for request in asked if request.id)
         has_failed = tree.has_failed or any(call.failure for call in tree.calls)

@@ -7,6 +7,7 @@ from specaudit.adapters.common import repeats
 from specaudit.adapters.common.transcript import Cause, Verdict
 from specaudit.adapters.otlp import conventions, messages
 from specaudit.adapters.otlp.contexts import Context, Made, Task
+from specaudit.adapters.otlp.spans import Span
 from specaudit.adapters.otlp.traces import CRASH, Run, is_random
 
 _DROP_TWINS = "have the tool drop a call that equals one it has just made"
@@ -147,7 +148,7 @@ def _forgotten(earlier: Made, again: Context) -> Judgement:
         return _parallel("parallel work")
     if earlier.call.outcome != "ok":
         return _rerun("a retry, after the call failed", repeats.RETRY_REFUSALS)
-    outer = first.span.parent
+    outer: Span | None = first.span
     while outer:
         if conventions.is_paused(outer):
             return _rerun(f"a resume ran {outer.name} again", repeats.AFTER_INTERRUPT)

@@ -181,7 +181,7 @@ class Walk:
             self._transcript.end(call, self._place(context, at_end=True), made.attempt.ending)
         if outcome == "unknown":
             self._comparisons.doubt(made)
-        elif outcome == "ok" and made.numbered:
+        elif outcome == "ok" and made.numbered and made.attempt.ending.how == "returned":
             self._caller(context).assume(made.numbered)
         return outcome == "ok"
 

@@ -1,0 +1,282 @@
+"""How traces are read, on spans made by hand."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.adapters.support import audit, errors, rules
+
+POLICY = '[effects.mail]\nclass = "irreversible"\n'
+TO_A = {"to": "a@example.test"}
+
+
+def span(name, *children, error=None, **fields):
+    """A span that starts after its elder sibling has ended."""
+    return {"name": name, "children": children, "error": error, "attrs": {}} | fields
+
+
+def tool(name, args, *children, call_id=None, result=None, **fields):
+    attrs = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.call.id": call_id}
+    attrs["gen_ai.tool.call.arguments"] = json.dumps(args) if isinstance(args, dict) else args
+    return span(
+        f"execute_tool {name}",
+        *children,
+        attrs=attrs | {"gen_ai.tool.call.result": result},
+        **fields,
+    )
+
+
+def mail(*children, args=TO_A, **fields):
+    return tool("mail", args, *children, **fields)
+
+
+def agent(*children, name="shop", session=None, **fields):
+    attrs = {"gen_ai.operation.name": "invoke_agent", "gen_ai.conversation.id": session}
+    return span(name, *children, attrs=attrs, **fields)
+
+
+def model(*said, asks=None):
+    """A model's turn. `said` are the user's prompts so far."""
+    prompts = [{"role": "user", "parts": [{"type": "text", "content": text}]} for text in said]
+    parts = [{"type": "tool_call", "id": "c1", "name": "mail", "arguments": asks}] if asks else []
+    attrs = {"gen_ai.operation.name": "chat", "gen_ai.input.messages": json.dumps(prompts)}
+    attrs["gen_ai.output.messages"] = json.dumps([{"role": "assistant", "parts": parts}])
+    return span("chat", attrs=attrs)
+
+
+def post(status=200, url="https://mail.example.test/send"):
+    attrs = {"http.request.method": "POST", "url.full": url, "http.response.status_code": status}
+    return span("POST", attrs=attrs, error=None if status == 200 else "failed")
+
+
+def step(name, workflow="w1", **fields):
+    return span(name, attrs={"operationType": "step", "operationUUID": workflow}, **fields)
+
+
+def workflow(*steps, **fields):
+    attrs = {"operationType": "workflow", "operationUUID": "w1"}
+    return span("order", *steps, attrs=attrs, **fields)
+
+
+def flattened(roots):
+    """Each span in OTLP's terms, with a trace for each root. A `crashed` one is never written."""
+    spans, clock = [], iter(range(1000, 10**9, 1000))
+
+    def add(one, trace, parent):
+        start = next(clock)
+        for child in one["children"]:
+            add(child, trace, f"{start:016x}")
+        attrs = [(k, str(v)) for k, v in one["attrs"].items() if v is not None]
+        raw = {
+            "traceId": f"{trace:032x}",
+            "spanId": f"{start:016x}",
+            "parentSpanId": parent,
+            "name": one["name"],
+            "startTimeUnixNano": start,
+            "endTimeUnixNano": next(clock),
+            "attributes": [{"key": k, "value": {"stringValue": v}} for k, v in attrs],
+            "droppedAttributesCount": one.get("dropped", 0),
+            "status": {"code": 2, "message": one["error"]} if one["error"] else {},
+        }
+        spans.extend([] if one.get("crashed") else [raw])
+
+    for trace, root in enumerate(roots, 1):
+        add(root, trace, "")
+    return spans
+
+
+def as_otlp(spans):
+    return {"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}
+
+
+def as_jaeger(spans):
+    def convert(raw):
+        tags = [{"key": a["key"], "value": a["value"]["stringValue"]} for a in raw["attributes"]]
+        parent = {"refType": "CHILD_OF", "spanID": raw["parentSpanId"]}
+        return {
+            "traceID": raw["traceId"],
+            "spanID": raw["spanId"],
+            "operationName": raw["name"],
+            "references": [parent] if raw["parentSpanId"] else [],
+            "startTime": raw["startTimeUnixNano"] // 1000,
+            "duration": (raw["endTimeUnixNano"] - raw["startTimeUnixNano"]) // 1000,
+            "tags": [*tags, {"key": "error", "type": "bool", "value": bool(raw["status"])}],
+            "logs": None,
+        }
+
+    return {"data": [{"traceID": spans[0]["traceId"], "spans": list(map(convert, spans))}]}
+
+
+def checked(*roots, policy=POLICY, export=as_otlp):
+    Path("spans.json").write_text(json.dumps(export(flattened(roots))))
+    return audit("spans.json", None, policy)
+
+
+def blind_spots(result):
+    assert rules(result) == {}
+    return "\n".join(result.summary.blind_spots)
+
+
+EXPORTS = {
+    "jaeger": as_jaeger,
+    "jaeger-v3": lambda spans: {"result": as_otlp(spans)},
+    "tempo": lambda spans: {"batches": [{"resource": {}, "scopeSpans": [{"spans": spans}]}]},
+    "tempo-v2": lambda spans: {"trace": as_otlp(spans)},
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_each_export_reads_as_otlp_does(name):
+    run = agent(mail(error="TimeoutError"), mail())
+    [expected], [found] = checked(run).findings, checked(run, export=EXPORTS[name]).findings
+    assert (found.message, found.certain) == (expected.message, False)
+
+
+WORDS = [{"to": "a", "text": text} for text in ("It will be late.", "Sorry, it is late.")]
+REPEATS = {
+    "an error as a result": ([agent(mail(result="Error: no answer"), mail())], "the call failed"),
+    "a client's retry": ([agent(mail(post(504), post()))], "HTTP client sent the request again"),
+    "a crash": (
+        [agent(model("go"), mail(), crashed=True), agent(model("go"), mail())],
+        "after a crash",
+    ),
+    "a call in flight at a crash": (
+        [agent(model("go", asks=TO_A), crashed=True), agent(model("go"), mail())],
+        "after a crash",
+    ),
+    "a rejected answer": (
+        [agent(model("go"), mail(), model("go"), model("go"), mail())],
+        "rejected the model's reply",
+    ),
+    "a retry in other words": (
+        [
+            agent(model("go"), mail(args=WORDS[0]), error="x"),
+            agent(model("go"), mail(args=WORDS[1])),
+        ],
+        "after shop failed",
+    ),
+    "a redelivery": (
+        [span("job", agent(mail()), attrs={"messaging.message.id": "m1"})] * 2,
+        "a redelivery of the job",
+    ),
+    "a recovery": (
+        [workflow(step("look"), crashed=True), workflow(step("look"), step("mail"))],
+        "DBOS recovered the workflow",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REPEATS)
+def test_a_repeat_names_its_cause(name):
+    roots, cause = REPEATS[name]
+    [finding] = checked(*roots, policy=POLICY + '[effects.look]\nclass = "pure"').findings
+    assert finding.rule == "duplicate-effect"
+    assert cause in finding.message
+
+
+HEALTHY = {
+    "a refused request": [agent(mail(post(429), post()))],
+    "a refused call": [agent(mail(post(429), error="x"), mail(post()))],
+    "two requests of one call": [agent(mail(post(), post()))],
+    "a model's request": [
+        agent(
+            mail(
+                post(500, "https://x.test/v1/chat/completions"),
+                post(200, "https://x.test/v1/chat/completions"),
+            )
+        )
+    ],
+    "two texts in one run": [agent(mail(args=WORDS[0]), mail(args=WORDS[1]))],
+    "another prompt after a failure": [
+        agent(model("one"), mail(), error="x"),
+        agent(model("two"), mail()),
+    ],
+    "a tool that only runs a sub-agent": [agent(tool("clerk", {}, agent(mail(), name="clerk")))],
+    "a handoff": [agent(tool("transfer_to_agent", {}), tool("transfer_to_agent", {}))],
+    "a replayed step": [workflow(step("mail"), error="cancelled"), workflow(step("mail"))],
+    "no call": [agent(model("hello"))],
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_trace_passes(name):
+    assert checked(*HEALTHY[name]).verdict == "pass"
+
+
+def test_a_repeat_with_no_known_cause_is_a_hazard_unless_the_effect_is_repeatable():
+    handoff = span("request", agent(mail()), agent(mail(), name="billing"))
+    assert rules(checked(handoff)) == {"repeated-effect": 1}
+    assert rules(checked(handoff, policy=POLICY + "repeatable = true")) == {}
+
+
+def test_a_tool_that_drafts_with_an_agent_still_sends():
+    drafts = agent(model("draft"), name="writer")
+    assert rules(checked(agent(mail(drafts, error="x"), mail(drafts)))) == {"duplicate-effect": 1}
+
+
+def test_a_pause_sent_nothing_unless_the_policy_or_a_request_says_so():
+    def paused(*requests):
+        return agent(mail(*requests, error="GraphInterrupt"), mail())
+
+    assert 'set interrupts = "after"' in blind_spots(checked(paused()))
+    assert rules(checked(paused(post()))) == {"duplicate-effect": 1}
+    assert rules(checked(paused(), policy=POLICY + 'interrupts = "after"')) == {
+        "duplicate-effect": 1
+    }
+
+
+@pytest.mark.parametrize(
+    ("prompts", "found"), [(["hi", "no"], {"orphaned-effect": 1}), (["mail", "no"], {})]
+)
+def test_a_rewind_orphans_its_turn_and_trimming_does_not(prompts, found):
+    turns = [[model("hi")], [model("hi", "mail"), mail()], [model(*prompts)]]
+    assert rules(checked(*(agent(*turn, session="s") for turn in turns))) == found
+
+
+def test_a_workflow_that_fails_for_good_owes_only_what_it_can_undo():
+    policy = POLICY + (
+        '[effects.book]\nclass = "compensable"\nkeyless = true\ncompensator = "cancel"\n'
+        '[effects.cancel]\nclass = "idempotent"\nkeyless = true\n'
+    )
+    done = step("book"), step("mail")
+    [finding] = checked(workflow(*done, error="x"), policy=policy).findings
+    assert finding.effect == "book"
+    assert rules(checked(workflow(*done, step("cancel"), error="x"), policy=policy)) == {}
+
+
+@pytest.mark.parametrize(("delay", "found"), [(20, {"lost-update": 1}), (0, {})])
+def test_parallel_agents_are_actors_of_their_own(delay, found):
+    policy = '[effects.get]\nreads = "cart"\n[effects.put]\nwrites = "cart"\n'
+    spans = flattened(
+        [span("job", *(agent(tool("get", {}), tool("put", {}), name=n) for n in "ab"))]
+    )
+    spans[1]["startTimeUnixNano"] += delay * 1000  # a writes only after b has
+    assert rules(checked(export=lambda _: as_otlp(spans), policy=policy)) == found
+
+
+def test_a_policy_names_a_span_with_its_args_and_result():
+    def sent(state):
+        return span("smtp send", attrs={"app.args": json.dumps(TO_A), "app.state": state})
+
+    policy = POLICY + 'span = "smtp *"\nargs_from = "app.args"\nresult_from = "app.state"\n'
+    job = span("job", sent("deferred"), sent("sent"))
+    assert rules(checked(job, policy=policy + 'ok_on = ["sent"]')) == {"duplicate-effect": 1}
+    assert "give an [effects] table the name of a span" in errors(checked(job))
+
+
+@pytest.mark.parametrize(
+    ("args", "switch"),
+    [
+        (None, "capture of content"),
+        ("__REDACTED__", "capture of content"),
+        ('{"to": {"name": "a"}', "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"),
+    ],
+)
+def test_missing_args_are_an_error_only_after_a_sign_of_a_repeat(args, switch):
+    assert switch in blind_spots(checked(agent(mail(args=args), mail(args=args))))
+    assert switch in errors(checked(agent(mail(args=args, error="x"), mail(args=args))))
+
+
+def test_a_span_that_lost_what_it_is_does_not_pass_for_no_call():
+    assert "OTEL_ATTRIBUTE_COUNT_LIMIT" in errors(checked(agent(span("mail", dropped=5))))
