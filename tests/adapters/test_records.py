@@ -1,4 +1,4 @@
-"""Recordings from real frameworks, each with a model-labelled verdict in `manifest.json`.
+"""Recordings from real frameworks, each with a model-labelled verdict in a `manifest.json`.
 
 A case's policy gives little but each tool's class. `truth` says what the service received.
 """
@@ -12,7 +12,11 @@ import pytest
 import specaudit
 
 RECORDS = Path(__file__).parents[1] / "records"
-CASES = json.loads((RECORDS / "manifest.json").read_text())
+CASES = [
+    case
+    for manifest in sorted(RECORDS.rglob("manifest.json"))
+    for case in json.loads(manifest.read_text())
+]
 pytestmark = pytest.mark.slow
 
 

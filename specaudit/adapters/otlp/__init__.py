@@ -21,8 +21,6 @@ from specaudit.errors import Problem
 from specaudit.files import display_name
 from specaudit.journal.history import Entry
 
-SUFFIXES = (".jsonl", ".json")
-
 _NO_AGENT = (
     "there is no tool span, and no span of an agent or a model, so there is nothing to audit; "
     "instrument the framework, or give an [effects] table the name of a span"
@@ -41,6 +39,8 @@ def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
     transcript.add_blind_spot("spans that were sampled out, and calls made outside any tool span")
     spans = [span for file in files for span in spans_in(file, transcript.report)]
     forest = Forest(spans, transcript)
+    if not forest.is_whole:
+        return transcript
     Walk(forest).follow()
     _question_lost_attributes(forest)
     if not any(tree.calls for tree in forest.trees.values()):

@@ -196,7 +196,7 @@ class Attempts:
     def _find_replays(self) -> None:
         """A DBOS workflow that is taken up again has spans for the steps that it only replays."""
         done: defaultdict[str | None, Counter[str]] = defaultdict(Counter)  # by workflow id
-        crashed = set()
+        crashed: set[str] = set()
         for tree in self._forest.trees.values():
             if tree.root.role != "workflow" and tree.root.failure is not CRASH:
                 continue

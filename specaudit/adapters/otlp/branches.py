@@ -1,7 +1,9 @@
 """Whose work a span is: a candidate's, a parallel agent's, or that of a discarded run."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 
 from specaudit.adapters.common.fan_outs import FanOut, FanOuts
 from specaudit.adapters.common.transcript import Branch, Call, Cause, Decision, Place, Start, Unit
@@ -124,19 +126,21 @@ class _Parallel:
         self.groups: dict[Span, list[Span]] = {}
         self._units: dict[Span, Unit] = {}  # by a group's first span
         self._ended: Counter[Span] = Counter()
-        shares_state = any(entry.writes for entry in forest.transcript.policy.effects.values())
-        for span in forest.runs:
-            for group in _groups(span.children, forest) if len(span.children) > 1 else ():
-                names = [
-                    forest.nodes[s].name if s in forest.nodes else s.tool or s.name for s in group
-                ]
-                for name, member in zip(names, group, strict=True):
-                    if names.count(name) > 1 and name != "tools":
-                        self._transcript.survey.saw_fan_out(name, conventions.given(member))
-                        break
-                if shares_state and not any(map(self._transcript.policy.fan_out, names)):
-                    workers = [member for member in group if member.children]
-                    self.groups.update(dict.fromkeys(workers if len(workers) > 1 else (), workers))
+        policy = forest.transcript.policy
+        shares_state = any(entry.writes for entry in policy.effects.values())
+        siblings = (span.children for span in forest.runs if len(span.children) > 1)
+        for group in (group for spans in siblings for group in _groups(spans, forest)):
+            names = {
+                span: forest.nodes[span].name if span in forest.nodes else span.tool or span.name
+                for span in group
+            }
+            counts = Counter(names.values())
+            for name, span in {name: span for span, name in names.items()}.items():
+                if counts[name] > 1 and name != "tools":
+                    self._transcript.survey.saw_fan_out(name, conventions.given(span))
+            workers = [span for span in group if span.children]
+            if shares_state and len(workers) > 1 and not any(map(policy.fan_out, counts)):
+                self.groups.update(dict.fromkeys(workers, workers))
 
     def start(self, context: Context, place: Place) -> None:
         """Give a span a branch of its own, if others ran beside it."""
@@ -203,7 +207,8 @@ def _with_handoffs(agent: Span) -> Iterator[Span]:
     """An agent's span, and those of the agents that handed the run on to it."""
     yield agent
     siblings = agent.parent.children if agent.parent else [agent]
-    for earlier in reversed(siblings[: siblings.index(agent)]):
+    for position in reversed(range(bisect_left(siblings, agent.start, key=attrgetter("start")))):
+        earlier = siblings[position]
         inner = (span for turn in earlier.children for span in (turn, *turn.children))
         if not any("handoff" in span.name for span in inner):
             return

@@ -55,8 +55,8 @@ class Comparisons:
         is_cut = span.lost_attributes or conventions.metadata(span).get("cut")
         if found.verdict == "meant" and is_cut:
             message = (
-                f"{call.tool.name!r} was called again with equal args, but the attributes that would "
-                f"show why are cut short; {conventions.RAISE_LIMIT}"
+                f"{call.tool.name!r} was called again with equal args, but the attributes that "
+                f"would show why are cut short; {conventions.RAISE_LIMIT}"
             )
             self._transcript.complain(call.place, message)
 

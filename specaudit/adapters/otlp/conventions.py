@@ -34,7 +34,9 @@ _PATTERNS = {
 class Keys:
     """Where spans with one set of attribute names keep each thing. Most spans share a few sets."""
 
-    def __init__(self, names: tuple[str, ...], has_events: bool) -> None:
+    def __init__(self, attributes: tuple[str, ...], has_events: bool) -> None:
+        names = set(attributes)
+
         def present(field: str) -> list[str]:
             listed = [key for one in FRAMEWORKS for key in getattr(one, field)]
             found = [key for key in listed if _is_among(key, names, has_events)]
@@ -149,7 +151,7 @@ def lack_of_args(span: Span) -> Unreadable:
 
 def returned(span: Span) -> Any:
     """What a span's work gave back, or None."""
-    value = _unwrapped(span, span.keys.result)
+    value = _unwrapped(span, span.keys.result) if span.keys.result else None
     if type(value) is not dict:
         return value
     if message := _tool_message(value):
@@ -205,7 +207,7 @@ def data(value: Any) -> Any:
     return value
 
 
-def _is_among(key: str, names: tuple[str, ...], has_events: bool) -> bool:
+def _is_among(key: str, names: set[str], has_events: bool) -> bool:
     if "/" in key:
         return has_events
     return any(name.startswith(key[:-1]) for name in names) if key[-1] == "*" else key in names

@@ -122,10 +122,12 @@ class Forest:
         for tree in self.trees.values():
             self._survey(tree)
         self.moments.sort()
-        if not transcript.problems and (lost := [s for s in spans if s not in self.runs]):
-            self._complain(lost[0], "these spans are each other's parents")
+        self.is_whole = all(span in self.runs for span in spans)
+        if not self.is_whole and not transcript.problems:
+            lost = next(span for span in spans if span not in self.runs)
+            self._complain(lost, "these spans are each other's parents")
         _name_sessions(trees, self.runs)
-        if not self.nodes:  # LangGraph's step numbers show its rewinds
+        if len(trees) > 2 and not self.nodes:  # LangGraph's step numbers show its rewinds
             _find_rewinds(trees)
 
     def _link(self, spans: list[Span]) -> list[Span]:
@@ -299,7 +301,7 @@ def _name_sessions(trees: list[Tree], runs: dict[Span, Run]) -> None:
             f"session {tree.conversation}" if tree.conversation else f"trace {root.trace}"
         )
         if len(trees) == 1:
-            return
+            return  # there is no need to read its messages
         if tree.is_anonymous and (
             lead := next((x for x in _leads(tree, runs) if x in earlier), None)
         ):
@@ -354,11 +356,14 @@ def _find_rewinds(trees: list[Tree]) -> None:
     Trimming a conversation drops its oldest turns, and a rewind drops its newest.
     """
     sessions: defaultdict[str, list[tuple[Tree, messages.History]]] = defaultdict(list)
-    for tree in trees if len(trees) > 2 else ():
+    seen = set()
+    for tree in trees:
         if not (tree.run and (history := tree.run.history)):
             continue
         turns, kept = sessions[tree.session], history.prompts[:-1]
-        for dropped, (earlier, then) in enumerate(reversed(turns) if kept else ()):
+        for dropped, (earlier, then) in enumerate(
+            reversed(turns) if (tree.session, kept) in seen else ()
+        ):
             if then.prompts == kept:
                 for _ in range(dropped):
                     turns.pop()[0].was_rewound = True
@@ -369,3 +374,4 @@ def _find_rewinds(trees: list[Tree]) -> None:
             if is_resumed or earlier.has_failed or then.prompts[: len(kept)] != kept:
                 break
         turns.append((tree, history))
+        seen.add((tree.session, history.prompts))

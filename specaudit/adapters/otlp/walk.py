@@ -47,7 +47,8 @@ class Walk:
             context = self._root(self._forest.trees[span], run)
         else:
             outer = self._open[span.parent]
-            setting = outer.session, outer.tree, run, outer.memory.copy(), outer.actor, outer.task
+            memory = outer.memory.copy() if span.children or self._forest.nodes else outer.memory
+            setting = outer.session, outer.tree, run, memory, outer.actor, outer.task
             context = Context(span, self._order, outer, *setting)
         self._open[span] = context
         node = self._forest.nodes.get(span)
@@ -132,7 +133,7 @@ class Walk:
                     f"whether {call.tool.name} sent anything before it paused; if it does, "
                     'set interrupts = "after"'
                 )
-            for earlier, again in pairwise(calls):
+            for earlier, again in pairwise(calls) if attempt.retried else ():
                 judge(again, "unmeant", earlier, attempt.retry_cause)
             if self._forest.nodes:
                 self._place_in_graph(context, calls)
@@ -154,12 +155,13 @@ class Walk:
 
     def _end(self, context: Context) -> None:
         span, session = context.span, context.session
-        is_paused = conventions.is_paused(span)
-        succeeded = not (span.failure or is_paused)
         if context.made:
-            succeeded = self._end_call(context.made)
             is_paused = context.made.attempt.ending.how == "interrupted"
-        elif span.failure is CRASH:
+            succeeded = self._end_call(context.made)
+        else:
+            is_paused = conventions.is_paused(span)
+            succeeded = not (span.failure or is_paused)
+        if span.failure is CRASH:
             for attempt in in_flight(context.tree):
                 self._call(context, attempt)
         if self._actors.are_several:
