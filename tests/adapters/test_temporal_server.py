@@ -237,6 +237,8 @@ SCRIPTS = {
     "child_reserves_and_fails release": None,
     "reserve fail_once": None,
     "mail_in_new_words fail_once": "duplicate-effect: it was run again by a retry of .*",
+    "mail_in_new_words mail_in_new_words": None,
+    "child_rewords_and_fails " * 2: "duplicate-effect: it was run again by a new child.*",
     "mail_to_the_next_customer fail_once": None,
     "local_mail local_mail": None,
     "local_mail bug_in_the_first_task": "duplicate-effect: a workflow task failed.*",
@@ -274,6 +276,13 @@ def test_local_activities_are_not_equal_calls(address, error, verdict):
     result = check()
     assert (result.verdict, result.findings) == (verdict, [])
     assert "local activity's input" in str([result.errors, result.summary.blind_spots])
+
+
+def test_a_workflow_that_tries_again_in_other_words(address):
+    service = Service()
+    service.faults = {"mail": [TimeoutError()]}
+    play(address, service, "Script", ["reword_until_it_works"])
+    assert said(check()) == ["duplicate-effect: the workflow scheduled it again after it failed"]
 
 
 def test_the_run_after_a_continue_as_new_is_asked_for(address):
@@ -323,7 +332,10 @@ def test_many_attempts_are_one_block(address):
 
 @pytest.mark.parametrize(
     ("name", "args", "cause"),
-    [("Mailer", [1], "a retry of the workflow"), ("Restarter", [], "before it failed")],
+    [
+        ("Mailer", [1], "a retry of the workflow"),
+        ("Restarter", [], "before it failed"),
+    ],
 )
 def test_a_workflow_that_runs_again_repeats_its_effect(address, name, args, cause):
     service = Service()

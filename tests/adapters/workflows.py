@@ -170,11 +170,22 @@ class Script:
                 Script.run, args=[self.order, ["reserve", "fail"]]
             )
 
+    async def child_rewords_and_fails(self):
+        steps = ["mail_in_new_words", "fail"]
+        with contextlib.suppress(ChildWorkflowError):
+            await workflow.execute_child_workflow(Script.run, args=[self.order, steps])
+
+    async def reword_until_it_works(self):
+        try:
+            await self.mail_in_new_words()
+        except ActivityError:
+            await self.mail_in_new_words()
+
     async def next_run_mails(self):
         workflow.continue_as_new(args=[self.order, ["mail"]])
 
     async def mail_in_new_words(self):
-        await self.once("mail", text=f"This is try {workflow.info().attempt} at your order")
+        await self.once("mail", text=f"Your order is on its way, as of {workflow.now()}")
 
     async def mail_to_the_next_customer(self):
         await self.once("mail", order=f"{self.order}-{workflow.info().attempt}")

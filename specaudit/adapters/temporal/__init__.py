@@ -56,6 +56,7 @@ class _Workflows:
             self._chains[run.first_run_id].append(run)
         self._walks: dict[Run, Walk] = {}
         self._steps: dict[object, int] = {}
+        self._failed_children: dict[object, Lineage] = {}  # by parent and input
         self._depth = 0
 
     def follow(self) -> None:
@@ -94,9 +95,14 @@ class _Workflows:
         elif first not in self._walks:
             step = self._step(parent.step, of.name, of.ordinal)
             lineage = Lineage(chain[0], parent.root, parent.request, step, parent.begun_by, of)
+            request = parent, _request(first)
+            if failed := self._failed_children.pop(request, None):
+                lineage.step, lineage.begun_by = failed.step, "a new child, after the first failed"
             self._depth += 1
             self._walk(chain, lineage, actor, memory)
             self._depth -= 1
+            if chain[-1].closing in ("Failed", "TimedOut") and not actor.unit.speculative:
+                self._failed_children[request] = lineage
         learned = memory.copy()
         for run in self._kept(chain):
             if run in self._walks and (run.closing == "Canceled" or not run.is_unfinished):
@@ -156,7 +162,7 @@ class _Workflows:
         else:
             lineage = replace(lineage, step=self._step(lineage.step))
             if run.is_cron:
-                lineage.request = lineage.step
+                lineage.request, lineage.begun_by = lineage.step, None
             elif run.first_run_id != before.first_run_id:
                 lineage.request, lineage.begun_by = _request(run), None
             return lineage, walk.memory

@@ -4,7 +4,13 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from operator import itemgetter
 
-from specaudit.adapters.common.repeats import AFTER_THE_CHOICE, OUT_OF_THE_RETRY, Repeats, judge
+from specaudit.adapters.common.repeats import (
+    AFTER_THE_CHOICE,
+    OUT_OF_THE_RETRY,
+    Repeats,
+    differ_in_wording,
+    judge,
+)
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.transcript import Call, Cause, Transcript
 from specaudit.adapters.temporal.activities import NO_INPUT, was_declined
@@ -48,21 +54,23 @@ class Scheduled:
 def judge_activities(transcript: Transcript, activities: list[Scheduled]) -> None:
     """Pass a verdict on each attempt that repeats another."""
     repeats = Repeats[Scheduled]()
-    unreadable: dict[tuple[object, str], Scheduled] = {}
+    by_name: dict[tuple[object, str], Scheduled] = {}
     redone = {activity.lineage.step for activity in activities if activity.lineage.begun_by}
     for activity in sorted(activities, key=_start_order):
         call, lineage = activity.attempts[0], activity.lineage
         found = repeats.add(call, activity, lineage.request)
         # A workflow is deterministic, so a second run makes its calls in the same order.
         step = lineage.root, lineage.step, activity.ordinal
+        latest = by_name.get((lineage.request, activity.name))
+        by_name[lineage.request, activity.name] = activity
         if isinstance(call.args, Unreadable) and call.tool.entry.identity is None:
-            latest = unreadable.get((lineage.request, activity.name))
-            unreadable[lineage.request, activity.name] = activity
             _judge_unreadable(transcript, activity, found.context if found else None, latest)
         elif lineage.step in redone and (twin := repeats.reworded(call, activity, step, lineage)):
             judge(call, "reworded", twin.call, _why_again(twin.context, activity))
         elif found:
             _judge_equal(found.context, activity, is_forgotten=found.is_forgotten)
+        elif latest and _is_retry_in_other_words(latest, activity):
+            judge(call, "reworded", latest.attempts[0], _why_again(latest, activity))
         within = f", in a run begun by {lineage.begun_by}" if lineage.begun_by else ""
         for retry in activity.attempts[1:]:
             remedy = _STABLE_KEY if within else _ONE_ATTEMPT
@@ -71,6 +79,18 @@ def judge_activities(transcript: Transcript, activities: list[Scheduled]) -> Non
 
 def _start_order(activity: Scheduled) -> int:
     return activity.attempts[0].place.order
+
+
+def _is_retry_in_other_words(earlier: Scheduled, later: Scheduled) -> bool:
+    """Whether the workflow's own code tried again after no answer came, with new prose."""
+    last, entry = earlier.attempts[-1], later.attempts[0].tool.entry
+    return (
+        earlier.lineage is later.lineage
+        and (earlier.closed or later.opened) < later.opened
+        and last.outcome == "unknown"
+        and not (was_declined(last.ending) or entry.identity or entry.keyless)
+        and differ_in_wording(last, later.attempts[0], or_in_ids=False)
+    )
 
 
 def _judge_equal(earlier: Scheduled, later: Scheduled, *, is_forgotten: bool) -> None:

@@ -15,7 +15,7 @@ from specaudit.auditor.fingerprint import digest
 from specaudit.plan.repairs import Repair
 from specaudit.report.grouping import in_turns, repeats, severity, worst_first
 from specaudit.report.html.cards import shown
-from specaudit.report.html.scenes import Stage
+from specaudit.report.html.scenes import Scene, Stage
 from specaudit.report.json import dumps
 from specaudit.report.layout import Layout
 from specaudit.report.summary import (
@@ -148,19 +148,19 @@ def _findings(audit: Audit, stages: dict[str, Stage]) -> list[Item]:
     chosen = list(islice(_varied(repeats(worst_first(audit.findings))), MOST_FINDINGS))
     scenes = [stages[same[0].history].around(same[0]) for same in chosen]
     histories = {name: number for number, name in enumerate(stages)}
-    drawn = _within_budget(
-        _finding(first)
-        | {
+
+    def item(same: list[Finding], scene: Scene) -> Item:
+        first, stage = same[0], stages[same[0].history]
+        return _finding(first) | {
             "times": len(same),
             "cause": f"{histories[first.history]}.{first.cause}",
-            "owed": _owed(stages[first.history].repairs_for(first), _MOST_OWED),
+            "owed": _owed(stage.repairs_for(first), _MOST_OWED, is_cut=stage.has_more_repairs),
             "scene": scene.draw(),
         }
-        for same, scene in zip(chosen, scenes, strict=True)
-        for first in same[:1]
-    )
+
+    drawn = _within_budget(map(item, chosen, scenes))
     order = [(severity(f), histories[f.history], f.primary.position) for f, *_ in chosen]
-    return [item for _, item in sorted(zip(order, drawn, strict=False), key=lambda pair: pair[0])]
+    return [each for _, each in sorted(zip(order, drawn, strict=False), key=lambda pair: pair[0])]
 
 
 def _varied(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
@@ -223,7 +223,7 @@ def _line(line: ProofLine, beside: str) -> Item:
     }
 
 
-def _owed(repairs: list[Repair], most: int) -> Item:
+def _owed(repairs: list[Repair], most: int, *, is_cut: bool = False) -> Item:
     """The first entries of a plan. Those that read the same are one, with each one's place."""
     places: dict[tuple[str, str, str | None], list[str]] = defaultdict(list)
     for repair in repairs[: 10 * most]:
@@ -238,7 +238,7 @@ def _owed(repairs: list[Repair], most: int) -> Item:
         }
         for (task, why, caution), lines in islice(places.items(), most)
     ]
-    return {"entries": entries, "more": len(places) > most or len(repairs) > 10 * most}
+    return {"entries": entries, "more": is_cut or len(places) > most or len(repairs) > 10 * most}
 
 
 def _units(stages: Iterable[Stage]) -> Iterator[Item]:

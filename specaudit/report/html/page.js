@@ -82,8 +82,9 @@ function owedWords(owed, nothing) {
     );
   return section(
     "Still owed",
-    owed.entries.length ? element("ul", "owed", ...owed.entries.map(entry)) : paragraph(nothing),
-    owed.more && paragraph("`specaudit plan` lists the rest."),
+    element("ul", "owed", ...owed.entries.map(entry)),
+    !(owed.entries.length || owed.more) && paragraph(nothing),
+    owed.more && paragraph("`specaudit plan` has the whole list."),
   );
 }
 

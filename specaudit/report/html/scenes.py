@@ -35,6 +35,7 @@ from specaudit.report.html.cards import arrows, card, lane, short_names, shown
 _MOST_LANES = 5  # unless the proof itself needs more
 _MOST_ROWS = 40  # beyond the proof, the forks and the decisions
 _MOST_BESIDE_A_PROOF = 7  # so that the proof fits on a screen
+_MOST_REPAIRS = 2000
 _MOST_TAINTED = 4  # readers down the chain; the words beside the picture name the others
 _EFFORT = 200  # edges of the dependency graph that are followed to find them
 
@@ -69,8 +70,13 @@ class Stage:
 
     @cached_property
     def repairs(self) -> list[Repair]:
-        """What `specaudit plan` lists, in its order."""
-        return list(chain.from_iterable(Planner(self.graph, self.locate).repairs().values()))
+        """What `specaudit plan` lists, in its order, up to a limit for each of its lists."""
+        lists = Planner(self.graph, self.locate).repairs(_MOST_REPAIRS).values()
+        return list(chain.from_iterable(lists))
+
+    @property
+    def has_more_repairs(self) -> bool:
+        return len(self.repairs) >= _MOST_REPAIRS
 
     @cached_property
     def repairs_at(self) -> dict[Step, list[Repair]]:
