@@ -271,14 +271,21 @@ def _boto3(url):
     sqs.send_message(QueueUrl=f"{url}/1/orders", MessageBody="ship")
 
 
-def _stripe(url):
+def _stripe(url, is_async=False):
     import stripe
 
     stripe.enable_telemetry = False
-    client = stripe.StripeClient(
-        "sk_test_dummy", base_addresses={"api": url}, max_network_retries=2
-    )
-    getattr(client, "v1", client).payment_intents.create({"amount": 500, "currency": "usd"})
+    options = {"base_addresses": {"api": url}, "max_network_retries": 2}
+    client = stripe.StripeClient("sk_test_dummy", **options)
+    intents, order = getattr(client, "v1", client).payment_intents, {"amount": 5, "currency": "usd"}
+    return asyncio.run(intents.create_async(order)) if is_async else intents.create(order)
+
+
+def _async_slack(url):
+    from slack_sdk.web.async_client import AsyncWebClient
+
+    client = AsyncWebClient("xoxb-dummy", base_url=f"{url}/")
+    asyncio.run(client.chat_postMessage(channel="c", text="hi"))
 
 
 def _slack(url):
@@ -294,6 +301,8 @@ def _slack(url):
         (_urllib3_retry, "urllib3", None, False),
         (_boto3, "botocore", "SendMessage", False),
         (_stripe, "stripe", None, True),
+        (partial(_stripe, is_async=True), "stripe", None, True),
+        (_async_slack, "slack_sdk", None, False),
         (_slack, "slack_sdk", None, False),
     ],
 )
