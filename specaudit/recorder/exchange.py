@@ -1,6 +1,7 @@
 """One attempt at a request, from its fact to its receipt. Every client's tap goes through this."""
 
 import sys
+import weakref
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -197,12 +198,11 @@ def unavailable_socket() -> Any:
         def sendmsg(self, buffers: Any, *_: Any) -> int:
             return sum(map(len, buffers))
 
-        def __del__(self) -> None:
-            service.close()
-
     ours, service = socket.socketpair()
     service.send(
         b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\n"
         b"Connection: close\r\nContent-Length: %d\r\n\r\n%b" % (len(UNAVAILABLE), UNAVAILABLE)
     )
-    return Unavailable(fileno=ours.detach())
+    unavailable = Unavailable(fileno=ours.detach())
+    weakref.finalize(unavailable, service.close)
+    return unavailable

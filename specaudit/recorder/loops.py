@@ -9,6 +9,8 @@ shape: its `try` ends by leaving the loop, so a second pass means that the first
             return confirm(order)
         except TimeoutError:
             sleep(1)
+
+A worker's loop whose `except` puts the job back in its queue is one too.
 """
 
 import ast
@@ -26,6 +28,7 @@ class _Loop(NamedTuple):
     first: int  # the lines of its body
     last: int
     counter: str | None  # the variable that a `for` counts its passes in
+    is_queue: bool = False  # its next pass may be for another job
 
 
 class _Invocation(str):
@@ -50,6 +53,8 @@ def retry_loop(frame: FrameType) -> str | None:
         if loop.first <= frame.f_lineno <= loop.last:
             number = frame.f_locals.get(loop.counter) if loop.counter else None
             invocation = invocation_of(frame)
+            if loop.is_queue:
+                return invocation and f"queue {invocation}:{loop.first}"
             if type(number) is int:
                 return f"{invocation or id(frame)}:{loop.first}/{number}"
             return invocation and f"{invocation}:{loop.first}"
@@ -67,30 +72,42 @@ def _loops_in(path: str) -> tuple[_Loop, ...]:
         return ()
     loops = []
     for node in ast.walk(tree):
-        if isinstance(node, ast.For | ast.While) and _retries(node):
+        if isinstance(node, ast.For | ast.While) and (_retries(node) or _requeues(node)):
             target = node.target if isinstance(node, ast.For) else None
             counter = target.id if isinstance(target, ast.Name) else None
-            loops.append(_Loop(node.body[0].lineno, node.body[-1].end_lineno or 0, counter))
+            first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
+            loops.append(_Loop(first, last, counter, not _retries(node)))
     return tuple(reversed(loops))
 
 
 def _retries(loop: ast.For | ast.While) -> bool:
     """Whether a loop goes round only by way of an `except`."""
-    done = None
-    match loop:
-        case ast.While(test=ast.UnaryOp(op=ast.Not(), operand=ast.Name(id=flag))):
-            done = f"{flag} = True"
+    test = ast.walk(loop.test) if isinstance(loop, ast.While) else ()
+    flags = [node.id for node in test if isinstance(node, ast.Name)]
+    done = {f"{flag} = {value}" for flag in flags for value in (True, False)}
     for position, step in enumerate(loop.body):
         if isinstance(step, ast.Try) and step.handlers:
             return _leaves([*step.body, *step.orelse, *loop.body[position + 1 :]], done)
     return False
 
 
-def _leaves(steps: list[ast.stmt], done: str | None) -> bool:
+def _requeues(loop: ast.For | ast.While) -> bool:
+    """Whether an `except` adds to what the loop takes its work from."""
+
+    def receivers(node: ast.AST, *methods: str) -> set[str]:
+        found = (each for each in ast.walk(node) if isinstance(each, ast.Attribute))
+        return {ast.unparse(each.value) for each in found if each.attr.startswith(methods)}
+
+    handlers = [each for step in loop.body if isinstance(step, ast.Try) for each in step.handlers]
+    added = {name for each in handlers for name in receivers(each, "append", "put", "insert")}
+    return bool(added and added & receivers(loop, "pop", "get"))
+
+
+def _leaves(steps: list[ast.stmt], done: set[str]) -> bool:
     for step in steps:
         if isinstance(step, ast.Return | ast.Break):
             return True
-        if isinstance(step, ast.Assign) and ast.unparse(step) == done:
+        if isinstance(step, ast.Assign) and ast.unparse(step) in done:
             return True
         if isinstance(step, ast.With | ast.AsyncWith) and _leaves(step.body, done):
             return True

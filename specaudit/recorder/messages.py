@@ -15,7 +15,8 @@ import msgspec
 from specaudit.recorder import seam
 from specaudit.recorder.facts import Receipt, Request
 from specaudit.recorder.log import log
-from specaudit.redact import is_secret, mask, valid
+from specaudit.redact import is_secret, valid
+from specaudit.redact.secrets import replace_secrets
 
 MOST_BYTES = 256 << 10  # of a body whose fields are looked at
 _MOST_FIELDS = 40
@@ -233,7 +234,7 @@ def _name_operation(
 
 def _read_headers(fact: Request, headers: Mapping[str, str]) -> None:
     for name in filter(_is_key_header, headers):
-        fact.key, fact.key_in = valid(headers[name]), name
+        fact.key, fact.key_in = _kept(headers[name]), name
     if link := headers.get("amz-sdk-invocation-id"):
         fact.retry_of = log.digest(link)
         attempt = re.search(r"attempt=(\d{1,6})", headers.get("amz-sdk-request", ""))
@@ -259,7 +260,7 @@ def _without_keys(fact: Request, fields: Fields) -> Fields:
         name, key = keys[0][0], ",".join(given)
         # Outside AWS, a `clientToken` may as well be a credential.
         may_be_secret = name.lower().endswith("clienttoken") and fact.protocol != "aws"
-        fact.key = log.digest(key) if may_be_secret or len(key) > _LONGEST_NAME else valid(key)
+        fact.key = log.digest(key) if may_be_secret or len(key) > _LONGEST_NAME else _kept(key)
         fact.key_in = _field_name(name)
     return [field for field in fields if not _is_key_field(field[0])]
 
@@ -286,13 +287,14 @@ def describe_reply(request: Request, sent: set[str], location: str | None, body:
     receipt.ids = {_field_name(name): log.digest(value) for name, value in ids[:_MOST_FIELDS]}
     if ids and not _rank(ids[0][0])[0]:
         name, value = ids[0]
-        is_private = _is_private(name, request.effect) or _looks_private(value)
-        receipt.receipt = log.digest(value) if is_private or len(value) > 64 else valid(value)
+        is_private = _is_private(name, request.effect) or "@" in value
+        receipt.receipt = log.digest(value) if is_private or len(value) > 64 else _kept(value)
     return receipt
 
 
-def _looks_private(value: str) -> bool:
-    return "@" in value or (len(value) > 12 and mask(value) != value)
+def _kept(text: str) -> str:
+    """A key or an id, with a digest in place of any secret in it, such as a card's number."""
+    return replace_secrets(valid(text), log.digest)
 
 
 @lru_cache(maxsize=1024)

@@ -139,13 +139,14 @@ def test_no_value_is_kept():
     body = {"clientToken": "hunter1", "hunter@example.com": "hunter2", "note": "hunter 3"}
     kept = [
         request(body, "/keys/hunter4?token=hunter5", authorization="hunter6", cookie="hunter7"),
+        request(idempotency_key="pay?token=hunter0"),
         receipt({"key": "hunter8"}),
         receipt({"access_token": "hunter9", "session_id": "hunter10"}),
         receipt({"id": "hunter11"}, target="/login"),
         receipt({"id": "sk_live_hunter1200000000000000000"}),
     ]
     assert b"hunter" not in msgspec.json.encode(kept)
-    assert kept[1].receipt == log.digest("hunter8")
+    assert kept[2].receipt == log.digest("hunter8")
 
 
 JSON = st.recursive(

@@ -15,7 +15,7 @@ from specaudit.recorder import actors
 from specaudit.recorder.facts import ABSENT, StoreAccess
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
-from specaudit.redact import digest, plain, valid
+from specaudit.redact import keyed_digest, plain, valid
 
 # A store's methods call one another, and only the outermost call is the app's.
 _in_store: ContextVar[BaseStore | None] = ContextVar("specaudit_in_store", default=None)
@@ -138,5 +138,5 @@ def _read(op: GetOp | SearchOp, result: Any) -> StoreAccess:
 
 
 def _item(namespace: tuple[str, ...], key: object, value: Any) -> tuple[list[str], str, str]:
-    version = ABSENT if value is None else digest(plain(value))
+    version = ABSENT if value is None else keyed_digest(plain(value))
     return [valid(str(label)) for label in namespace], valid(str(key)), version
