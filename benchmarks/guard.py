@@ -1,10 +1,13 @@
 """What the guard adds to each effect, and whether that grows. Run: python -m benchmarks.guard
 
-Times are CPU microseconds of this process. The services do nothing, so all of it is overhead.
+Times are CPU microseconds of this process, but for the last table, which starts a PostgreSQL
+server. The services do nothing, so all of it is overhead.
 Except in `one_call`, a call bears its share of the fork, the merge, the undos and the flush.
 """
 
 import gc
+import itertools
+import multiprocessing
 import tempfile
 import time
 import tracemalloc
@@ -14,6 +17,7 @@ from statistics import median
 
 from benchmarks.measure import table
 from specaudit import EffectSpec, SpeculationGuard
+from tests.guard.postgres import Postgres
 
 
 def per_effect(calls=10, units=300, *, sync=False, clock=time.process_time):
@@ -86,15 +90,45 @@ def bytes_kept_per_unit(units=2_000):
     return (held[1] - held[0]) / units
 
 
+def calls_a_second(journal, workers, *, units=100, latency=0.0):
+    """Wall-clock calls a second over all workers, each a process with units of its own."""
+    context = multiprocessing.get_context("spawn")
+    barrier = context.Barrier(workers + 1)
+    arguments = [(journal, number, units, latency, barrier) for number in range(workers)]
+    processes = [context.Process(target=_work, args=each) for each in arguments]
+    for process in processes:
+        process.start()
+    barrier.wait()
+    started = time.perf_counter()
+    barrier.wait()
+    seconds = time.perf_counter() - started
+    for process in processes:
+        process.join()
+    return workers * units * 3 * 10 / seconds
+
+
+def _work(journal, number, units, latency, barrier):
+    with SpeculationGuard(journal) as guard:
+        _register(guard, lambda request: time.sleep(latency) if latency else 7)
+        barrier.wait()
+        for name in range(units):
+            _best_of(guard, f"{number}-{name}", 3, 10)
+        barrier.wait()
+
+
+def _register(guard, send):
+    release = EffectSpec("release", "idempotent", send)
+    guard.register_effect(EffectSpec("hold", "compensable", send, compensator=release))
+    guard.register_effect(EffectSpec("notify", "deferred", send))
+
+
 @contextmanager
 def _guard(sync=False):
     with (
         tempfile.TemporaryDirectory() as folder,
         SpeculationGuard(Path(folder, "run.jsonl"), {}, sync=sync) as guard,
     ):
-        release = EffectSpec("release", "idempotent", lambda request: None)
-        guard.register_effect(EffectSpec("hold", "compensable", lambda r: 7, compensator=release))
-        guard.register_effect(EffectSpec("notify", "deferred", lambda request: None))
+        _register(guard, lambda request: 7)
         yield guard
 
 
@@ -153,6 +187,15 @@ def main():
     ]
     table("Guard: one large unit", ["shape", "steps", "µs a step"], rows)
     print(f"\nMemory kept for each finished unit: {bytes_kept_per_unit():.1f} bytes")
+    with tempfile.TemporaryDirectory() as folder, Postgres(fsync=True) as server:
+        files = (Path(folder, f"{number}.jsonl") for number in itertools.count())
+        rows = [
+            [storage, f"{latency * 1000:.0f}"]
+            + [f"{calls_a_second(new(), n, latency=latency):,.0f}" for n in (1, 2, 4)]
+            for storage, new in [("file", files.__next__), ("PostgreSQL", server.new_journal)]
+            for latency in (0, 0.002)
+        ]
+    table("Guard: calls a second, synced", ["storage", "service, ms", "1 worker", "2", "4"], rows)
 
 
 if __name__ == "__main__":

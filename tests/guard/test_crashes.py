@@ -83,9 +83,10 @@ def test_a_call_syncs_the_journal_only_for_what_cannot_be_learnt_again(
             assert syncs.count(guard.path.stat().st_ino) == expected
 
 
-def test_a_run_that_the_first_release_left_unfinished_is_recovered(tmp_path):
+@pytest.mark.parametrize("stored", ["stopped_mid_run", "stopped_in_format_2"])
+def test_a_run_that_an_earlier_release_left_unfinished_is_recovered(stored, tmp_path):
     """Never write these files again: they stand for the journals that users already have."""
-    folder = shutil.copytree(Path(__file__).parent / "stopped_mid_run", tmp_path / "run")
+    folder = shutil.copytree(Path(__file__).parent / stored, tmp_path / "run")
     with closing(sqlite3.connect(folder / "run.jsonl.vault")) as vault:
         vault.executescript((folder / "vault.sql").read_text())
     with doomed.open_guard(folder) as guard:

@@ -19,14 +19,15 @@ from contextlib import suppress
 import pytest
 
 from specaudit import (
+    AlreadyMergedError,
     EffectSpec,
     JournalError,
     NotAppliedError,
     OutcomeUnknownError,
     OwedError,
     SpeculationGuard,
+    TakenOverError,
 )
-from specaudit.guard.errors import AlreadyMergedError, TakenOverError
 from tests.support import found
 
 pytestmark = pytest.mark.slow

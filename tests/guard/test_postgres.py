@@ -10,8 +10,7 @@ import psycopg
 import pytest
 
 import specaudit
-from specaudit import JournalError, OwedError, SpeculationGuard
-from specaudit.guard.errors import TakenOverError
+from specaudit import JournalError, OwedError, SpeculationGuard, TakenOverError
 from tests.guard.postgres import PASSWORD
 from tests.guard.world import failing
 from tests.support import found, run
@@ -143,3 +142,16 @@ def test_a_url_is_never_taken_for_a_folder(journal, tmp_path, monkeypatch):
         with pytest.raises(ValueError, match="postgresql:// URL"):
             SpeculationGuard(mistake)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_database_in_format_2_is_recovered(postgres, world):
+    """Never write this file again: it stands for the databases that users already have."""
+    with psycopg.connect(postgres.database) as database:
+        database.execute((Path(__file__).parent / "postgres_format_2.sql").read_text())
+    with world.register(SpeculationGuard(postgres.database)) as guard:
+        assert (guard.recover(), guard.winners("merged")) == (["undecided"], ["A"])
+        with guard.resume("suspended") as unit:
+            guard.commit(unit["A"])
+    sent = [(request.effect, request.args) for request in world.requests]
+    assert sorted(sent) == [("email", "merged"), ("email", "suspended"), ("unlease", "undecided")]
+    assert found(postgres.database) == []

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import pytest
 
 from specaudit import (
+    AlreadyMergedError,
     EffectSpec,
     JournalError,
     OutcomeUnknownError,
@@ -18,8 +19,9 @@ from specaudit import (
     SpeculationGuard,
     SpeculationInvariantError,
     SpeculativeDivergenceError,
+    TakenOverError,
+    UnitBusyError,
 )
-from specaudit.guard.errors import AlreadyMergedError, TakenOverError, UnitBusyError
 from tests.guard.world import Crash, Gate, crash, failing
 from tests.support import found
 
@@ -277,12 +279,15 @@ def test_a_payout_goes_out_once_after_the_app_has_copied_its_folder(guard, world
 
     shutil.copytree(guard.path.parent, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True)
     assert other_process_pays("first") == 1
+    still_open = guard.fork("open", 1)
     with pytest.raises(AlreadyMergedError):
         guard.fork("first", 1)
     with guard.fork("second", 1) as unit:
         unit[1].defer("capture", "pay")
         guard.commit(unit[1])
     assert other_process_pays("first", "second") == 0
+    assert "takes over" not in guard.path.read_text()
+    guard.commit(still_open[1])
     assert (world.counts(), found(guard.path)) == ({"capture": 1}, [])
 
 
