@@ -97,7 +97,6 @@ class Request(Call, tag="request", kw_only=True):
     protocol: Literal["aws", "jsonrpc", "graphql"] | None = None
     operation: str | None = None  # `SendMessage`, `tools/call refund`, `mutation addStar`
     key: str | None = None  # the idempotency key, as sent
-    key_in: str | None = None  # the header or field that held it
     url: str | None = None  # a digest of the path and query, without the key
     path: str | None = None  # a digest of the path alone
     path_ids: tuple[str, ...] = ()  # digests of the segments that are `*` in `effect`
@@ -244,8 +243,7 @@ class Try(Line, tag="try", kw_only=True):
     index: int | None = None  # its place among the `Send`s or `@task` calls
     input: Any = None  # small values of what it was sent
     at: str | None = None
-    triggers: tuple[str, ...] = ()  # the channels that made it run
-    after: tuple[str, ...] = ()  # the nodes of the step before that wrote to those
+    after: tuple[str, ...] = ()  # the nodes of the step before whose edges led here
     retries: bool = False  # it has a `RetryPolicy`
 
 

@@ -234,7 +234,7 @@ def _name_operation(
 
 def _read_headers(fact: Request, headers: Mapping[str, str]) -> None:
     for name in filter(_is_key_header, headers):
-        fact.key, fact.key_in = _kept(headers[name]), name
+        fact.key = _kept(headers[name])
     if link := headers.get("amz-sdk-invocation-id"):
         fact.retry_of = log.digest(link)
         attempt = re.search(r"attempt=(\d{1,6})", headers.get("amz-sdk-request", ""))
@@ -261,7 +261,6 @@ def _without_keys(fact: Request, fields: Fields) -> Fields:
         # Outside AWS, a `clientToken` may as well be a credential.
         may_be_secret = name.lower().endswith("clienttoken") and fact.protocol != "aws"
         fact.key = log.digest(key) if may_be_secret or len(key) > _LONGEST_NAME else _kept(key)
-        fact.key_in = _field_name(name)
     return [field for field in fields if not _is_key_field(field[0])]
 
 

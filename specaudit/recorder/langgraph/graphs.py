@@ -172,7 +172,6 @@ class _LoopTaps:
         parts = getattr(node, "__dict__", {})
         function = function or parts.get("func") or parts.get("afunc")
         fact = Try(id="", run=run.id, task=task.id, node=valid(task.name), after=after)
-        fact.triggers = tuple(map(valid, task.triggers))
         fact.retries = _retries(task.retry_policy or loop.retry_policy)
         # A ToolNode's parallel calls are no fan-out of the app's, and its input is the whole state.
         if inspect.getattr_static(node, "tools_by_name", None) is None and task.name != START:
