@@ -23,10 +23,11 @@ from specaudit.files import (
 from specaudit.inputs.evidence import Duration, Evidence, Ledgers
 from specaudit.inputs.parts import journal_parts, record_parts, units_in
 from specaudit.inputs.sources import Inputs, Source
+from specaudit.journal.events import GUARD_SOURCE
 from specaudit.text import series
 
 _JOURNAL_SUFFIXES = (".jsonl",)
-_ADAPTED = rf'.*"source"\s*:\s*"({"|".join(adapters.FORMATS)})"'  # in a journal's header
+_WRITER = r'.*?"source"\s*:\s*"([^"]*)"'  # in a journal's header
 _FETCHES = 16  # heads that are read from a store at once
 
 
@@ -35,7 +36,7 @@ class _File(NamedTuple):
 
     path: str
     format: str | None = None
-    is_converted: bool = False
+    writer: str | None = None  # the `source` of a journal
     units: Sequence[str] = ()  # that a journal forks
     error: str | None = None
 
@@ -152,8 +153,8 @@ def _in_folder(
 
 
 def _is_companion(path: str) -> bool:
-    """Whether this is the configuration, or a part of a database that is read with it."""
-    return os.path.basename(path) == CONFIG_NAME or path.endswith(("-wal", "-shm"))
+    """Whether this is the configuration, or a file that a database or a guard keeps beside it."""
+    return os.path.basename(path) == CONFIG_NAME or path.endswith(("-wal", "-shm", ".vault"))
 
 
 def _wrong_format(path: str, actual: str | None) -> Problem:
@@ -175,21 +176,25 @@ def _look_at_all(paths: list[str]) -> Iterable[_File]:
 def _look_at(path: str, *, is_named: bool = False) -> _File:
     try:
         head = read_head(path)
+    except FileNotFoundError:  # such as a link that leads nowhere
+        return _File(path)
     except OSError as error:
         return _File(path, error=f"cannot read it: {error.strerror or error}")
     if (kind := recognise(path, head, is_named=is_named)) != JOURNAL:
         return _File(path, kind)
-    return _File(path, JOURNAL, bool(re.match(_ADAPTED, head)), units_in(head))
+    writer = re.match(_WRITER, head)
+    return _File(path, JOURNAL, writer[1] if writer else None, units_in(head))
 
 
 def _histories(name: str, files: list[_File], one_history: bool) -> Iterator[Source]:
     paths = [file.path for file in files]
     shared: dict[str, set[str]] = {}
     if name == JOURNAL:
-        groups, shared = journal_parts({file.path: file.units for file in files})
+        guarded = [file.path for file in files if file.writer == GUARD_SOURCE]
+        groups, shared = journal_parts({file.path: file.units for file in files}, guarded)
     elif not (one_history := one_history or adapters.FORMATS[name].one_history):
         groups = record_parts(paths, adapters.FORMATS[name])
-    converted = {file.path for file in files if file.is_converted}
+    converted = {file.path for file in files if file.writer in adapters.FORMATS}
     for group in [paths] if one_history else groups:
         yield Source(
             group,

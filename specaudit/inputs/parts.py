@@ -4,19 +4,20 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from specaudit.adapters import Format
 from specaudit.adapters.recognition import is_sqlite
 from specaudit.files import is_stream, read_lines
-from specaudit.journal.events import Event, Fork, Merge, Rollback, seconds
+from specaudit.journal.events import Event, Fork, Merge, Note, Rollback, seconds
 from specaudit.journal.reader import Journal
 
 _RECORDING_OR_ACT = (
     r'"fact": ?"(?:(opened".*)|(call"|request"|fork"|run".*"start")|try".*"node": ?"([^"]*))'
 )
+_TAKEOVER = r"takes over (.+?) from worker"  # in a guard's note
 _MOST_FORKS = 8  # of the head of each file
 _MOST_EVENTS = 10_000  # of each file, in which a unit's branches must show
 _COMPARED = 64  # files of a group, with which the next is compared
@@ -36,20 +37,21 @@ def record_parts(files: Sequence[str], source: Format) -> list[list[str]]:
         for name in made:
             makers[name].append(file)
         for name in continued - made:
-            continuers[name].append(file)
+            if name.strip("0x"):  # as some exporters write "no parent"
+                continuers[name].append(file)
     # An id that several files make is no evidence: they are copies, or the ids are not unique.
     links = [[*makers[name], *each] for name, each in continuers.items() if len(makers[name]) < 2]
     return _grouped(files, links)
 
 
-def _ids_in(file: str, makes: str, continues: str) -> tuple[set[str], set[str]]:
-    made: set[str] = set()
-    continued: set[str] = set()
+def _ids_in(file: str, *patterns: str) -> list[set[str]]:
+    """What each pattern finds in a file."""
+    found: list[set[str]] = [set() for _ in patterns]
     for _, lines in read_lines(file, lambda _: None, max_length=1 << 30):
         text = "\n".join(lines)
-        made.update(re.findall(makes, text))
-        continued.update(re.findall(continues, text))
-    return made, {name for name in continued if name.strip("0x")}
+        for ids, pattern in zip(found, patterns, strict=True):
+            ids.update(re.findall(pattern, text))
+    return found
 
 
 def ends_in_an_empty_recording(file: str, effects: Container[str]) -> bool:
@@ -80,11 +82,12 @@ def units_in(head: str) -> list[str]:
 
 
 def journal_parts(
-    units: Mapping[str, Sequence[str]],
+    units: Mapping[str, Sequence[str]], guarded: Sequence[str]
 ) -> tuple[list[list[str]], dict[str, set[str]]]:
     """The journals in groups, where they hold the same fork and different branches' lines.
 
-    `units` gives those that each file forks. The second result gives those that each one shares.
+    `units` gives those that each file forks, and `guarded` the files that a guard wrote. The second
+    result gives the units whose fork each file shares.
     """
     files_of: defaultdict[str, list[str]] = defaultdict(list)
     for file, names in units.items():
@@ -95,7 +98,7 @@ def journal_parts(
         if common := [name for name in names if len(files_of[name]) > 1 and not is_stream(file)]:
             for name, view in _views(file, common).items():
                 views[name].append(view)
-    links: list[list[str]] = []
+    links = list(_failovers([file for file in guarded if not is_stream(file)]))
     shared: defaultdict[str, set[str]] = defaultdict(set)
     for name, each in views.items():
         for group in _matched(each):
@@ -103,6 +106,30 @@ def journal_parts(
             for view in group:
                 shared[view.file].add(name)
     return _grouped(list(units), links), shared
+
+
+def _failovers(files: Sequence[str]) -> Iterator[list[str]]:
+    """Pairs of guards' journals, where one ran a unit that a dead worker of the other held open.
+
+    Guards derive their keys from a unit's name, so what the one undoes is the other's too.
+    """
+    if len(files) < 2 or not any(_ids_in(file, _TAKEOVER)[0] for file in files):
+        return
+    forks: defaultdict[str, list[tuple[str, float]]] = defaultdict(list)
+    takeovers = []
+    for file in files:
+        for _, event in Journal.from_file(file):
+            if isinstance(event, Fork) and event.ts is not None:
+                forks[event.unit].append((file, seconds(event.ts)))
+            elif isinstance(event, Note) and event.ts is not None:
+                units = re.findall(_TAKEOVER, event.text or "")
+                takeovers += [(file, unit, seconds(event.ts)) for unit in units]
+    for file, unit, end in takeovers:
+        start = min((time for own, time in forks[unit] if own == file), default=end)
+        yield [
+            file,
+            *(other for other, time in forks[unit] if other != file and start < time < end),
+        ]
 
 
 @dataclass

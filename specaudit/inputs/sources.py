@@ -76,8 +76,9 @@ class Source(NamedTuple):
 
 
 class _WithoutDigests(FilteredHistory):
-    """Reports show names, and a short value can be guessed from its digest. A number keeps equal
-    values equal and gives nothing away: the first args of a history are `args #1`.
+    """Numbers the digests in a history's names, so that its first args are `args #1`.
+
+    Reports show those names, and a short value can be guessed from its digest.
     """
 
     def __init__(self, history: History, rename: Callable[[str], str] | None) -> None:
@@ -118,11 +119,9 @@ def problems_of(history: History, graph: Graph) -> list[Problem]:
 
 def _misnamed_branches(history: History, graph: Graph) -> Iterator[Problem]:
     """Where no branch of a unit ever acts, and a field of the writer's own holds their names."""
-    names = (
-        {branch.name for fork in graph.forks for branch in fork.branches}
-        if history.own_values
-        else ()
-    )
+    if not history.own_values:
+        return
+    names = {branch.name for fork in graph.forks for branch in fork.branches}
     suspects: defaultdict[tuple[str, int], list[OwnValue]] = defaultdict(list)
     for own in history.own_values:
         if own.value in names:

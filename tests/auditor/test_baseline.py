@@ -9,7 +9,7 @@ import specaudit
 from tests.faulty_journals import check_json, clean, collision, duplicate, hazard, leak
 from tests.support import run, write_journal
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.slow]
 
 BASELINE = Path("baseline.json")
 KEPT = Path(__file__).parent / "kept"

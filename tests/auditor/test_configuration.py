@@ -82,6 +82,7 @@ def test_each_finding_goes_to_the_first_of_many_ignores_that_matches():
     assert (hidden, len(audit.stale)) == ([names[1:3], names[:1], ["items[0]"]], 98)
 
 
+@pytest.mark.slow
 def test_flags_override_the_configured_rules():
     configure('ignore = ["key-scope"]')
     journal = write_journal(Path("run.jsonl"), duplicate() + hazard() + leak())
@@ -97,6 +98,7 @@ def test_flags_override_the_configured_rules():
     "options",
     [("--select", "leaked"), ("--ignore", "leaked"), ("--select", ""), ("--fail-on", "never")],
 )
+@pytest.mark.slow
 def test_a_choice_that_names_nothing_exits_2(options):
     assert run("check", write_journal(Path("run.jsonl"), clean()), *options).returncode == 2
 
@@ -171,6 +173,7 @@ def test_nothing_hides_an_error():
     assert specaudit.audit([*leak(), {"type": "oops"}], fail_on="harm").verdict == "error"
 
 
+@pytest.mark.slow
 def test_fail_on_harm_shows_hazards_and_fails_on_harm():
     configure('fail_on = "Harm"')
     journal = write_journal(Path("run.jsonl"), hazard())
@@ -180,6 +183,7 @@ def test_fail_on_harm_shows_hazards_and_fails_on_harm():
     assert specaudit.audit(hazard() + leak()).verdict == "fail"
 
 
+@pytest.mark.slow
 def test_requirements_add_up_and_hold_over_all_the_files():
     configure('require_effects = ["search"]\nfail_on = "harm"')
     write_journal(Path("a.jsonl"), hazard("search"))

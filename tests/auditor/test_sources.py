@@ -77,10 +77,11 @@ def test_what_is_no_journal_or_record_is_listed():
     with closing(sqlite3.connect("runs/vault")) as database:
         database.execute("CREATE TABLE orders (id)")
     os.mkfifo("runs/pipe")
+    os.symlink("gone", "runs/latest.log")
     journal("runs/node_modules/theirs.jsonl", duplicate())
     audit = specaudit.audit("runs")
     assert audit.verdict == "pass"
-    names = [*others, "node_modules/", "pipe", "vault"]
+    names = [*others, "latest.log", "node_modules/", "pipe", "vault"]
     assert audit.skipped == sorted(f"runs/{name}" for name in names)
 
 
@@ -182,6 +183,34 @@ class TestParts:
     def test_a_folder_of_small_runs_with_one_units_name_is_no_history(self):
         summary = specaudit.audit(ROOT / "tests" / "cases").summary
         assert summary.histories == summary.files
+
+    @pytest.mark.slow
+    def test_a_guard_that_recovers_a_unit_which_another_has_since_run(self):
+        script = """
+import os
+from specaudit import EffectSpec, SpeculationGuard
+def guard(path):
+    guard = SpeculationGuard(path)
+    release = EffectSpec("release", "idempotent", lambda _: None)
+    guard.register_effect(EffectSpec("hold", "compensable", lambda _: None, compensator=release))
+    guard.recover()
+    return guard
+def run(path):
+    with guard(path) as own, own.fork("order-7", ["A", "B"]) as unit:
+        unit["B"].call("hold", "seat", {})
+        if path == "dies.jsonl":
+            os._exit(9)
+        own.commit(unit["B"])
+run("earlier.jsonl")
+if not os.fork():
+    run("dies.jsonl")
+os.wait()
+run("meanwhile.jsonl")
+guard("dies.jsonl").close()
+"""
+        subprocess.run([sys.executable, "-c", script], check=True)
+        audit = specaudit.audit(".")
+        assert (audit.verdict, audit.summary.histories) == ("fail", 2)
 
     def test_a_trace_that_was_rotated_into_two_files(self):
         spans = [

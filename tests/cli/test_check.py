@@ -16,6 +16,7 @@ from tests.faulty_journals import clean, duplicate, leak
 from tests.support import COMMAND, line, program, run, write_journal
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("project"),
     pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX pipes and limits"),
 ]

@@ -186,6 +186,7 @@ class TestArchives:
         assert found(saved(tmp_path, INCIDENT, f"plain.jsonl{suffix}")) == [(4, "aborted-read")]
         assert found(saved(tmp_path, pack(INCIDENT.encode()))) == [(4, "aborted-read")]
 
+    @pytest.mark.slow
     def test_an_endless_line_is_refused(self, tmp_path, suffix, pack):
         bomb = pack(b"x" * (1 << 20)) * 4000
         path = saved(tmp_path, pack(INCIDENT.encode()) + bomb, f"run.jsonl{suffix}")
@@ -199,6 +200,7 @@ def _cap_memory():
     resource.setrlimit(resource.RLIMIT_AS, (600 << 20, 600 << 20))
 
 
+@pytest.mark.slow
 def test_a_line_just_within_the_limit_is_read(tmp_path):
     note = json.dumps(line("note", text=""))
     padded = note.replace('""', f'"{"x" * (MAX_LINE_LENGTH - len(note))}"')
@@ -218,6 +220,7 @@ def test_nesting_of_json(tmp_path, before):
         assert "nested deeper" in message or "cut short" in message
 
 
+@pytest.mark.slow
 def test_nesting_of_forks():
     forks = [line("fork", unit=0, branches=[0], speculative=False)]
     forks += [
@@ -491,6 +494,7 @@ class TestTogether:
         proof = [(os.path.basename(step.file), step.line) for step in finding.proof]
         assert proof == [("b.jsonl", 1), ("a.jsonl", 1), ("b.jsonl", 2)]
 
+    @pytest.mark.slow
     def test_more_files_than_can_be_open_at_once(self, tmp_path):
         for name in range(400):
             fork = line("fork", unit="u", branches=[name], ts=0)
