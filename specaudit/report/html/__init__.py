@@ -13,6 +13,7 @@ from typing import Any
 from specaudit.auditor import Audit, Finding, ProofLine, Summary
 from specaudit.auditor.fingerprint import digest
 from specaudit.plan.repairs import Repair
+from specaudit.redact import mask
 from specaudit.report.grouping import in_turns, repeats, severity, worst_first
 from specaudit.report.html.cards import shown
 from specaudit.report.html.scenes import Scene, Stage
@@ -189,7 +190,7 @@ def _within_budget(items: Iterable[Item]) -> Iterator[Item]:
 
 def _anchor(name: str, *parts: object) -> str:
     """Made of the thing alone, so that a link never moves when other files join the report."""
-    return f"{name}-{digest(*map(str, parts))[:8]}"
+    return f"{name}-{digest(*(mask(str(part)) for part in parts))[:8]}"
 
 
 def _finding(finding: Finding) -> Item:

@@ -123,7 +123,7 @@ function drawScene(frame, scene, proof) {
 function layOutLanes(grid, { lanes, rows }, cards, lines) {
   const widths = lanes.map((_, column) => {
     const own = (row, index) => row.lane === column && !row.minor && (cards[index].matches(".proof") || !STRUCTURE.includes(row.type));
-    return rows.some(own) ? "minmax(150px, 250px)" : "minmax(96px, 130px)";
+    return rows.some(own) ? `minmax(150px, ${lanes.length > 2 ? 250 : 340}px)` : "minmax(96px, 130px)";
   });
   grid.style.gridTemplateColumns = `max-content ${widths.join(" ")}`;
   const withUnit = new Set(lanes.map((lane) => lane.unit).filter(Boolean)).size > 1;
