@@ -157,7 +157,7 @@ REPEATS = {
         "after shop failed",
     ),
     "a redelivery": (
-        [span("job", agent(mail()), attrs={"messaging.message.id": "m1"})] * 2,
+        [span("job", agent(mail(), session="s"), attrs={"messaging.message.id": "m1"})] * 2,
         "a redelivery of the job",
     ),
     "a recovery": (
@@ -195,6 +195,7 @@ HEALTHY = {
     "a tool that only runs a sub-agent": [agent(tool("clerk", {}, agent(mail(), name="clerk")))],
     "a handoff": [agent(tool("transfer_to_agent", {}), tool("transfer_to_agent", {}))],
     "a replayed step": [workflow(step("mail"), error="cancelled"), workflow(step("mail"))],
+    "two tests that replay one reply": [agent(model("go"), mail(call_id="call_4b4b85ca"))] * 2,
     "no call": [agent(model("hello"))],
 }
 
@@ -276,6 +277,10 @@ def test_a_policy_names_a_span_with_its_args_and_result():
 def test_missing_args_are_an_error_only_after_a_sign_of_a_repeat(args, switch):
     assert switch in blind_spots(checked(agent(mail(args=args), mail(args=args))))
     assert switch in errors(checked(agent(mail(args=args, error="x"), mail(args=args))))
+
+
+def test_a_pause_with_no_resume_is_a_blind_spot():
+    assert "with trace(" in blind_spots(checked(span("job", agent(model("go"), mail()))))
 
 
 def test_a_span_that_lost_what_it_is_does_not_pass_for_no_call():

@@ -1,9 +1,9 @@
 """OpenTelemetry traces of agent frameworks.
 
 `spans` reads the files, and `conventions` and `messages` read a span by the table in `frameworks`.
-`traces` puts the spans into trees and sessions. `walk` then follows them in time, and asks
-`attempts` what each tool span sent, `branches` whose work it was, `comparisons` which call it may
-repeat, and `verdicts` whether that was meant. `graphs` knows LangGraph's tasks and steps.
+`traces` puts the spans into trees, and `sessions` joins those. `walk` then follows them in time, and
+asks `attempts` what each tool span sent, `branches` whose work it was, `comparisons` which call it
+may repeat, and `verdicts` whether that was meant. `graphs` knows LangGraph's tasks and steps.
 """
 
 import re
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from specaudit.adapters.common.mapping import journal
 from specaudit.adapters.common.transcript import Branch, Place, Start, Transcript
-from specaudit.adapters.otlp import conventions, messages
+from specaudit.adapters.otlp import conventions, messages, sessions
 from specaudit.adapters.otlp.spans import spans_in
 from specaudit.adapters.otlp.traces import Forest
 from specaudit.adapters.otlp.walk import Walk
@@ -41,6 +41,7 @@ def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
     forest = Forest(spans, transcript)
     if not forest.is_whole:
         return transcript
+    sessions.assign(forest)
     Walk(forest).follow()
     _question_lost_attributes(forest)
     if not any(tree.calls for tree in forest.trees.values()):

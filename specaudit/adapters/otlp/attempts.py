@@ -174,8 +174,8 @@ class Attempts:
         """Find the pauses whose only mark is a span with no result, which a resume runs again."""
         waiting: defaultdict[tuple[str, str], list[Span]] = defaultdict(list)
         last_pause: dict[tuple[str, str], str] = {}
-        calls = ((tree, call) for tree in self._forest.trees.values() for call in tree.calls)
-        for tree, call in calls:
+        trees = self._forest.trees.values()
+        for tree, call in ((tree, call) for tree in trees for call in tree.calls):
             if call.keys.metadata or call in self._wrappers:
                 continue  # LangGraph marks its pauses
             run, call_id = self._forest.runs[call], conventions.call_id(call)
@@ -192,6 +192,12 @@ class Attempts:
                 # ADK runs a call again only to confirm it, whatever the tool first returned.
                 if is_silent or (call_id or "").startswith("adk-"):
                     waiting[key].append(call)
+        for call in (calls[-1] for calls in waiting.values()):
+            if self._transcript.tool(call.tool).matters and conventions.call_id(call) is None:
+                self._transcript.add_blind_spot(
+                    f"what followed if {call.tool} paused for approval; OpenAI Agents traces a "
+                    "resume only inside `with trace(...)`"
+                )
 
     def _find_replays(self) -> None:
         """A DBOS workflow that is taken up again has spans for the steps that it only replays."""

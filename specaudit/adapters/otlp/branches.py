@@ -43,7 +43,7 @@ class Actors:
         self._parallel.start(context, place)
         if (cause := self._lost.get(span)) and not context.fan_out:
             lose = self._transcript.given_up if cause is _GAVE_UP else self._transcript.discarded
-            name = f"discarded {span.tool or context.run.name}"
+            name = f"the discarded run of {span.tool or context.run.name}"
             context.actor = lose(context.actor, name, cause)
 
     def end(self, context: Context, place: Place, *, succeeded: bool) -> None:

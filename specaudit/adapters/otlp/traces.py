@@ -1,4 +1,4 @@
-"""Puts spans into trees, and the trees that belong together into sessions."""
+"""Puts spans into trees, finds the agents' runs in each, and orders their starts and ends."""
 
 import re
 from collections import defaultdict
@@ -15,14 +15,8 @@ from specaudit.adapters.otlp.spans import Failure, Span
 CRASH = Failure((), "the process ended before its spans did")
 
 _by_start = attrgetter("start")
+_NAMES = ["gen_ai.agent.name", "gen_ai.workflow.name"]
 _UUID = re.compile(r"[\da-fA-F]{8}(-?[\da-fA-F]{4}){3}-?[\da-fA-F]{12}")
-_RANDOM = re.compile(r"(?=[A-Za-z]{0,7}\d|[a-f]{8})[A-Za-z\d]{8}")
-_DBOS_QUEUE = "_dbos_internal_queue"  # where forks go, as do resumed and scheduled workflows
-
-
-def is_random(call_id: str) -> bool:
-    """Whether an id is too unlikely to recur by chance. Fake models reuse ids such as `c1`."""
-    return bool(_RANDOM.search(call_id))
 
 
 @dataclass(eq=False)
@@ -46,7 +40,7 @@ class Run:
     @property
     def name(self) -> str:
         """The agent's name."""
-        return str(self.span.attributes.get("gen_ai.agent.name") or self.span.name)
+        return str(conventions.first(self.span, _NAMES) or self.span.name)
 
     @cached_property
     def history(self) -> messages.History | None:
@@ -90,7 +84,7 @@ class Tree:
     session: str = ""  # the name of its unit
     calls: list[Span] = field(default_factory=list)
     run: Run | None = None  # the first that has a model
-    last_run: Run | None = None
+    last_run: Run | None = None  # the last that has one
     has_failed: bool = False
     rerun_by: str | None = None  # what made it do an earlier tree's work again
     was_rewound: bool = False  # a later tree of its session went on from before it
@@ -126,9 +120,6 @@ class Forest:
         if not self.is_whole and not transcript.problems:
             lost = next(span for span in spans if span not in self.runs)
             self._complain(lost, "these spans are each other's parents")
-        _name_sessions(trees, self.runs)
-        if len(trees) > 2 and not self.nodes:  # LangGraph's step numbers show its rewinds
-            _find_rewinds(trees)
 
     def _link(self, spans: list[Span]) -> list[Span]:
         """The spans, each with its parent and children. One that was exported twice counts once."""
@@ -217,8 +208,8 @@ def _adopt_orphans(roots: list[Span], transcript: Transcript) -> list[Span]:
             transcript.add_blind_spot("the parents of some spans, which are not in these files")
             orphans[root.trace].append(root)
     for spans in orphans.values():
-        inner = [s for s in spans if s.role in ("tool", "model", "step") or node_of(s)]
-        if inner := [span for span in inner if not span.is_server]:
+        own = (span for span in spans if not span.is_server)
+        if inner := [s for s in own if s.role in ("tool", "model", "step") or node_of(s)]:
             spans = [span for span in spans if span.start <= inner[-1].start]
             first = spans[0]
             ids = first.file, first.line, first.trace, str(first.parent_id), None
@@ -290,88 +281,3 @@ def _heads(root: Span, transcript: Transcript) -> Iterator[tuple[Span, str, bool
         elif span.children:
             children = sorted(span.children, key=_by_start)
             waiting += ((child, is_free and not span.tool) for child in reversed(children))
-
-
-def _name_sessions(trees: list[Tree], runs: dict[Span, Run]) -> None:
-    """A tree with no conversation of its own joins an earlier one that it resumes or retries."""
-    earlier: dict[tuple[str, str], str] = {}  # sessions, by what may lead to them
-    for tree in trees:
-        root = tree.root
-        tree.session = (
-            f"session {tree.conversation}" if tree.conversation else f"trace {root.trace}"
-        )
-        if len(trees) == 1:
-            return  # there is no need to read its messages
-        if tree.is_anonymous and (
-            lead := next((x for x in _leads(tree, runs) if x in earlier), None)
-        ):
-            tree.session = earlier.pop(lead) if lead[0] == "failed" else earlier[lead]
-            tree.rerun_by = {"message": "a redelivery of the job", "fork": "fork_workflow"}.get(
-                lead[0]
-            )
-        earlier.update(dict.fromkeys(_marks(tree), tree.session))
-
-
-def _leads(tree: Tree, runs: dict[Span, Run]) -> Iterator[tuple[str, str]]:
-    """What a tree has that may tie it to an earlier one."""
-    root = tree.root
-    yield "trace", root.trace
-    if message := root.attributes.get("messaging.message.id"):
-        yield "message", str(message)
-    if root.role == "workflow" and _DBOS_QUEUE in root.attributes.values():
-        yield "fork", root.name
-    for call in tree.calls:
-        call_id = conventions.call_id(call)
-        if call_id and (is_random(call_id) or runs[call].is_before_the_model(call)):
-            yield "call", call_id
-    if tree.run and tree.run.history:
-        ids = (request.id for request in reversed(tree.run.history.requests))
-        yield from (("call", one) for one in ids if one and is_random(one))
-    if tree.prompt:
-        yield "failed", tree.prompt
-
-
-def _marks(tree: Tree) -> Iterator[tuple[str, str]]:
-    """What a later tree may be tied to this one by."""
-    root = tree.root
-    if tree.is_anonymous:
-        yield "trace", root.trace
-    if message := root.attributes.get("messaging.message.id"):
-        yield "message", str(message)
-    if root.role == "workflow":
-        yield "fork", root.name
-    yield from (("call", one) for one in map(conventions.call_id, tree.calls) if one)
-    if tree.run:
-        asked = [one for model in tree.run.models[-1:] for one in messages.requests(model) or ()]
-        asked += tree.run.history.requests if tree.is_resume and tree.run.history else []
-        yield from (("call", request.id) for request in asked if request.id)
-        has_failed = tree.has_failed or any(call.failure for call in tree.calls)
-        if has_failed and tree.is_anonymous and tree.prompt:
-            yield "failed", tree.prompt
-
-
-def _find_rewinds(trees: list[Tree]) -> None:
-    """Mark the turns that a later one's messages go on from before.
-
-    Trimming a conversation drops its oldest turns, and a rewind drops its newest.
-    """
-    sessions: defaultdict[str, list[tuple[Tree, messages.History]]] = defaultdict(list)
-    seen = set()
-    for tree in trees:
-        if not (tree.run and (history := tree.run.history)):
-            continue
-        turns, kept = sessions[tree.session], history.prompts[:-1]
-        for dropped, (earlier, then) in enumerate(
-            reversed(turns) if (tree.session, kept) in seen else ()
-        ):
-            if then.prompts == kept:
-                for _ in range(dropped):
-                    turns.pop()[0].was_rewound = True
-                break
-            is_resumed = then.prompts == history.prompts and len(then.replies) < len(
-                history.replies
-            )
-            if is_resumed or earlier.has_failed or then.prompts[: len(kept)] != kept:
-                break
-        turns.append((tree, history))
-        seen.add((tree.session, history.prompts))

@@ -7,8 +7,9 @@ from specaudit.adapters.common import repeats
 from specaudit.adapters.common.transcript import Cause, Verdict
 from specaudit.adapters.otlp import conventions, messages
 from specaudit.adapters.otlp.contexts import Context, Made, Task
+from specaudit.adapters.otlp.sessions import is_random
 from specaudit.adapters.otlp.spans import Span
-from specaudit.adapters.otlp.traces import CRASH, Run, is_random
+from specaudit.adapters.otlp.traces import CRASH, Run
 
 _DROP_TWINS = "have the tool drop a call that equals one it has just made"
 _RETRY_WORDS = re.compile(r"(?i)try again|retry|feedback|invalid|failed|rejected")

@@ -1,0 +1,103 @@
+"""Finds the trees that make one conversation, or one job and its retries, and those rewound."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from specaudit.adapters.otlp import conventions, messages
+from specaudit.adapters.otlp.traces import Forest, Tree
+
+_Link = tuple[str, str]  # a kind of evidence, and its value
+_Turn = tuple[Tree, messages.History]
+
+_RANDOM = re.compile(r"(?=[A-Za-z]{0,7}\d|[a-f]{8})[A-Za-z\d]{8}")
+_DBOS_QUEUE = "_dbos_internal_queue"  # where forks go, as do resumed and scheduled workflows
+_RERUNS = {"message": "a redelivery of the job", "workflow": "fork_workflow"}
+
+
+def is_random(call_id: str) -> bool:
+    """Whether an id is too unlikely to recur by chance. Fake models reuse ids such as `c1`."""
+    return bool(_RANDOM.search(call_id))
+
+
+def assign(forest: Forest) -> None:
+    """Set each tree's `session`, `rerun_by` and `was_rewound`."""
+    trees = list(forest.trees.values())
+    for tree in trees:
+        named = tree.conversation
+        tree.session = f"session {named}" if named else f"trace {tree.root.trace}"
+    sessions: dict[_Link, str] = {}
+    for tree in trees if len(trees) > 1 else ():
+        if link := next(filter(sessions.__contains__, _links_back(tree, forest)), None):
+            # A failure has one retry, which leaves a link of its own if it fails too.
+            tree.session = sessions.pop(link) if link[0] == "failed" else sessions[link]
+            tree.rerun_by = _RERUNS.get(link[0])
+        sessions.update(dict.fromkeys(_links_on(tree), tree.session))
+    if len(trees) > 2 and not forest.nodes:  # LangGraph's step numbers show its rewinds
+        _find_rewinds(trees)
+
+
+def _links_back(tree: Tree, forest: Forest) -> Iterator[_Link]:
+    """What may tie a tree to an earlier one, the most telling first."""
+    root = tree.root
+    if message := root.attributes.get("messaging.message.id"):
+        yield "message", str(message)
+    if not tree.is_anonymous:
+        return
+    yield "trace", root.trace
+    if root.role == "workflow" and _DBOS_QUEUE in root.attributes.values():
+        yield "workflow", root.name
+    for call in tree.calls:
+        # An id that this run's own model gave is no link: tests replay recorded replies.
+        run, call_id = forest.runs[call], conventions.call_id(call)
+        if call_id and (run.is_before_the_model(call) or (is_random(call_id) and not run.models)):
+            yield "call", call_id
+    if tree.run and tree.run.history:
+        ids = (request.id for request in reversed(tree.run.history.requests))
+        yield from (("call", one) for one in ids if one and is_random(one))
+    if tree.prompt:
+        yield "failed", tree.prompt
+
+
+def _links_on(tree: Tree) -> Iterator[_Link]:
+    """What a later tree may be tied to this one by."""
+    root, run = tree.root, tree.run
+    if message := root.attributes.get("messaging.message.id"):
+        yield "message", str(message)
+    if root.role == "workflow":
+        yield "workflow", root.name
+    yield from (("call", one) for one in map(conventions.call_id, tree.calls) if one)
+    if run and run.models:
+        asked = messages.requests(run.models[-1]) or []
+        asked += run.history.requests if tree.is_resume and run.history else []
+        yield from (("call", request.id) for request in asked if request.id)
+    if tree.is_anonymous:
+        yield "trace", root.trace
+        if (tree.has_failed or any(call.failure for call in tree.calls)) and tree.prompt:
+            yield "failed", tree.prompt
+
+
+def _find_rewinds(trees: list[Tree]) -> None:
+    """Trimming a conversation drops its oldest turns, and a rewind drops its newest."""
+    sessions: defaultdict[str, list[_Turn]] = defaultdict(list)
+    seen = set()
+    for tree in trees:
+        if tree.run and (history := tree.run.history):
+            turns = sessions[tree.session]
+            if (tree.session, history.prompts[:-1]) in seen:
+                for _ in range(_turns_dropped(turns, history)):
+                    turns.pop()[0].was_rewound = True
+            turns.append((tree, history))
+            seen.add((tree.session, history.prompts))
+
+
+def _turns_dropped(turns: list[_Turn], now: messages.History) -> int:
+    """How many of the latest turns a new turn's messages go on from before."""
+    kept = now.prompts[:-1]
+    for dropped, (tree, then) in enumerate(reversed(turns)):
+        if then.prompts == kept:
+            return dropped
+        is_resumed = then.prompts == now.prompts and len(then.replies) < len(now.replies)
+        if is_resumed or tree.has_failed or then.prompts[: len(kept)] != kept:
+            break
+    return 0
