@@ -1,9 +1,9 @@
 """OpenTelemetry traces of agent frameworks.
 
 `spans` reads the files, and `conventions` and `messages` read a span by the table in `frameworks`.
-`traces` puts the spans into trees, and `sessions` joins those. `walk` then follows them in time, and
-asks `attempts` what each tool span sent, `branches` whose work it was, `comparisons` which call it
-may repeat, and `verdicts` whether that was meant. `graphs` knows LangGraph's tasks and steps.
+`traces` puts the spans into trees, and `sessions` joins those. `walk` then follows them in time,
+and asks `attempts` what each tool span sent, `branches` whose work it was, `comparisons` which call
+it may repeat, and `verdicts` whether that was meant. `graphs` knows LangGraph's tasks and steps.
 """
 
 import re

@@ -175,7 +175,7 @@ class Attempts:
         waiting: defaultdict[tuple[str, str], list[Span]] = defaultdict(list)
         last_pause: dict[tuple[str, str], str] = {}
         trees = self._forest.trees.values()
-        for tree, call in ((tree, call) for tree in trees for call in tree.calls):
+        for tree, call in ((one, span) for one in trees for span in one.calls):
             if call.keys.metadata or call in self._wrappers:
                 continue  # LangGraph marks its pauses
             run, call_id = self._forest.runs[call], conventions.call_id(call)

@@ -167,7 +167,10 @@ def _in_one_run(earlier: Made, later: Made) -> Judgement:
         return _rerun(*sent_back[1])
     if failure and failure[0] > first.order:
         return _unexplained(f"it was made again after {failure[1]} failed")
-    if any(span.name.startswith("Tool output (") for span in first.span.children):
+    guardrails = (
+        one.attributes.get("gen_ai.guardrail.name", one.name) for one in first.span.children
+    )
+    if any(str(name).startswith("Tool output (") for name in guardrails):
         return _unexplained("a guardrail may have kept the first result from the model")
     if (last_try := again.run.last_try) and later.numbered:
         asked = last_try.times_asked(later.attempt.tool, conventions.given(again.span))
