@@ -1,9 +1,12 @@
 """Coverage-guided fuzzing, outside CI: `python -m tests.fuzz READER [-max_total_time=600]`.
 
 It needs atheris. Any exception is a fault, since bad input must end up in an audit's errors. The
-input that raised it is saved as `crash-…`, and belongs in tests/test_fuzz_finds.py.
+input that raised it is saved as `crash-…`, and belongs in tests/journal/test_fuzz_finds.py.
+
+READER is journal, slice, ledger, langgraph (the recorder's record), temporal or otlp.
 """
 
+import gzip
 import json
 import random
 import sys
@@ -14,16 +17,17 @@ import atheris
 
 with atheris.instrument_imports(include=["specaudit"]):
     import specaudit
-    from specaudit import adapters, report
+    from specaudit import adapters, ledger, report  # noqa: F401
     from specaudit.config import load_config
-    from specaudit.plan import owed
+    from specaudit.plan.repairs import Planner
     from specaudit.report.layout import Layout
 
     list(map(adapters.load, adapters.FORMATS))
 
-from tests.support import CASES, ROOT
+from tests.support import CASES, ROOT, SAMPLES
 
 DATA = ROOT / "tests" / "adapters" / "data"
+PAYMENTS = SAMPLES / "payments"
 ODD_VALUES = [None, True, 0, -1, 1.5, 2**70, 1e308, "", "x", "/", "0", "{", "[]", [], {}, [[]], [1]]
 
 
@@ -35,9 +39,25 @@ def seeds(reader):
     """Valid inputs. One line of a Temporal input stands for one file."""
     if reader == "journal":
         return [path.read_bytes() for path in CASES.glob("*.jsonl")]
+    if reader == "slice":
+        lines = (SAMPLES / "order-fulfilment.jsonl").read_bytes().splitlines(keepends=True)
+        return [b"".join(lines[:12] + lines[n : n + 40]) for n in range(20, 1400, 90)]
+    if reader == "ledger":
+        from tests.ledger.test_export import SAVED
+
+        return [text if isinstance(text, bytes) else text.encode() for text in SAVED.values()]
+    if reader == "langgraph":
+        return [path.read_bytes() for path in ROOT.glob("tests/**/*-[12].jsonl")] + [
+            (ROOT / "tests" / "recorder" / "forked_record.jsonl").read_bytes()
+        ]
+    if reader == "otlp":
+        traces = map(
+            gzip.decompress, map(Path.read_bytes, ROOT.glob("tests/records/*/*/spans*.gz"))
+        )
+        return [trace for trace in traces if len(trace) < 40_000]
     if reader == "temporal":
         return [b"\n".join(map(compact, sorted((DATA / reader).glob("*.json"))))]
-    return [path.read_bytes() for path in (DATA / reader).glob("*.jsonl")]
+    raise SystemExit(__doc__)
 
 
 def mutate(data, max_size, seed):
@@ -75,7 +95,7 @@ def _places(value):
 
 
 def main(reader, *flags):
-    policy = DATA / f"{reader}.toml"
+    policy = PAYMENTS / "specaudit.toml" if reader == "ledger" else DATA / f"{reader}.toml"
     config = load_config(policy) if policy.exists() else specaudit.Config()
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Path(scratch, "corpus")
@@ -88,11 +108,21 @@ def main(reader, *flags):
             paths = [Path(scratch, f"{number}.json") for number in range(len(parts))]
             for path, part in zip(paths, parts, strict=True):
                 path.write_bytes(part)
-            result = specaudit.audit(paths, config=config, source_format=reader, any_winner=True)
+            if reader == "ledger":
+                try:
+                    ledgers = {"charge": paths[0]}
+                    result = specaudit.audit(
+                        PAYMENTS / "checkout.jsonl", config=config, ledgers=ledgers
+                    )
+                except specaudit.UsageError:
+                    return  # a bad export is refused with its cause
+            else:
+                options = {"live": 2} if reader == "slice" else {"source_format": reader}
+                result = specaudit.audit(paths, config=config, any_winner=True, **options)
             for name in ("text", "json"):
                 "".join(report.render(name, result, Layout())).encode()
-            for _, graph in result.audited:
-                owed(graph)
+            for history, graph in result.audited:
+                Planner(graph, history.locate).repairs()
 
         arguments = [sys.argv[0], str(corpus), "-max_len=100000", "-len_control=0", *flags]
         atheris.Setup(arguments, audit, custom_mutator=mutate)

@@ -109,7 +109,7 @@ class GraphBuilder:
             except BadLineError as error:
                 return position, error
             recent[position] = line
-            if len(recent) == PAGE_LINES:
+            if len(recent) >= PAGE_LINES:
                 packed.pack()
         return None
 
@@ -120,6 +120,7 @@ class GraphBuilder:
         graph, assume = self.graph, self._lineage.assume_forked
         forks = len(graph.forks)
         graph.names_the_unseen = True
+        graph.trunk.packed.recent[position] = line  # an assumed fork needs it, even if it is bad
         if isinstance(line, events.Fork):
             assume(position, line.parent_unit, [line.parent])
         else:

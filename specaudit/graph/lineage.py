@@ -108,7 +108,8 @@ class Lineage:
         for name in missing:
             if unnamed is not None and self._unit_of.get(name) is unnamed:
                 del self._unit_of[name]  # this line says at last which unit has it
-        line = events.Fork(unit=unit or UNNAMED_UNIT, branches=missing, speculative=False)
+        unit = UNNAMED_UNIT if unit is None else unit
+        line = events.Fork(unit=unit, branches=missing, speculative=False)
         self._graph.earlier_units.add(self.fork(position, line, None).unit)
 
     def _parent(self, line: events.Fork, unit: Unit | None) -> Branch:

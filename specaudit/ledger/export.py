@@ -16,7 +16,7 @@ from specaudit.adapters.common.json_files import documents
 from specaudit.config.policy import LedgerPolicy
 from specaudit.errors import Problem, UsageError
 from specaudit.files import display_name, read_head, read_lines
-from specaudit.redact import text
+from specaudit.redact import text, valid
 from specaudit.text import clip
 
 # A call that is `cancelled` was applied if the journal undid it, and otherwise never was.
@@ -89,6 +89,8 @@ class Export:
             receipt, key, time, status, *args = map(str.strip, cells)
             if not (receipt or key or any(args)):
                 continue
+            if not all(map(str.isascii, cells)) and valid(joined := "".join(cells)) != joined:
+                self.refuse(line, "the bytes are not UTF-8 text; save the file as UTF-8")
             if status not in seen_statuses:
                 self._check_status(line, status)
                 seen_statuses.add(status)

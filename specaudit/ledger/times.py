@@ -115,7 +115,7 @@ def _day(text: str, day_first: bool) -> datetime | None:
         .replace("GMT+", "+")
         .replace("GMT-", "-")
     )
-    with suppress(ValueError, OverflowError):
+    with suppress(ValueError, ArithmeticError):
         # Two defaults show a date that lacks a part, which the parser would fill in.
         one, other = (
             parser.parse(

@@ -10,6 +10,7 @@ import msgspec
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import Application, Attempt, Branch, Call, Deferral, Graph, Undo
 from specaudit.plan.owed import Restore
+from specaudit.redact import masked
 
 Line = dict[str, Any]
 
@@ -185,7 +186,8 @@ def _stem(call: Call) -> str:
 def _mark(call: Call) -> str:
     """The same in every plan of this journal, and unlike that of another run with like names."""
     sent = (call.id, call.key) if isinstance(call, Attempt) else ()
-    return hashlib.sha256(repr((call.position, str(call.ts), *sent)).encode()).hexdigest()[:8]
+    shown = masked((call.position, str(call.ts), *sent))  # or a secret could be guessed from it
+    return hashlib.sha256(repr(shown).encode()).hexdigest()[:8]
 
 
 def _names(branch: Branch) -> Line | None:

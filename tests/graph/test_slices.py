@@ -110,7 +110,14 @@ def test_cut_off_work_is_counted_and_effects_of_no_known_class_are_listed():
 
 
 def test_branches_that_are_named_before_their_unit_is():
+    assert specaudit.audit([{"type": "note", "unit": "", "branch": "", "ts": 1}], live=5)
     assert rules("A write x ts=0; B write x; merge u A; rollback B; A read x", live=5) == []
+
+
+def test_a_bad_line_that_names_an_earlier_unit_is_an_error_like_any_other(tmp_path):
+    path = write_journal(tmp_path / "run.jsonl", journal("u/A effect mail; write x ts=1"))
+    plan = specaudit.plan_repairs(path, live=5)
+    assert [error.line for error in plan.errors] == [1]
 
 
 def test_flushes_of_units_from_before_the_slice_are_not_one_intent():

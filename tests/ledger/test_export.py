@@ -109,9 +109,11 @@ def test_a_row_of_a_json_array_is_found_at_its_line(tmp_path):
     [
         ("", "the export is empty"),
         (table([["1.23457E+17", *ROWS[0][1:]]]), "export:2: a spreadsheet has rounded the id"),
+        (table([["ch_é", *ROWS[0][1:]]]).encode("cp1252"), "export:2: the bytes are not UTF-8"),
         (table([[*ROWS[0], "more"]]), "export:2: the row has 6 cells"),
         (table() + '"ch_9,2026', "export:11: bad CSV"),
         (dated(lambda t: "last Tuesday"), "'last Tuesday' is no time"),
+        (dated(lambda t: f"2026-03-02 09:30 1:{'1' * 40}"), "is no time"),
         (dated(lambda t: f"{t:%b %d %H:%M}"), "is no time"),
         (dated(lambda t: "05/06/2026 10:00"), "the day or the month first"),
         (json.dumps({"data": OBJECTS, "has_more": True}), "one page of the export"),
