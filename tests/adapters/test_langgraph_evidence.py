@@ -188,6 +188,18 @@ def test_a_join_that_waits_and_a_cycle_beside_other_work_pass():
     assert (len(world.received), rules(result)) == (4, {})
 
 
+def test_a_join_that_runs_twice_in_other_words_may_be_a_duplicate():
+    world, subjects = World(), iter(["Your quote", "Your final quote"])
+
+    def publish(_):
+        world.mail.invoke({"to": "jo", "subject": next(subjects)})
+
+    graph = graph_of(*UNEVEN, join=publish).compile()
+    (finding,) = audited(lambda: graph.invoke(EMPTY), POLICY).findings
+    assert (finding.rule, finding.certain) == ("duplicate-effect", False)
+    assert "join at join" in finding.message
+
+
 def mailing(world, *letters):
     letters = iter(letters)
     return lambda _: (world.mail.invoke(next(letters)), approval())[1]
@@ -299,7 +311,8 @@ def test_a_resume_that_writes_to_someone_else_or_from_another_line_is_no_duplica
 def test_a_call_before_an_interrupt_is_a_hazard_though_nobody_resumed():
     world = World()
     graph = chain(lambda _: world.send() | approval())
-    (finding,) = audited(lambda: graph.invoke(EMPTY, THREAD), POLICY).findings
+    # The caller stops listening at the interrupt, which cancels the run.
+    (finding,) = audited(lambda: next(graph.stream(EMPTY, THREAD)), POLICY).findings
     assert finding.rule == "unsafe-resume"
     assert "a resume of the node n0" in finding.message
 
@@ -403,6 +416,18 @@ def test_a_marker_that_keeps_a_resume_from_sending_again_is_no_aborted_read(stor
 
     assert rules(audited(lambda: resumed(chain(node)), POLICY)) == {}
     assert len(world.received) == 1
+
+
+def test_a_resume_that_finds_its_memory_and_saves_another_is_an_aborted_read(store):
+    names = iter("ab")
+
+    def remember(_):
+        store.search(("u",))
+        store.put(("u",), next(names), {"likes": "tea"})
+        return approval()
+
+    found = rules(audited(lambda: resumed(chain(remember))))
+    assert found == {"aborted-read": 1, "leaked-write": 1}
 
 
 def test_a_write_that_only_a_failed_try_made_is_leaked(store):

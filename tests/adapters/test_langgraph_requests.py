@@ -1,7 +1,9 @@
 """Tools and nodes that send real requests: what the wire shows beats what the tool says."""
 
 import subprocess
+import threading
 import uuid
+from contextlib import suppress
 
 import pytest
 import requests
@@ -156,6 +158,29 @@ def test_a_tool_that_also_acts_out_of_sight_is_taken_at_its_word(shop):
     result = audited(lambda: resumed(chain(charging(pay))), IRREVERSIBLE)
     assert rules(result) == {"duplicate-effect": 1}
     assert result.summary.blind_spots == ["charge started true, which specaudit cannot see into"]
+
+
+def test_a_tool_whose_side_request_is_refused_has_still_succeeded(shop):
+    def pay():
+        post(shop)
+        with suppress(requests.HTTPError):
+            post(shop, "/audit")
+
+    shop.faults["/audit"] = [404]
+    graph = chain(charging(pay), charging(pay))
+    assert rules(audited(lambda: graph.invoke(EMPTY, THREAD), IRREVERSIBLE)) == {}
+
+
+def test_a_request_from_a_thread_of_no_node_is_a_blind_spot(shop):
+    asked = threading.Event()
+
+    def program():
+        worker = threading.Thread(target=lambda: asked.wait(5) and post(shop))
+        worker.start()
+        chain(lambda _: asked.set() or worker.join()).invoke(EMPTY, THREAD)
+
+    (blind_spot,) = audited(program).summary.blind_spots
+    assert "which node, if any, sent POST 127.0.0.1/charges" in blind_spot
 
 
 def test_a_graph_that_called_nothing_passes():

@@ -21,7 +21,7 @@ import responses
 import tenacity
 import urllib3
 
-from specaudit.recorder.branches import fork
+import specaudit
 from tests.adapters.shop import audited, checked
 from tests.adapters.support import errors, rules
 
@@ -92,6 +92,30 @@ def hand_written_loop_after_a_success(shop):
             break
         except ValueError:
             continue
+
+
+@faulty("duplicate-effect", "a retry loop made it again")
+def loop_that_a_flag_ends(shop):
+    confirm, tries, is_done = failing_once(), 0, False
+    while tries < 3 and not is_done:
+        try:
+            post(shop)
+            confirm()
+            is_done = True
+        except ValueError:
+            tries += 1
+
+
+@faulty("duplicate-effect", "a retry loop made it again")
+def job_that_is_put_back_in_its_queue(shop):
+    confirm, jobs = failing_once(), [ORDER]
+    while jobs:
+        job = jobs.pop()
+        try:
+            post(shop, body=job)
+            confirm()
+        except ValueError:
+            jobs.append(job)
 
 
 @faulty("duplicate-effect", "while handling ConnectionError")
@@ -394,7 +418,7 @@ def test_a_table_for_every_name_leaves_reads_alone(shop):
 
 
 def speculate(shop, act, clean_up=lambda made: None):
-    with fork("plan") as unit:
+    with specaudit.fork("plan") as unit:
         made = {}
         for name in "AB":
             with unit.branch(name):
@@ -430,6 +454,28 @@ def test_a_request_that_names_what_a_call_returned_undoes_it(method, path, shop)
 
     assert rules(audited(lambda: speculate(shop, hold, release))) == {}
     assert len(shop.standing) == 1
+
+
+DECLARED_UNDO = """
+[effects."POST */holds"]
+class = "compensable"
+keyless = true
+compensator = "DELETE */holds/*"
+[effects."DELETE */holds/*"]
+class = "idempotent"
+keyless = true
+"""
+
+
+@pytest.mark.parametrize("policy", ["", DECLARED_UNDO])
+def test_a_loser_that_releases_its_hold_needs_no_key(policy, shop):
+    def hold(name):
+        return post(shop, "/holds", {"room": name})["id"]
+
+    def release(made):
+        requests.delete(f"{shop.url}/holds/{made}", timeout=5)
+
+    assert rules(audited(lambda: speculate(shop, hold, release), policy)) == {}
 
 
 def test_an_undo_of_something_else_leaves_the_orphan(shop):

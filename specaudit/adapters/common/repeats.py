@@ -105,13 +105,14 @@ class _Step(Generic[Context]):
     def __init__(self) -> None:
         self._run: Hashable = None
         self._current: list[tuple[Call, Context]] = []
-        self._unmatched: dict[Call, Context] = {}  # of earlier runs, oldest first
+        self._unmatched: dict[Call, Context] = {}  # the last run's first, and then older ones
 
     def twin(
         self, call: Call, context: Context, run: Hashable, memory: "Memory | None"
     ) -> tuple[Call, Context] | None:
         if run != self._run:
-            self._unmatched = dict(self._current) | self._unmatched
+            older = islice(self._unmatched.items(), _TWINS_TRIED)
+            self._unmatched = dict([*self._current, *older])
             self._run, self._current = run, []
         self._current.append((call, context))
         if call.repeat and call.repeat.verdict == "unmeant":

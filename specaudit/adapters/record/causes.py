@@ -36,6 +36,7 @@ class Causes:
         self._perhaps_regular: set[Call] = (
             set()
         )  # taken for retries only since they follow a failure
+        self._beside_others: dict[Hashable, Frame] = {}  # the last call from each line of a node
         self._unanswered: dict[Hashable, Frame] = {}
 
     def judge_all(self) -> None:
@@ -55,6 +56,8 @@ class Causes:
                 if twin := self._repeats.reworded(call, frame, step, run, memory):
                     why, remedy = _ran_again(twin.context, frame)
                     judge(call, "reworded", twin.call, Cause(f"{why}, in other words", remedy))
+            if frame.task and call.repeat is None:
+                self._judge_join(call, frame, frame.task)
             if self._unanswered or call.outcome == "unknown":
                 self._judge_after_silence(call, frame)
             if call.cause is None and frame.task and frame.task.edge.timeline.lost:
@@ -69,8 +72,7 @@ class Causes:
 
     def _reruns(self, frame: Frame) -> Iterator[tuple[Hashable, Hashable, Memory | None]]:
         """Each step around a call that ran more than once, this run of it, and what it knew."""
-        fact, job = frame.fact, frame.job
-        line = fact.called_at if isinstance(fact, ToolCall) else fact and fact.at
+        fact, job, line = frame.fact, frame.job, _line(frame)
         for outer in frame.outward():
             if outer.is_try and outer.task and outer.task.tries > 1:
                 yield (outer.task, line), outer, frame.memory
@@ -78,11 +80,24 @@ class Causes:
                 yield (outer.fact.loop, line), outer, frame.memory
         if job and (job.redoes or job.is_redone):
             yield (job.redoes or job, line), job, None
-        if isinstance(fact, facts.Call) and fact.loop:
+        if isinstance(fact, facts.Call) and fact.loop and not fact.loop.startswith("queue"):
             loop, _, number = fact.loop.partition("/")
             yield (loop, line), number or frame, None if number else frame.memory
         if (link := _client_link(frame)) and self._passes[link] > 1:
             yield link, frame, frame.memory
+
+    def _judge_join(self, call: Call, frame: Frame, task: Task) -> None:
+        """A node that runs once for each path into it may word its call differently each time."""
+        site = frame.job, task.node, call.tool.effect, _line(frame)
+        earlier = self._beside_others.pop(site, None)
+        if len(task.edge.tasks) > 1:
+            self._beside_others[site] = frame
+        if earlier is None or earlier.call is None or _in_one_step(earlier, frame):
+            return
+        is_inferred = call.tool.entry.identity is None and not call.tool.entry.keyless
+        is_twin = is_inferred and repeats.differ_in_wording(earlier.call, call, or_in_ids=False)
+        if is_twin and (join := _join(*_apart(earlier, frame))):
+            judge(call, "reworded", earlier.call, join._replace(why=f"{join.why}, in other words"))
 
     def _judge_after_silence(self, call: Call, frame: Frame) -> None:
         """The call after one that got no answer may be that one again, though it is not equal."""
@@ -170,6 +185,13 @@ def _in_disguise(earlier: Frame, later: Frame) -> str | None:
     if is_asked_again and repeats.differ_in_wording(first, again, or_in_ids=False):
         return "it got no answer, and the model asked again in other words"
     return None
+
+
+def _line(frame: Frame) -> str | None:
+    """The program's own line that made a call."""
+    if isinstance(frame.fact, ToolCall):
+        return frame.fact.called_at
+    return frame.fact.at if frame.fact else None
 
 
 def _client_link(frame: Frame) -> str | None:

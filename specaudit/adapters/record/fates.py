@@ -13,17 +13,15 @@ _UUID4 = re.compile(r"[\da-f]{8}-[\da-f]{4}-4[\da-f]{3}-[\da-f]{4}-[\da-f]{12}")
 def mark_resumable(frames: list[Frame]) -> None:
     """Mark the calls that a resume, which has not happened, would make again."""
     for frame in frames:
-        call, job = frame.call, frame.job
-        if job is None or call is None or not call.tool.matters:
-            continue
-        if not (job.is_paused or (job.end is None and job.can_resume)):
+        call = frame.call
+        if call is None or not call.tool.matters or not (unfinished := _unfinished_try(frame)):
             continue
         if call.key is not None and not _is_fresh(call.key, frame):
             continue
         is_the_pause = frame.end is not None and frame.end.how == "interrupted"
         if (is_the_pause and call.outcome != "ok") or (call.actor and call.actor.lost):
             continue
-        if (unfinished := _unfinished_try(frame)) and unfinished.task:
+        if unfinished.task:
             call.rerun_by = f"a resume of the node {unfinished.task.node}"
             if call.cause is None and unfinished.end is None:
                 call.cause = Cause("its process ended inside that node", repeats.ASK_FIRST)
@@ -39,15 +37,19 @@ def _is_fresh(key: str, frame: Frame) -> bool:
 def _unfinished_try(frame: Frame) -> Frame | None:
     """The try around a call that a resume would begin afresh, if it is its task's last."""
     for outer in frame.outward():
-        if not (outer.is_try and outer.task and outer.run):
+        if not (outer.is_try and outer.run and outer.job):
             continue
-        if outer.task.latest is not outer:
-            return None
-        if outer.end is None or outer.end.how == "interrupted":
-            return outer
+        if outer.end is None:  # its process was killed
+            return outer if outer.job.can_resume and _is_last(outer) else None
+        if outer.end.how == "interrupted":
+            return outer if _is_last(outer) else None
         if outer.run.fact.saver is not None:
             return None  # its result is saved
     return None
+
+
+def _is_last(frame: Frame) -> bool:
+    return all(one.task.latest is one for one in frame.outward() if one.is_try and one.task)
 
 
 def discard_lost_work(frames: list[Frame], transcript: Transcript) -> None:

@@ -64,7 +64,7 @@ class Follower:
         self._turns: defaultdict[object, Turn] = defaultdict(lambda: Turn(exact=True))
         # In each scope, the calls that failed and that no equal call has made good since.
         self._errors: defaultdict[object, dict[object, Call]] = defaultdict(dict)
-        self._model_calls = 0
+        self._model_calls = self._running_tries = 0
         self._nodes: set[str] = set()
         self._file, self._line, self._order = "", 0, 0
 
@@ -187,6 +187,7 @@ class Follower:
         frame = Frame(fact, parent, memory.copy(), run.root, run, task, run.job, depth, is_try=True)
         self._frames[fact.id] = task.latest = frame
         task.tries += 1
+        self._running_tries += 1
         if spawner:
             frame.begin_among_siblings()
         if self._transcript.tool(fact.node).entry.node:
@@ -278,6 +279,10 @@ class Follower:
         call = frame.call = self._wire.request(frame, exchange, place, self._actor(fact, frame))
         if call.tool.matters:
             parent.memory.number(call)
+            if self._running_tries and not frame.task and self.processes.is_thread(fact.actor):
+                self._transcript.add_blind_spot(
+                    f"which node, if any, sent {call.tool.name}: its thread belongs to none"
+                )
             self._begin_call(frame)
         elif fact.method == "POST" and kind_of(fact) == "model":
             self._model_calls += 1
@@ -306,6 +311,7 @@ class Follower:
             return
         frame = self._frame(fact.of)
         frame.end = fact
+        self._running_tries -= frame.is_try
         holder = frame.parent if not frame.is_try and frame.parent else frame
         if frame.wave and frame.parent:
             frame.parent.running -= 1

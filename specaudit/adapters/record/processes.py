@@ -88,6 +88,10 @@ class Processes:
         branch = Branch.kept(self._transcript.unit(name))
         return Frame(None, None, Memory(), Root(branch, world or branch.name))
 
+    def is_thread(self, actor: str | None) -> bool:
+        """Whether this is a thread of its own, and not a task, a job or a served request."""
+        return actor in self._actors and self._actors[actor].kind == "thread"
+
     def rival(self, earlier: str | None, ended: float, later: str | None) -> str | None:
         """The kind of the later actor, unless it plainly took its turn after the earlier one."""
         if earlier == later:

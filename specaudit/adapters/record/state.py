@@ -34,7 +34,7 @@ def add_accesses(operations: list[Operation], calls: list[Frame], transcript: Tr
     found = list(_accesses(operations))
     lost = _discarded_writes(found)
     branches: dict[Frame, Branch] = {}
-    for frame, access in found:
+    for (_, _, frame, _), access in found:
         actor, rerun = access.actor, _rerun_around(frame)[1] if lost else None
         if actor and rerun and (rerun, access.resource) in lost:
             if rerun not in branches:
@@ -47,17 +47,18 @@ def add_accesses(operations: list[Operation], calls: list[Frame], transcript: Tr
         transcript.acts.append(access._replace(actor=actor))
 
 
-def _accesses(operations: list[Operation]) -> Iterator[tuple[Frame, Access]]:
+def _accesses(operations: list[Operation]) -> Iterator[tuple[Operation, Access]]:
     """A search reads the items that it returned, and not those that its filter passed over."""
     names: dict[str | None, str] = {}
     # Under each prefix, the items that a loser deleted and whose absence nobody has seen yet.
     deleted: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    for fact, place, frame, actor in operations:
+    for operation in operations:
+        fact, place, _, actor = operation
         store = names.setdefault(fact.store, f"store-{len(names) + 1}" if names else "store")
         is_lost = actor is not None and actor.lost
         for namespace, key, version in fact.items:
             resource = _resource(store, *namespace, key)
-            yield frame, Access(place, actor, fact.write, resource, version)
+            yield operation, Access(place, actor, fact.write, resource, version)
             for depth in range(len(namespace) + 1) if fact.write else ():
                 under = deleted[_resource(store, *namespace[:depth])]
                 if version == ABSENT and is_lost:
@@ -66,7 +67,7 @@ def _accesses(operations: list[Operation]) -> Iterator[tuple[Frame, Access]]:
                     under.pop(resource, None)
         if fact.listed is not None and not is_lost:
             for resource in deleted.pop(_resource(store, *fact.listed), ()):
-                yield frame, Access(place, actor, False, resource, ABSENT)
+                yield operation, Access(place, actor, False, resource, ABSENT)
 
 
 def _resource(*parts: str) -> str:
@@ -84,30 +85,35 @@ def _rerun_around(frame: Frame) -> tuple[Hashable, Frame | None]:
     return None, None
 
 
-def _discarded_writes(accesses: list[tuple[Frame, Access]]) -> set[tuple[Frame, str]]:
+def _discarded_writes(accesses: list[tuple[Operation, Access]]) -> set[tuple[Frame, str]]:
     """Each resource that a try wrote before it was run again, unless a later try adopted it.
 
-    A later try adopts a write by using the item, as it does a marker that says "already sent".
-    It does not if it changes the item from the same line, which is to do the same work twice.
+    A later try adopts a write by using the item, as it does a marker that says "already sent". It
+    does not if the same line then changes the item, or adds another beside it after a search: that
+    is the same work done twice.
     """
-    written: defaultdict[Hashable, dict[Frame, dict[str | None, str | None]]] = defaultdict(dict)
+    runs = [_rerun_around(operation.frame) for operation, _ in accesses]
+    writing_lines = {
+        (run, a.place.at) for (_, run), (_, a) in zip(runs, accesses, strict=True) if a.is_write
+    }
+    # For each step and resource: the last run that wrote it, and what each of its lines wrote.
+    written: dict[Hashable, tuple[Frame, dict[str | None, str | None]]] = {}
     lost: set[tuple[Frame, str]] = set()
-    for frame, access in accesses:
-        step, run = _rerun_around(frame)
+    for (step, run), (operation, access) in zip(runs, accesses, strict=True):
         if run is None:
             continue
         resource, line = access.resource, access.place.at
-        writers = written[step, resource]
-        for earlier, versions in list(writers.items()):
-            if earlier is run:
-                continue
-            if access.is_write and versions.get(line, access.version) != access.version:
-                lost.add((earlier, resource))
-                del writers[earlier]
-            else:
-                lost.discard((earlier, resource))
+        earlier, versions = written.get((step, resource), (run, {}))
+        if earlier is not run:
+            is_redone = versions.get(line, access.version) != access.version and access.is_write
+            if operation.fact.listed is not None:
+                is_redone = any((run, line) in writing_lines for line in versions)
+            (lost.add if is_redone else lost.discard)((earlier, resource))
         if access.is_write:
-            writers.setdefault(run, {})[line] = access.version
+            written[step, resource] = (
+                run,
+                (versions if earlier is run else {}) | {line: access.version},
+            )
             if run.is_try and run.task and run.task.latest is not run:
                 lost.add((run, resource))
     return lost

@@ -36,7 +36,11 @@ class Wire:
         self._policy = transcript.policy
         # The rules apply a table that matches every name to reads too, so then they are left out.
         self._shows_reads = self._policy.effect("") is None
-        self._aliased = {e.same_as: None for e in self._policy.effects.values() if e.same_as}
+        entries = self._policy.effects.values()
+        self._aliased = {entry.same_as for entry in entries if entry.same_as}
+        self._compensators = {entry.compensator for entry in entries if entry.compensator}
+        # A request that such a name matches takes the name, so that a glob can be referred to.
+        self._named = sorted(self._aliased | self._compensators)
         self._tools: dict[object, Tool] = {}
         self._assumed: set[str] = set()  # the requests that the policy gives no class
         self._numbers: defaultdict[str, dict[object, str]] = defaultdict(dict)
@@ -93,7 +97,7 @@ class Wire:
             return _pure(name)
         if policy.effect(name) is None and policy.effect(request.effect) is not None:
             name = request.effect
-        name = next((other for other in self._aliased if fnmatchcase(name, other)), name)
+        name = next((other for other in self._named if fnmatchcase(name, other)), name)
         tool = self._transcript.tool(name)
         if tool.entry.effect_class is not None or not tool.is_effect:
             return tool
@@ -128,9 +132,10 @@ class Wire:
         )
 
     def tool_ended(self, frame: Frame, call: Call) -> None:
-        """A tool whose last request failed has not succeeded, whatever it returned."""
-        if (sent := self._sent_by.get(frame)) and sent[-1].outcome != "ok":
-            call.observed = sent[-1].outcome
+        """Whatever it returned, a tool has not succeeded if no request did, or its last may not."""
+        outcomes = [request.outcome for request in self._sent_by.get(frame, ())]
+        if outcomes and (outcomes[-1] == "unknown" or "ok" not in outcomes):
+            call.observed = outcomes[-1]
 
     def excuse_tools(self, tools: list[Frame], out_of_sight: set[Frame], hosts: set[Frame]) -> None:
         """Stop counting tools as effects where the record shows all that they did.
@@ -290,11 +295,10 @@ class Wire:
 
     def _find_undos(self) -> None:
         undos, calls = meaning.Undos(), dict[Exchange, Call]()
-        declared = {entry.compensator for entry in self._policy.effects.values()}
         pairs = []
         for _, request, exchange in self._writes:
             call = calls[exchange] = self._shown_as(request)
-            if call.tool.effect in declared or meaning.is_undo(exchange.request):
+            if call.tool.effect in self._compensators or meaning.is_undo(exchange.request):
                 if named := undos.target(exchange.request):
                     pairs.append((call, calls[named]))
             else:
@@ -314,6 +318,11 @@ class Wire:
         """A request with no class is compensable if a loser's or a surplus one was undone."""
         repeats = {call: _applied_before(call) for _, call, _ in self._writes}
         surplus = {one for pair in repeats.items() if pair[1] for one in pair}
+        made = Counter((call.actor, call.call_key) for call in repeats if call.outcome != "failed")
+        # Where no branch sent one twice, the undo is safeguard enough, and no key is demanded.
+        needs_key = {
+            call.tool.name for call in repeats if call.key or made[call.actor, call.call_key] > 1
+        }
         for undo, target in pairs:
             if not self._assumed >= {target.tool.name, undo.tool.name}:
                 continue
@@ -322,7 +331,8 @@ class Wire:
                     target.tool.name,
                     effect_class=EffectClass.COMPENSABLE,
                     compensator=undo.tool.name,
-                    keyless=None,
+                    keyless=target.tool.name not in needs_key,
+                    once_per=None if target.key else "branch",
                 )
                 is_keyless = bool(undo.tool.entry.keyless) or not (undo.key or undo in surplus)
                 self._transcript.assume(
