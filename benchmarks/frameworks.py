@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Annotated, TypedDict
 
 import specaudit
-from benchmarks.measure import SPECAUDIT, side_by_side, table
+from benchmarks.measure import SPECAUDIT, bare_loop, side_by_side, table
 
 POLICY = '[effects.charge]\nclass = "irreversible"\n'
-SIZES = (100, 1_000, 10_000)
+SIZES = (100, 2_000, 20_000)
 _EPOCH = 1_800_000_000
 
 
@@ -27,6 +27,18 @@ def write_langgraph_record(path, steps):
     """A real thread of this many steps, each with one tool call, as the recorder sees it."""
     with specaudit.record(path):
         _run_thread(steps)
+
+
+def write_request_record(path, steps):
+    """A plain program's record of this many requests: a read, a keyed charge, and so on in turn."""
+    import httpx
+
+    receipts = (f"ch_{number:08d}" for number in range(steps))
+    mock = httpx.MockTransport(lambda _: httpx.Response(200, json={"id": next(receipts)}))
+    with specaudit.record(path), httpx.Client(transport=mock, base_url="https://pay.test") as http:
+        for step in range(0, steps, 2):
+            http.get(f"/orders/{1000 + step}")
+            http.post("/charges", json=_args(step + 1), headers={"Idempotency-Key": f"k{step}"})
 
 
 def write_langgraph_checkpoints(path, steps):
@@ -89,6 +101,7 @@ def write_otlp_spans(path, steps):
 # By name: the value of --from, a file name, and what writes a record of N steps there.
 SOURCES = {
     "LangGraph record": ("langgraph", "run.jsonl", write_langgraph_record),
+    "record of requests": ("record", "requests.jsonl", write_request_record),
     "LangGraph SQLite": ("langgraph", "run.db", write_langgraph_checkpoints),
     "Temporal": ("temporal", "run.json", write_temporal_history),
     "OTLP": ("otlp", "spans.jsonl", write_otlp_spans),
@@ -126,9 +139,19 @@ def adapter_costs(folder, sizes=SIZES, runs=3):
             with ProcessPoolExecutor(1) as pool:
                 pool.submit(write, path, steps).result()
             command = [*SPECAUDIT, "check", "--from", source_format, "--config", policy, path]
-            cost = side_by_side({name: command}, runs)[name]
+            bare = {"bare": bare_loop(path)} if path.suffix == ".jsonl" else {}
+            costs = side_by_side({name: command} | bare, runs)
+            cost = costs[name]
+            ratio = f"{cost.cpu / costs['bare'].cpu:.1f}" if bare else "-"
             size = path.stat().st_size / 1e6
-            yield name, f"{steps:,}", f"{size:.1f}", f"{cost.cpu:.2f}", f"{cost.megabytes:.0f}"
+            yield (
+                name,
+                f"{steps:,}",
+                f"{size:.1f}",
+                f"{cost.cpu:.2f}",
+                ratio,
+                f"{cost.megabytes:.0f}",
+            )
 
 
 def _args(step):
@@ -178,7 +201,7 @@ def _run_thread(steps, saver=None):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        header = ("source", "steps", "MB on disk", "CPU s", "peak MB")
+        header = ("source", "steps", "MB on disk", "CPU s", "times a bare JSON loop", "peak MB")
         table("The adapters", header, adapter_costs(Path(folder)))
         header = ("work", "bare ms", "recorded ms", "added ms")
         table("The recorder", header, recorder_costs(Path(folder)))
