@@ -17,12 +17,12 @@ from specaudit.adapters.common.transcript import (
     Verbatim,
 )
 from specaudit.adapters.record import fates
-from specaudit.adapters.record.causes import Causes
 from specaudit.adapters.record.forks import Forks
 from specaudit.adapters.record.model import Frame, Invocation, Task
 from specaudit.adapters.record.processes import Processes
 from specaudit.adapters.record.state import Operation, add_accesses
 from specaudit.adapters.record.timelines import Timelines
+from specaudit.adapters.record.verdicts import Verdicts
 from specaudit.adapters.record.winners import Winners
 from specaudit.adapters.record.wire import Wire
 from specaudit.journal.events import Note
@@ -81,7 +81,7 @@ class Follower:
             facts.Connection: self._reach_out,
             facts.Request: self._request,
             facts.Reply: self._reply,
-            facts.Receipt: lambda fact: self._wire.read_only.update(fact.read_only),
+            facts.Receipt: self._wire.note_receipt,
             facts.Run: self._run,
             facts.Checkpoint: self._checkpoint,
             facts.Update: self._update,
@@ -117,7 +117,7 @@ class Follower:
         out_of_sight = {f for _, frame in self.processes.unseen() for f in frame.in_its_try()}
         out_of_sight = {frame for frame in out_of_sight if frame.call}
         self._wire.excuse_tools(tools, out_of_sight, self._hosts)
-        Causes(self.processes, calls, self._attempts).judge_all()
+        Verdicts(self.processes, calls, self._attempts).judge_all()
         fates.discard_lost_work(calls, transcript)
         self._wire.finish(tools, out_of_sight)
         fates.mark_resumable(calls)

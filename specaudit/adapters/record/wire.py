@@ -18,7 +18,7 @@ from specaudit.adapters.record.model import Frame
 from specaudit.config import EffectPolicy, Policy
 from specaudit.journal.events import EffectClass
 from specaudit.recorder import meaning
-from specaudit.recorder.facts import Request
+from specaudit.recorder.facts import Receipt, Request
 from specaudit.recorder.meaning import Exchange
 from specaudit.text import series
 
@@ -31,7 +31,7 @@ class Wire:
     """Every request of one history."""
 
     def __init__(self, transcript: Transcript) -> None:
-        self.read_only: set[str] = set()  # the tools that MCP servers list with that hint
+        self._read_only: set[str] = set()
         self._transcript = transcript
         self._policy = transcript.policy
         # The rules apply a table that matches every name to reads too, so then they are left out.
@@ -56,13 +56,7 @@ class Wire:
         request, owner = exchange.request, _owner(frame)
         frame.client = request.client
         sender = owner.call.tool if owner and owner.call else None
-        sort = (
-            request.effect,
-            request.operation,
-            meaning.kind_of(request),
-            len(self.read_only),
-            sender,
-        )
+        sort = request.effect, request.operation, meaning.kind_of(request), sender
         tool = self._tools.get(sort) or self._tools.setdefault(sort, self._tool(request, sender))
         if tool.is_pure:
             call = Call(place, actor, tool, {}, {"request": request.id}, "")
@@ -86,9 +80,15 @@ class Wire:
             self._transcript.acts.append(call)
         return call
 
+    def note_receipt(self, receipt: Receipt) -> None:
+        """Learn which tools an MCP server lists as read-only."""
+        if not self._read_only.issuperset(receipt.read_only):
+            self._read_only.update(receipt.read_only)
+            self._tools.clear()
+
     def _tool(self, request: Request, sender: Tool | None) -> Tool:
         name, policy = meaning.effect_of(request), self._policy
-        if meaning.is_read(request, policy, self.read_only):
+        if meaning.is_read(request, policy, self._read_only):
             return _pure(name)
         if sender and sender.is_pure and request.method == "POST" and not request.operation:
             self._transcript.add_blind_spot(
@@ -249,12 +249,11 @@ class Wire:
         if firsts:
             self._take_from_wire(call, firsts)
         else:  # a repeat that returns with nothing sent has found the work done
-            is_done = earlier and earlier.outcome != "failed" and frame.succeeded and not requests
+            is_done = earlier and frame.succeeded and not requests
             call.observed = "ok" if is_done else "failed"
-        applied = self._applied.get(earlier, {})
         if is_out_of_sight:
             return
-        self._applied[call] = applied
+        applied = self._applied[call] = self._applied.get(earlier, {})
         if earlier and earlier in self._applied and call.observed != "failed":
             _compare(call, earlier, firsts, applied)
         kinds = Counter(effect for effect, _ in {(r.tool.effect, r.identity) for r in requests})
@@ -262,9 +261,8 @@ class Wire:
 
     def _take_from_wire(self, call: Call, requests: list[Call]) -> None:
         call.observed = "ok" if any(r.outcome == "ok" for r in requests) else "unknown"
-        call.place = call.place._replace(
-            origin=f"{call.place.origin}, by {series(dict.fromkeys(r.tool.name for r in requests))}"
-        )
+        names = series(dict.fromkeys(request.tool.name for request in requests))
+        call.place = call.place._replace(origin=f"{call.place.origin}, by {names}")
         if len(requests) == 1:
             call.receipt = requests[0].receipt
         if all(request.key for request in requests):
@@ -294,6 +292,7 @@ class Wire:
             self._transcript.assume(name, effect_class=EffectClass.IDEMPOTENT)
 
     def _find_undos(self) -> None:
+        """Tie each undo to the call that it names, if that one's class has a compensator."""
         undos, calls = meaning.Undos(), dict[Exchange, Call]()
         pairs = []
         for _, request, exchange in self._writes:
@@ -346,7 +345,7 @@ def _compare(call: Call, earlier: Call, requests: list[Call], applied: dict[str,
         twin = _applied_before(request) or applied.get(request.tool.effect)
         if twin is not None and (request.receipt is None or request.receipt != twin.receipt):
             call.key, call.receipt = request.key, request.receipt
-            earlier.key = twin.key
+            earlier.key, earlier.receipt = twin.key, twin.receipt or earlier.receipt
             return
     call.key = earlier.key
     call.receipt = earlier.receipt = earlier.receipt or f"of line {earlier.place.line}"
