@@ -85,8 +85,8 @@ def _write_reports(audit: Audit, reports: list[Destination], color: Color) -> bo
     for name, output in reports:
         # --color is for the log, and for a file only where that is the one report.
         layout = layout_of(output, color if output == STDOUT or len(reports) == 1 else Color.NEVER)
-        # Text is masked line by line as it is printed, which spares the findings that it folds.
-        shown = audit if name in ("text", "concise") else masked()
+        # These mask each text as they show it, which spares the findings that they fold.
+        shown = audit if name in ("text", "concise", "html") else masked()
         try:
             write_output(report.render(name, shown, layout), None if output == STDOUT else output)
         except UsageError as error:

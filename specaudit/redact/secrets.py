@@ -120,7 +120,7 @@ _SHAPES = (
     _Shape(_has_long_token, r"(?<!\d)\d{8,10}:AA[\w-]{33}"),  # a Telegram bot's token
     _Shape(_has_long_token, r"(?<![\w+])[A-Za-z0-9/+]{40}(?![\w/+=])", _is_random),  # AWS's secret
     _Shape(
-        _has_long_token, r"(?<![\w/+])(?:(?:MII|b3BlbnNzaC1)[\w/+\n\\]{50,}|[A-Za-z0-9/+]{86}==)=*"
+        _has_long_token, r"(?<![\w+])(?:(?:MII|b3BlbnNzaC1)[\w/+\n\\]{50,}|[A-Za-z0-9/+]{86}==)=*"
     ),  # a bare key
     _Shape(_has_url, r"://[^\s/:@]*:([^\s/]+)@"),
     _Shape(_has_url, r"://([\w-]{20,})@"),
