@@ -290,9 +290,8 @@ def _error_for(call: CallRequest, failure: CallFailedError) -> Exception:
     sent_call = call.scope.keys.standing(call.intent_key, call.args)
     if sent_call is None and not call.branch.in_doubt():
         for deferral in call.scope.keys.kept_deferrals(call.intent_key):
-            return _caused(
-                OwedError([explain(debt_to_send(call.scope, deferral), failure)]), failure
-            )
+            debt = explain(debt_to_send(call.scope, deferral), failure)
+            return _caused(OwedError([debt]), failure)
     if sent_call is None or (failure.refused and sent_call.answers and not sent_call.unwanted):
         return JournalError(str(failure)) if failure.error is None else failure.error
     in_the_way = bool(sent_call.undos) or sent_call.first.args != call.args

@@ -173,6 +173,7 @@ class SpeculationGuard(Agent):
         """Open a suspended unit again, to decide it. `wait` is as for `fork`."""
         return Unit(self._engine, self._engine.decisions.resume(unit, wait))
 
+    key_for_async = async_twin(key_for)
     winners_async = async_twin(winners)
     owed_async = async_twin(owed)
     resolve_async = async_twin(resolve)

@@ -186,7 +186,7 @@ class Journal:
 
     def winners(self, name: str) -> list[str]:
         entry = self.vault.entry(name)
-        return entry.winners if entry.owner in (None, NOBODY) else self.peek(name).winners
+        return self.peek(name).winners if entry.owner else entry.winners
 
     def unfinished(self) -> dict[str, str]:
         """The owner of each unfinished scope that is not suspended."""
@@ -329,6 +329,7 @@ class Journal:
                 self._lose(scope)
             self.storage.new_worker()
         else:
+            self.close()  # so that other workers need not wait for this one
             self.stopped = (
                 f"this guard was stopped in mid-step by {type(error).__name__}; "
                 "close it, open a new one on the same journal and call recover()"

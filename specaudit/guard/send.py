@@ -37,6 +37,7 @@ from specaudit.guard.steps import (
 )
 from specaudit.guard.values import UnnamedClassError, freeze
 from specaudit.journal import events
+from specaudit.redact import valid
 from specaudit.rules.key_scope import collision
 
 logger = logging.getLogger(__name__)
@@ -160,7 +161,7 @@ def receipt_of(spec: EffectSpec, result: Any) -> str | None:
     except Exception as error:  # the call happened all the same, and that must be recorded
         logger.warning("the receipt function of %s raised %s", spec.name, type(error).__name__)
         return None
-    return None if receipt is None else str(receipt).encode(errors="replace").decode()
+    return None if receipt is None else valid(str(receipt))
 
 
 def _can_ask_again(declaration: Declaration | None) -> bool:
@@ -193,7 +194,12 @@ class CallFailedError(Exception):
     """A call did not end ok."""
 
     def __init__(
-        self, reason: str, error: Exception | None = None, *, refused: bool = False, final: bool
+        self,
+        reason: str,
+        error: Exception | None = None,
+        *,
+        refused: bool = False,
+        final: bool = True,
     ) -> None:
         super().__init__(reason)
         self.error = error
@@ -296,10 +302,10 @@ class Sender:
             # Only the type is named: an error's text may quote a URL, a header or the args.
             reason = f"{spec.name} raised {type(error).__name__}"
             if isinstance(error, NeedsAwaitError):
-                raise CallFailedError(str(error), error, refused=True, final=True) from error
+                raise CallFailedError(str(error), error, refused=True) from error
             if refused or spec.effect_class != events.EffectClass.IRREVERSIBLE:
                 raise CallFailedError(reason, error, refused=refused, final=False) from error
-            raise CallFailedError(f"{reason}, and {_ONE_SHOT}", error, final=True) from error
+            raise CallFailedError(f"{reason}, and {_ONE_SHOT}", error) from error
         return land(result)
 
     def _land(
@@ -340,22 +346,19 @@ class Sender:
         else:
             args = self._args(scope, intent_key, call.digest)
         attempt = self._call_log.announce(call, ts=now)
-        return _Outgoing(
-            spec, Request(intent_key.effect, intent_key.intent, str(attempt.key), args), attempt
-        )
+        request = Request(intent_key.effect, intent_key.intent, str(attempt.key), args)
+        return _Outgoing(spec, request, attempt)
 
     def _require_repeatable(self, then: Declaration, first: Attempt | Undo, now: float) -> None:
         """Both what was declared at the first try and what is declared now must allow it."""
         for declaration in then, self._journal.registry.declaration(then.name):
             if not (declaration.keyed or declaration.keyless):
-                raise CallFailedError(f"its outcome is unknown, and {_ONE_SHOT}", final=True)
+                raise CallFailedError(f"its outcome is unknown, and {_ONE_SHOT}")
             fenced = isinstance(first, Undo) and declaration.fenced  # it does no harm twice
             ttl = None if declaration.keyless or fenced else declaration.key_ttl
             if ttl is not None and (events.elapsed(first.ts, now) or 0) >= ttl * _TTL_SHARE:
                 reason = f"the key of {then.name} has expired with its outcome unknown"
-                raise CallFailedError(
-                    f"{reason}, so it is not repeated: ask the service", final=True
-                )
+                raise CallFailedError(f"{reason}, so it is not repeated: ask the service")
 
     def _begin_again(self, scope: ScopeState, sent_call: SentCall) -> _Outgoing | None:
         if sent_call.answers or not sent_call.stands:
@@ -376,7 +379,7 @@ class Sender:
         first = sent_call.first
         compensator = first.declaration.undo
         if compensator is None:
-            raise CallFailedError("it has no undo", final=True)
+            raise CallFailedError("it has no undo")
         if sent_call.undos:
             self._require_repeatable(compensator, next(iter(sent_call.undos.values())), time.time())
         spec = self._journal.registry.spec(compensator.name)
@@ -386,23 +389,20 @@ class Sender:
         )
         args = self._args_of(scope, first)
         undo = self._call_log.announce_undo(scope, sent_call, outcome="unknown")
-        return _Outgoing(
-            spec, Request(spec.name, str(first.label), str(undo.key), args, sent), undo
-        )
+        request = Request(spec.name, str(first.label), str(undo.key), args, sent)
+        return _Outgoing(spec, request, undo)
 
     def _args_of(self, scope: ScopeState, attempt: Attempt) -> Any:
         return self._args(scope, scope.keys.intent_key_of(attempt), scope.args_of[attempt])
 
     def _args(self, scope: ScopeState, intent_key: IntentKey, digest: object) -> Any:
         if (name := payload_name(intent_key, digest)) not in scope.payloads:
-            raise CallFailedError("its args are not in the vault", final=True)
+            raise CallFailedError("its args are not in the vault")
         try:
             return self._journal.kept(scope, name)
         except Exception as error:
             cause = f": {error}" if isinstance(error, UnnamedClassError) else ""
-            raise CallFailedError(
-                f"its args cannot be unpickled{cause}", error, final=True
-            ) from error
+            raise CallFailedError(f"its args cannot be unpickled{cause}", error) from error
 
     def _result_of(self, scope: ScopeState, answer: Answer) -> Any:
         """The very object that `send` returned or, after a restart, the vault's copy of it."""
@@ -421,7 +421,7 @@ def _take(scope: ScopeState, subject: object, claim: InFlight, begin: Callable[[
         until, error = scope.pauses[subject]
         if (left := until - time.monotonic()) > _MAX_PAUSE:
             reason = f"the service asked for no try in the next {left:,.0f} s"
-            raise CallFailedError(reason, error, final=True)
+            raise CallFailedError(reason, error)
         if left > 0:
             return Sleep(_with_jitter(left))
     if type(found := begin()) is _Outgoing:

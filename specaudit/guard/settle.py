@@ -157,9 +157,8 @@ class Settlement:
         for application in [*plan.compensate, *plan.cannot_undo]:
             sent_call = keys.sent_call_of(application.first)
             if awaited.get(sent_call) != {sent_call.first.args} or sent_call.undos:
-                actions[sent_call] = PendingAction(
-                    debt_for(scope, sent_call, unwanted=True), sent_call, True
-                )
+                debt = debt_for(scope, sent_call, unwanted=True)
+                actions[sent_call] = PendingAction(debt, sent_call, unwanted=True)
         for application in plan.settle:
             sent_call = keys.sent_call_of(application.first)
             if sent_call not in actions and sent_call not in awaited:
@@ -224,11 +223,8 @@ def debt_for(scope: ScopeState, sent_call: SentCall, *, unwanted: bool = False) 
 def explain(debt: Debt, failure: Exception | None) -> Debt:
     if failure is None:
         return debt
-    return replace(
-        debt,
-        reason=str(failure),
-        error=failure.error if isinstance(failure, CallFailedError) else failure,
-    )
+    error = failure.error if isinstance(failure, CallFailedError) else failure
+    return replace(debt, reason=str(failure), error=error)
 
 
 def debt_to_send(scope: ScopeState, deferral: Deferral) -> Debt:
@@ -237,9 +233,7 @@ def debt_to_send(scope: ScopeState, deferral: Deferral) -> Debt:
     if sent_call and not sent_call.answers and sent_call.first.args == deferral.args:
         return debt_for(scope, sent_call)
     key = scope.keys.key(intent_key)
-    return Debt(
-        "send", scope.title, intent_key.effect, intent_key.intent, key, reason="it is still queued"
-    )
+    return Debt("send", scope.title, *intent_key[1:], key, reason="it is still queued")
 
 
 def _unsent(graph: Graph) -> Iterator[Deferral]:

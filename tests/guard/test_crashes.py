@@ -237,8 +237,8 @@ def test_nothing_is_sent_once_the_journal_cannot_be_written(guard, open_guard, w
             unit[1].call("hold", "two")
     with pytest.raises(JournalError, match="open a new one"):
         guard.commit(unit[1])
+    open_guard().recover()  # another worker need not wait for this one to be closed
     guard.close()
-    open_guard().recover()
     assert (len(world.applied), world.standing()) == (1, [])
 
 

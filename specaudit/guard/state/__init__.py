@@ -196,9 +196,8 @@ class SharedState:
                 self._observe(resource)
             layer = resource.seen_by(actor and actor[0])
             (names.discard if layer.value is None else names.add)(name)
-            if actor and (layer.value is None) != (
-                self._own_layer(actor[1], resource).value is None
-            ):
+            absent = layer.value is None
+            if actor and absent != (self._own_layer(actor[1], resource).value is None):
                 self._log_read(*actor, resource, layer)
         return sorted(names)
 
@@ -232,9 +231,7 @@ class SharedState:
         pending = [branch]
         while pending:
             each = pending.pop()
-            pending += [
-                b for open_unit in scope.open_under(each) for b in open_unit.branches.values()
-            ]
+            pending += [b for unit in scope.open_under(each) for b in unit.branches.values()]
             for resource, touch in self._footprints.pop(each, {}).items():
                 for layer in touch.layers:
                     layer.vanished, written[resource] = True, None
@@ -280,30 +277,24 @@ class SharedState:
 
     def suspend(self, scope: ScopeState, branches: Iterable[Branch]) -> None:
         """Keep what the journal does not say: which final version each branch's work rests on."""
-        touches = [
-            (
-                branch.name,
-                each.name,
-                each.base.version,
-                touch.read_in,
-                each.epoch,
-                touch.is_overtaken(each),
-            )
-            for branch in branches
-            for each, touch in self._footprints.get(branch, {}).items()
-        ]
+        touches = []
+        for branch in branches:
+            for resource, touch in self._footprints.get(branch, {}).items():
+                read = None if touch.read_in is None else touch.read_in == resource.epoch
+                overtaken = touch.is_overtaken(resource)
+                touches.append((branch.name, resource.name, resource.base.version, read, overtaken))
         self._journal.keep(scope, _TOUCHES, freeze(touches, "what the branches read"))
 
     def resume(self, scope: ScopeState) -> None:
         """Complete `adopt` for a suspended scope, with what `suspend` kept."""
         if self._store is None or scope.top is None or _TOUCHES not in scope.payloads:
             return
-        for branch, name, version, read_in, epoch, overtaken in self._journal.kept(scope, _TOUCHES):
+        for branch, name, version, read_latest, overtaken in self._journal.kept(scope, _TOUCHES):
             resource = self._enlist(scope, self._resources.get(name) or self._use(None, name))
             touch = self._touch(scope.top.branches[branch], resource)
             changed = version != resource.base.version
-            if read_in is not None:
-                touch.read_in = -1 if changed or read_in != epoch else resource.epoch
+            if read_latest is not None:
+                touch.read_in = resource.epoch if read_latest and not changed else -1
             touch.untraceable = overtaken or (changed and bool(touch.layers))
         for resource in [*self._used.get(scope, {}).values()]:
             self._show_top(scope, resource, None)

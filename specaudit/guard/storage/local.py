@@ -383,9 +383,8 @@ class LocalStorage(Storage):
                 self._vault.set_version(event.resource, Version(str(event.version), position))
             elif scope and scope not in unfinished:
                 entry = self._vault.entry(scope)
-                if entry.owner is None and position >= entry.stop:
+                if entry.owner or position >= entry.stop:
                     self._vault.claim(scope, _UNKNOWN, previous=NOBODY, start=position)
-                if entry.owner is not None or position >= entry.stop:
                     unfinished.add(scope)
 
     def _scan(self, start: int, stop: int | None) -> Iterator[tuple[str | None, int, events.Event]]:

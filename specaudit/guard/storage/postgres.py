@@ -79,6 +79,7 @@ class PostgresStorage(Storage):
         self._count = 0  # of this worker's lines
         self._renewing = threading.Lock()
         self._closed = False
+        self._deadline = 0.0  # during an outage, when to stop waiting for its end
         try:
             self._db = connect(url)
             self._lease_db = connect(url)  # so that no slow statement holds up a renewal
@@ -191,7 +192,6 @@ class PostgresStorage(Storage):
         import psycopg
 
         statements, self._fence = [*self._fence, *self._pending, *last], []
-        deadline = None
         while True:
             try:
                 rows = self._run(statements)
@@ -202,13 +202,14 @@ class PostgresStorage(Storage):
                 self.rollback()
                 raise ValueError("PostgreSQL takes a unit's name or an intent up to 2 kB") from None
             except (OSError, psycopg.Error) as error:
-                deadline = deadline or time.monotonic() + self.lease
-                if not self._db.closed or time.monotonic() > deadline:
+                if self._db.closed:
+                    self._deadline = self._deadline or time.monotonic() + self.lease
+                if not self._db.closed or time.monotonic() > self._deadline:
                     reason = getattr(error, "strerror", None) or reason_for(error)
                     raise UnreachableError(f"cannot use {self.name}: {reason}") from None
                 time.sleep(0.05)
             else:
-                self._pending = []
+                self._pending, self._deadline = [], 0
                 return rows
 
     def _run(self, statements: list[Statement]) -> list[Any]:
