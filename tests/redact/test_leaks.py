@@ -137,3 +137,25 @@ def test_a_signed_url_that_cannot_be_reached_is_named_without_its_signature():
     said = result.stdout + result.stderr
     assert (result.returncode, leaked(said), "itself failed" in said) == (2, [], False)
     assert f"http://{address}/run.jsonl: cannot read it" in said
+
+
+def test_a_report_is_the_same_whatever_secret_it_masks():
+    def reports(pin):
+        text = f"door?pin={pin} front"
+        call = line("effect", branch="A", effect="hold", intent=text, key=text, receipt=text)
+        events = [
+            line("register", effect="hold", class_="compensable", compensator="free"),
+            line("register", effect="free", class_="idempotent"),
+            line("fork", unit=text, branches=["A", "B"]),
+            line("write", branch="A", resource=text, version=text, at=text),
+            line("read", branch="B", resource=text),
+            call | {"id": text},
+            call | {"effect": text},
+            line("merge", unit=text, winners=["B"]),
+        ]
+        Path("out.baseline").unlink(missing_ok=True)
+        write_journal(Path("run.jsonl"), events)
+        return everything_shown("run.jsonl", traced=("--effect", "hold"))
+
+    first, second = reports("4821"), reports("9977")
+    assert [name for name in first if first[name] != second[name]] == []
