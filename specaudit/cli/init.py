@@ -59,7 +59,7 @@ def init(
             file.writelines(draft(inventory))
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}") from None
-    listed = counted(len(inventory.tools), "tool")
+    listed = counted(sum(seen.needs_table for seen in inventory.tools.values()), "tool")
     complain(
         f"{output}, with {listed}; now set the class of each that is not irreversible", "wrote"
     )

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain.agents import create_agent
+from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import END, START, StateGraph, add_messages
@@ -235,3 +236,28 @@ def test_a_log_that_may_be_missing_is_a_blind_spot():
     _, result = saved(two_requests)
     assert not Path("run.db-wal").exists()
     assert "-wal file" in str(result.summary.blind_spots)
+
+
+@pytest.mark.parametrize("scenario", [two_requests, typed_in_answer, replayed])
+def test_a_database_from_before_tasks_had_paths(scenario):
+    world, _ = saved(scenario)
+    with closing(sqlite3.connect("run.db")) as database:
+        database.execute("ALTER TABLE writes DROP COLUMN task_path")
+    assert len(audit("run.db", None, POLICY).findings) == world.surplus * (scenario in FAULTY)
+
+
+def test_a_tool_that_writes_only_to_the_state_is_no_effect():
+    @tool
+    def write_file(file_path: str, call_id: Annotated[str, InjectedToolCallId]) -> Command:
+        """Keep a file in the state, as deepagents does by default."""
+        answer = ToolMessage("done", tool_call_id=call_id)
+        return Command(update={"files": {file_path: ""}, "messages": [answer]})
+
+    class Files(AgentState):
+        files: dict
+
+    def scenario(app):
+        app.world.tools.append(write_file)
+        app.invoke(build(app, [("write_file", {"file_path": "a"})], state_schema=Files), go())
+
+    assert rules(saved(scenario, "create_agent")[1]) == {}

@@ -419,3 +419,10 @@ def test_a_ledgers_rows_are_drawn(visit):
     page = visit(folder / "checkout.jsonl", *options)
     assert texts(page, ".card.ledger.proof .act") == ["the ledger lists charge → Paid, ch_2a"]
     assert all(drawn == proof for drawn, proof, _, _ in page.evaluate(SHOW_EACH))
+
+
+def test_a_secret_in_a_files_name_is_masked(tmp_path):
+    journal = tmp_path / "run-token=abcdef123456xyz.jsonl"
+    journal.write_bytes(STALE_OVERRIDE.read_bytes())
+    status, out, _ = command("check", journal, "--format", "html")
+    assert (status, "abcdef123456" in out) == (1, False)

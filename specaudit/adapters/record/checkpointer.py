@@ -102,11 +102,9 @@ def facts(path: str, transcript: Transcript) -> _Facts:
             yield from reader.facts()
             if not os.path.exists(f"{os.path.realpath(path)}-wal"):
                 reader.doubt_the_end(name, has_index=os.path.exists(f"{path}-shm"))
-            if reader.has_only_talk:
-                note = Note(text="the model ran, and called no tool")
-                transcript.acts.append(
-                    Verbatim(Place(name, 1, None, "the checkpoints"), None, note)
-                )
+            if reader.shows_a_model:  # so that a run with no effect is not "nothing to audit"
+                place = Place(name, 1, None, "the checkpoints")
+                transcript.acts.append(Verbatim(place, None, Note(text="a model ran")))
     except BlobError as error:
         transcript.report(Problem(name, None, f"{error}; use `specaudit record` instead"))
     except (sqlite3.Error, OSError, ValueError, TypeError, AttributeError, LookupError) as error:
@@ -143,8 +141,9 @@ class _Reader:
         self._task_path = "task_path" if "task_path" in columns else "NULL"
 
     @property
-    def has_only_talk(self) -> bool:
-        return self._answers.has_model and not (self._tools_called or self._answers.has_strays)
+    def shows_a_model(self) -> bool:
+        """Whether a model ran, and every result of a tool can be tied to its request."""
+        return self._answers.has_model and not self._answers.has_strays
 
     def facts(self) -> _Facts:
         roots: defaultdict[str, list[_Saved]] = defaultdict(list)
@@ -272,10 +271,8 @@ class _Reader:
             self._transcript.add_blind_spot(_UNSAVED)
             self._thinned.add(end.thread)
             if tasks:
-                yield (
-                    end.row,
-                    Checkpoint(run=run, id=f"before {end.id}", source="loop", state=state),
-                )
+                between = Checkpoint(run=run, id=f"before {end.id}", source="loop", state=state)
+                yield end.row, between
         # Of the other steps, only the new messages show what ran.
         frame = next(self._ids)
         yield end.row, Try(id=frame, run=run, task=end.id, node=_UNNAMED)
@@ -288,12 +285,11 @@ class _Reader:
     def _complete(self, start: _Saved, tasks: dict[str, _Writes], end: _Saved) -> None:
         """Give a stopped task the answers of its resume, which `durability="exit"` saves apart."""
         stopped = {id: writes for id, writes in tasks.items() if writes.stops and not writes.values}
-        for id, writes in stopped.items():
-            if resumed := next(
-                (w for w in tasks.values() if w.values and w.path == writes.path), None
-            ):
-                resumed.stops = tasks.pop(id).stops
-                return
+        finished = {writes.path: writes for writes in tasks.values() if writes.values}
+        for id, writes in list(stopped.items()):
+            if writes.path and writes.path in finished:  # a DeltaChannel saves them as a new task
+                finished[writes.path].stops = writes.stops
+                del tasks[id], stopped[id]
         if len(stopped) != 1:
             return
         ((id, writes),) = stopped.items()
