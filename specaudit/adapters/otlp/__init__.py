@@ -7,7 +7,6 @@ it may repeat, and `verdicts` whether that was meant. `graphs` knows LangGraph's
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from specaudit.adapters.common.mapping import journal
@@ -25,6 +24,7 @@ _NO_AGENT = (
     "there is no tool span, and no span of an agent or a model, so there is nothing to audit; "
     "instrument the framework, or give an [effects] table the name of a span"
 )
+_TROUBLE = re.compile(r"(?i)error|timed out|again")
 _NO_TOOL_SPANS = "turn on the instrumentation's tool spans (for CrewAI, use_event_listener=True)"
 
 
@@ -68,17 +68,16 @@ def _question_lost_attributes(forest: Forest) -> None:
 def _question_lack_of_tool_spans(forest: Forest) -> None:
     """The messages may show calls that the instrumentation gave no spans."""
     transcript = forest.transcript
+    asked: set[str] = set()
     for run in dict.fromkeys(forest.runs.values()):
         history = run.last_try or (messages.history(run.models[-1]) if run.models else None)
-        asked = Counter(request.tool for request in history.requests) if history else {}
-        for name, count in asked.items():
+        for _, name, _ in history.requests if history else ():
             if transcript.tool(name).matters and not conventions.is_built_in(name):
-                has_failed = run.span.failure or re.search("(?i)error|timed out", str(history))
-                if count > 1 or has_failed or (history and history.retry):
-                    message = (
-                        f"{name!r} may have been repeated, but it has no span; {_NO_TOOL_SPANS}"
-                    )
+                has_failed = run.span.failure or _TROUBLE.search(str(history))
+                if name in asked or has_failed:
+                    message = f"{name!r} may have been repeated, but has no span; {_NO_TOOL_SPANS}"
                     transcript.complain(Place(run.span.file, run.span.line, None, ""), message)
+                asked.add(name)
                 transcript.add_blind_spot(
                     f"any call of {name}, asked for but with no span; {_NO_TOOL_SPANS}"
                 )

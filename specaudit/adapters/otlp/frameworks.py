@@ -58,13 +58,14 @@ FRAMEWORKS = (
     ),
     Framework(
         "Pydantic AI",
-        sign="gen_ai.agent.call.id",
+        sign="logfire.json_schema",
         capture="set include_content=True in InstrumentationSettings",
+        names={"running tool": "tool", "agent run": "agent"},
         built_in=r"final_result(_\w+)?",
         args=("tool_arguments",),
         result=("tool_response",),
         status=("pydantic_ai.tool.failure_stage", "pydantic_ai.tool.deferral.name"),
-        refused=r"pydantic_ai.tool.failure_stage=validation",
+        refused=r"pydantic_ai.tool.failure_stage=validation|\d+ validation errors?:$",
         paused=r"pydantic_ai.tool.deferral.name=|\S*\b(ApprovalRequired|CallDeferred)$",
         retry_prompts={
             r"<pyai:(retry_feedback|validation_errors)>|Fix the errors and try again": (

@@ -28,6 +28,7 @@ def assign(forest: Forest) -> None:
         tree.session = f"session {named}" if named else f"trace {tree.root.trace}"
     sessions: dict[_Link, str] = {}
     for tree in trees if len(trees) > 1 else ():
+        tree.has_failed = tree.has_failed or _got_no_reply(tree)
         if link := next(filter(sessions.__contains__, _links_back(tree, forest)), None):
             # A failure has one retry, which leaves a link of its own if it fails too.
             tree.session = sessions.pop(link) if link[0] == "failed" else sessions[link]
@@ -35,6 +36,13 @@ def assign(forest: Forest) -> None:
         sessions.update(dict.fromkeys(_links_on(tree), tree.session))
     if len(trees) > 2 and not forest.nodes:  # LangGraph's step numbers show its rewinds
         _find_rewinds(trees)
+
+
+def _got_no_reply(tree: Tree) -> bool:
+    """Older OpenAI Agents marks no span when a request to the model fails."""
+    models = tree.last_run.models if tree.last_run else []
+    replies = [messages.requests(model) for model in (*models[:1], *models[-1:])]
+    return bool(models) and replies[0] is not None and replies[1] is None
 
 
 def _links_back(tree: Tree, forest: Forest) -> Iterator[_Link]:

@@ -174,6 +174,11 @@ class Forest:
             run.steps.append(span)
         elif span.role in ("agent", "workflow") or _is_graph(span):
             run = Run(span)
+            # Older OpenAI Agents runs an approved call just before its agent's span begins.
+            for call in reversed(tree.calls) if "graph.node.id" in span.attributes else ():
+                if call.parent is not span.parent or self.runs[call].span is not span.parent:
+                    break
+                self.runs[call] = run
             tree.run = tree.run or (run if "task_key" in span.attributes else None)
         if span.failure and run.span is span:
             tree.has_failed = tree.has_failed or not _is_inside_a_call(span)

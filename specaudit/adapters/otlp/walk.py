@@ -166,14 +166,15 @@ class Walk:
                 self._call(context, attempt)
         if self._actors.are_several:
             self._actors.end(context, self._place(context, at_end=True), succeeded=succeeded)
-        if context.parent and context.has_calls:
-            context.parent.has_calls = True
+        if context.parent:
+            context.parent.has_calls |= context.has_calls
+        else:
+            session.restarts += context.tree.has_failed or context.tree.was_rewound
         if not succeeded and not is_paused and span.role not in ("model", "request"):
             session.failure = self._order, span.tool or span.name
             session.restarts += context.has_calls and not context.made
-        elif context.parent is None and context.tree.was_rewound:
-            session.restarts += 1
-        elif succeeded and (span.children or context.node):
+        is_kept = context.parent is not None or not context.tree.was_rewound
+        if succeeded and is_kept and (span.children or context.node):
             self._remember(context)
 
     def _end_call(self, made: Made) -> bool:
