@@ -118,6 +118,8 @@ class Tracer:
 
 def _can_follow(argv: list[str], cwd: str, env: Mapping[str, str]) -> bool:
     """Whether the command would run under strace just as it does without."""
+    if os.environ.get("SPECAUDIT_STRACE") == "0":
+        return False
     name = os.path.join(cwd, argv[0]) if os.sep in argv[0] else argv[0]
     program = shutil.which(name, path=os.pathsep.join(os.get_exec_path(env)))
     # A missing program must raise in the caller, and a traced one cannot gain privileges.

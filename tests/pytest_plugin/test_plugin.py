@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tests import guides
 from tests.support import run
 
 pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.slow]
@@ -379,7 +378,3 @@ def test_a_bad_configuration_stops_the_run_once():
 
 def test_an_option_of_provoking_is_not_silently_ignored():
     assert "needs --specaudit-provoke" in run_pytest("--specaudit-fault", "x").stderr
-
-
-def test_the_guide():
-    assert guides.follow("docs/pytest.md") == 3

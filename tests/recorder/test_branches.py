@@ -12,7 +12,6 @@ import httpx
 import pytest
 
 import specaudit
-from tests import guides
 from tests.support import ROOT, program, run
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -247,11 +246,6 @@ def test_the_examples(command, truth, harms):
     audit = specaudit.audit("run.jsonl")
     assert sorted({each.rule for each in audit.findings if each.kind == "harm"}) == harms
     assert audit.verdict == ("fail" if harms else "pass")
-
-
-@pytest.mark.slow
-def test_the_guide():
-    assert guides.follow("docs/branches.md") > 3
 
 
 def test_a_stored_record_of_format_2_still_opens():

@@ -420,6 +420,13 @@ class TestShell:
             race(run, nothing)
         assert '"traced":true' in read("../run.jsonl")
 
+    def test_a_command_that_is_not_traced_is_a_blind_spot(self, monkeypatch):
+        monkeypatch.setenv("SPECAUDIT_STRACE", "0")
+        with finding():
+            race("cp config override", nothing)
+        [spot] = specaudit.audit("../run.jsonl").summary.blind_spots
+        assert "started cp" in spot
+
     def test_the_programs_locks_are_kept(self):
         with closing(sqlite3.connect("state", isolation_level=None)) as database:
             database.execute("begin exclusive")

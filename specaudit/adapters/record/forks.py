@@ -156,6 +156,7 @@ class _FileLines:
         return self._loser(actor) is not None
 
     def add(self, uses: list[Use]) -> None:
+        """Add the reads, writes and rollbacks of the shared files to the transcript."""
         by_path: defaultdict[str, list[Use]] = defaultdict(list)
         for use in uses:
             by_path[use.path].append(use)
@@ -220,6 +221,7 @@ class _FileLines:
                 yield use
 
     def _is_shared(self, history: list[Use]) -> bool:
+        """Whether two branches used the file, or a loser changed what others would rely on."""
         writes = {use for use in history if use.is_write and any(self._lineage(use.actor))}
         reads = [
             (use.actor, use.source)
@@ -273,6 +275,7 @@ class _FileLines:
                     yield use, loser
 
     def _is_wiped(self, write: Use, by: Use, restores_a_copy: bool) -> bool:
+        """Whether the clean-up `by` took away a winner's work that was still wanted."""
         if self.is_lost(write.actor) or write.actor is by.actor:
             return False
         if not any(self._lineage(write.actor)) or self._is_private(write):
