@@ -266,15 +266,15 @@ class Journal:
         self.vault.claim(name, storage.worker, previous=owner, start=storage.sync())
         if self.vault.entry(name).owner != storage.worker:
             raise UnitBusyError(f"another worker is taking over {scope.title}")
+        # `check` goes by these words to tell that two journals ran one unit.
         note = f"worker {storage.worker} takes over {name} from worker {owner}"
         self.append(events.Note(text=note), sync=False)
 
     def _read_back(self, scope: ScopeState, entry: Entry, *, given_up: bool) -> None:
         """Add the lines and values that other workers, or earlier runs, have written."""
-        stop = entry.stop if given_up else None
-        if stop == scope.stop:
+        if given_up and entry.stop == scope.stop:
             return
-        lines = list(self.storage.lines(scope.name, entry.start, stop))
+        lines = list(self.storage.lines(scope.name, entry.spans))
         self._read_declarations()
         for position, event in lines:
             try:

@@ -31,7 +31,8 @@ CREATE TABLE specaudit.scopes (
     name text NOT NULL,
     start bigint,
     stop bigint,
-    winners text
+    winners text,
+    earlier text
 );
 CREATE TABLE specaudit.unfinished (
     scope text NOT NULL,
@@ -76,8 +77,8 @@ INSERT INTO specaudit.payloads VALUES ('suspended', '\x73757370656e73696f6e', '\
 INSERT INTO specaudit.payloads VALUES ('suspended', '\x746f7563686573', '\x80055d942e');
 INSERT INTO specaudit.payloads VALUES ('suspended', '\x5b5b2273757370656e646564222c22656d61696c222c226e6f74696365225d2c2266396164666265623532666364363264225d', '\x8005950d000000000000008c0973757370656e646564942e');
 INSERT INTO specaudit.payloads VALUES ('merged', '\x5b5b226d6572676564222c22656d61696c222c226e6f74696365225d2c2233633031636237333736393837306266225d', '\x8005950a000000000000008c066d6572676564942e');
-INSERT INTO specaudit.scopes VALUES ('suspended', 0, 20, '[]');
-INSERT INTO specaudit.scopes VALUES ('merged', 0, 24, '["A"]');
+INSERT INTO specaudit.scopes VALUES ('suspended', 0, 20, '[]', '');
+INSERT INTO specaudit.scopes VALUES ('merged', 0, 24, '["A"]', '');
 INSERT INTO specaudit.unfinished VALUES ('undecided', '758808d3d7', 0, 0);
 INSERT INTO specaudit.unfinished VALUES ('suspended', '', 1, 0);
 INSERT INTO specaudit.unfinished VALUES ('merged', '', 0, 0);

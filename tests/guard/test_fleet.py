@@ -128,7 +128,8 @@ class Worker:
                     insist(branch, "hold", "room", f"{order} room")
                     insist(branch, "hold", branch.name, f"{order} seat {branch.name}")
                     branch.call("email", "receipt", f"{order} email {branch.name}")
-                    branch.defer("capture", "payment", f"{order} payment {branch.name}")
+                    if order.endswith("0"):
+                        branch.defer("capture", "payment", f"{order} payment {branch.name}")
                 winner = unit[random.choice("AB")]  # so two runs of one order need not agree
                 with suppress(OwedError):
                     self.guard.commit(winner)
@@ -152,13 +153,14 @@ def serve(number, journal, address, progress, pause):
             pause[number] = False
             os.kill(os.getpid(), signal.SIGSTOP)
 
-    worker = None
+    worker, recover_at = None, 0
     while progress[number] < ORDERS:
         order = progress[number]
         try:
-            if worker is None or order % 250 == 0:
+            if order >= recover_at:
                 worker = worker or Worker(journal, address, before_call)
                 worker.recover()
+                recover_at = order + 250
             if number in (order % WORKERS, (order + 1) % WORKERS):
                 worker.ask(order=f"order-{order}", told=worker.run(f"order-{order}"))
             progress[number] += 1  # until now, the order would be delivered again
@@ -268,7 +270,8 @@ def test_each_winners_effects_stand_once_and_no_losers_do(journal, request):
     for order, [winner] in winners.items():
         assert len(service.told[order]) >= 2
         assert set(service.told[order]) == {winner}
-        own = [f"{order} {what} {winner}" for what in ("seat", "email", "payment")]
+        kinds = ["seat", "email"] + ["payment"] * order.endswith("0")
+        own = [f"{order} {kind} {winner}" for kind in kinds]
         expected.update([f"{order} notice", f"{order} room", *own])
     assert (service.standing() - expected, expected - service.standing()) == ({}, {})
     assert found(journal) == []

@@ -309,3 +309,19 @@ def test_a_forked_child_does_not_keep_a_dead_worker_alive(open_guard, tmp_path):
         parent.stdout.readline()
         parent.wait()
         assert open_guard(tmp_path / "state").recover() == ["u"]
+
+
+def test_a_debt_is_read_back_without_the_work_that_went_on_between_its_tries(open_guard, world):
+    guard = open_guard(None)
+    world.fault = lambda request: "lost"
+    with pytest.raises(OutcomeUnknownError):
+        guard.call("notify", "delay")
+    for text in "unreadable", "last":
+        guard.note(text)
+        with pytest.raises(OwedError):
+            guard.recover()
+    guard.close()
+    guard.path.write_bytes(guard.path.read_bytes().replace(b'"unreadable"', b"\0" * 12))
+    world.fault = failing()
+    open_guard(None).recover()
+    assert world.counts() == {"notify": 1}

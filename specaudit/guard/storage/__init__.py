@@ -22,6 +22,7 @@ import msgspec
 from specaudit.guard.errors import JournalError
 from specaudit.journal.events import FORMAT_VERSION, GUARD_SOURCE, Event, Header
 
+Span = tuple[int, int | None]  # from one position up to another, or to the end
 FORMAT = 2  # of the vault's tables
 encode = msgspec.json.Encoder().encode
 OPENING = encode(Header(version=FORMAT_VERSION, source=GUARD_SOURCE))[:-1]
@@ -98,8 +99,8 @@ class Storage(ABC):
         """Make all lines outlive a power cut. Returns a position that no new line will be below."""
 
     @abstractmethod
-    def lines(self, scope: str, start: int, stop: int | None) -> Iterator[tuple[int, Event]]:
-        """A scope's lines with their positions. All are known to lie from `start` to `stop`."""
+    def lines(self, scope: str, spans: list[Span]) -> Iterator[tuple[int, Event]]:
+        """A scope's lines with their positions. All are known to lie in these spans."""
 
     @abstractmethod
     def renew(self) -> None:

@@ -30,6 +30,7 @@ from specaudit.guard.storage import (
     FORMAT,
     OPENING,
     FenceError,
+    Span,
     Storage,
     encode,
     header,
@@ -69,6 +70,7 @@ _MIGRATIONS = [
     ALTER TABLE unfinished ADD owner DEFAULT '{_UNKNOWN}';
     ALTER TABLE unfinished ADD suspended DEFAULT 0;
     ALTER TABLE unfinished ADD start;
+    ALTER TABLE scopes ADD earlier DEFAULT '';
     UPDATE unfinished SET start = (SELECT start FROM scopes WHERE name = scope);
     CREATE TABLE contents (resource, scope, version, part, value);
     CREATE INDEX contents_by_name ON contents (resource, scope, version);
@@ -176,9 +178,9 @@ class LocalStorage(Storage):
         self._flush()
         return self._end
 
-    def lines(self, scope: str, start: int, stop: int | None) -> Iterator[tuple[int, events.Event]]:
+    def lines(self, scope: str, spans: list[Span]) -> Iterator[tuple[int, events.Event]]:
         self.sync()  # we may act on lines that a killed worker never synced
-        for owner, position, event in self._scan(start, stop):
+        for owner, position, event in self._scan(*spans):
             if owner == scope:
                 yield position, event
 
@@ -218,7 +220,7 @@ class LocalStorage(Storage):
         self._connect()
         others = self._other_workers()
         self._mend_tail()
-        identity = next((str(line.origin) for *_, line in self._scan(0, 1)), None)
+        identity = next((str(line.origin) for *_, line in self._scan((0, 1))), None)
         if identity is None or identity != self._vault.fact("journal"):
             self._adopt_journal(identity, others)
         # The vault is never ahead of the journal, unless that was cut or put back from a copy.
@@ -290,7 +292,7 @@ class LocalStorage(Storage):
             )
         if identity is None:
             self._write(header())
-            identity = str(next(self._scan(0, 1))[2].origin)
+            identity = str(next(self._scan((0, 1)))[2].origin)
         for table in "facts", "declarations", "scopes", "versions", "folders", "payloads":
             self.execute(f"DELETE FROM {table}")
         for name, value in ("journal", identity), ("length", 0), ("salt", os.urandom(16)):
@@ -376,7 +378,7 @@ class LocalStorage(Storage):
     def _index(self, start: int) -> None:
         """Tell the vault of any lines from `start` on that it does not know."""
         unfinished = set()
-        for scope, position, event in self._scan(start, None):
+        for scope, position, event in self._scan((start, None)):
             if isinstance(event, events.Register):
                 self.execute("REPLACE INTO declarations VALUES (?, ?)", position, encode(event))
             elif isinstance(event, events.Write) and scope is None:
@@ -387,19 +389,20 @@ class LocalStorage(Storage):
                     self._vault.claim(scope, _UNKNOWN, previous=NOBODY, start=position)
                     unfinished.add(scope)
 
-    def _scan(self, start: int, stop: int | None) -> Iterator[tuple[str | None, int, events.Event]]:
+    def _scan(self, *spans: Span) -> Iterator[tuple[str | None, int, events.Event]]:
         """Lines with their scopes. They are read from the open file, which may have been moved."""
         scopes_by_id: dict[str | None, str] = {}
         with open(self._file.fileno(), "rb", closefd=False) as file:
-            position = file.seek(start)
-            while position < (stop or self._end) and (line := file.readline()):
-                if line.strip():
+            for start, stop in spans:
+                position = file.seek(start)
+                while position < (stop or self._end) and (line := file.readline()):
                     try:
-                        event = decode_plain(line.decode())
+                        if line.strip():
+                            event = decode_plain(line.decode())
+                            yield scope_of_line(event, scopes_by_id), position, event
                     except ValueError:
                         raise self.damage(position, "it is not an event") from None
-                    yield scope_of_line(event, scopes_by_id), position, event
-                position += len(line)
+                    position += len(line)
 
     def _write(self, line: bytes) -> int:
         position = self._end

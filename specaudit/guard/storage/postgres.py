@@ -17,6 +17,7 @@ from specaudit.guard.storage import (
     FENCE_HOLDS,
     FORMAT,
     FenceError,
+    Span,
     Storage,
     UnreachableError,
     encode,
@@ -39,7 +40,9 @@ _TABLES = """
     CREATE INDEX ON journal (scope, position);
     CREATE VIEW declarations AS SELECT position, line FROM journal WHERE scope = '';
     CREATE TABLE facts (name text PRIMARY KEY, value bytea);
-    CREATE TABLE scopes (name text PRIMARY KEY, start bigint, stop bigint, winners text);
+    CREATE TABLE scopes (
+        name text PRIMARY KEY, start bigint, stop bigint, winners text, earlier text
+    );
     CREATE TABLE unfinished (scope text PRIMARY KEY, owner text, suspended int, start bigint);
     CREATE TABLE payloads (scope text, name bytea, value bytea);
     CREATE UNIQUE INDEX ON payloads (scope, sha256(name));
@@ -132,7 +135,7 @@ class PostgresStorage(Storage):
     def sync(self) -> int:
         return 0
 
-    def lines(self, scope: str, start: int, stop: int | None) -> Iterator[tuple[int, events.Event]]:
+    def lines(self, scope: str, spans: list[Span]) -> Iterator[tuple[int, events.Event]]:
         query = "SELECT position, line FROM journal WHERE scope = ? ORDER BY position"
         for position, line in self.query(query, scope):
             try:

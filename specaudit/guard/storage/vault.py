@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from specaudit.guard.storage import Storage
+from specaudit.guard.storage import Span, Storage
 
 NOBODY = ""  # the owner of an unfinished scope that was given up in good order
 _PART = 8 << 20  # bytes of a file in one row: a database limits the size of a value
@@ -17,8 +17,8 @@ _PART = 8 << 20  # bytes of a file in one row: a database limits the size of a v
 class Entry(NamedTuple):
     """What the vault knows of a scope."""
 
-    start: int  # where its lines begin
-    stop: int  # where they ended, when it was last given up; 0 if it never was
+    spans: list[Span]  # where its lines lie: one for each time that it had an owner
+    stop: int  # where they ended when it was last given up; 0 if it never was
     winners: list[str]  # at that time
     owner: str | None  # None if it is finished, or has not begun
 
@@ -55,16 +55,19 @@ class Vault:
         return self._query(query, after)
 
     def entry(self, scope: str) -> Entry:
-        [(start, stop, winners, owner)] = self._query(
-            "SELECT coalesce(scopes.start, unfinished.start, 0), stop, winners, owner "
+        [(closed, stop, winners, owner, since)] = self._query(
+            "SELECT earlier || scopes.start || '-' || stop, stop, winners, owner, unfinished.start "
             "FROM (SELECT ? AS wanted) AS one "
             "LEFT JOIN scopes ON name = wanted LEFT JOIN unfinished ON scope = wanted",
             scope,
         )
-        return Entry(start, stop or 0, json.loads(winners) if winners else [], owner)
+        pairs = (span.split("-") for span in (closed or "").split())
+        spans: list[Span] = [(int(low), int(high)) for low, high in pairs]
+        spans += [(since, None)] if owner else []
+        return Entry(spans, stop or 0, json.loads(winners) if winners else [], owner)
 
     def unfinished(self, *, suspended: bool = False) -> dict[str, str]:
-        """The owner of each scope that is undecided or may owe something, oldest first."""
+        """The owner of each scope that is undecided or may owe something."""
         query = "SELECT scope, owner FROM unfinished WHERE suspended = ? ORDER BY start, scope"
         return dict(self._query(query, int(suspended)))
 
@@ -72,15 +75,18 @@ class Vault:
         """Give a scope an owner, unless it has one other than `previous`."""
         self._execute(
             "INSERT INTO unfinished VALUES (?, ?, 0, ?) ON CONFLICT (scope) "
-            "DO UPDATE SET owner = excluded.owner, suspended = 0 WHERE unfinished.owner = ?",
+            "DO UPDATE SET owner = excluded.owner, suspended = 0, start = CASE unfinished.owner "
+            "WHEN '' THEN excluded.start ELSE unfinished.start END WHERE unfinished.owner = ?",
             *(scope, owner, start, previous),
         )
 
     def index(self, scope: str, stop: int, winners: list[str]) -> None:
         """Record how far an unfinished scope has come."""
         self._execute(
-            "INSERT INTO scopes SELECT scope, start, ?, ? FROM unfinished WHERE scope = ? "
-            "ON CONFLICT (name) DO UPDATE SET stop = excluded.stop, winners = excluded.winners",
+            "INSERT INTO scopes SELECT scope, start, ?, ?, '' FROM unfinished WHERE scope = ? "
+            "ON CONFLICT (name) DO UPDATE SET start = excluded.start, stop = excluded.stop, "
+            "earlier = scopes.earlier || scopes.start || '-' || scopes.stop || ' ', "
+            "winners = excluded.winners WHERE excluded.stop > scopes.stop",
             *(stop, json.dumps(winners), scope),
         )
 

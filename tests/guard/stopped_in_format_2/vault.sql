@@ -21,7 +21,7 @@ CREATE TABLE folders (name PRIMARY KEY) WITHOUT ROWID;
 INSERT INTO "folders" VALUES('notes');
 INSERT INTO "folders" VALUES('plans');
 CREATE TABLE payloads (scope, name, value, PRIMARY KEY (scope, name)) WITHOUT ROWID;
-CREATE TABLE scopes (name PRIMARY KEY, start, stop, winners) WITHOUT ROWID;
+CREATE TABLE scopes (name PRIMARY KEY, start, stop, winners, earlier DEFAULT '') WITHOUT ROWID;
 CREATE TABLE unfinished (scope PRIMARY KEY, owner DEFAULT 'unknown', suspended DEFAULT 0, start) WITHOUT ROWID;
 INSERT INTO "unfinished" VALUES('order','a25aec822b',0,1332);
 INSERT INTO "unfinished" VALUES('undecided','a25aec822b',0,716);
