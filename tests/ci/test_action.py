@@ -12,12 +12,14 @@ import pytest
 import yaml
 
 from tests.faulty_journals import clean, duplicate, hazard
+from tests.provoke.corpus.world import serving
 from tests.support import ROOT, program, write_journal
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text(encoding="utf-8"))
 STEPS = {step["id"]: step for step in ACTION["runs"]["steps"]}
+APPS = ROOT / "tests" / "provoke" / "apps"
 WORKFLOWS = ROOT / "docs" / "workflows"
 
 
@@ -46,10 +48,14 @@ def run_step(name, context, temp, **env):
     return result
 
 
+def defaults():
+    return {f"inputs.{name}": each["default"] for name, each in ACTION["inputs"].items()}
+
+
 @pytest.fixture
 def audit(tmp_path):
     def audit(python=sys.executable, **inputs):
-        context = {f"inputs.{name}": each.get("default") for name, each in ACTION["inputs"].items()}
+        context = defaults()
         context |= {f"inputs.{name.replace('_', '-')}": value for name, value in inputs.items()}
         return run_step("audit", context | {"steps.install.outputs.python": python}, tmp_path)
 
@@ -59,7 +65,7 @@ def audit(tmp_path):
 def test_it_installs_from_its_own_checkout_and_fails_on_a_finding(audit, repository, tmp_path):
     for impostor in ("venv.py", "specaudit.py"):
         Path(impostor).write_text("raise SystemExit(0)")
-    context = {"steps.python.outputs.python-path": sys.executable}
+    context = defaults() | {"steps.python.outputs.python-path": sys.executable}
     installed = run_step("install", context, tmp_path, GITHUB_ACTION_PATH=repository)
     assert installed.returncode == 0, installed.stderr
     write_journal(Path("run.jsonl"), duplicate(at="app/agent.py:12"))
@@ -70,6 +76,30 @@ def test_it_installs_from_its_own_checkout_and_fails_on_a_finding(audit, reposit
     assert result.stdout.startswith("::error file=app/agent.py,line=12,")
     assert result.summary.startswith("## specaudit: fail")
     assert len(json.loads(Path("out.sarif").read_text())["runs"][0]["results"]) == 1
+
+
+def test_it_provokes_in_the_programs_own_python(audit, repository, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)
+    command = f"{APPS / 'urllib_ticket.py'} faulty"
+    context = defaults() | {"inputs.provoke": command, "inputs.python": "venv/bin/python"}
+    context["steps.python.outputs.python-path"] = ""
+    installed = run_step("install", context, tmp_path, GITHUB_ACTION_PATH=repository)
+    assert installed.outputs == {"python": str(Path("venv/bin/python").absolute())}, (
+        installed.stderr
+    )
+
+    with serving() as server:
+        result = audit(
+            installed.outputs["python"],
+            provoke=f"{command} {server.url}",
+            reset=f"curl -sf -XPOST {server.url}/_reset && touch 'was reset'",
+            args=f"--disposable {server.url}",
+        )
+
+    assert (result.returncode, result.outputs) == (1, {"verdict": "fail"})
+    assert "the service ignores the key" in result.stdout
+    assert "| timeout |" in result.summary
+    assert Path("was reset").exists()
 
 
 def test_paths_are_lines_and_globs_and_annotations_start_at_the_root(audit):
@@ -89,7 +119,13 @@ def test_paths_are_lines_and_globs_and_annotations_start_at_the_root(audit):
 
 
 @pytest.mark.parametrize(
-    "inputs", [{"paths": ""}, {"paths": "gone/*"}, {"paths": ".", "baseline": "gone.json"}]
+    "inputs",
+    [
+        {"paths": ""},
+        {"paths": ".", "provoke": "app.py"},
+        {"paths": "gone/*"},
+        {"paths": ".", "baseline": "gone.json"},
+    ],
 )
 def test_it_does_not_pass_on_nothing(audit, inputs):
     write_journal(Path("run.jsonl"), clean())
@@ -112,7 +148,7 @@ def test_actionlint_accepts_the_workflow_with_the_actions_real_inputs(name):
 def test_the_gitlab_job_writes_its_reports_and_keeps_the_tests_verdict(assertion, status):
     job = yaml.safe_load((WORKFLOWS / "gitlab.yml").read_text())["specaudit"]
     Path("test_it.py").write_text(
-        f"def test_it(specaudit_journal):\n specaudit_journal.note('hi')\n assert {assertion}"
+        f"def test_it(specaudit_journal):\n specaudit_journal.write('x')\n assert {assertion}"
     )
     script = "\n".join(job["script"])
     result = subprocess.run([program("bash"), "-ec", script], capture_output=True, check=False)
