@@ -63,9 +63,8 @@ def applications(run: Run, usual: Container[str] | None = None) -> list[Applicat
 
 
 def is_undo(call: Call) -> bool:
-    if call.exchange is not None:
-        return meaning.is_undo(call.exchange.request)
-    return words.says(call.target, words.UNDOING)
+    is_by_protocol = call.exchange is not None and meaning.is_undo(call.exchange.request)
+    return is_by_protocol or words.is_undoing(call.target)
 
 
 def _joins(call: Call, application: Application, was_crashed: bool) -> bool:
@@ -77,15 +76,25 @@ def _joins(call: Call, application: Application, was_crashed: bool) -> bool:
         return has_same_key and (call.exchange is None or (was_crashed and call.dies_with_run))
     if has_same_key:
         return call.exchange is None or first.exchange is None or _same_path(call, first)
+    if _accumulates(call, first):
+        return False
     if call.receipt and first.receipt and not call.is_fake:
         return True
     if call.content != first.content or application.undos:
         return False
+    if call.answer and call.answer == first.answer and not call.is_fake:
+        return True  # it makes nothing and always says the same, as a read sent by POST does
     # With no receipts to say otherwise, an id that the program gives its own message is a key.
     own_ids = [name for name in call.fields if words.is_own_id(name)]
     if own_ids and all(call.fields[name] == first.fields.get(name) for name in own_ids):
         return True
     return _is_harmless_to_repeat(call) and (call.exchange is None or _same_path(call, first))
+
+
+def _accumulates(call: Call, first: Call) -> bool:
+    """Whether it adds to a balance, and the reply shows that it did so again."""
+    names = (words.verb(call.target), *call.fields)
+    return call.answer != first.answer and any(words.says(n, words.ACCUMULATING) for n in names)
 
 
 def _same_path(one: Call, other: Call) -> bool:
@@ -105,7 +114,7 @@ def _is_harmless_to_repeat(call: Call) -> bool:
             return True
     if is_undo(call):
         return not words.says(call.target, words.REPAYING)
-    return words.sets_state(call.target, is_tool=call.exchange is None)
+    return words.verb(call.target) in words.SETTING
 
 
 def _aim(

@@ -52,6 +52,7 @@ class Call:
     fields: Mapping[str, str] = field(default_factory=dict)  # as on `facts.Request`
     key: str | None = None
     receipt: str | None = None
+    answer: str | None = None  # a digest of what its reply says beyond an acknowledgement
     outcome: Outcome = "ok"
     exchange: meaning.Exchange | None = None  # a request's
     tool: str | None = None  # the tool that it is, or was made in
@@ -222,7 +223,11 @@ class _Index:
             role = "model" if meaning.kind_of(request) == "model" else "read"
         elif (
             entry is None and common["tool"] and self._transcript.tool(common["tool"]).is_pure
-        ) or (entry is None and words.ends_in(common["target"], words.LOGGING)):
+        ) or (
+            entry is None
+            and words.ends_in(common["target"], words.LOGGING | words.ASKING)
+            and not request.key
+        ):
             role = "read"
         return Call(
             **common,
@@ -232,6 +237,7 @@ class _Index:
             fields=request.fields or {"body": request.masked or ""},
             key=request.key,
             receipt=exchange.receipt.receipt if exchange.receipt else None,
+            answer=exchange.receipt.answer if exchange.receipt else None,
             outcome=exchange.outcome,
             exchange=exchange,
             is_fake=request.mocked,

@@ -18,7 +18,7 @@ class Harm(NamedTuple):
 
     rule: str
     subject: Application | FileUse[str]  # what was done again, left standing or undone; or a read
-    other: Application | None = None  # the repeat, the second undo, or what was done in its place
+    other: Application | None = None  # the call, or the undo, that makes it wrong
     is_exact: bool = True  # else it rests on a likeness, and needs more runs to confirm it
 
     @property
@@ -67,7 +67,8 @@ class Comparer:
                     found.append(harm)
                     blamed |= {harm.subject, harm.other}
         found += [harm for harm in self._half_undone(run, made) if harm.subject not in blamed]
-        found += [*self._bad_undos(run, made), *self._aborted_reads(run)]
+        found += [*self._bad_undos(run, made), *self._collisions(run, made)]
+        found += self._aborted_reads(run)
         return found
 
     def _most(self, key: Callable[[Application], Hashable]) -> Counter[Hashable]:
@@ -140,11 +141,17 @@ class Comparer:
         """Whether two calls from one place in the program mean the same act."""
         one, other = first.call, again.call
         differences = self._differences(one, other)
-        if one.effect != other.effect and _is_notice(one, other):
-            return False
+        if one.effect != other.effect:
+            is_race = run.scenario[0].kind == "slow" and one.actor != other.actor
+            is_rival = is_race and not _is_notice(one, other)
+            return is_rival or (first.is_unheard and self._stands_in(run, one, other))
         if any(other.fields[name][:1] == "~" for name in differences):
             return _is_reworded(run, one, other, differences)
-        return first.is_unheard or not (differences or one.effect != other.effect)
+        if first.is_unheard:
+            return True
+        # A message that says which attempt it is about is meant once for each.
+        is_numbered = any(words.says(name, words.COUNTING) for name in other.fields)
+        return not differences and not (is_numbered and words.says(other.target, words.MESSAGING))
 
     def _stands_in(self, run: Run, one: Call, other: Call) -> bool:
         """Whether the other call does the work of the one, and does not just mention it."""
@@ -155,9 +162,11 @@ class Comparer:
             return not differences or _is_reworded(run, one, other, differences)
         ours, theirs = _values(one), _values(other)
         shared = len(ours & theirs)
-        if words.words(one.target)[-1:] == words.words(other.target)[-1:]:
+        are_payments = all(words.says(each.target, words.PAYING) for each in (one, other))
+        if are_payments or words.verb(one.target) == words.verb(other.target):
             return shared > 0 and not _readdressed(differences)
-        return shared > 0 and (theirs <= ours or 3 * shared >= 2 * len(ours))
+        is_alike = shared > 0 and (theirs <= ours or 3 * shared >= 2 * len(ours))
+        return is_alike and not run.gave_up
 
     def _is_fallback(self, run: Run, application: Application) -> bool:
         struck = [call for call in run.effects if call.struck_by is not None]
@@ -231,7 +240,17 @@ class Comparer:
             if is_part and each.stands and call.effect in self._undoable and not is_excused:
                 yield Harm("missing-compensation", each, undone[-1].undos[-1], is_exact=False)
 
-    # Undos and reads
+    # Keys, undos and reads
+
+    def _collisions(self, run: Run, made: list[Application]) -> Iterator[Harm]:
+        """A call that was answered has its key used again for another, which is then dropped."""
+        for each in made:
+            first = each.call
+            for later in each.attempts[1:] if first.key and not each.undos else ():
+                names = [n for n in self._differences(first, later) if later.fields[n][:1] != "~"]
+                is_other = names and not _is_reworded(run, first, later, names)
+                if is_other and later.key == first.key and not first.is_unheard:
+                    yield Harm("key-collision", each, Application([later]), is_exact=False)
 
     def _bad_undos(self, run: Run, made: list[Application]) -> Iterator[Harm]:
         for each in filter(_undone, made):
@@ -295,13 +314,21 @@ def _volatile_fields(clean: list[Run]) -> set[tuple[str, str]]:
 
 def _is_notice(failed: Call, call: Call) -> bool:
     """Whether a call tells somebody about another that failed."""
-    added = [name for name in call.fields if name not in failed.fields]
-    names = added if call.effect == failed.effect else [call.target, *added]
-    if any(words.says(name, words.ALERTING) for name in names):
+    if any(words.says(name, words.FAILING) for name in call.fields if name not in failed.fields):
         return True
-    return words.says(call.target, words.MESSAGING) and not words.says(
-        failed.target, words.MESSAGING
+    if call.effect == failed.effect:
+        return False
+    new_words = set(words.words(call.target)) - set(words.words(failed.target))
+    is_message, was_message = (words.says(c.target, words.MESSAGING) for c in (call, failed))
+    return (
+        not new_words.isdisjoint(words.ALERTING)
+        or (is_message and not was_message)
+        or (_has_prose(call) and not _has_prose(failed))
     )
+
+
+def _has_prose(call: Call) -> bool:
+    return any(value[:1] == "~" for value in call.fields.values())
 
 
 def _is_reworded(run: Run, one: Call, other: Call, differences: list[str]) -> bool:

@@ -33,6 +33,8 @@ class Explanation(NamedTuple):
 
 def condition(run: Run) -> str:
     """A run's faults, as in "if the reply to POST /charge (checkout.py:41) is lost"."""
+    if not run.scenario:
+        return "with no fault at all"
     return "if " + ", and then ".join(_condition(run, each) for each in run.scenario)
 
 
@@ -69,6 +71,12 @@ def explain(run: Run, harm: Harm) -> Explanation:
             f"{name} may stand beside {short(other.call.target)}, though its task lost the race",
             "cancelling a task does not take back what it sent",
             "race only the reads, and act once a winner is known; or undo what the losers did",
+        )
+    if harm.rule == "key-collision":
+        return Explanation(
+            f"the service may drop a {name}",
+            "it has the key of an earlier call that asked for something else",
+            "make the key of what the call means, such as the payee and the period",
         )
     if harm.rule == "double-compensation":
         is_certain = other.call.receipt is not None
@@ -127,6 +135,11 @@ def _why_twice(run: Run, first: Application, other: Call) -> tuple[str, str]:
             f"fall back only after a refusal; otherwise {_ASK_FIRST}",
         )
     if one.key is not None and one.key == other.key:
+        if one.is_fake:
+            return (
+                "the mock ignores the key",
+                f"have it honour keys if the service does; else {_ASK_FIRST}",
+            )
         return "the service ignores the key", _ASK_FIRST
     repeater = _repeater(run, one, other)
     if one.key is None or other.key is None:

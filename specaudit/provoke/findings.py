@@ -79,11 +79,20 @@ class Judge:
         """What was done for certain with no fault at all. A hazard is what the faults will test."""
         audit = self._check(run.record)
         if audit.findings:
-            audit = self._check(_kept(program, "clean", Path(run.record).read_bytes()))
+            audit = self._check(_kept(program, "", Path(run.record).read_bytes()))
         self._known = {(finding.rule, finding.effect or "") for finding in audit.findings}
         return replace(audit, files=audit.files if audit.findings else [program])
 
-    def prove(self, run: Run, evidence: Evidence, program: str, replay: str) -> Audit:
+    def audit_keys(self, program: str) -> Audit:
+        """Keys that collide with no fault. It takes two clean runs to tell which fields matter."""
+        audit, run = Audit(), self._clean[0]
+        for (rule, effect, _), evidence in self.harms(run).items():
+            if rule == "key-collision":
+                audit.add(self.prove(run, evidence, program, None))
+                self._known.add((rule, effect))
+        return audit
+
+    def prove(self, run: Run, evidence: Evidence, program: str, replay: str | None) -> Audit:
         """The one finding for a harm, with its proof in a file that outlives the sweep."""
         harm, fault = evidence.harm, name_of(run.scenario)
         if isinstance(harm, Finding):
@@ -101,7 +110,7 @@ class Judge:
             )
             message = f"{explained.consequence}: {explained.why}"
         message = f"{condition(run)}, {message}"
-        finding = structs.replace(finding, message=message, fault=fault, replay=replay)
+        finding = structs.replace(finding, message=message, fault=fault or None, replay=replay)
         return Audit(findings=[finding], files=audit.files, audited=audit.audited)
 
     def _compare(self) -> Comparer:
@@ -126,7 +135,7 @@ class Judge:
 
 
 def _kept(program: str, fault: str, content: bytes, *cause: str | None) -> str:
-    name = re.sub(r"[^A-Za-z0-9]+", "-", fault.replace("127.0.0.1", ""))[:50].strip("-")
+    name = re.sub(r"[^A-Za-z0-9]+", "-", fault.replace("127.0.0.1", ""))[:50].strip("-") or "clean"
     path = PROOFS / f"{name}-{digest(program, fault, *map(str, cause))[:6]}.jsonl"
     try:
         PROOFS.mkdir(parents=True, exist_ok=True)

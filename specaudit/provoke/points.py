@@ -33,9 +33,7 @@ class Planner:
     def first_plans(self, no_crash: str | None) -> list[Plan]:
         """`no_crash` says why a crash cannot be judged, if it cannot."""
         run = self._clean[0]
-        everywhere = set.intersection(
-            *({(c.target, c.stack) for c in r.calls} for r in self._clean)
-        )
+        counts = [Counter((call.target, call.stack) for call in each.calls) for each in self._clean]
         has_rivals = len({call.actor for call in run.calls}) > 1
         plans = []
         for call, turn, aim in _points(run.calls):
@@ -47,7 +45,7 @@ class Planner:
                 skipped = no_crash if kind == "crash" else None
                 if call.outcome == "unknown" or call.is_unsent:
                     skipped = "the call gets no answer in a clean run either"
-                if (call.target, call.stack) not in everywhere:
+                if any(count[call.target, call.stack] <= turn for count in counts):
                     skipped = "not every clean run makes this call"
                 # The second turn of a loop matters most for a refusal, which restarts the loop.
                 rank = _THIRD if turn and kind != "503" else rank

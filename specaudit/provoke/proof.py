@@ -31,6 +31,14 @@ def journal(made: list[Application], harm: Harm, explained: Explanation) -> Iter
         if each is harm.other and isinstance(line, events.Effect) and not has_loser:
             _make_twin(line, harm.subject, intents[harm.subject])
             line.cause = events.Cause(why=explained.why, reworded=not explained.is_certain)
+        if (
+            harm.rule == "key-collision"
+            and each is harm.subject
+            and isinstance(line, events.Effect)
+        ):
+            line.args = (
+                dict(call.fields) if call in (each.call, harm.other and harm.other.call) else None
+            )
         if has_loser and (call is harm.subject.call or each.undoes is harm.subject):
             line.branch = _GIVEN_UP
         line.at, line.ts = call.at, call.ts

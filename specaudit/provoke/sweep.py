@@ -96,6 +96,7 @@ class Sweep:
         """Every finding and trial, before the gate hides any."""
         try:
             self._run_cleanly()
+            self._audit.add(self._judge.audit_keys(self._program.name))
             self._explore()
             self._confirm_and_report()
         except NoVerdictError as error:
@@ -276,12 +277,15 @@ class Sweep:
             if not (evidence.is_direct and repeats[0]):
                 repeats.append(self._shows(cause, run))
             if not all(repeats):
+                while len(self._clean) < _CLEAN_RUNS_IF_VARYING:
+                    self._add_clean_run()
+                holds = evidence.is_direct and cause in self._judge.harms(run)
                 self._audit.notes.append(
                     f"{self._program.name} is not deterministic: {name_of(run.scenario)!r} gave "
                     f"{cause[0]} in {1 + sum(repeats)} of {1 + len(repeats)} runs"
-                    + ("" if evidence.is_direct else ", so it is not reported")
+                    + ("" if holds else ", so it is not reported")
                 )
-                if not evidence.is_direct:
+                if not holds:
                     return False
         replay = self._program.replay(name_of(run.scenario))
         self._audit.add(self._judge.prove(run, evidence, self._program.name, replay))

@@ -14,16 +14,23 @@ READING = _vocabulary(
     "estimate check calculate calculator compute add multiply subtract divide weather parse "
     "summarize summarise classify think load view show quote price status is has"
 )
+# A POST to one of these computes an answer.
+ASKING = _vocabulary(
+    "quote quotes price prices rates calculate compute check verify availability geocode "
+    "translate classify score suggest autocomplete assess evaluate analyze analyse detect predict "
+    "ask recommend summarize extract convert introspect login signin authenticate"
+)
 # One more line of these, for each attempt, is what they are for.
 LOGGING = _vocabulary(
     "log logs logging metric metrics heartbeat heartbeats ping telemetry analytics track progress "
     "trace traces audit"
 )
+FAILING = _vocabulary("error errors exception failure failures failed")
 # These tell a person that something failed. They repeat its values, and do not repeat its work.
-ALERTING = _vocabulary(
-    "alert alerts alarm page pager pagerduty incident incidents escalate escalations escalation "
-    "dead dlq review reviews reconcile reconciliation error errors exception failure failures "
-    "failed ops oncall manual pending unconfirmed"
+ALERTING = FAILING | _vocabulary(
+    "alert alerts alarm page pager pagerduty incident incidents escalate escalation escalations "
+    "dead dlq review reviews reconcile reconciliation ops oncall manual pending unconfirmed "
+    "unknown flag flags note notes support case cases retry retries queue outbox followup"
 )
 MESSAGING = _vocabulary(
     "notify notification notifications notice notices message messages mail email emails sms "
@@ -32,12 +39,22 @@ MESSAGING = _vocabulary(
 # These set a state, so that a second call changes nothing more.
 SETTING = _vocabulary(
     "close ack acknowledge enable disable activate deactivate archive resolve upsert ensure set "
-    "status state mark lock unlock stop pause"
+    "status state mark lock unlock stop pause confirm approve complete commit finalize assign "
+    "update save ship fulfill fulfil label labels tag tags subscribe follow accept reject merge "
+    "rename done finish suspend block pin star join"
 )
-UNDOING = _vocabulary("cancel refund void release revoke delete remove undo reverse rollback")
+# These add to what is there, and answer with the id of the whole.
+ACCUMULATING = _vocabulary("credit debit increment decrement delta topup deposit withdraw append")
+_UNDOING = re.compile(
+    r"cancel|refund|void|release|revoke|delete|remove|undo|reverse|rollback|restock|compensate"
+    r"|destroy|teardown|discard|free|un(?!i|der|known|read|confirmed)\w{3,}"
+)
 # An undo that moves money does so each time that it is sent.
 REPAYING = _vocabulary("refund refunds reverse reversal reversals")
-PAYING = _vocabulary("charge charges pay payment payments capture debit transfer transfers")
+PAYING = _vocabulary(
+    "charge charges pay payment payments capture debit transfer transfers authorize authorise "
+    "transaction transactions sale payout payouts"
+)
 ADDRESSING = _vocabulary("to recipient recipients channel email address user customer rcpt")
 COUNTING = _vocabulary("attempt attempts retry retries try tries left")
 
@@ -66,9 +83,14 @@ def is_reading_tool(name: str) -> bool:
     return is_reading and {"and", "or", "out"}.isdisjoint(said)
 
 
-def sets_state(name: str, *, is_tool: bool) -> bool:
+def verb(name: str) -> str:
     """A tool's verb comes first, and a route's last."""
-    return not SETTING.isdisjoint(words(name)[:1] if is_tool else words(name)[-1:])
+    said = words(name) or ("",)
+    return said[-1] if " " in name else said[0]
+
+
+def is_undoing(name: str) -> bool:
+    return _UNDOING.fullmatch(verb(name)) is not None
 
 
 def is_own_id(field: str) -> bool:

@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 from tests.support import program, run
@@ -26,6 +28,13 @@ def report_of(*args, **options):
 
 def replayed(finding, **options):
     return report_of(*shlex.split(finding["replay"])[2:], **options)
+
+
+def run_pytest(*args):
+    command = [sys.executable, "-m", "pytest", "--specaudit-provoke", "-rf", *args]
+    return subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"COLUMNS": "200"}, check=False
+    )
 
 
 def programs(module):

@@ -1,9 +1,12 @@
 """Whole sweeps of faulty and correct programs, with the service's ledger as the truth."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from tests.provoke.corpus.world import serving
-from tests.provoke.support import HERE, programs, provoke, replayed, tried
+from tests.provoke.support import HERE, programs, provoke, replayed, run_pytest, tried
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -23,8 +26,13 @@ APPS = {
     "urllib3_retry": ("duplicate-effect", "timeout", "urllib3 sends it again by itself"),
     "urllib_ticket": ("duplicate-effect", "timeout", "the service ignores the key"),
 }
-# These leave no count too high. They leave part of a trip booked, or a seat that is paid for free.
-UNCOUNTED = {"bad_saga_undoes_only_the_last_step", "bad_old_key_after_an_undo"}
+NEED_A_PROCESS = {
+    "bad_marked_done_after_sending": "plain.py",
+    "ok_key_saved_before_sending": "plain.py",
+    "bad_child_is_started_again": "plain.py",
+    "bad_outbox": "shops.py",
+    "bad_cursor_saved_at_the_end": "shops.py",
+}
 
 
 @pytest.fixture
@@ -53,13 +61,45 @@ def test_a_fixed_app_passes(app, server):
     assert tried(report)
 
 
-@pytest.mark.parametrize("name", programs("plain.py"))
-def test_the_corpus(name, server):
-    report = provoke(server, HERE / "corpus" / "plain.py", name)
+SUITE = """
+import runpy, sys, pytest
+sys.argv = ["", "", {url!r}]
+PROGRAMS = runpy.run_path({path!r})
+
+@pytest.fixture(autouse=True)
+def afresh(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MAIL_PORT", "{mail_port}")
+    PROGRAMS["post"]("/_reset")
+
+@pytest.mark.parametrize("name", {names!r})
+def test(name):
+    PROGRAMS[name]()
+"""
+
+
+@pytest.mark.parametrize("module", ["plain.py", "shops.py"])
+def test_the_corpus(module, server):
+    """As tests, since a run then costs no new process."""
+    names = [name for name in programs(module) if name not in NEED_A_PROCESS]
+    path = str(HERE / "corpus" / module)
+    given = {"url": server.url, "mail_port": server.mail_port}
+    Path("test_all.py").write_text(SUITE.format(path=path, names=names, **given))
+
+    result = run_pytest("--specaudit-disposable=127.0.0.1")
+
+    failed = re.findall(r"(?m)^FAILED test_all.py::test\[(\w+)] - harm", result.stdout)
+    assert failed == [name for name in names if name.startswith("bad_")], result.stdout
+    assert f"{len(failed)} failed, {len(names) - len(failed)} passed" in result.stdout
+    assert "\nerror:" not in result.stdout
+
+
+@pytest.mark.parametrize("name", NEED_A_PROCESS)
+def test_crashes_and_children(name, server):
+    report = provoke(server, HERE / "corpus" / NEED_A_PROCESS[name], name)
 
     is_faulty = name.startswith("bad_")
-    assert (report["status"], report["errors"]) == (is_faulty, []), report["findings"]
-    assert server.saw_harm() or not is_faulty or name in UNCOUNTED
+    assert (report["status"], report["errors"], server.saw_harm()) == (is_faulty, [], is_faulty)
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,27 @@ KINDS = service.KINDS | {
     "/trains": "booking",
     "/legacy/payments": "charge",
     "/api/chat.postMessage": "message",
+    "/gateways/adyen/authorise": "charge",
+    "/sendgrid/mail/send": "email",
+    "/couriers/dhl": "shipment",
+    "/couriers/ups": "shipment",
+    "/push": "sms",
 }
 # What a failure path may add as often as it likes.
-NOTES = ("/alerts", "/logs", "/dead-letter", "/pagerduty", "/review-queue", "/heartbeat", "/audit")
+NOTES = (
+    "/alerts",
+    "/logs",
+    "/dead-letter",
+    "/pagerduty",
+    "/review-queue",
+    "/heartbeat",
+    "/audit",
+    "/slack",
+    "/jira",
+    "/job-events",
+)
 READS = ("/search", "/oauth/token", "/quote", "/receipts", "/price", "/status")
-UNDOES = ("cancel", "release", "refund", "void", "give-back")
+UNDOES = ("cancel", "release", "refund", "void", "give-back", "restock", "unreserve")
 
 
 class World(service.World):
@@ -35,14 +51,20 @@ class World(service.World):
             return self.graphql(fields)
         if path == "/rpc":
             return self.rpc(fields)
+        if path == "/fx/convert":
+            return 200, {"currency": "EUR", "cents": 460}
+        if path == "/fraud/assess":
+            return 200, {"id": uuid.uuid4().hex, "risk": "low"}
+        if rest[-1:] == ["credit"]:
+            return self.credit(rest[0], key)
         if path.startswith(READS):
             return 200, {"id": uuid.uuid4().hex, "price": 100, "access_token": "dummy"}
         if method == "GET":
             wanted = (KINDS.get(path, first), fields.get("ref"))
             found = [id for id, what in self.standing.items() if what == wanted]
             return 200, {"found": found, "tickets": found}
-        if method in ("PUT", "PATCH") or rest[-1:] == ["close"]:
-            self.standing[path] = (first, rest[0])
+        if method in ("PUT", "PATCH") or rest[-1:] in (["close"], ["ship"], ["labels"]):
+            self.standing[path] = (first, None)
             return 200, {"ok": True}
         if method == "DELETE":
             return (200, {}) if self.standing.pop(rest[-1], None) else (404, {})
@@ -81,6 +103,11 @@ class World(service.World):
         if key:
             self.replies[rest[-1], key] = reply
         return 200, reply
+
+    def credit(self, account, key):
+        self.standing[key or uuid.uuid4().hex] = ("credit", account)
+        balance = 100 * list(self.standing.values()).count(("credit", account))
+        return 200, {"id": "wallet_1", "balance": balance}
 
     def graphql(self, fields):
         if fields["query"].startswith("query"):
