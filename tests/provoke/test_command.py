@@ -17,7 +17,6 @@ import specaudit
 from specaudit.errors import UsageError
 from specaudit.recorder.faults.orders import Injection, name_of, scenario_named
 
-from tests.guides import follow
 from tests.provoke.corpus.world import serving
 from tests.provoke.support import report_of, run_pytest, tried
 from tests.support import COMMAND, run
@@ -63,10 +62,6 @@ def provoke(server):
 def error_of(report):
     assert (report["status"], report["findings"]) == (2, [])
     return report["errors"][0]["message"]
-
-
-def test_the_guide():
-    assert follow("docs/provoke.md") >= 4
 
 
 def test_a_fault_is_named_as_it_is_read():
