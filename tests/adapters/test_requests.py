@@ -143,8 +143,7 @@ def batch_that_starts_over(shop):
     while not is_done:
         with suppress(requests.HTTPError):
             post(shop)
-            get(shop)
-            is_done = True
+            is_done = get(shop) is None
 
 
 @faulty("duplicate-effect", "one key, two receipts")
@@ -353,6 +352,25 @@ def test_a_retry_in_other_words_may_be_a_duplicate(shop):
     (finding,) = audited(send).findings
     assert (finding.rule, finding.certain) == ("duplicate-effect", False)
     assert "in other words" in finding.message
+
+
+def test_a_retry_that_says_which_attempt_it_is_may_be_a_duplicate(shop):
+    def in_a_loop():
+        for attempt in range(3):
+            with suppress(OSError):
+                return post(shop, body={**ORDER, "attempt": attempt, "nonce": f"n{attempt}"})
+        return None
+
+    def in_a_handler():
+        try:
+            post(shop)
+        except OSError:
+            post(shop, body={**ORDER, "is_retry": True})
+
+    for program in (in_a_loop, in_a_handler):
+        shop.faults["/charges"] = ["drop"]
+        (finding,) = audited(program, "", f"{program.__name__}.jsonl").findings
+        assert (finding.rule, finding.certain) == ("duplicate-effect", False)
 
 
 def test_a_model_that_asks_again_in_other_words_after_a_lost_reply(shop):

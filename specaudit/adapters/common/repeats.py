@@ -128,6 +128,10 @@ _TWINS_TRIED = 50  # a step makes its calls in much the same order each time
 _PROSE_NAME = re.compile(
     r"(?i)(?<![a-z])(subject|title|body|text|message|content|summary|note|reason|comment)s?$"
 )
+# What a program says about the attempt, and not about what is to be done.
+_PER_ATTEMPT = re.compile(
+    r"(?i)(?<![a-z])(attempts?|retry|retries|tries|nonce|timestamp|sent|sent_?at|trace_?id)$"
+)
 # Three words, or a field of a request that the recorder marks as prose.
 _PROSE = re.compile(r"\S\s+\S+\s+\S|^~hmac:")
 # A UUID or a time, which the recorder marks with `@`.
@@ -137,10 +141,13 @@ _GENERATED = re.compile(
 )
 
 
-def differ_in_wording(one: Call, other: Call, *, or_in_ids: bool = True) -> bool:
-    """Whether two calls differ only in prose, and not in whom or how much.
+def differ_in_wording(
+    one: Call, other: Call, *, in_prose: bool = True, or_in_ids: bool = True
+) -> bool:
+    """Whether two calls differ only in prose and generated ids, and not in whom or how much.
 
-    A UUID or a time may differ too, unless the second call may well be for the next item.
+    Leave ids out where the second call may well be for the next item, and prose where it may
+    well be another message.
     """
     if isinstance(one.args, str) or isinstance(other.args, str):
         return False
@@ -148,10 +155,12 @@ def differ_in_wording(one: Call, other: Call, *, or_in_ids: bool = True) -> bool
     second = dict(_leaves("", other.tool.essence(other.args)))
     for name in first.keys() | second.keys():
         values = str(first.get(name, "")), str(second.get(name, ""))
+        if values[0] == values[1] or _PER_ATTEMPT.search(name):
+            continue
         is_prose = _PROSE_NAME.search(name) or any(map(_PROSE.search, values))
         if "request" not in one.ids and not is_secret(name):  # a long text is kept as its digest
             is_prose = is_prose or any(map(DIGEST.fullmatch, values))
-        if not (values[0] == values[1] or is_prose or (or_in_ids and _GENERATED.match(values[1]))):
+        if not ((in_prose and is_prose) or (or_in_ids and _GENERATED.match(values[1]))):
             return False
     return True
 

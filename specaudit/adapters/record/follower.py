@@ -63,7 +63,7 @@ class Follower:
         self._store: list[Operation] = []
         self._turns: defaultdict[object, Turn] = defaultdict(lambda: Turn(exact=True))
         # In each scope, the calls that failed and that no equal call has made good since.
-        self._errors: defaultdict[object, dict[object, Call]] = defaultdict(dict)
+        self._errors: defaultdict[object, dict[object, tuple[int, str]]] = defaultdict(dict)
         self._model_calls = self._running_tries = 0
         self._nodes: set[str] = set()
         self._file, self._line, self._order = "", 0, 0
@@ -255,7 +255,7 @@ class Follower:
     def _end_call(self, frame: Frame, call: Call, name: object, *, has_failed: bool) -> None:
         if has_failed:
             self._errors[frame.scope].pop(name, None)
-            self._errors[frame.scope][name] = call
+            self._errors[frame.scope][name] = self._order, call.tool.name
         elif self._errors and (errors := self._errors.get(frame.scope)):
             errors.pop(name, None)
 

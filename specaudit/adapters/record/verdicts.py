@@ -168,8 +168,8 @@ def _in_disguise(earlier: Frame, later: Frame) -> str | None:
         return None
     if isinstance(one, Request) and isinstance(other, Request) and other.handling:
         handling = f"while handling {causes.handled(other)}"
-        if (one.effect, one.path, one.masked) == (other.effect, other.path, other.masked):
-            return f"it was sent again with a fresh id or time, {handling}"
+        if one.effect == other.effect and repeats.differ_in_wording(first, again, in_prose=False):
+            return f"it was sent again with a fresh id, time or count, {handling}"
         if one.body and (one.method, one.last, one.body) == (other.method, other.last, other.body):
             return f"the same body was sent to {other.effect} instead, {handling}"
     # An error that the service or the tool raised on purpose makes a model try something else.
@@ -277,14 +277,14 @@ def _after_new_input(earlier: Frame, later: Frame) -> _Judgement:
 
 def _in_turn(earlier: Frame, later: Frame) -> _Judgement:
     """One run made both calls, which is meant unless an error came between them."""
-    one, other, error = earlier.fact, later.fact, later.error
+    one, other, (failed_at, failed) = earlier.fact, later.fact, later.error
     if not (isinstance(one, facts.Call) and isinstance(other, facts.Call)) or _is_regular(earlier):
         return _MEANT
     if other.handling and not one.handling:
         why = f"it was made again while handling {causes.handled(other)}"
         return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)
-    is_between = error and earlier.call and error.place.order > earlier.call.place.order
-    if error and is_between and one.stack == other.stack and not one.handling:
-        why = f"the same code ran again after {error.tool.name} failed"
+    is_between = earlier.call is not None and failed_at > earlier.call.place.order
+    if is_between and one.stack == other.stack and not one.handling:
+        why = f"the same code ran again after {failed} failed"
         return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)
     return _MEANT
