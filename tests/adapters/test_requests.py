@@ -146,6 +146,15 @@ def batch_that_starts_over(shop):
             is_done = get(shop) is None
 
 
+@faulty("repeated-effect", "the same code ran again after POST")
+def batch_that_is_sent_again_because_one_was_refused(shop):
+    shop.faults["/charges"] = [None, 503]
+    for batch in ("abc", "ab"):
+        for order in batch:
+            with suppress(requests.HTTPError):
+                post(shop, body={"order": order})
+
+
 @faulty("duplicate-effect", "one key, two receipts")
 def service_that_ignores_the_key(shop):
     shop.honours_keys, confirm = False, failing_once()
@@ -357,8 +366,10 @@ def test_a_retry_in_other_words_may_be_a_duplicate(shop):
 def test_a_retry_that_says_which_attempt_it_is_may_be_a_duplicate(shop):
     def in_a_loop():
         for attempt in range(3):
-            with suppress(OSError):
+            try:
                 return post(shop, body={**ORDER, "attempt": attempt, "nonce": f"n{attempt}"})
+            except OSError:
+                continue
         return None
 
     def in_a_handler():

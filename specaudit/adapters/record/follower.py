@@ -297,7 +297,8 @@ class Follower:
             self._transcript.acts.append(Return(self._place(fact, call.place.origin), call))
         request = frame.exchange.request
         has_failed = fact.status is None or fact.status == 429 or fact.status >= 500
-        self._end_call(frame, call, (request.effect, request.url), has_failed=has_failed)
+        name = request.effect, request.url, request.masked
+        self._end_call(frame, call, name, has_failed=has_failed)
 
     def _reach_out(self, fact: facts.Child | facts.Connection) -> None:
         self.processes.reached_out(fact, self._around(fact))
