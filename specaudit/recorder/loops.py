@@ -86,6 +86,8 @@ def _retries(loop: ast.For | ast.While) -> bool:
     flags = [node.id for node in test if isinstance(node, ast.Name)]
     done = {f"{flag} = {value}" for flag in flags for value in (True, False)}
     for position, step in enumerate(loop.body):
+        if isinstance(step, ast.With) and "suppress(" in ast.unparse(step.items[0]):
+            return _leaves(step.body, done)
         if isinstance(step, ast.Try) and step.handlers:
             return _leaves([*step.body, *step.orelse, *loop.body[position + 1 :]], done)
     return False
