@@ -20,6 +20,7 @@ def text_of(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [

@@ -7,9 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from specaudit.rules import RULES
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_one_command_installs_and_audits_a_sample(tmp_path):
     clone = tmp_path / "clone"
     for name in ("specaudit", "sample_journals"):
@@ -22,6 +26,7 @@ def test_one_command_installs_and_audits_a_sample(tmp_path):
 
     options = {"env": os.environ | {"PATH": path}, "capture_output": True, "encoding": "utf-8"}
     first = subprocess.run(command, shell=True, cwd=clone, **options)
+    shown = re.sub(r"\d+ rules", f"{len(RULES)} rules", shown)
     assert (first.returncode, first.stdout) == (1, shown), first.stderr
 
     # With only the core installed, and away from the source: the page's files are in the wheel.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from specaudit.config import Policy
 from specaudit.config.policy import LedgerPolicy
-from specaudit.errors import Problem, UsageError
+from specaudit.errors import Problem, UsageError, did_you_mean
 from specaudit.graph import Graph, build_graph
 from specaudit.graph.builder import close
 from specaudit.graph.model import Row
@@ -150,6 +150,10 @@ def _describe_slice(history: History, graph: Graph) -> None:
         graph.blind_spots[
             f"{history.name}: {' and '.join(cut)}; only what is certain of those was judged"
         ] = None
+    if (span := time_span(graph)) and span[1] - span[0] <= (graph.live or 0):
+        graph.blind_spots[
+            f"{history.name} is shorter than --live, so none of its work was judged in full"
+        ] = None
     if unclassed := edges.unclassed:
         graph.blind_spots[
             f"the calls of {series(unclassed, 50)} were not judged: no `register` line of the "
@@ -186,4 +190,7 @@ def _ledger(effect: str, file: str, policy: Policy) -> "Ledger":
     from specaudit.ledger import Export, Ledger
 
     entry = policy.effect(effect)
+    described = [name for name, other in policy.effects.items() if other.ledger]
+    if entry is None and (hint := did_you_mean(effect, described)):
+        raise UsageError(f"--ledger: the configuration has no [effects.{effect}.ledger]{hint}")
     return Ledger(effect, Export(effect, file, (entry and entry.ledger) or _USUAL_COLUMNS))

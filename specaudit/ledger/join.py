@@ -11,7 +11,7 @@ from specaudit.graph.model import Attempt, Difference, DifferenceKind, Graph, Ro
 from specaudit.graph.slices import Slice, time_span
 from specaudit.journal.events import Outcome, seconds
 from specaudit.ledger.export import Entry, Export, comparable
-from specaudit.ledger.times import Clock
+from specaudit.ledger.times import DAY, Clock
 from specaudit.redact import text
 from specaudit.text import counted
 
@@ -49,6 +49,7 @@ class Ledger:
             if entry.args:
                 self._by_clue[entry.args].append(entry)
         self._taken: set[Entry] = set()
+        self._calls = 0
         self._spans: list[tuple[float, float]] = []
         self._is_timeless = not export.columns.time
         self._clock: Clock | None = None
@@ -73,9 +74,13 @@ class Ledger:
             if claim.entry is None and claim.args is not None:
                 self._take(claim, claim.args)
         self._judge(graph, claims)
+        self._calls += len(claims)
 
     def conclude(self, graph: Graph) -> None:
         """Add the rows that no history accounts for to the last one's `differences`."""
+        is_unmatched = self._calls and self._entries and not self._taken
+        if is_unmatched and all(self._is_inside(e, -DAY) is None for e in self._entries):
+            self._export.refuse(None, "no row lies near the journal's time; export that period")
         left = [e for e in self._entries if e not in self._taken and self._is_applied(e)]
         claims = {c: claim for claim in self._claims[::-1] for c in _clues(claim)} if left else {}
         for entry in left:
@@ -187,7 +192,8 @@ class Ledger:
                 unjudged += 1
             elif claim.outcome == "ok":
                 sent = next(s for s in claim.sent if s.outcome == "ok")
-                self._differ(graph, "missing", sent, claim.entry)
+                # An export that has none of the calls may well be the wrong one.
+                self._differ(graph, "missing", sent, claim.entry, certain=bool(self._taken))
             elif graph.live is None or not graph.ask(Slice).cuts_off(claim.sent):
                 for sent in claim.sent:
                     sent.outcome = "failed"

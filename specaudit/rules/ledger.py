@@ -72,9 +72,12 @@ def never_applied(graph: Graph) -> Iterator[Breach]:
         assert difference.sent is not None
         row = difference.row
         answer = "has no row for it" if row is None else f"has it as {clip(row.status or '')}"
+        if not difference.certain:
+            answer += ", nor for any other call, so it may be the wrong export"
         yield Breach(
             step=difference.sent,
             effect=difference.effect,
+            certain=difference.certain,
             final=row is not None,
             message=f"{_subject(difference)} is logged as ok, but the service's ledger {answer}",
             role="logged as ok",

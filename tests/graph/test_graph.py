@@ -19,6 +19,7 @@ from tests.support import found
 
 
 @pytest.mark.parametrize("shape", shapes.SHAPES, ids=lambda shape: shape.__name__)
+@pytest.mark.slow
 def test_an_awkward_shape_gives_what_the_model_gives(shape):
     lines = list(shape(60))
     plain = [json.loads(json.dumps(line), parse_int=str) for line in lines]

@@ -141,8 +141,9 @@ def test_only_a_torn_first_or_last_line_is_no_error(tmp_path):
     ("text", "seconds"), [("90", 90), ("1.5m", 90), ("1h 30 min", 5400), ("500ms", 0.5)]
 )
 def test_durations(text, seconds):
-    [spot] = specaudit.audit(journal("fork u A ts=1"), live=text).summary.blind_spots
+    spot, short = specaudit.audit(journal("fork u A ts=1"), live=text).summary.blind_spots
     assert f"its last {seconds:,g} s" in spot
+    assert "none of its work was judged in full" in short
 
 
 @pytest.mark.parametrize("text", ["", "soon", "-5s", "5x", "run.jsonl"])

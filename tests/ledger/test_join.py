@@ -146,6 +146,15 @@ def test_calls_long_after_the_exports_last_row_are_not_judged(options):
     assert "has 1 call of charge" in audit.summary.blind_spots[0]
 
 
+def test_the_wrong_export_is_refused_or_doubted(options):
+    text = f"{CHARGE} effect charge a receipt=r1 ts={T0}"
+    with pytest.raises(specaudit.UsageError, match="no row lies near the journal's time"):
+        found(text, options(f"receipt,key,time;r0,,{T0 - 10**6}", TIMED))
+    assert found(text, options("receipt,key,time", TIMED)) == [("never-applied", 2, False)]
+    with pytest.raises(specaudit.UsageError, match="did you mean 'charge'"):
+        found(text, options("receipt,key") | {"ledgers": "chrage=export.csv"})
+
+
 def test_a_row_may_be_explained_by_any_history(options, tmp_path):
     paths = [
         write_journal(tmp_path / f"{n}.jsonl", journal(f"{CHARGE} effect charge a key=k{n}"))

@@ -40,6 +40,7 @@ def test_a_trace():
         specaudit.trace_steps(INCIDENT, unit="plan-2")
 
 
+@pytest.mark.slow
 def test_a_secret_in_a_name_is_masked(tmp_path):
     url = "postgresql://app:hunter2hunter2@db/orders"
     path = tmp_path / "run.jsonl"

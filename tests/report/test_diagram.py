@@ -79,6 +79,7 @@ RENDER = """async (source) => {
 @pytest.mark.skipif(
     "MERMAID_JS" not in os.environ, reason="MERMAID_JS does not name mermaid.min.js"
 )
+@pytest.mark.slow
 def test_mermaid_draws_names_as_they_are(awkward, browser):
     page = browser.new_page()
     page.add_script_tag(path=os.environ["MERMAID_JS"])

@@ -58,6 +58,7 @@ def test_the_schema_takes_every_good_line_and_refuses_bad_ones():
         assert not validator.is_valid(bad)
 
 
+@pytest.mark.slow
 def test_manuals_outlive_the_optimiser():
     sample = SAMPLES / "incident-stale-override.jsonl"
     for command in (["explain", "--markdown"], ["check", sample, "--format", "sarif"]):

@@ -49,6 +49,7 @@ def modelled(seed):
     return journal, reference.findings(journal)
 
 
+@pytest.mark.slow
 def test_the_auditor_agrees_with_the_model_on_random_journals():
     reached = set()
     for seed in range(3000):
