@@ -1,12 +1,19 @@
 """What a run's attempts came to: which of them the service took for one, and what was undone."""
 
-from collections.abc import Container
+from collections import defaultdict
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Literal
 
 from specaudit.provoke import words
 from specaudit.provoke.calls import Call, Run
 from specaudit.recorder import meaning
+
+# All but the first are presumed, and the report says so.
+Ground = Literal["known", "same id", "same answer", "own id", "sets a state"]
+_MOST_CANDIDATES = 20
+_MOST_UNDOABLE = 500  # how far back an undo that names no id is matched by its values
 
 
 @dataclass(eq=False)
@@ -16,6 +23,7 @@ class Application:
     attempts: list[Call]
     undos: "list[Application]" = field(default_factory=list)
     undoes: "Application | None" = None
+    ground: Ground = "known"  # for taking its attempts for one
     is_guess: bool = False  # it has no undoing verb, and is taken for an undo only to excuse a run
 
     @property
@@ -41,21 +49,30 @@ def applications(run: Run, usual: Container[str] | None = None) -> list[Applicat
     calls = [call for call in run.effects if call.outcome in counted]
     was_crashed = any(injection.kind == "crash" for injection in run.scenario)
     made: list[Application] = []
-    by_effect: dict[str, list[Application]] = {}
+    by_mark: dict[Hashable, list[Application]] = defaultdict(list)
     by_id: dict[str, Application] = {}
     named = meaning.Undos()
+    has_compensators = any(call.entry.compensator for call in calls)
     for call in calls:
-        earlier = by_effect.setdefault(call.effect, [])
-        joined = next((a for a in reversed(earlier) if _joins(call, a, was_crashed)), None)
-        if joined is not None:
-            joined.attempts.append(call)
+        marks = [(call.effect, mark) for mark in (call.key, call.receipt, call.content) if mark]
+        if call.is_fake and call.receipt:  # a constant would make every call a candidate
+            marks.remove((call.effect, call.receipt))
+        alike = (each for mark in marks for each in by_mark[mark][: -_MOST_CANDIDATES - 1 : -1])
+        for joined in alike:
+            if ground := _ground_to_join(call, joined, was_crashed):
+                joined.attempts.append(call)
+                joined.ground = ground
+                break
         else:
             joined = Application([call])
             exchange = named.target(call.exchange.request) if call.exchange else None
+            target = by_id[exchange.request.id] if exchange else None
             is_unusual = usual is not None and call.effect not in usual
-            _aim(joined, by_id[exchange.request.id] if exchange else None, made, calls, is_unusual)
+            if target or has_compensators or is_undo(call):
+                _aim(joined, target, made, calls, is_unusual)
             made.append(joined)
-            earlier.append(joined)
+            for mark in marks:
+                by_mark[mark].append(joined)
         by_id[call.id] = joined
         if call.exchange and joined.undoes is None:
             named.add(call.exchange)
@@ -67,54 +84,49 @@ def is_undo(call: Call) -> bool:
     return is_by_protocol or words.is_undoing(call.target)
 
 
-def _joins(call: Call, application: Application, was_crashed: bool) -> bool:
-    """Whether the service took this call for a repeat of that application."""
+def _ground_to_join(call: Call, application: Application, was_crashed: bool) -> Ground | None:
+    """Why the service is taken to have seen this call as a repeat of that application."""
     first = application.call
     has_same_key = call.key is not None and call.key == first.key
     if call.receipt and first.receipt and call.receipt != first.receipt:
         # A mock that dies with the program forgets its keys, as the real service would not.
-        return has_same_key and (call.exchange is None or (was_crashed and call.dies_with_run))
+        is_excused = call.exchange is None or (was_crashed and call.dies_with_run)
+        return "known" if has_same_key and is_excused else None
     if has_same_key:
-        return call.exchange is None or first.exchange is None or _same_path(call, first)
+        return "known" if call.path == first.path else None
     if _accumulates(call, first):
-        return False
+        return None
     if call.receipt and first.receipt and not call.is_fake:
-        return True
-    if call.content != first.content or application.undos:
-        return False
+        return "same id"
+    if call.content != first.content or call.path != first.path or application.undos:
+        return None
+    if call.entry.keyless or call.entry.effect_class is not None:
+        return "known" if call.entry.keyless else None
+    return _ground_for_equal_calls(call, first)
+
+
+def _ground_for_equal_calls(call: Call, first: Call) -> Ground | None:
+    """Two equal calls have no key, no receipts and no class to go by."""
+    if call.exchange is not None:
+        request, receipt = call.exchange.request, call.exchange.receipt
+        if meaning.is_idempotent(request) or (receipt is not None and receipt.replayed):
+            return "known"
+        if request.method == "PATCH":
+            return "sets a state"
+    if is_undo(call):
+        return None if words.says(call.target, words.REPAYING) else "known"
     if call.answer and call.answer == first.answer and not call.is_fake:
-        return True  # it makes nothing and always says the same, as a read sent by POST does
-    # With no receipts to say otherwise, an id that the program gives its own message is a key.
+        return "same answer"
     own_ids = [name for name in call.fields if words.is_own_id(name)]
     if own_ids and all(call.fields[name] == first.fields.get(name) for name in own_ids):
-        return True
-    return _is_harmless_to_repeat(call) and (call.exchange is None or _same_path(call, first))
+        return "own id"
+    return "sets a state" if words.sets_state(call.target) else None
 
 
 def _accumulates(call: Call, first: Call) -> bool:
     """Whether it adds to a balance, and the reply shows that it did so again."""
     names = (words.verb(call.target), *call.fields)
     return call.answer != first.answer and any(words.says(n, words.ACCUMULATING) for n in names)
-
-
-def _same_path(one: Call, other: Call) -> bool:
-    assert one.exchange
-    assert other.exchange
-    return one.exchange.request.path == other.exchange.request.path
-
-
-def _is_harmless_to_repeat(call: Call) -> bool:
-    if call.entry.keyless or call.entry.effect_class is not None:
-        return bool(call.entry.keyless)
-    if call.exchange is not None:
-        request, receipt = call.exchange.request, call.exchange.receipt
-        if meaning.is_idempotent(request) or request.method == "PATCH":
-            return True
-        if receipt is not None and receipt.replayed:
-            return True
-    if is_undo(call):
-        return not words.says(call.target, words.REPAYING)
-    return words.verb(call.target) in words.SETTING
 
 
 def _aim(
@@ -126,7 +138,8 @@ def _aim(
 ) -> None:
     """Mark what an application undoes, if anything. `target` is the one whose id it names."""
     call = undo.call
-    others = [a for a in reversed(made) if a.undoes is None and a.call.effect != call.effect]
+    recent = made[: -_MOST_UNDOABLE - 1 : -1]
+    others = [a for a in recent if a.undoes is None and a.call.effect != call.effect]
     declared = [a for a in others if fnmatchcase(call.target, a.call.entry.compensator or "")]
     if declared or is_undo(call):
         if target is None:

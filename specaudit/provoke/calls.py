@@ -66,6 +66,10 @@ class Call:
         return self.entry.same_as or self.target
 
     @property
+    def path(self) -> str | None:
+        return self.exchange.request.path if self.exchange else None
+
+    @property
     def is_unsent(self) -> bool:
         return bool(self.exchange and self.exchange.reply and self.exchange.reply.unsent)
 
@@ -221,13 +225,7 @@ class _Index:
         role: Role = "effect"
         if meaning.is_read(request, self._policy, self._read_only):
             role = "model" if meaning.kind_of(request) == "model" else "read"
-        elif (
-            entry is None and common["tool"] and self._transcript.tool(common["tool"]).is_pure
-        ) or (
-            entry is None
-            and words.ends_in(common["target"], words.LOGGING | words.ASKING)
-            and not request.key
-        ):
+        elif entry is None and request.key is None and words.is_reading_route(common["target"]):
             role = "read"
         return Call(
             **common,

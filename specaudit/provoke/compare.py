@@ -34,6 +34,7 @@ class Comparer:
 
     def __init__(self, clean: list[Run], faulted: Iterable[Run] = ()) -> None:
         self._clean = [applications(run) for run in clean]
+        self._made = dict(zip(clean, self._clean, strict=True))
         self._effects = {call.effect for run in clean for call in run.effects}
         self._by_content = self._most(_content)
         self._by_stack = self._most(_stack)
@@ -53,7 +54,9 @@ class Comparer:
         }
 
     def applications(self, run: Run) -> list[Application]:
-        return applications(run, self._effects if run.scenario else None)
+        if run not in self._made:
+            self._made[run] = applications(run, self._effects if run.scenario else None)
+        return self._made[run]
 
     def harms(self, run: Run, made: list[Application]) -> list[Harm]:
         """The harms of a run whose applications are `made`, the surest first."""
@@ -83,22 +86,32 @@ class Comparer:
         """The same call stands more often than in any clean run."""
         for content, equal in _grouped(standing, _content).items():
             first, meant = equal[0], self._by_content[content]
+            if len(equal) <= max(meant, 1):
+                continue
             is_usual = meant or self._by_site[_site(first)]
-            if len(equal) > 1 and not is_usual and not self._is_fallback(run, first):
+            is_fallback = self._is_fallback(run, first)
+            if not (is_usual or is_fallback):
                 # A failure path may raise its alert once for each failure.
                 meant = sum(
                     c.struck_by is not None and c.content != first.call.content for c in run.calls
                 )
-            meant = max(meant, 1)
             if len(equal) <= meant:
                 continue
-            unheard = next((each for each in equal[:-1] if each.is_unheard), None)
-            if unheard is not None:
-                yield Harm("duplicate-effect", unheard, equal[equal.index(unheard) + 1])
-            elif self._is_more(standing, {first.call.effect}) and (
-                is_usual or self._is_fallback(run, first)
-            ):
-                yield Harm("duplicate-effect", first, equal[meant])
+            is_more = (is_usual or is_fallback) and self._is_more(standing, {first.call.effect})
+            if is_more or any(each.is_unheard for each in equal[:-1]):
+                yield Harm("duplicate-effect", *self._twins(equal))
+
+    def _twins(self, equal: list[Application]) -> tuple[Application, Application]:
+        """Of equal calls, some of which were meant, the likeliest first and repeat."""
+        sites = Counter(map(_site, equal))
+        return min(
+            combinations(equal[:_MOST_PAIRED], 2),
+            key=lambda pair: (
+                not pair[0].is_unheard,
+                sites[_site(pair[1])] <= self._by_site[_site(pair[1])],
+                _site(pair[0]) != _site(pair[1]),
+            ),
+        )
 
     def _repeats_of_a_line(self, run: Run, standing: list[Application]) -> Iterator[Harm]:
         """One place in the program acted more often than in any clean run, in other words."""
@@ -263,7 +276,7 @@ class Comparer:
                 yield Harm("double-compensation", each, again[0])
             last = each.attempts[-1]
             is_relied_on = last.position > undos[-1].call.position and not run.gave_up
-            if is_relied_on and last.key is not None and last.receipt is not None:
+            if is_relied_on and last.receipt and last.key and last.key == each.call.key:
                 yield Harm("undone-winner", each, undos[-1], is_exact=False)
 
     def _aborted_reads(self, run: Run) -> Iterator[Harm]:

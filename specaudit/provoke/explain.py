@@ -20,6 +20,12 @@ _CONDITIONS = {
     "retry": "the {} is retried",
     "resume": "the {} is resumed",
 }
+_GROUNDS = {
+    "same id": "the service returned the same id",
+    "same answer": "the service made no id and gave the same answer",
+    "own id": "it carries the same id of its own",
+    "sets a state": "it seems to set a state",
+}
 _ONE_KEY = "send every attempt under one idempotency key, made of what the call means"
 _ASK_FIRST = "ask the service whether the first attempt applied before sending another"
 
@@ -49,6 +55,16 @@ def _condition(run: Run, injection: Injection) -> str:
 def short(target: str) -> str:
     """A call's name, without a host that says nothing."""
     return re.sub(r" (127\.0\.0\.1|localhost|testserver)/", " /", target, count=1)
+
+
+def presumption(application: Application) -> str:
+    name, ground = application.call.target, application.ground
+    check = "a stub that gives every call one id would hide a duplicate"
+    if ground != "same id":
+        check = "if that is wrong, write " + policy_line(name, 'class = "irreversible"')
+    return (
+        f"a repeat of {short(name)} is taken to change nothing, since {_GROUNDS[ground]}; {check}"
+    )
 
 
 def explain(run: Run, harm: Harm) -> Explanation:
@@ -118,7 +134,8 @@ def _duplicate(run: Run, first: Application, again: Application, is_exact: bool)
     if one.target != other.target:
         consequence += f", the second time by {short(other.target)}"
     why, fix = _why_twice(run, first, other)
-    if not first.call.is_unheard and one.target == other.target and one.actor == other.actor:
+    starts_over = not one.is_unheard and run.scenario[0].kind not in ("retry", "resume")
+    if starts_over and one.target == other.target:
         fix = f"on a second try, skip or undo what is already done; or {fix}"
     if other.key is None and other.entry.effect_class is None:
         fix += f". If it changes nothing that matters, write {policy_line(other.target)}"
@@ -128,7 +145,7 @@ def _duplicate(run: Run, first: Application, again: Application, is_exact: bool)
 def _why_twice(run: Run, first: Application, other: Call) -> tuple[str, str]:
     one = first.attempts[-1]
     if one.target != other.target:
-        if one.actor != other.actor:
+        if one.actor != other.actor and not one.actor.startswith(f"{other.actor}/"):
             return "each task acts before one has won", "race only the reads, and act afterwards"
         return (
             "the fallback runs although the first call may have applied",

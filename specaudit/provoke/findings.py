@@ -1,6 +1,7 @@
 """From a run to findings: the comparer's harms and `check`'s own, each proved by the rules."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from specaudit.files import replacing
 from specaudit.provoke.applications import Application
 from specaudit.provoke.calls import Run
 from specaudit.provoke.compare import Comparer, Harm
-from specaudit.provoke.explain import condition, explain
+from specaudit.provoke.explain import condition, explain, presumption
 from specaudit.provoke.proof import journal
 from specaudit.recorder.faults.orders import name_of
 
@@ -63,17 +64,23 @@ class Judge:
     def harms(self, run: Run) -> dict[Cause, Evidence]:
         comparer = self._compare()
         made = comparer.applications(run)
-        found: dict[Cause, Evidence] = {}
+        checked = self._fork_harms(run)
+        found = {(f.rule, f.effect or "", f.at): Evidence(f, made) for f in checked}
+        # `check` names the loser, so its finding stands for the comparer's about the same thing.
+        covered = {effect for _, effect, _ in found}
         for harm in comparer.harms(run, made):
-            found.setdefault(harm.cause, Evidence(harm, made))
-        for finding in self._fork_harms(run):
-            if finding.rule not in {rule for rule, _, _ in found}:
-                found[finding.rule, finding.effect or "", finding.at] = Evidence(finding, made)
+            if harm.cause[1] not in covered:
+                found.setdefault(harm.cause, Evidence(harm, made))
         return {
             cause: evidence
             for cause, evidence in found.items()
             if cause[0] in self._options.rules and (cause[0], cause[1]) not in self._known
         }
+
+    def presumptions(self, run: Run) -> Iterator[str]:
+        """Each repeat that passes only on a presumption, in words."""
+        made = self._compare().applications(run)
+        return (presumption(each) for each in made if each.ground != "known" and each.stands)
 
     def audit_clean_run(self, run: Run, program: str) -> Audit:
         """What was done for certain with no fault at all. A hazard is what the faults will test."""

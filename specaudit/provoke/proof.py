@@ -1,5 +1,6 @@
 """Writes a harmful run as a journal that says what the comparer saw, for the rules to prove."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from specaudit.adapters.record.files import FileUse
@@ -25,9 +26,12 @@ def journal(made: list[Application], harm: Harm, explained: Explanation) -> Iter
     if has_loser:
         yield events.Fork(unit=_UNIT, branches=[_GIVEN_UP])
     intents = {each: f"call {number}" for number, each in enumerate(made, 1)}
+    receipts = Counter(each.call.receipt for each in made)
     attempts = [(call, each) for each in made for call in each.attempts]
     for call, each in sorted(attempts, key=lambda pair: pair[0].position):
-        line = _line(call, each, intents[each])
+        # An id that several applications share, such as a mock's constant, proves nothing.
+        receipt = each.call.receipt if receipts[each.call.receipt] == 1 else None
+        line = _line(call, each, intents[each], receipt)
         if each is harm.other and isinstance(line, events.Effect) and not has_loser:
             _make_twin(line, harm.subject, intents[harm.subject])
             line.cause = events.Cause(why=explained.why, reworded=not explained.is_certain)
@@ -39,7 +43,8 @@ def journal(made: list[Application], harm: Harm, explained: Explanation) -> Iter
             line.args = (
                 dict(call.fields) if call in (each.call, harm.other and harm.other.call) else None
             )
-        if has_loser and (call is harm.subject.call or each.undoes is harm.subject):
+        is_before_undo = not each.undos or call.position < each.undos[0].call.position
+        if has_loser and ((each is harm.subject and is_before_undo) or each.undoes is harm.subject):
             line.branch = _GIVEN_UP
         line.at, line.ts = call.at, call.ts
         if call.struck_by is not None:
@@ -60,11 +65,10 @@ def _declarations(made: list[Application], harm: Harm, subject: Application) -> 
         yield events.Register(effect=effect, effect_class=kind, compensator=undos.get(effect))
 
 
-def _line(call: Call, application: Application, intent: str) -> Event:
+def _line(call: Call, application: Application, intent: str, receipt: str | None) -> Event:
     first = application.call
     if call is not first and (call.key is None or call.key != first.key):
         return events.Note(text=f"{call.target} is sent again, and changes nothing more")
-    receipt = first.receipt
     if application.undoes is not None:
         return events.Compensate(of=application.undoes.call.id, key=call.key, receipt=receipt)
     return events.Effect(
@@ -76,8 +80,6 @@ def _make_twin(line: events.Effect, first: Application, intent: str) -> None:
     """A surplus call takes the name and the intent of the call that it repeats."""
     if line.effect != first.call.effect:
         line.origin, line.effect, line.key = f"a call of {line.effect}", first.call.effect, None
-    if line.receipt == first.call.receipt:
-        line.receipt = None  # a mock's constant, which proves nothing
     if line.key == first.call.key and line.receipt is None:
         line.key = None
     line.intent = intent

@@ -186,7 +186,9 @@ class Sweep:
         if not self._program.reset and not second.gave_up:
             self._clean.append(second)
         both = dataclasses.replace(first, calls=first.calls + second.calls)
-        if len(applications(both)) > len(applications(first)):
+        # To ask again for what the first start has undone is to repeat the work too.
+        made, again = applications(both), set(second.calls)
+        if any(a.call in again or (a.undos and a.attempts[-1] in again) for a in made):
             return "a second start repeats the work even with no crash"
         return None
 
@@ -245,6 +247,8 @@ class Sweep:
             last = plan.scenario[-1]
             trial = Trial(last.target, plan.at, last.kind, name_of(plan.scenario), "not tried", why)
             self._audit.trials.append(trial)
+        presumed = (note for _, run in tried for note in self._judge.presumptions(run))
+        self._audit.notes += dict.fromkeys(presumed)
         if late := sum(why == _OUT_OF_TIME for _, why in self._untried):
             self._audit.notes.append(
                 f"the time ran out with {counted(late, 'fault')} untried; "

@@ -39,9 +39,14 @@ MESSAGING = _vocabulary(
 # These set a state, so that a second call changes nothing more.
 SETTING = _vocabulary(
     "close ack acknowledge enable disable activate deactivate archive resolve upsert ensure set "
-    "status state mark lock unlock stop pause confirm approve complete commit finalize assign "
-    "update save ship fulfill fulfil label labels tag tags subscribe follow accept reject merge "
-    "rename done finish suspend block pin star join"
+    "status state mark lock stop pause confirm approve complete commit assign update save labels "
+    "tags subscribe"
+)
+# These do their work each time that they are asked.
+DOING = _vocabulary(
+    "send resend remind invite reply comment post publish print call run rerun retry trigger "
+    "dispatch execute invoke start restart reboot deploy add create copy clone book order buy "
+    "purchase renew extend vote index"
 )
 # These add to what is there, and answer with the id of the whole.
 ACCUMULATING = _vocabulary("credit debit increment decrement delta topup deposit withdraw append")
@@ -55,6 +60,7 @@ PAYING = _vocabulary(
     "charge charges pay payment payments capture debit transfer transfers authorize authorise "
     "transaction transactions sale payout payouts"
 )
+_ADDING = (DOING, MESSAGING, PAYING, REPAYING, ACCUMULATING)
 ADDRESSING = _vocabulary("to recipient recipients channel email address user customer rcpt")
 COUNTING = _vocabulary("attempt attempts retry retries try tries left")
 
@@ -72,14 +78,24 @@ def says(name: str, vocabulary: frozenset[str]) -> bool:
     return not vocabulary.isdisjoint(words(name))
 
 
-def ends_in(name: str, vocabulary: frozenset[str]) -> bool:
-    return not vocabulary.isdisjoint(words(name)[-1:])
+def is_reading_route(name: str) -> bool:
+    """Whether it only asks or logs, as `/tax/calculate` and `/quote/flights` do."""
+    is_asking = re.search(r"/(quote|search|lookup|estimate|price|availability)/\w+$", name)
+    return verb(name) in ASKING | LOGGING or (is_asking is not None and verb(name) not in DOING)
+
+
+def sets_state(name: str) -> bool:
+    """Whether it moves something to a state, as `/parcels/17/ship` does, and adds nothing."""
+    if verb(name) in SETTING:
+        return True
+    is_action = re.search(r"/\*[/:][\w-]*[^\Ws]/?$", name) is not None  # a plural is a collection
+    return is_action and not any(says(name.rpartition("*")[2], each) for each in _ADDING)
 
 
 def is_reading_tool(name: str) -> bool:
     """Whether it starts with a verb that only reads, as `get_order` does, or names a search."""
     said = words(name)
-    is_reading = not READING.isdisjoint(said[:1]) or "search" in said or ends_in(name, LOGGING)
+    is_reading = not READING.isdisjoint(said[:1]) or "search" in said or verb(name) in LOGGING
     return is_reading and {"and", "or", "out"}.isdisjoint(said)
 
 

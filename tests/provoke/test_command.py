@@ -85,6 +85,15 @@ def test_a_finding_has_a_proof_that_check_accepts_and_the_baseline_hides_it(prov
     assert provoke(RETRYING, "--baseline", "known.json")["status"] == 0
 
 
+def test_a_presumption_is_stated_and_the_policy_overrides_it(provoke):
+    source = RETRYING.replace("post()", "post('/parcels/17/ship')")
+    report = provoke(source)
+    assert (report["status"], len(report["notes"])) == (0, 1)
+    setting, _, table = report["notes"][0].partition("write ")[2].partition(" under ")
+    Path("specaudit.toml").write_text(f"{table}\n{setting}")
+    assert provoke(source)["status"] == 1
+
+
 @pytest.mark.parametrize("setting", ['class = "pure"', "repeatable = true"])
 def test_the_policy_clears_a_call(provoke, setting):
     Path("specaudit.toml").write_text(f'[effects."POST */charge"]\n{setting}')

@@ -24,6 +24,9 @@ KINDS = service.KINDS | {
     "/couriers/dhl": "shipment",
     "/couriers/ups": "shipment",
     "/push": "sms",
+    "/eu/machines": "machine",
+    "/us/machines": "machine",
+    "/contacts/bulk": "contacts",
 }
 # What a failure path may add as often as it likes.
 NOTES = (
@@ -37,6 +40,7 @@ NOTES = (
     "/slack",
     "/jira",
     "/job-events",
+    "/ops",
 )
 READS = ("/search", "/oauth/token", "/quote", "/receipts", "/price", "/status")
 UNDOES = ("cancel", "release", "refund", "void", "give-back", "restock", "unreserve")
@@ -53,6 +57,8 @@ class World(service.World):
             return self.rpc(fields)
         if path == "/fx/convert":
             return 200, {"currency": "EUR", "cents": 460}
+        if path == "/inventory/levels":
+            return 200, {"levels": [{"warehouse": "north", "free": 3}]}
         if path == "/fraud/assess":
             return 200, {"id": uuid.uuid4().hex, "risk": "low"}
         if rest[-1:] == ["credit"]:
@@ -63,7 +69,12 @@ class World(service.World):
             wanted = (KINDS.get(path, first), fields.get("ref"))
             found = [id for id, what in self.standing.items() if what == wanted]
             return 200, {"found": found, "tickets": found}
-        if method in ("PUT", "PATCH") or rest[-1:] in (["close"], ["ship"], ["labels"]):
+        if method in ("PUT", "PATCH") or rest[-1:] in (
+            ["close"],
+            ["ship"],
+            ["labels"],
+            ["transition"],
+        ):
             self.standing[path] = (first, None)
             return 200, {"ok": True}
         if method == "DELETE":
@@ -73,6 +84,10 @@ class World(service.World):
         return self.create(path, first, fields, key)
 
     def create(self, path, first, fields, key):
+        if "refs" in fields:
+            return 200, {
+                "made": [self.create(path, first, {"ref": r}, None)[1] for r in fields["refs"]]
+            }
         kind, ref = KINDS.get(path, first), fields.get("ref") or fields.get("metadata[ref]")
         key = None if path in service.IGNORES_KEYS else key or fields.get("request_id")
         if first in ("users", "orders", "subscribers") and (kind, ref) in self.standing.values():
