@@ -1,6 +1,6 @@
 """Scores `specaudit provoke` on the corpus, against the service's ledger, and times a run.
 
-python -m benchmarks.provoke [-v] [PATTERN]...
+python -m benchmarks.provoke [-v] [PATTERN]... | replay | overhead
 """
 
 import resource
@@ -14,7 +14,7 @@ from statistics import median
 from specaudit.provoke.command import Command
 from specaudit.recorder.faults.orders import Orders
 from tests.provoke.corpus.world import serving
-from tests.provoke.support import HERE, programs, provoke, tried
+from tests.provoke.support import HERE, programs, provoke, replayed, tried
 
 APPS = sorted(path for path in (HERE / "apps").glob("*.py") if path.name != "service.py")
 
@@ -53,6 +53,15 @@ def score(patterns, is_verbose):
     print(f"{found} of {found + missed} faults found; {failed} of {failed + passed} correct failed")
 
 
+def replays(app):
+    """How often an app's replay command gives its finding again."""
+    with serving() as server, tempfile.TemporaryDirectory() as folder:
+        finding = provoke(server, app, "faulty", cwd=folder)["findings"][0]
+        again = [replayed(finding, cwd=folder)["findings"] for _ in range(10)]
+    same = sum(finding["message"] in [each["message"] for each in found] for found in again)
+    print(f"{app.stem}: {same} of 10 replays of {finding['fault']!r}", flush=True)
+
+
 def cpu_seconds(function):
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     function()
@@ -77,9 +86,12 @@ def overhead(app):
 
 
 if __name__ == "__main__":
-    patterns = [word for word in sys.argv[1:] if word != "-v"]
-    if patterns != ["overhead"]:
-        score(patterns or ["*"], "-v" in sys.argv)
-    if patterns in ([], ["overhead"]):
-        for name in ("urllib_ticket.py", "tenacity_key.py", "stripe_loop.py", "langgraph_retry.py"):
-            overhead(name)
+    match [word for word in sys.argv[1:] if word != "-v"]:
+        case ["overhead"]:
+            for name in ("urllib_ticket", "tenacity_key", "stripe_loop", "langgraph_retry"):
+                overhead(f"{name}.py")
+        case ["replay"]:
+            for app in APPS:
+                replays(app)
+        case patterns:
+            score(patterns or ["*"], "-v" in sys.argv)

@@ -238,7 +238,7 @@ class _Index:
             answer=exchange.receipt.answer if exchange.receipt else None,
             outcome=exchange.outcome,
             exchange=exchange,
-            is_fake=request.mocked,
+            is_fake=request.mocked and request.protocol != "aws",  # moto keeps real state
             dies_with_run=request.mocked or place_name(request.host, request.port) in self._own,
         )
 

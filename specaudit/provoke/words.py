@@ -88,6 +88,8 @@ def sets_state(name: str) -> bool:
     """Whether it moves something to a state, as `/parcels/17/ship` does, and adds nothing."""
     if verb(name) in SETTING:
         return True
+    if verb(name) == "put":  # PutItem does, and PutEvents and PutRecord do not
+        return not says(name, MESSAGING | {"record", "records"})
     is_action = re.search(r"/\*[/:][\w-]*[^\Ws]/?$", name) is not None  # a plural is a collection
     return is_action and not any(says(name.rpartition("*")[2], each) for each in _ADDING)
 
@@ -100,9 +102,10 @@ def is_reading_tool(name: str) -> bool:
 
 
 def verb(name: str) -> str:
-    """A tool's verb comes first, and a route's last."""
-    said = words(name) or ("",)
-    return said[-1] if " " in name else said[0]
+    """A route's verb comes last. That of a tool, or of an RPC's operation, comes first."""
+    parts = name.split(" ")
+    said = words(name if len(parts) == 2 else parts[-1]) or ("",)
+    return said[-1] if len(parts) == 2 else said[0]
 
 
 def is_undoing(name: str) -> bool:

@@ -362,6 +362,22 @@ def test_pytest_runs_again_only_the_tests_that_had_an_effect(options):
     assert (again.returncode, "1 faulted run" in again.stdout) == (1, True)
 
 
+def test_pytest_tells_aws_operations_that_add_from_those_that_set():
+    Path("test_aws.py").write_text(
+        dedent("""
+        import boto3, moto
+        @moto.mock_aws
+        def test_queue():
+            keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+            sqs, ssm = (boto3.client(name, "us-east-1", **keys) for name in ("sqs", "ssm"))
+            url = sqs.create_queue(QueueName="jobs")["QueueUrl"]
+            ssm.put_parameter(Name="queue", Value=url, Type="String", Overwrite=True)
+            sqs.send_message(QueueUrl=url, MessageBody="job-1")
+        """)
+    )
+    assert re.findall(r"(?m)^  replay: .* (\w+)'", run_pytest().stdout) == ["SendMessage"]
+
+
 def test_pytest_with_no_effect_is_no_pass():
     Path("test_shop.py").write_text(TESTS)
     result = run_pytest("-k", "no_effect")
