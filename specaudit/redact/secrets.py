@@ -16,7 +16,7 @@ from msgspec.structs import astuple, replace
 from specaudit.redact.digests import DIGEST
 
 MASK = "[secret]"
-_WORD_SIGNS = string.ascii_letters + string.digits + "_./+=-"
+_TOKEN_CHARACTERS = string.ascii_letters + string.digits + "_./+=-"
 Data = TypeVar("Data")
 
 _SECRET_NAME = (
@@ -26,13 +26,18 @@ _SECRET_NAME = (
     r"|(card|cc)_?(number|num|no)|credit_?card|cv[cv]2?|(security|verification|mfa|2fa)_?code"
     r"|pin|t?otp|ssn|dsn|connection_?string)(_|\d*$)|password|(secret|apikey)$"
 )
+# A name such as `token_count` or `page_token` is about a secret, or borrows the word.
+_HARMLESS_NAME = (
+    r"_(count|limit|length|budget|usage|type|method|name|file|path|ttl|expiry|expires(_at|_in)?)$"
+    r"|(^|_)(page|next|continuation|pagination)_token$"
+)
 
 
 @lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
     """Whether this is named like a password, a token or a card number."""
     words = re.sub(r"(?<=[a-z\d])(?=[A-Z])|[\W_]+", "_", name).lower()
-    return bool(re.search(_SECRET_NAME, words))
+    return bool(re.search(_SECRET_NAME, words)) and not re.search(_HARMLESS_NAME, words)
 
 
 def is_card_number(digits: str) -> bool:
@@ -57,12 +62,18 @@ def _is_random(found: re.Match[str]) -> bool:
     return len(re.findall("[A-Z]+", found[0])) >= 6 and not re.search("[a-z]{8}", found[0])
 
 
+def _is_issued(found: re.Match[str]) -> bool:
+    """Unlike a name such as `sk-learn-model-2030`."""
+    return _has_token(found[0])
+
+
 def _is_no_word(found: re.Match[str]) -> bool:
-    return not re.fullmatch(r"[A-Za-z][a-z]{0,15}[.,:]?", found["secret"])
+    return not re.fullmatch(r"\(?[A-Za-z][a-z]{0,15}[.,:]?", found["secret"])
 
 
 def _is_named(found: re.Match[str]) -> bool:
-    return is_secret(found["name"])
+    is_tally = found["name"] == "pass" and re.fullmatch(r"\d{1,3}", found["secret"])
+    return is_secret(found["name"]) and not is_tally
 
 
 def _is_labelled(found: re.Match[str]) -> bool:
@@ -71,92 +82,119 @@ def _is_labelled(found: re.Match[str]) -> bool:
     return _is_named(found) and bool(is_password or _is_no_word(found))
 
 
-def _has_long_token(text: str) -> bool:
-    return b"_" * 19 in text.encode(errors="replace").translate(_AS_TOKEN)
+# Tables that leave only each character's kind, so that `in` can look for a run of one kind.
+_AS_ALPHANUMERIC = bytes.maketrans((string.ascii_letters + string.digits).encode(), b"a" * 62)
+_AS_CASE = bytes.maketrans(string.ascii_letters.encode(), b"a" * 26 + b"A" * 26)
+_AS_DIGIT = bytes.maketrans(string.digits.encode(), b"0" * 10)
+
+
+def _has_token(text: str) -> bool:
+    """Whether this has a long unbroken piece, or mixed case. A UUID or a path has neither."""
+    data = text.encode(errors="replace")
+    return b"a" * 14 in data.translate(_AS_ALPHANUMERIC) or b"aA" in data.translate(_AS_CASE)
 
 
 def _has_long_number(text: str) -> bool:
-    return b"0" * 9 in text.encode(errors="replace").translate(_AS_NUMBER, b" -")
+    return b"0" * 9 in text.encode(errors="replace").translate(_AS_DIGIT, b" -")
 
 
 def _has_secret_name(text: str) -> bool:
     """Whether a word before any `=` or `:` is named like a secret."""
+    if "=" not in text and ":" not in text:
+        return False
     before = text.replace("=", ":").split(":")[:-1]
     return any(is_secret(piece.rstrip(" \"'\\")[-64:].rpartition(" ")[2]) for piece in before)
 
 
-def _has(*words: str) -> Callable[[str], bool]:
-    return lambda text: any(map(text.__contains__, words))
-
-
 class _Shape(NamedTuple):
-    sign: Callable[[str], bool]  # a quick first look, which every match passes
-    pattern: str  # the secret is its last group, or else all of it
+    """One way in which a secret shows in a text."""
+
+    pattern: str  # the secret is its last group, or else the whole match
     confirm: Callable[[re.Match[str]], bool] | None = None
 
 
 _NAME = r"(?<![\w-])(?P<name>[\w-]{1,64}+)"
 _QUOTED = r"""(?P<quote>\\*["'])(?P<secret>(?:\\.|[^\\]){1,1000}?)(?:(?P=quote)|$)"""
 _BARE = r"""(?P<secret>[^\s"'&;]{0,2000}[^\s"'&;,)}\]\\])"""
+_CARD = r"\d{14,16}|\d{4}(?:[ -]\d{4}){3}|\d{4}[ -]\d{6}[ -]\d{4,5}"
 # What each service puts before the keys that it issues.
 _ISSUERS = (
     r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|gl(?:pat|dt|rt)-|xox[a-z]-|xapp-"
     r"|AKIA|ASIA|AIza|ya29\.|GOCSPX-|SG\.|npm_|pypi-AgE|hf_|do[opr]_v1_|shp(?:at|ss|ca|pa)_"
     r"|sq0(?:atp|csp)-|gsk_|xai-|pplx-|lsv2_|r8_|tvly-|hv[sb]\.|lin_api_|ntn_|dckr_pat_"
-    r"|sb_secret_|AGE-SECRET-KEY-"
-)
-_AS_TOKEN = bytes.maketrans(_WORD_SIGNS.encode(), b"_" * len(_WORD_SIGNS))
-_AS_NUMBER = bytes.maketrans(b"123456789", b"0" * 9)
-_has_url, _has_option = _has("://"), _has(" -", "--")
-_has_word = _has("earer ", "asic ", "assword ", "asscode ", "pin ", "PIN ", "OTP ", "CVV ", "cvv ")
-_CARD = r"\d{14,16}|\d{4}(?:[ -]\d{4}){3}|\d{4}[ -]\d{6}[ -]\d{4,5}"
-_SHAPES = (
-    _Shape(_has_option, r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(.+?)(?=-----END|\Z)"),
-    _Shape(_has_long_token, r"(?<![\w-])eyJ[\w-]{8,}\.[\w.-]{8,}"),  # a JSON web token
-    _Shape(
-        _has_long_token, rf"(?<![^\W_])(?:{_ISSUERS})(?=[\w.-]{{0,99}}[\dA-Z])[\w.-]{{15,}}[\w-]"
-    ),
-    _Shape(_has_long_token, r"\b(?:(?:SK|dapi)[0-9a-f]{32}|[0-9a-f]{32}-us\d\d?)\b"),
-    _Shape(_has_long_token, r"(?<!\d)\d{8,10}:AA[\w-]{33}"),  # a Telegram bot's token
-    _Shape(_has_long_token, r"(?<![\w+])[A-Za-z0-9/+]{40}(?![\w/+=])", _is_random),  # AWS's secret
-    _Shape(
-        _has_long_token, r"(?<![\w+])(?:(?:MII|b3BlbnNzaC1)[\w/+\n\\]{50,}|[A-Za-z0-9/+]{86}==)=*"
-    ),  # a bare key
-    _Shape(_has_url, r"://[^\s/:@]*:([^\s/]+)@"),
-    _Shape(_has_url, r"://([\w-]{20,})@"),
-    _Shape(_has_url, r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks)/([\w/-]{16,})"),
-    _Shape(_has_word, r"\b[Bb](?:earer|asic) +(?P<secret>[\w.~+/=-]{6,})", _is_no_word),
-    _Shape(_has_secret_name, r"""(?i)\b(?:authorization|cookie): +([^\r\n"'\\]+)"""),
-    _Shape(_has_option, r"""\s(?:-[uU] ?|--(?:proxy-)?user[ =])["']?[^\s:]*:([^\s"']+)"""),
-    _Shape(_has_option, r"""\b(?:mysql\w*|sshpass|login)\b.{0,200}? -p ?["']?([^\s"']+)"""),
-    _Shape(_has_option, rf"""(?<!\S)--(?P<name>[\w-]{{1,64}}) +(?!-)["']?{_BARE}""", _is_named),
-    _Shape(_has_secret_name, rf"""{_NAME}(?:\\*["'])? *[=:] *(?={_QUOTED})""", _is_named),
-    _Shape(_has_secret_name, rf"""{_NAME}(?: ?= ?|\\*["'] *: *)(?=(?![{{\[]){_BARE})""", _is_named),
-    _Shape(_has_secret_name, rf"{_NAME}: +(?={_BARE})", _is_labelled),
-    _Shape(_has_secret_name, rf"(?i)\bpassword:{_BARE}"),
-    _Shape(
-        _has_word,
-        rf"(?i)\b(?:password|passcode|pin|otp|cvv) (?:is:? +|(?=\d{{3}})){_BARE}",
-        _is_no_word,
-    ),
-    _Shape(_has_long_number, rf"(?<![^\W_])(?<!\d[.-])(?:{_CARD})(?![^\W_]|-\d)", _is_card),
-    _Shape(_has_long_number, r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?\b", _is_iban),
-    _Shape(
-        _has_long_number, r"(?<![\w-])[0-8]\d\d-\d\d-\d{4}(?![\w-])"
-    ),  # a US social security number
+    r"|sb_secret_|sbp_|AGE-SECRET-KEY-|ATATT3|gl(?:sa|c)_|tskey-|dp\.(?:st|pt|sa)\.|sntry[su]_"
+    r"|PMAK-|NRAK-|figd_|pscale_(?:tkn|pw)_|pcsk_|nvapi-|xkeysib-|pat-(?:na|eu)1-|fo1_|nfp_"
 )
 
-
-_BY_SIGN = {shape.sign: [s for s in _SHAPES if s.sign is shape.sign] for shape in _SHAPES}
-_compiled = cache(re.compile)  # each only when its sign first shows, which a clean audit is spared
+_TOKENS = (
+    _Shape(r"eyJ(?<![\w-]eyJ)[\w-]{8,}\.[\w.-]{8,}"),  # a JSON web token
+    _Shape(rf"(?<![^\W_])(?:{_ISSUERS})(?=[\w.-]{{0,99}}[\dA-Z])[\w.-]{{15,}}[\w-]", _is_issued),
+    # Keys that say what they are, as Stripe's `pi_..._secret_...` does.
+    _Shape(r"_(?:secret|token|pat|apikey)_(?=[a-z\d]{0,99}[A-Z])([A-Za-z\d]{20,})"),
+    # Twilio, Databricks, Mailgun and Mailchimp.
+    _Shape(r"(?<![\w-])(?:(?:SK|dapi|key-)[0-9a-f]{32}|[0-9a-f]{32}-us\d\d?)\b"),
+    _Shape(r"re_(?<!\wre_)[A-Za-z\d]{8}_[A-Za-z\d]{24}\b"),  # Resend
+    _Shape(r"(?<!\d)\d{8,10}:AA[\w-]{33}"),  # Telegram
+    _Shape(r"(?<![\w+])[A-Za-z0-9/+]{40}(?![\w/+=])", _is_random),  # AWS's secret key
+    # The body of a private key, and Azure's account key.
+    _Shape(r"(?<![\w+])(?:(?:MII|b3BlbnNzaC1)[\w/+\n\\]{50,}|[A-Za-z0-9/+]{86}==)=*"),
+    # A password's hash, from which the password can be guessed.
+    _Shape(r"\$(?:2[abxy]|[156y]|argon2i?d?|scrypt|pbkdf2[\w-]{0,9})\$([\w./+$=,-]{20,})"),
+)
+_IN_URLS = (
+    _Shape(r"://[^\s/:@]*:([^\s/]+)@"),
+    _Shape(r"://([\w-]{20,})@"),
+    _Shape(r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks)/([\w/-]{16,})"),
+    _Shape(r"[?&](?:key|code|appid)=(?=[\w-]{0,99}?[A-Za-z\d]{20})([\w%.~=-]+)"),
+)
+_AFTER_DASHES = (
+    _Shape(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(.+?)(?=-----END|\Z)"),
+    _Shape(r"""\s(?:-[uU] ?|--(?:proxy-)?user[ =])["']?[^\s:]*:([^\s"']+)"""),  # curl
+    _Shape(r"""\b(?:mysql\w*|mongo\w*|sshpass|login)\b.{0,200}? -p ?["']?([^\s"']+)"""),
+    _Shape(r"""\b(?:redis-cli\b.{0,200}? -a|sqlcmd\b.{0,200}? -P) ?["']?([^\s"']+)"""),
+    _Shape(r""" -pass(?:in|out|word)? ["']?pass:([^\s"']+)"""),  # openssl
+    _Shape(rf"""(?<!\S)--(?P<name>[\w-]{{1,64}}) +(?!-)["']?{_BARE}""", _is_named),
+)
+_AFTER_NAMES = (
+    _Shape(r"""(?i)\b(?:authorization|cookie): +([^\r\n"'\\]+)"""),
+    _Shape(rf"""{_NAME}(?:\\*["'])? *[=:] *(?={_QUOTED})""", _is_named),  # name = "secret"
+    _Shape(rf"""{_NAME}(?: ?= ?|\\*["'] *: *)(?=(?![{{\[]){_BARE})""", _is_named),  # name=secret
+    _Shape(rf"{_NAME}: +(?={_BARE})", _is_labelled),  # name: secret
+    _Shape(rf"(?i)\bpassword:{_BARE}"),
+)
+_AFTER_WORDS = (
+    _Shape(r"\b[Bb](?:earer|asic) +(?P<secret>[\w.~+/=-]{6,})", _is_no_word),
+    _Shape(rf"(?i)\b(?:password|passcode|pin|otp|cvv) (?:is:? +|(?=\d{{3}})){_BARE}", _is_no_word),
+    _Shape(rf"(?i)\b(?:password|identified by) (?={_QUOTED})"),  # SQL
+    _Shape(r"\blogin \S+\s+password (\S+)"),  # .netrc
+    _Shape(r"(?i)\b(?:verification|security|one-time|login|access) code(?: is)?:? +(\d{4,8})\b"),
+)
+_IN_XML = (_Shape(r"<(?:\w+:)?(?P<name>[\w-]{1,64})(?: [^<>]*)?>(?P<secret>[^<]+)</", _is_named),)
+_NUMBERS = (
+    _Shape(rf"(?<![^\W_])(?<!\d[.-])(?:{_CARD})(?![^\W_]|-\d)", _is_card),
+    _Shape(r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?\b", _is_iban),
+    _Shape(r"(?<![\w-])[0-8]\d\d-\d\d-\d{4}(?![\w-])"),  # a US social security number
+)
+_TELLING_WORD = r"(?:earer|asic|assword|ASSWORD|pin|PIN|OTP|CVV|cvv|ied by|IED BY) |code\b"
+# Patterns are slow, so each group has a quick test that every text with a match passes.
+_SHAPES: tuple[tuple[Callable[[str], object], tuple[_Shape, ...]], ...] = (
+    (_has_token, _TOKENS),
+    (re.compile("://").search, _IN_URLS),
+    (re.compile("[ -]-").search, _AFTER_DASHES),
+    (_has_secret_name, _AFTER_NAMES),
+    (re.compile(_TELLING_WORD).search, _AFTER_WORDS),
+    (re.compile("</").search, _IN_XML),
+    (_has_long_number, _NUMBERS),
+)
+_compiled = cache(re.compile)  # on first use, since most audits need few of them
 
 
 def _spans(text: str) -> list[tuple[int, int]]:
     return [
         found.span(found.re.groups)
-        for sign, shapes in _BY_SIGN.items()
-        if sign(text)
-        for _, pattern, confirm in shapes
+        for may_match, shapes in _SHAPES
+        if may_match(text)
+        for pattern, confirm in shapes
         for found in _compiled(pattern).finditer(text)
         if confirm is None or confirm(found)
     ]
@@ -185,7 +223,7 @@ def mask(text: str) -> str:
 
 def cut(text: str, length: int) -> str:
     """The start of a text, without its last word: `mask` would not know half of a secret."""
-    start = text[:length].rstrip(_WORD_SIGNS).rstrip("0123456789 -")
+    start = text[:length].rstrip(_TOKEN_CHARACTERS).rstrip("0123456789 -")
     return start or mask(text[: 2 * length])[:length]
 
 

@@ -55,6 +55,13 @@ def test_a_secret_is_known_by_its_name_or_its_place(value):
         "reset_password: it has no class",
         "the basic plan, a bearer instrument",
         "https://example.test:8443/a@b?page=2",
+        "https://example.test/a?key=order-7&code=NOK",
+        "token_count: 12, page_token=3, secret_name=db, auth_type=oauth2",
+        "sk-learn-pipeline-training-run-2030",
+        "signature: (a, b) -> c",
+        "pass=3 fail=0",
+        "re_3MtwBwLkdIwHu7ix28a3tqPa, exit code 1234, <name>jo</name>",
+        "get_token_for_the_current_customer_account",
     ],
 )
 def test_ordinary_text_is_left_as_it_is(text):
@@ -62,7 +69,7 @@ def test_ordinary_text_is_left_as_it_is(text):
 
 
 @pytest.mark.parametrize(
-    "piece", ["a=", 'a="\\', "1", "1 ", "-", "eyJ", "://a:", " -u", "sk-", "login "]
+    "piece", ["a=", 'a="\\', "1", "1 ", "-", "eyJ", "://a:", " -u", "sk-", "login ", "</a><a "]
 )
 def test_long_hostile_text_is_got_through(piece):
     assert mask(piece * 5000 + " pin=739146").endswith(("[secret]", "[secret]]"))
