@@ -99,7 +99,7 @@ class Baseline:
         seen = defaultdict(list)
         for finding in findings:
             for file, line in self._places(finding):
-                seen[self._fingerprint(finding), file].append((finding, line))
+                seen[fingerprint_of(finding, self._project), file].append((finding, line))
         settled = set(settled)
         entries = {(e.fingerprint, e.file): e for e in self.entries if e.rule not in settled}
         placed = {fingerprint for fingerprint, file in seen if file}
@@ -141,19 +141,16 @@ class Baseline:
 
     def _matches(self, finding: Finding) -> list[tuple[Entry | None, str]]:
         """For each line of source that has a part in the finding, the entry that speaks of it."""
-        fingerprint = fingerprint_of(finding, self._project)
-        if fingerprint not in self._by_fingerprint:  # else an old entry holds a secret's pattern
-            fingerprint = self._fingerprint(finding)
+        # Release 0.1 wrote patterns with their secrets in them.
+        fingerprint = fingerprint_of(finding, self._project, hide=str)
+        if fingerprint not in self._by_fingerprint:
+            fingerprint = fingerprint_of(finding, self._project)
         return [(self._entry(fingerprint, file), line) for file, line in self._places(finding)]
 
     def _entry(self, fingerprint: Fingerprint, file: str | None) -> Entry | None:
         fitting = (e for e in self._by_fingerprint.get(fingerprint, ()) if _may_be(e.file, file))
         # The worst wins, where a merge left a fault in twice.
         return max(fitting, key=lambda e: (e.file == file, _gravity(e)), default=None)
-
-    def _fingerprint(self, finding: Finding) -> Fingerprint:
-        names = {topic: mask(name) for topic in _TOPICS if (name := getattr(finding, topic))}
-        return fingerprint_of(msgspec.structs.replace(finding, **names), self._project)
 
     def _places(self, finding: Finding) -> list[tuple[str | None, str]]:
         # Which of two racing calls comes second is up to chance, so both count.

@@ -93,7 +93,7 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
     @property
     def fingerprint(self) -> str:
         """The kind of fault: the same in a fresh recording, and for each repeat of the fault."""
-        return fingerprint_of(self).fingerprint
+        return fingerprint_of(self).digest
 
     def __str__(self) -> str:
         return f"{self.place}: {self.kind}[{self.rule}]: {self.message}"

@@ -6,10 +6,12 @@ Baselines store these patterns, so a change to them would make known faults fail
 
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from specaudit.redact import mask
 
 if TYPE_CHECKING:
     from specaudit.auditor.findings import Finding
@@ -25,27 +27,32 @@ class Fingerprint(NamedTuple):
     pattern: str
 
     @property
-    def fingerprint(self) -> str:
+    def digest(self) -> str:
         return digest(*self)
 
     def __str__(self) -> str:
         return f"{self.rule} of {self.topic} {self.pattern}"
 
 
-def fingerprint_of(finding: "Finding", project: str | None = None) -> Fingerprint:
-    """The kind of fault that a finding shows. A path under `project` is taken from there."""
-    rule, resource, unit = finding.rule, finding.resource, finding.unit
+def fingerprint_of(
+    finding: "Finding", project: str | None = None, *, hide: Callable[[str], str] = mask
+) -> Fingerprint:
+    """The kind of fault that a finding shows. A path under `project` is taken from there.
+
+    Names go through `hide` first, or a secret in one could be guessed from the digest.
+    """
     if finding.effect is not None:
-        return Fingerprint(rule, "effect", effect_pattern(finding.effect))
-    if resource is None:
-        return Fingerprint(rule, "unit", unit_pattern(unit or ""))
-    resource = resource.removeprefix(project or "")
+        return Fingerprint(finding.rule, "effect", effect_pattern(hide(finding.effect)))
+    unit = hide(finding.unit or "")
+    if finding.resource is None:
+        return Fingerprint(finding.rule, "unit", unit_pattern(unit))
+    resource = hide(finding.resource).removeprefix(project or "")
     actors = {line.actor for line in (finding.primary, *finding.related)} - {"trunk"}
     branches = frozenset([actor for actor in actors if actor in resource])
     if unit and f"/{unit}/" in f"/{resource}" and name_pattern(unit) == unit:
         # A unit's own folder, under a name that does not look generated.
         resource = f"/{resource}".replace(f"/{unit}/", "/*/")[1:]
-    return Fingerprint(rule, "resource", name_pattern(resource, branches))
+    return Fingerprint(finding.rule, "resource", name_pattern(resource, branches))
 
 
 @lru_cache(maxsize=1 << 12)

@@ -1,7 +1,7 @@
 """The result of an audit, and what it had to go on."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import date
 from functools import cached_property
 from operator import attrgetter, countOf
@@ -16,6 +16,9 @@ from specaudit.graph.effects import attempts_by_declaration
 from specaudit.graph.model import Graph
 from specaudit.inputs import LoadedHistory
 from specaudit.redact import masked
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class Summary(Struct, kw_only=True):
@@ -67,10 +70,6 @@ def summarise(graph: Graph, files: int) -> Summary:
         sources=list(graph.sources),
         blind_spots=list(graph.blind_spots),
     )
-
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 
 class Hidden(NamedTuple):
@@ -151,19 +150,9 @@ class Audit:
         return to_networkx({f"{history.name}:": graph for history, graph in self.audited})
 
     def masked(self) -> "Audit":
-        """The audit with no secret in any text, for a format that gives it as data."""
-        texts = (
-            "findings",
-            "errors",
-            "summary",
-            "files",
-            "hidden",
-            "stale",
-            "skipped",
-            "notes",
-            "trials",
-        )
-        return replace(self, **{name: masked(getattr(self, name)) for name in texts})
+        """A copy with no secret in any text. Reports need none: they mask what they show."""
+        names = [each.name for each in fields(self) if each.name != "audited"]
+        return replace(self, **{name: masked(getattr(self, name)) for name in names})
 
     def add(self, other: "Audit") -> None:
         self.findings += other.findings

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -81,14 +80,11 @@ def _update_baseline(gate: Gate, found: Audit) -> bool:
 def _write_reports(audit: Audit, reports: list[Destination], color: Color) -> bool:
     """One report that cannot be written does not cost the others."""
     written = []
-    masked = cache(audit.masked)
     for name, output in reports:
         # --color is for the log, and for a file only where that is the one report.
         layout = layout_of(output, color if output == STDOUT or len(reports) == 1 else Color.NEVER)
-        # These mask each text as they show it, which spares the findings that they fold.
-        shown = audit if name in ("text", "concise", "html") else masked()
         try:
-            write_output(report.render(name, shown, layout), None if output == STDOUT else output)
+            write_output(report.render(name, audit, layout), None if output == STDOUT else output)
         except UsageError as error:
             complain(str(error))
         else:

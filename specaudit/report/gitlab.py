@@ -6,6 +6,7 @@ from typing import Any
 
 from specaudit.auditor import Audit, Finding
 from specaudit.auditor.fingerprint import digest
+from specaudit.redact import mask
 from specaudit.report.grouping import ranked
 from specaudit.report.json import array
 from specaudit.report.layout import Layout
@@ -25,6 +26,7 @@ def _issues(audit: Audit) -> Iterator[dict[str, Any]]:
 
     def issue(check: str, about: str, text: str, severity: str, place: Place) -> dict[str, Any]:
         # GitLab shows issues that share a fingerprint as one, and tells new from old by it.
+        about = mask(about)
         seen[check, about] += 1
         return {
             "description": printable(text),

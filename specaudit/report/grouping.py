@@ -65,7 +65,7 @@ class Ranked(NamedTuple):
     @property
     def identity(self) -> str:
         """Unique in a report, and the same in a fresh recording."""
-        return f"{self.fault.fingerprint}:{self.number}"
+        return f"{self.fault.digest}:{self.number}"
 
 
 def by_fault(findings: Iterable[Finding]) -> dict[tuple[Kind, Fingerprint], list[Finding]]:

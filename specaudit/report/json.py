@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from specaudit.auditor import Audit, Finding, Hidden, Rederive, Stale
 from specaudit.errors import Problem
+from specaudit.redact import mask, masked
 from specaudit.report.layout import Layout
 
 VERSION = 1
@@ -16,15 +17,19 @@ VERSION = 1
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
     yield f'{{"version":{VERSION},"verdict":"{audit.verdict}","fail_on":"{audit.fail_on}",\n'
     yield '"findings":'
-    yield from array(map(finding_json, audit.findings))
-    yield f',\n"errors":{dumps([error_json(error) for error in audit.errors])},\n'
-    yield f'"hidden":{dumps([hidden_json(hidden) for hidden in audit.hidden])},\n'
-    yield f'"stale":{dumps([stale_json(stale) for stale in audit.stale])},\n'
-    yield f'"skipped":{dumps(audit.skipped)},\n"notes":{dumps(audit.notes)},\n'
-    if audit.trials:
-        yield f'"trials":{dumps([trial._asdict() for trial in audit.trials])},\n'
-    summary = asdict(audit.summary) | {"rules": audit.rules, "hidden": audit.hidden_count}
-    yield f'"summary":{dumps(summary)}}}\n'
+    yield from array(map(_finding_json, audit.findings))
+    rest = {
+        "errors": [error_json(error) for error in audit.errors],
+        "hidden": [_hidden_json(hidden) for hidden in audit.hidden],
+        "stale": [_stale_json(stale) for stale in audit.stale],
+        "skipped": audit.skipped,
+        "notes": audit.notes,
+        **({"trials": [trial._asdict() for trial in audit.trials]} if audit.trials else {}),
+        "summary": asdict(audit.summary) | {"rules": audit.rules, "hidden": audit.hidden_count},
+    }
+    for name, value in rest.items():
+        yield f',\n"{name}":{dumps(masked(value))}'
+    yield "}\n"
 
 
 def array(items: Iterable[object]) -> Iterator[str]:
@@ -40,40 +45,46 @@ def dumps(value: object) -> str:
     return orjson.dumps(value).decode().replace("##", "#\\u0023")
 
 
-def finding_json(finding: Finding) -> dict[str, Any]:
+def _finding_json(finding: Finding) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "rule": finding.rule,
         "family": finding.family,
         "kind": finding.kind,
         "certain": finding.certain,
-        "file": finding.file,
+        "file": mask(finding.file),
         "line": finding.line,
-        "unit": finding.unit,
-        "branch": finding.branch,
-        "effect": finding.effect,
-        "resource": finding.resource,
-        "at": finding.at,
-        "origin": finding.origin,
-        "message": finding.message,
-        "fix": finding.fix,
+        "unit": _mask_optional(finding.unit),
+        "branch": _mask_optional(finding.branch),
+        "effect": _mask_optional(finding.effect),
+        "resource": _mask_optional(finding.resource),
+        "at": _mask_optional(finding.at),
+        "origin": _mask_optional(finding.origin),
+        "message": mask(finding.message),
+        "fix": mask(finding.fix),
         "fingerprint": finding.fingerprint,
-        "related": [{"file": r.file, "line": r.line, "role": r.role} for r in finding.related],
-        "rederive": [rederive_json(branch) for branch in finding.rederive],
+        "related": [
+            {"file": mask(r.file), "line": r.line, "role": mask(r.role)} for r in finding.related
+        ],
+        "rederive": [_rederive_json(branch) for branch in finding.rederive],
         "rederive_complete": finding.rederive_complete,
     }
     if finding.fault is not None:
-        fields |= {"fault": finding.fault, "replay": finding.replay}
+        fields |= {"fault": mask(finding.fault), "replay": _mask_optional(finding.replay)}
     return fields
 
 
-def rederive_json(branch: Rederive) -> dict[str, Any]:
+def _mask_optional(text: str | None) -> str | None:
+    return text and mask(text)
+
+
+def _rederive_json(branch: Rederive) -> dict[str, Any]:
     return {
-        "unit": branch.unit,
-        "branch": branch.branch,
+        "unit": _mask_optional(branch.unit),
+        "branch": _mask_optional(branch.branch),
         "lines": branch.lines,
         "seconds": branch.seconds,
         "cost": branch.cost,
-        "file": branch.file,
+        "file": mask(branch.file),
         "line": branch.line,
         "after": branch.after,
         "group": branch.group,
@@ -84,7 +95,7 @@ def error_json(error: Problem) -> dict[str, Any]:
     return {"file": error.file, "line": error.line, "message": error.message}
 
 
-def hidden_json(hidden: Hidden) -> dict[str, Any]:
+def _hidden_json(hidden: Hidden) -> dict[str, Any]:
     harms = sum(finding.kind == "harm" for finding in hidden.findings)
     return {
         "by": hidden.by,
@@ -95,5 +106,5 @@ def hidden_json(hidden: Hidden) -> dict[str, Any]:
     }
 
 
-def stale_json(stale: Stale) -> dict[str, Any]:
+def _stale_json(stale: Stale) -> dict[str, Any]:
     return {"by": stale.by, "file": stale.file, "entry": stale.entry, "expired": stale.expired}

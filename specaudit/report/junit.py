@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from specaudit.auditor import Audit
+from specaudit.redact import mask
 from specaudit.report.grouping import ranked
 from specaudit.report.layout import Layout
 from specaudit.report.summary import closing_text
@@ -83,7 +84,7 @@ def _cases(audit: Audit, passing: list[str]) -> Iterator[_Case]:
 
     for error in audit.errors[:_MOST_ERRORS]:
         name, text = unique(error.file, "could not be audited"), printable(str(error))
-        yield _case(error.file, name, "error", "error", error.message[:1000], text[:2000])
+        yield _case(error.file, name, "error", "error", mask(error.message)[:1000], text[:2000])
     for finding, fault, _ in islice(ranked(audit.findings), MOST_FINDINGS):
         name = unique(finding.file, f"{fault.rule} ({clip(fault.pattern)})")
         outcome = "failure" if audit.fails(finding) else "skipped"

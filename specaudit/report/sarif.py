@@ -83,7 +83,7 @@ def _result(each: Ranked, rule_index: int, places: Places) -> Json:
         "codeFlows": [{"threadFlows": [{"locations": steps}]}],
         # GitHub reads only the second, and would else hash a line that each recording changes.
         "partialFingerprints": {
-            "specauditFault/v1": each.fault.fingerprint,
+            "specauditFault/v1": each.fault.digest,
             "primaryLocationLineHash": each.identity,
         },
         "properties": {"kind": finding.kind, "certain": finding.certain},

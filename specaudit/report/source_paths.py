@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from specaudit.auditor import ProofLine
 from specaudit.files import display_name, is_url, repository_root
+from specaudit.redact import mask
 
 _AT = re.compile(r"(?P<path>.{1,1000}?):0*(?P<line>[1-9]\d{0,8})(?::\d+)?(?: .*)?", re.ASCII)
 _FROM_A_ROOT = re.compile(r"/|[A-Za-z]:/")
@@ -29,7 +30,7 @@ class Places:
 
     def of(self, line: ProofLine) -> Place:
         """The code that acted if it is the project's, else the journal's own line."""
-        at = _AT.fullmatch(line.at or "")
+        at = _AT.fullmatch(mask(line.at or ""))
         if at and at["path"] not in self._code:
             self._code[at["path"]] = self._find_code(at["path"].replace("\\", "/"))
         if at and (path := self._code[at["path"]]):
@@ -38,7 +39,7 @@ class Places:
 
     def in_file(self, file: str, line: int | None = None) -> Place:
         if file not in self._files:
-            self._files[file] = file if is_url(file) else self._from_root(file) or file
+            self._files[file] = mask(file if is_url(file) else self._from_root(file) or file)
         return Place(self._files[file], line or 1)
 
     def _from_root(self, file: str) -> str | None:
