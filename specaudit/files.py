@@ -82,7 +82,7 @@ def identity(path: str) -> str:
 
 def is_stream(path: str) -> bool:
     """Whether this is standard input or a pipe, which can be read only once."""
-    return path == STDIN or (os.path.exists(path) and not os.path.isfile(path))
+    return path == STDIN or (not os.path.isfile(path) and os.path.exists(path))
 
 
 def read_head(path: str) -> str:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from specaudit.adapters import FORMATS
 from specaudit.files import read_head
 from specaudit.journal.decoding import decode_plain
+from specaudit.journal.events import Note
 from specaudit.journal.reader import Journal
 
 JOURNAL = "journal"
@@ -31,12 +32,24 @@ def recognise(file: str, head: str, *, is_named: bool = True) -> str | None:
     if not (is_log or head.lstrip().startswith(("{", "["))):
         return None
     with suppress(ValueError, RecursionError):
-        decode_plain(head.partition("\n")[0])  # the usual case, and much the quicker
-        return JOURNAL
-    if re.search(r'"type\\?"', head) and next(iter(Journal.from_text(head)), None):
+        # The usual case, and much the quicker.
+        if not isinstance(decode_plain(head.partition("\n")[0]), Note):
+            return JOURNAL
+    if re.search(r'"type\\?"', head) and _holds_events(head):
         return JOURNAL
     found = {name: re.search(each.signature, head) for name, each in FORMATS.items()}
     return min(((at.start(), name) for name, at in found.items() if at), default=(0, None))[1]
+
+
+def _holds_events(head: str) -> bool:
+    """Other data has items of the type "note" too, so beside other types a note is no evidence."""
+    journal = Journal.from_text(head)
+    has_notes = False
+    for _, event in journal:
+        if not isinstance(event, Note):
+            return True
+        has_notes = True
+    return has_notes and not any("unknown type" in each.message for each in journal.problems)
 
 
 def kind_of(file: str) -> str | None:

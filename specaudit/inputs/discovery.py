@@ -183,14 +183,15 @@ def _look_at(path: str, *, is_named: bool = False) -> _File:
     if (kind := recognise(path, head, is_named=is_named)) != JOURNAL:
         return _File(path, kind)
     writer = re.match(_WRITER, head)
-    return _File(path, JOURNAL, writer[1] if writer else None, units_in(head))
+    is_pipe = is_named and is_stream(path)  # it cannot be read again, to be compared with others
+    return _File(path, JOURNAL, writer[1] if writer else None, () if is_pipe else units_in(head))
 
 
 def _histories(name: str, files: list[_File], one_history: bool) -> Iterator[Source]:
     paths = [file.path for file in files]
     shared: dict[str, set[str]] = {}
     if name == JOURNAL:
-        guarded = [file.path for file in files if file.writer == GUARD_SOURCE]
+        guarded = [f.path for f in files if f.writer == GUARD_SOURCE and not is_stream(f.path)]
         groups, shared = journal_parts({file.path: file.units for file in files}, guarded)
     elif not (one_history := one_history or adapters.FORMATS[name].one_history):
         groups = record_parts(paths, adapters.FORMATS[name])

@@ -3,30 +3,27 @@
 import math
 import os
 import re
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from specaudit.adapters import Format
 from specaudit.adapters.recognition import is_sqlite
 from specaudit.files import is_stream, read_lines
-from specaudit.journal.events import Event, Fork, Merge, Note, Rollback, seconds
+from specaudit.journal.events import Effect, Event, Fork, Merge, Note, Rollback, seconds
 from specaudit.journal.reader import Journal
 
-_RECORDING_OR_ACT = (
-    r'"fact": ?"(?:(opened".*)|(call"|request"|fork"|run".*"start")|try".*"node": ?"([^"]*))'
-)
-_TAKEOVER = r"takes over (.+?) from worker"  # in a guard's note
-_MOST_FORKS = 8  # of the head of each file
-_MOST_EVENTS = 10_000  # of each file, in which a unit's branches must show
-_COMPARED = 64  # files of a group, with which the next is compared
-_REAL_TIMES = 1e9  # a smaller `ts` is a count from the start of some run
-_START_UP = 600  # seconds by which the processes of one fork may be apart
+_TAKEOVER = r"takes over (.+?) from worker"  # in a guard's note; the group is a unit
+_MOST_FORKS = 8  # that are compared, from the head of each journal
+_MOST_EVENTS = 10_000  # that are read of each journal, to see whose lines it holds
+_MOST_COMPARED = 64  # earlier parts that a further part must agree with
+_CLOCK_TIME = 1e9  # a smaller `ts` counts from the start of its own run
+_START_UP = 600  # seconds by which the processes of one fork may start apart
 
 
 def record_parts(files: Sequence[str], source: Format) -> list[list[str]]:
-    """The files in groups, where one continues what another made or continues too."""
+    """The files in groups, where one goes on from a checkpoint or a span that another made."""
     if len(files) < 2 or source.makes is None or source.continues is None:
         return [[file] for file in files]
     texts = [file for file in files if not (is_stream(file) or is_sqlite(file))]
@@ -54,25 +51,6 @@ def _ids_in(file: str, *patterns: str) -> list[set[str]]:
     return found
 
 
-def ends_in_an_empty_recording(file: str, effects: Container[str]) -> bool:
-    """Whether a record was appended to by a program that called nothing, and resumed nothing.
-
-    A node counts as a call if it is one of `effects`.
-    """
-    if is_stream(file):
-        return False
-    recordings, is_empty = 0, False
-    for _, lines in read_lines(file, lambda _: None):
-        if not recordings and not any('"fact"' in line for line in lines[:1]):
-            break
-        for opened, act, node in re.findall(_RECORDING_OR_ACT, "\n".join(lines)):
-            if act or node in effects:
-                is_empty = False
-            elif opened and '"inherited"' not in opened:  # as a recorded program's child is
-                recordings, is_empty = recordings + 1, True
-    return is_empty and recordings > 1
-
-
 def units_in(head: str) -> list[str]:
     """The first units that the head of a journal forks."""
     lines = (line for line in head.split("\n") if "fork" in line.lower())
@@ -89,19 +67,16 @@ def journal_parts(
     `units` gives those that each file forks, and `guarded` the files that a guard wrote. The second
     result gives the units whose fork each file shares.
     """
-    files_of: defaultdict[str, list[str]] = defaultdict(list)
-    for file, names in units.items():
-        for name in () if is_stream(file) else names:
-            files_of[name].append(file)
+    forkers = Counter(name for names in units.values() for name in names)
     views: defaultdict[str, list[_View]] = defaultdict(list)
     for file, names in units.items():
-        if common := [name for name in names if len(files_of[name]) > 1 and not is_stream(file)]:
-            for name, view in _views(file, common).items():
+        if common := [name for name in names if forkers[name] > 1]:
+            for name, view in _partial_views(file, common).items():
                 views[name].append(view)
-    links = list(_failovers([file for file in guarded if not is_stream(file)]))
+    links = list(_failovers(guarded))
     shared: defaultdict[str, set[str]] = defaultdict(set)
     for name, each in views.items():
-        for group in _matched(each):
+        for group in _views_of_one_run(each):
             links.append([view.file for view in group])
             for view in group:
                 shared[view.file].add(name)
@@ -126,10 +101,8 @@ def _failovers(files: Sequence[str]) -> Iterator[list[str]]:
                 takeovers += [(file, unit, seconds(event.ts)) for unit in units]
     for file, unit, end in takeovers:
         start = min((time for own, time in forks[unit] if own == file), default=end)
-        yield [
-            file,
-            *(other for other, time in forks[unit] if other != file and start < time < end),
-        ]
+        meanwhile = [other for other, time in forks[unit] if other != file and start < time < end]
+        yield [file, *meanwhile]
 
 
 @dataclass
@@ -138,12 +111,13 @@ class _View:
 
     file: str
     checkpoint: str | None
-    start: float | None
-    end: float = -math.inf
+    start: float | None  # the time of its fork
+    end: float = -math.inf  # and of its last line
     branches: set[str] = field(default_factory=set)
-    acted: set[str] = field(default_factory=set)
-    discarded: set[str] = field(default_factory=set)
-    winners: set[str] | None = None
+    acted: set[str] = field(default_factory=set)  # the branches that have lines in this file
+    rolled_back: set[str] = field(default_factory=set)
+    winners: set[str] | None = None  # None if this file does not decide the unit
+    trunk_calls: bool = False  # whether the file also holds a call by the trunk
 
     def see(self, event: Event) -> None:
         if isinstance(event, Fork):
@@ -151,8 +125,9 @@ class _View:
         elif isinstance(event, Merge):
             self.winners = set(event.winners)
         elif isinstance(event, Rollback):
-            self.discarded.add(event.branch)
-            if self.winners is None and len(self.branches) > 1 and self.discarded >= self.branches:
+            self.rolled_back.add(event.branch)
+            all_lost = len(self.branches) > 1 and self.rolled_back >= self.branches
+            if self.winners is None and all_lost:
                 self.winners = set()
         elif event.branch in self.branches:
             self.acted.add(event.branch or "")
@@ -165,29 +140,45 @@ class _View:
         return len(self.acted) == len(self.branches) > 1
 
     def goes_with(self, later: "_View") -> bool:
-        if self.acted & later.acted or _differ(self.checkpoint, later.checkpoint):
+        """Whether the two may be of one run."""
+        if self._contradicts(later):
             return False
-        is_one_decision = self.winners == later.winners and self.acted and later.acted
-        if None not in (self.winners, later.winners) and not is_one_decision:
-            return False  # each is a run that was decided by itself
         is_same_fork = self.branches == later.branches or bool(self.checkpoint and later.checkpoint)
         if self.start is None or later.start is None:
             return is_same_fork
-        is_still_open = self.winners is None and later.start <= self.end + _START_UP
-        return later.start <= self.end or (is_same_fork and is_still_open)
+        if is_same_fork:
+            return later.start <= self.end + (_START_UP if self.winners is None else 0)
+        # Each process may log a fork of its own branch alone.
+        is_one_branch = len(self.branches) == 1 or len(later.branches) == 1
+        return later.start <= self.end and (is_one_branch or bool(self.branches & later.branches))
+
+    def _contradicts(self, other: "_View") -> bool:
+        if self.acted & other.acted or _differ(self.checkpoint, other.checkpoint):
+            return True
+        if self.trunk_calls and other.trunk_calls and self._is_over and other._is_over:
+            return True  # each has a trunk of its own
+        is_one_decision = self.winners == other.winners and self.acted and other.acted
+        return None not in (self.winners, other.winners) and not is_one_decision
+
+    @property
+    def _is_over(self) -> bool:
+        return self.winners is not None or self.rolled_back >= self.branches
 
 
 def _differ(one: object, other: object) -> bool:
     return one is not None and other is not None and one != other
 
 
-def _views(file: str, units: Sequence[str]) -> dict[str, _View]:
+def _partial_views(file: str, units: Sequence[str]) -> dict[str, _View]:
+    """What a file shows of each of these units, unless it shows the whole unit."""
     views: dict[str, _View] = {}
     pending = set(units)
+    trunk_calls = False
     for _, event in islice(Journal.from_file(file), _MOST_EVENTS):
         if isinstance(event, Fork) and event.unit in pending and event.unit not in views:
             start = None if event.ts is None else seconds(event.ts)
             views[event.unit] = _View(file, event.checkpoint, start)
+        trunk_calls |= isinstance(event, Effect) and event.branch is None
         for name in pending.intersection(views):
             view = views[name]
             if event.unit == name or (event.unit is None and event.branch in view.branches):
@@ -198,31 +189,38 @@ def _views(file: str, units: Sequence[str]) -> dict[str, _View]:
                 pending.remove(name)
         if not pending:
             break
-    return {name: view for name, view in views.items() if not view.is_whole}
+    return {
+        name: replace(view, trunk_calls=trunk_calls)
+        for name, view in views.items()
+        if not view.is_whole
+    }
 
 
-def _matched(views: list[_View]) -> list[list[_View]]:
-    groups = _in_turn(views)
-    if len(groups) > 1 and not all((view.start or 0) > _REAL_TIMES for view in views):
+def _views_of_one_run(views: list[_View]) -> list[list[_View]]:
+    """Each group of two or more views that are parts of one run."""
+    groups = _split_into_runs(views)
+    if len(groups) > 1 and not all((view.start or 0) > _CLOCK_TIME for view in views):
         # With no clock to tell runs apart, files are parts only if all of a folder's fit together.
         folders: defaultdict[str, list[_View]] = defaultdict(list)
         for view in views:
             folders[os.path.dirname(view.file)].append(view)
-        groups = [each for each in folders.values() if len(_in_turn(each)) == 1]
+        groups = [each for each in folders.values() if len(_split_into_runs(each)) == 1]
     return [group for group in groups if len(group) > 1 and any(view.acted for view in group)]
 
 
-def _in_turn(views: list[_View]) -> list[list[_View]]:
-    groups: list[list[_View]] = []
+def _split_into_runs(views: list[_View]) -> list[list[_View]]:
+    """In order of time, each view joins the run before it if it can, and else starts one."""
+    runs: list[list[_View]] = []
     for view in sorted(views, key=lambda view: view.start or 0):
-        if groups and all(earlier.goes_with(view) for earlier in groups[-1][-_COMPARED:]):
-            groups[-1].append(view)
+        if runs and all(earlier.goes_with(view) for earlier in runs[-1][-_MOST_COMPARED:]):
+            runs[-1].append(view)
         else:
-            groups.append([view])
-    return groups
+            runs.append([view])
+    return runs
 
 
 def _grouped(files: Sequence[str], links: Iterable[Sequence[str]]) -> list[list[str]]:
+    """The files in groups, with those of each link in one group."""
     links = [link for link in links if len(link) > 1]
     if not links:
         return [[file] for file in files]

@@ -159,8 +159,8 @@ class Journal(History):
         if event.branch is None and len(self.own_values) < _MOST_OWN_VALUES:
             fields = parse_fields(mend_escapes(line))
             for name in sorted(own_fields_of(fields, event)):
-                if type(value := fields[name]) in (str, int):
-                    self.own_values.append(OwnValue(self.locate(position), name, str(value)))
+                for path, value in _names_in(name, fields[name]):
+                    self.own_values.append(OwnValue(self.locate(position), path, value))
 
     def _reject(self, number: int, error: BadLineError) -> None:
         problem = Problem(*self.locate(number), str(error))
@@ -195,6 +195,15 @@ class Journal(History):
         except (TypeError, ValueError, RecursionError) as error:
             self.report(Problem(self.name, number, f"the event is not JSON: {error}"))
             return ""
+
+
+def _names_in(field: str, value: object) -> Iterator[tuple[str, str]]:
+    """Each text or number in a field, with its path, as in `context.agent`."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _names_in(f"{field}.{name}", inner)
+    elif type(value) in (str, int):
+        yield field, str(value)
 
 
 def _as_dict(value: object) -> object:

@@ -19,7 +19,7 @@ _ENVELOPE = rf'"(?:{"|".join(_ENVELOPES)})"\s*:\s*"?\{{'
 _PREFIX = r'(?!\s*(?:#|//))[^{}"\n]*?[^\s{}",\[][ \t]+(?=\{\s*")'
 _CONTAINER_LOG = re.compile(r"\S+ std(?:out|err) (?P<tag>[PF]) ")  # P: the line goes on
 _LIST = re.compile(r'\[|\{[^\[{}]*?"(?:events|logEvents|entries)"\s*:\s*\[')
-_NO_GAP = re.compile(r"[^\s,\ufeff]")
+_VALUE_START = re.compile(r"[^\s,\ufeff]")
 
 
 def unwrapper(lines: list[str]) -> Callable[[Lines, Complain], Lines] | None:
@@ -29,7 +29,10 @@ def unwrapper(lines: list[str]) -> Callable[[Lines, Complain], Lines] | None:
         return _tabled if any('""type""' in line for line in lines) else None
     start = "\n".join(lines[:8]).lstrip("\ufeff \t\n")
     is_list = re.match(rf"(?:{_LIST.pattern})\s*\{{", start) and not _is_event(lines[0])
-    if is_list or re.match(r"\{[ \t]*\n|\{.*,[ \t]*\n\s*\"", start):
+    is_indented = re.match(r"\{[ \t]*\n|\{.*,[ \t]*\n\s*\"", start)
+    # Kinesis Firehose and `jq -j` put nothing between two values.
+    is_run_together = not any(lines[1:]) and start.startswith("{") and '}{"' in start
+    if is_list or is_indented or is_run_together:
         return _spread
     if (envelope := re.search(_ENVELOPE, line)) and not re.search(_TYPE, line[: envelope.start()]):
         return None if _is_event(line) else _enveloped
@@ -44,6 +47,8 @@ def _is_event(line: str) -> bool:
 
 
 def _prefixed(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
+    """A log with a time or a container's name before each line."""
+
     def pieces() -> Iterator[tuple[int, str, bool]]:
         prefixed = re.compile(_PREFIX).match
         for number, line in lines:
@@ -56,6 +61,8 @@ def _prefixed(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
 
 
 def _enveloped(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
+    """A log in which each line is a JSON object that holds the program's line."""
+
     def pieces() -> Iterator[tuple[int, str, bool]]:
         for number, line in lines:
             try:
@@ -88,6 +95,7 @@ def _tabled(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
 
 
 def _joined(pieces: Iterable[tuple[int, str, bool]]) -> Iterator[tuple[int, str]]:
+    """Whole lines, from pieces that each say whether their line goes on."""
     first, held = 0, []
     for number, piece, is_partial in pieces:
         first = first or number
@@ -125,11 +133,12 @@ def _content(value: object, text: str) -> str:
 
 
 def _spread(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
+    """JSON that does not keep to one value a line."""
     text = "\n".join(line for _, line in lines)
-    line, counted = 1, 0
+    line, done = 1, 0
     try:
         for start, end, value in _values(text):
-            line, counted = line + text.count("\n", counted, start), start
+            line, done = line + text.count("\n", done, start), start
             yield line, _content(value, text[start:end]).replace("\n", " ")
     except json.JSONDecodeError as error:
         is_cut = error.pos >= len(text.rstrip()) or "Unterminated" in error.msg
@@ -158,5 +167,5 @@ def _values(text: str) -> Iterator[tuple[int, int, object]]:
 
 
 def _next_value(text: str, start: int) -> int:
-    found = _NO_GAP.search(text, start)
+    found = _VALUE_START.search(text, start)
     return found.start() if found else len(text)

@@ -71,6 +71,7 @@ def test_what_is_no_journal_or_record_is_listed():
         "chat.ndjson": '{"type":"user"}\n{"type":"result","subtype":"success"}\n',
         "empty.log": "",
         "package.json": '{"type": "module"}',
+        "tasks.ndjson": '{"type":"note","text":"Buy milk"}\n{"type":"todo"}\n',
     }
     for name, text in others.items():
         Path("runs", name).write_text(text)
@@ -179,6 +180,19 @@ class TestParts:
         fork = self.FORK | {"ts": 1, "checkpoint": "K1"}
         audit = self.audit([fork, self.send("B", ts=2), self.MERGE], other)
         assert (rules(audit), audit.summary.histories, audit.notes) == ([], 2, [])
+
+    def test_finished_runs_that_each_have_a_trunk_stay_apart(self):
+        runs = [[self.FORK, line("note", branch=b), self.MERGE, self.send(None)] for b in "AB"]
+        audit = self.audit(*runs)
+        assert (rules(audit), audit.summary.histories) == ([], 2)
+
+    def test_runs_at_one_time_with_branches_of_their_own_stay_apart(self):
+        runs = [
+            [line("fork", unit="u", branches=list(names), ts=1), self.send(names[0], ts=2)]
+            for names in ("AB", "CD")
+        ]
+        audit = self.audit(*runs)
+        assert (rules(audit), audit.summary.histories) == ([], 2)
 
     def test_a_folder_of_small_runs_with_one_units_name_is_no_history(self):
         summary = specaudit.audit(ROOT / "tests" / "cases").summary

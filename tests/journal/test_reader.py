@@ -95,6 +95,7 @@ LINE_BY_LINE = {
 SPREAD = {
     "array": lambda text: json.dumps(values(text)),
     "pretty array": lambda text: json.dumps(values(text), indent=2),
+    "run together": lambda text: "".join(text.splitlines()),
     "jq .": each(lambda line: json.dumps(json.loads(line), indent=2)),
     "events": lambda text: json.dumps({"run": 7, "events": values(text)}, indent=1),
     "cloudwatch": cloudwatch,
@@ -351,6 +352,12 @@ def test_a_field_that_holds_the_names_of_branches_that_never_act(tmp_path, name,
     text = before + "".join(json.dumps(event) + "\n" for event in [FORK, *calls, MERGE])
     [(number, message)] = errors(saved(tmp_path, text))
     assert (number, f"{name!r} names its branch 'A'" in message) == (before.count("\n") + 2, True)
+
+
+def test_a_nested_field_that_holds_the_names_of_branches_that_never_act():
+    calls = [line("effect", effect="mail", intent=name, context={"agent": name}) for name in "AB"]
+    [(_, message)] = errors([FORK, *calls, MERGE])
+    assert "'context.agent' names its branch 'A'" in message
 
 
 def test_the_trunk_may_name_a_branch_in_a_field_of_its_own():
