@@ -36,10 +36,12 @@ def agent(*children, name="shop", session=None, **fields):
     return span(name, *children, attrs=attrs, **fields)
 
 
-def model(*said, asks=None):
-    """A model's turn. `said` are the user's prompts so far."""
+def model(*said, asks=None, replies=None, after=None):
+    """A model's turn. `said` are the user's prompts so far, and `after` is its own last reply."""
     prompts = [{"role": "user", "parts": [{"type": "text", "content": text}]} for text in said]
+    prompts[-1:-1] = [{"role": "assistant", "content": after}] if after else []
     parts = [{"type": "tool_call", "id": "c1", "name": "mail", "arguments": asks}] if asks else []
+    parts += [{"type": "text", "content": replies}] if replies else []
     attrs = {"gen_ai.operation.name": "chat", "gen_ai.input.messages": json.dumps(prompts)}
     attrs["gen_ai.output.messages"] = json.dumps([{"role": "assistant", "parts": parts}])
     return span("chat", attrs=attrs)
@@ -79,6 +81,7 @@ def flattened(roots):
             "droppedAttributesCount": one.get("dropped", 0),
             "status": {"code": 2, "message": one["error"]} if one["error"] else {},
         }
+        raw |= one.get("raw", {})
         spans.extend([] if one.get("crashed") else [raw])
 
     for trace, root in enumerate(roots, 1):
@@ -90,10 +93,10 @@ def as_otlp(spans):
     return {"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}
 
 
-def as_jaeger(spans):
+def as_jaeger(spans, reference="CHILD_OF"):
     def convert(raw):
         tags = [{"key": a["key"], "value": a["value"]["stringValue"]} for a in raw["attributes"]]
-        parent = {"refType": "CHILD_OF", "spanID": raw["parentSpanId"]}
+        parent = {"refType": reference, "spanID": raw["parentSpanId"]}
         return {
             "traceID": raw["traceId"],
             "spanID": raw["spanId"],
@@ -120,6 +123,11 @@ def blind_spots(result):
 
 EXPORTS = {
     "jaeger": as_jaeger,
+    "jaeger-follows-from": lambda spans: as_jaeger(spans, "FOLLOWS_FROM"),
+    "jaeger-one-trace": lambda spans: {"data": as_jaeger(spans)["data"][0]},
+    "parent-of-zeros": lambda spans: as_otlp(
+        [one | {"parentSpanId": one["parentSpanId"] or "0" * 16} for one in spans]
+    ),
     "jaeger-v3": lambda spans: {"result": as_otlp(spans)},
     "tempo": lambda spans: {"batches": [{"resource": {}, "scopeSpans": [{"spans": spans}]}]},
     "tempo-v2": lambda spans: {"trace": as_otlp(spans)},
@@ -129,8 +137,37 @@ EXPORTS = {
 @pytest.mark.parametrize("name", EXPORTS)
 def test_each_export_reads_as_otlp_does(name):
     run = agent(mail(error="TimeoutError"), mail())
-    [expected], [found] = checked(run).findings, checked(run, export=EXPORTS[name]).findings
+    plain, exported = checked(run), checked(run, export=EXPORTS[name])
+    [expected], [found] = plain.findings, exported.findings
     assert (found.message, found.certain) == (expected.message, False)
+    assert exported.summary.blind_spots == plain.summary.blind_spots
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda spans: {"trace": as_otlp(spans), "status": "PARTIAL", "message": "too large"},
+        lambda spans: as_jaeger(spans) | {"errors": [{"code": 500, "msg": "too large"}]},
+    ],
+    ids=["tempo", "jaeger"],
+)
+def test_an_export_that_says_it_is_incomplete_does_not_pass(export):
+    assert "all the spans (too large)" in errors(checked(agent(mail()), export=export))
+
+
+def test_an_error_that_a_tool_only_recorded_is_no_success():
+    timeout = {"key": "exception.type", "value": {"stringValue": "TimeoutError"}}
+    caught = {"events": [{"name": "exception", "attributes": [timeout]}]}
+    assert rules(checked(agent(mail(raw=caught), mail()))) == {"duplicate-effect": 1}
+    assert rules(checked(agent(mail(raw=caught | {"status": {"code": 1}}), mail()))) == {}
+
+
+def test_two_turns_that_go_on_from_one_reply_are_a_rewind_even_with_no_session():
+    greeting = agent(model("hi", replies="Hello."))
+    turn = agent(model("hi", "mail", after="Hello."), mail())
+    assert rules(checked(greeting, turn, turn)) == {"duplicate-effect": 1}
+    assert rules(checked(greeting, greeting, turn, turn)) == {}
+    assert rules(checked(agent(model("hi", replies="Good day.")), turn, turn)) == {}
 
 
 WORDS = [{"to": "a", "text": text} for text in ("It will be late.", "Sorry, it is late.")]

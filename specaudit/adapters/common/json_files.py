@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import orjson
@@ -41,7 +42,7 @@ def documents(
     A line that fits `typed` is decoded by it, which is much quicker than converting it afterwards.
     """
     runs = read_lines(path, report, max_length=MAX_LINE_LENGTH)
-    lines = chain.from_iterable(enumerate(map(mend_escapes, run), first) for first, run in runs)
+    lines = chain.from_iterable(enumerate(run, first) for first, run in runs)
     is_first = True
     for number, line in lines:
         if typed is not None:
@@ -51,13 +52,13 @@ def documents(
                 continue
             except (ValueError, RecursionError):
                 pass  # the plain decoder says what is wrong, if anything is
-        if not (line := line.removeprefix("\ufeff")).strip():
+        if not (line := mend_escapes(line).removeprefix("\ufeff")).strip():
             continue
         try:
             yield Document(orjson.loads(line), line, number)
         except orjson.JSONDecodeError as error:
             if is_first and line.rstrip().endswith(("{", "[", ",", "}")):
-                rest = "\n".join(chain([line], (line for _, line in lines)))
+                rest = mend_escapes("\n".join([line, *map(itemgetter(1), lines)]))
                 yield from _spread(rest, display_name(path), number, report)
                 return
             report(Problem(display_name(path), number, _explain(error)))

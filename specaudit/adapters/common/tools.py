@@ -25,11 +25,19 @@ _SHOWN_LENGTH = 60
 _DEFAULTS = EffectPolicy()
 NO_RESULT = Unreadable("the record holds no result of this call")
 
-_ERROR_TEXT = re.compile(
-    r"(?i)\W{0,3}(an? )?(\w*(error|exception)\b(?!-)|failed\b|traceback \(most)"
+# Only the start of a text counts, since a success may go on to quote what was sent.
+_ERROR_OPENINGS = (
+    r"(I encountered )?(an? )?\w*(error|exception)\b(?!-)",  # TimeoutError: ...
+    r"failed\b|traceback \(most",
+    r"(the )?((?!as |no)[a-z]+ ){1,2}(failed( to |[:.,]|$)|error:)",  # Payment failed: ...
+    r"(the )?([a-z]+ ){0,2}timed out|([a-z]+ )?timeout([:.]|$)",  # The request timed out
+    r"(sorry, )?(I )?(could not|couldn't|unable to) ",
+    r"(HTTP )?5\d\d:? (internal|bad|service|gateway|server)",
 )
+_ERROR_TEXT = re.compile(rf"(?i)\W{{0,3}}({'|'.join(_ERROR_OPENINGS)})")
+_STATUS_FIELDS = ("status", "status_code", "statusCode")
 _ERROR_FIELDS = ("error", "error_type", "error_message", "isError", "is_error")
-_FAILED_STATUSES = ("error", "failed", "failure", "timeout", "timed_out")
+_FAILED_STATUS = re.compile(r"(?i)error|failed|failure|timeout|timed_out|5\d\d")
 _WRAPPERS = ("result", "output", "content", "text")  # what frameworks put a plain result under
 
 
@@ -146,13 +154,14 @@ def error_in(result: Any) -> str | None:
     if errors := [result[name] for name in _ERROR_FIELDS if result.get(name)]:
         return text(result if errors[0] is True else errors[0])
     if (
-        str(result.get("status")).lower() in _FAILED_STATUSES
+        any(_FAILED_STATUS.fullmatch(str(result[n])) for n in _STATUS_FIELDS if n in result)
         or result.get("ok") is False
         or result.get("success") is False
     ):
         return text(result)
     inner = [result[name] for name in _WRAPPERS if name in result]
-    return error_in(inner[0]) if inner and len(result) <= 2 else None
+    is_wrapper = len(result) <= 2 or result.get("type") == "text"  # the second is MCP's
+    return error_in(inner[0]) if inner and is_wrapper else None
 
 
 def by_position(values: list[Any]) -> dict[str, Any]:

@@ -137,6 +137,10 @@ class Attempts:
                 return None
             if conventions.says("raised", status):
                 return Ending("raised", errors=("TimeoutError",))
+        if span.events and not (span.failure or span.is_marked_ok):
+            # The tool caught an error and recorded it, but did not set its span's status.
+            if caught := tuple(conventions.exceptions(span)):
+                return Ending("raised", errors=caught[-1:])
         if span.failure is None:
             return _RETURNED if result is None else Ending("returned", comparable(result, secrets))
         errors = (*span.failure.errors, *errors_in(error_in(result) or ""))

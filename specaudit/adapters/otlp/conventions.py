@@ -164,12 +164,17 @@ def returned(span: Span) -> Any:
     return value
 
 
+def exceptions(span: Span) -> list[str]:
+    """The class of each exception that was recorded on a span."""
+    return [str(name) for _, name in in_events(span, "exception/exception.type")]
+
+
 def status_text(span: Span, result: Any = None) -> str:
     """All that a span says of how it ended, one statement to a line."""
     if result is None and not (span.failure or span.events or span.keys.status):
         return ""
     lines = [f"{key}={span.attributes[key]}" for key in span.keys.status]
-    lines += (str(thrown) for _, thrown in in_events(span, "exception/exception.type"))
+    lines += exceptions(span)
     if span.failure:
         # A stack that goes on into LangChain's `_run` shows that the tool itself had begun.
         has_begun = re.search(r"in _a?run\n", span.failure.text)

@@ -52,7 +52,7 @@ FRAMEWORKS = (
         names={"turn": "step"},
         built_in=r"handoff( to .*)?",
         refused=r".*was manually rejected by user|Tool execution was not approved"
-        r"|.*Invalid JSON input for tool",
+        r"|.*Invalid JSON input for tool|An error occurred while parsing tool arguments",
         raised=r"Tool '.*' timed out after",
         discarded=r"Guardrail tripwire triggered",
     ),
@@ -157,10 +157,15 @@ FRAMEWORKS = (
         "OpenLLMetry",
         sign="traceloop.span.kind",
         capture="set TRACELOOP_TRACE_CONTENT=true",
-        roles={"traceloop.span.kind": {"tool": "tool", "agent": "agent"}},
+        roles={
+            "traceloop.span.kind": {"tool": "tool", "agent": "agent"},
+            "llm.request.type": {"chat": "model"},
+        },
         tool=("traceloop.entity.name",),
         args=("traceloop.entity.input",),
         result=("traceloop.entity.output",),
+        prompt=("gen_ai.prompt.*",),
+        reply=("gen_ai.completion.*",),
         metadata=("traceloop.association.properties.*",),
         envelopes=(
             ("inputs", "tags", "kwargs"),

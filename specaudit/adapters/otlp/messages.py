@@ -56,7 +56,7 @@ def history(span: Span, keys: list[str] | None = None) -> History | None:
     messages = list(_messages(_content(span, span.keys.prompt if keys is None else keys)))
     prompts, retry = [], None
     for role, message in messages:
-        if role in _USER_ROLES and (said := "\n".join(_texts(message))):
+        if role in _USER_ROLES and (said := text_of(message)):
             retry = next((why for sign, why in _RETRY_PROMPTS.items() if sign.search(said)), None)
             prompts += [] if retry else [said]
     replies = [message for role, message in messages if role in _MODEL_ROLES]
@@ -67,6 +67,24 @@ def requests(span: Span) -> list[Request] | None:
     """The calls that a model's span asks for. None if it does not hold the model's reply."""
     reply = _content(span, span.keys.reply)
     return list(_requests(reply)) if reply else None
+
+
+def reply_text(span: Span) -> str:
+    """The words of the reply in a model's span."""
+    return text_of(_content(span, span.keys.reply))
+
+
+def text_of(content: Any) -> str:
+    """The words of a message. A tool's result may be part of one, and is left out."""
+
+    def is_result(part: dict[str, Any]) -> bool:
+        return bool(part.keys() & _RESULT_PARTS) or "tool" in str(part.get("type"))
+
+    def words(part: dict[str, Any]) -> str | None:
+        return next((part[k] for k in ("content", "text") if isinstance(part.get(k), str)), None)
+
+    parts = _objects(content, lambda part: is_result(part) or words(part))
+    return "\n".join(str(words(part)) for part in parts if not is_result(part))
 
 
 def _content(span: Span, keys: list[str]) -> Any:
@@ -118,20 +136,6 @@ def _role(message: dict[str, Any]) -> str | None:
 
 def _messages(content: Any) -> Iterator[tuple[str | None, dict[str, Any]]]:
     return ((_role(message), message) for message in _objects(content, _role))
-
-
-def _texts(message: dict[str, Any]) -> Iterator[str]:
-    """The words of a user's message. A tool's result may be part of one, and is left out."""
-
-    def is_result(part: dict[str, Any]) -> bool:
-        return bool(part.keys() & _RESULT_PARTS) or "tool" in str(part.get("type"))
-
-    def words(part: dict[str, Any]) -> str | None:
-        return next((part[k] for k in ("content", "text") if isinstance(part.get(k), str)), None)
-
-    for part in _objects(message, lambda part: is_result(part) or words(part)):
-        if not is_result(part):
-            yield str(words(part))
 
 
 def _request(value: dict[str, Any]) -> Request | None:

@@ -1,13 +1,14 @@
 """Finds the trees that make one conversation, or one job and its retries, and those rewound."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from specaudit.adapters.otlp import conventions, messages
 from specaudit.adapters.otlp.traces import Forest, Tree
 
 _Link = tuple[str, str]  # a kind of evidence, and its value
+_Exchange = tuple[tuple[str, ...], str]  # the user's prompts so far, and the model's last reply
 _Turn = tuple[Tree, messages.History]
 
 _RANDOM = re.compile(r"(?=[A-Za-z]{0,7}\d|[a-f]{8})[A-Za-z\d]{8}")
@@ -27,15 +28,35 @@ def assign(forest: Forest) -> None:
         named = tree.conversation
         tree.session = f"session {named}" if named else f"trace {tree.root.trace}"
     sessions: dict[_Link, str] = {}
+    forked_from = _find_forks(trees) if len(trees) > 2 else {}
     for tree in trees if len(trees) > 1 else ():
         tree.has_failed = tree.has_failed or _got_no_reply(tree)
         if link := next(filter(sessions.__contains__, _links_back(tree, forest)), None):
             # A failure has one retry, which leaves a link of its own if it fails too.
             tree.session = sessions.pop(link) if link[0] == "failed" else sessions[link]
             tree.rerun_by = _RERUNS.get(link[0])
+        elif tree in forked_from:
+            tree.session = forked_from[tree].session
         sessions.update(dict.fromkeys(_links_on(tree), tree.session))
     if len(trees) > 2 and not forest.nodes:  # LangGraph's step numbers show its rewinds
         _find_rewinds(trees)
+
+
+def _find_forks(trees: list[Tree]) -> dict[Tree, Tree]:
+    """The tree that each one went on from, where several with no id went on from the same reply."""
+    starts: dict[Tree, _Exchange] = {}
+    for tree in trees:
+        if tree.is_anonymous and tree.run and (history := tree.run.history) and history.replies:
+            starts[tree] = history.prompts[:-1], messages.text_of(history.replies[-1])
+    times = Counter(starts.values())
+    forks = {tree: start for tree, start in starts.items() if times[start] > 1 and all(start)}
+    ends: defaultdict[_Exchange, list[Tree]] = defaultdict(list)
+    for tree in trees if forks else ():
+        if tree.run and tree.run.history and tree.last_run:
+            reply = messages.reply_text(tree.last_run.models[-1])
+            ends[tree.run.history.prompts, reply].append(tree)
+    # If two conversations reached that reply, each may have gone on from its own.
+    return {tree: ends[start][0] for tree, start in forks.items() if len(ends[start]) == 1}
 
 
 def _got_no_reply(tree: Tree) -> bool:

@@ -19,6 +19,7 @@ Role = Literal["tool", "model", "agent", "step", "workflow", "request"]
 
 _SPAN_ID = re.compile(r'"span(?:Id|ID|_id)"\s*:\s*"([^"]*)"')
 _ERROR_CODES = {2, "2", "STATUS_CODE_ERROR", "ERROR", "Error"}
+_OK_CODES = {1, "1", "STATUS_CODE_OK", "OK", "Ok"}
 _SERVER_KINDS = {2, "2", "SPAN_KIND_SERVER", "SpanKind.SERVER", "server"}
 _OTHER_SIGNALS = {"resourceLogs", "resourceMetrics", "resource_logs", "resource_metrics"}
 _MILLISECOND = 1_000_000
@@ -53,6 +54,7 @@ class Span(Struct, eq=False):
     attributes: dict[str, Any]
     events: Sequence[Event] = ()
     failure: Failure | None = None
+    is_marked_ok: bool = False  # most spans that succeed leave their status unset
     is_server: bool = False
     lost_attributes: bool = False  # the SDK dropped some, at its limit
 
@@ -145,6 +147,10 @@ def spans_in(path: str, report: OnProblem) -> Iterator[Span]:
 
 def _converted(name: str, document: Document, report: OnProblem) -> Iterator[Span]:
     """The spans of anything but one line of sound OTLP/JSON."""
+    if reason := _why_incomplete(document.value):
+        message = f"the server did not return all the spans ({reason}); export whole traces"
+        report(Problem(name, document.line, message))
+        return
     lines: dict[str, int] = {}
     for span_id, line in document.find(_SPAN_ID) if "\n" in document.text else ():
         lines.setdefault(span_id, line)
@@ -156,12 +162,22 @@ def _converted(name: str, document: Document, report: OnProblem) -> Iterator[Spa
             report(Problem(name, line, f"a span is damaged: {damage(error)}"))
 
 
+def _why_incomplete(export: Any) -> str | None:
+    """Tempo's or Jaeger's own words, if it says that it left spans out."""
+    match export:
+        case {"trace": _, "status": "PARTIAL" | 1}:
+            return str(export.get("message") or "its status is PARTIAL")
+        case {"data": _, "errors": [{"msg": message}, *_]}:
+            return str(message)
+    return None
+
+
 def _in_otlp_terms(value: Any) -> Iterator[dict[str, Any]]:
     match value:
         case [*parts] | {"data": [*parts]}:
             for part in parts:
                 yield from _in_otlp_terms({**part})
-        case {"trace": dict(inner)} | {"result": dict(inner)}:  # Tempo's API, and Jaeger's
+        case {"trace": dict(inner)} | {"result": dict(inner)} | {"data": dict(inner)}:
             yield from _in_otlp_terms(inner)
         case {"context": _}:
             yield _from_console(value)
@@ -205,17 +221,20 @@ def _from_jaeger(span: dict[str, Any]) -> dict[str, Any]:
 
     tags = by_key(span.get("tags"))
     logs = [by_key(log["fields"]) for log in span.get("logs") or ()]
-    parents = [r["spanID"] for r in span.get("references") or () if r["refType"] == "CHILD_OF"]
+    # As Jaeger does, take a span that this one follows for its parent if it is no span's child.
+    references = sorted(span.get("references") or (), key=lambda one: one["refType"] != "CHILD_OF")
+    parents = [r["spanID"] for r in references if r.get("traceID") in (span["traceID"], None)]
     code = "ERROR" if tags.get("error") in (True, "true") else tags.get("otel.status_code", 0)
     return {
         "traceId": span["traceID"],
         "spanId": span["spanID"],
-        "parentSpanId": parents[0] if parents else None,
+        "parentSpanId": parents[0] if parents else span.get("parentSpanID"),
         "name": span["operationName"],
         "kind": tags.get("span.kind", 0),
         "startTimeUnixNano": int(span["startTime"]) * 1000,
         "endTimeUnixNano": (int(span["startTime"]) + int(span["duration"])) * 1000,
         "attributes": _listed(tags),
+        "droppedAttributesCount": tags.get("otel.dropped_attributes_count", 0),
         "events": [{"name": log.get("event", ""), "attributes": _listed(log)} for log in logs],
         "status": {"code": code, "message": tags.get("otel.status_description")},
     }
@@ -236,7 +255,8 @@ def _in_camel_case(value: Any) -> Any:
 
 
 def _span(file: str, line: int, raw: _Span) -> Span:
-    start, end, parent = raw.start_time_unix_nano, raw.end_time_unix_nano, raw.parent_span_id
+    start, end = raw.start_time_unix_nano, raw.end_time_unix_nano
+    parent = _hex(raw.parent_span_id or "")
     if start % _MILLISECOND == 0:
         # JavaScript rounds starts down and not ends, so work done in turn would seem to overlap.
         end -= end % _MILLISECOND
@@ -245,11 +265,12 @@ def _span(file: str, line: int, raw: _Span) -> Span:
         line,
         _hex(raw.trace_id),
         _hex(raw.span_id),
-        _hex(parent) if parent else None,
+        parent if parent.strip("0") else None,  # some exporters give a root a parent of zeros
         raw.name,
         start,
         max(start, end),
         _attributes(raw.attributes),
+        is_marked_ok=raw.status is not None and raw.status.code in _OK_CODES,
         is_server=raw.kind in _SERVER_KINDS,
         lost_attributes=raw.dropped_attributes_count > 0,
     )
