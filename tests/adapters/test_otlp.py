@@ -248,6 +248,13 @@ def test_a_repeat_with_no_known_cause_is_a_hazard_unless_the_effect_is_repeatabl
     assert rules(checked(handoff, policy=POLICY + "repeatable = true")) == {}
 
 
+def test_a_later_turn_means_its_repeat_only_if_there_was_an_agent_to_ask():
+    job = span("job", mail(), attrs={"session.id": "s"})
+    assert rules(checked(job, job)) == {"repeated-effect": 1}
+    turn = agent(mail(), session="s")
+    assert "capture of the model's messages" in blind_spots(checked(turn, turn))
+
+
 def test_a_tool_that_drafts_with_an_agent_still_sends():
     drafts = agent(model("draft"), name="writer")
     assert rules(checked(agent(mail(drafts, error="x"), mail(drafts)))) == {"duplicate-effect": 1}

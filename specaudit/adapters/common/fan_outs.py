@@ -29,7 +29,7 @@ class FanOuts:
 
     def conclude(self) -> None:
         """Add the decision of each fan-out that has one to the transcript."""
-        self._transcript.acts += filter(None, [fan_out.conclude(fan_out.end) for fan_out in self])
+        self._transcript.acts += filter(None, [fan_out.conclude() for fan_out in self])
 
 
 class FanOut:
@@ -110,11 +110,11 @@ class FanOut:
         if winners or (winners is not None and self.verdict is None):
             self.verdict = place, winners
 
-    def conclude(self, end: Place | None) -> Decision | None:
-        """The decision, if there was one. `end` is where the work around it ran to its end."""
-        if self.verdict is None and end is not None:
+    def conclude(self) -> Decision | None:
+        """The decision, if there was one. It is an error if the work ended and named no winner."""
+        if self.verdict is None and self.end is not None:
             if self.by_completion:
-                self.verdict = end, []
+                self.verdict = self.end, []
             else:
                 winner = f"winner = {self.entry.winner!r}"
                 self._complain(self._place, f"{winner} names no candidate: {self._why_undecided}")
@@ -128,7 +128,7 @@ class FanOut:
         self._transcript.complain(place, f"[speculation.{self.table}]: {message}")
 
 
-def question_unused_tables(transcript: Transcript) -> None:
+def check_unused_tables(transcript: Transcript) -> None:
     """A misspelled table would let candidates pass for plain parallel work."""
     plain = {
         n.lower(): n for n in transcript.survey.fan_outs if transcript.policy.fan_out(n) is None

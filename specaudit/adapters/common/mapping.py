@@ -6,7 +6,7 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
-from specaudit.adapters.common.fan_outs import question_unused_tables
+from specaudit.adapters.common.fan_outs import check_unused_tables
 from specaudit.adapters.common.templates import Unreadable, UnresolvedError, fill, paths
 from specaudit.adapters.common.tools import Tool
 from specaudit.adapters.common.transcript import (
@@ -93,7 +93,7 @@ class _Mapper:
             self._transcript.add_blind_spot(
                 f"what {calls:,} of the calls of {name} undid: no earlier call matches their args"
             )
-        question_unused_tables(self._transcript)
+        check_unused_tables(self._transcript)
         return self._entries
 
     def _decide(self, decision: Decision) -> None:

@@ -64,7 +64,9 @@ class Tool:
         self.entry = entry
         self.is_pure = entry.effect_class is EffectClass.PURE
         self.is_effect = entry.effect_class is not None or not (entry.reads or entry.writes)
-        self.matters = self.is_effect and not self.is_pure
+        self.matters = self.is_effect and not self.is_pure  # a repeat of it could do harm
+        # When a call ended matters only to an undo that may race with it, or to what it read.
+        self.needs_end_time = entry.compensator is not None or entry.reads is not None
         self._refusals = set(map(text, entry.failed_on))
         self._reads_status = entry.status is not None or bool(entry.ok_on)
         keys = {name for name in _arg_names(entry.key) if _MAY_BE_KEY.search(name)}

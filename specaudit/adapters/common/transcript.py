@@ -21,9 +21,9 @@ class Place(NamedTuple):
 
     file: str
     line: int
-    ts: float | None
-    origin: str
-    at: str | None = None
+    ts: float | None = None
+    origin: str = ""
+    at: str | None = None  # the program's own file and line
     order: int = 0  # acts are put in this order; those that tie stay as they were added
 
 
@@ -46,6 +46,12 @@ class Unit:
 
     def __post_init__(self) -> None:
         self.scope = self.name if self.parent is None else self.parent.unit.scope
+
+    def add_kept(self, name: str) -> "Branch":
+        """A new branch that wins, in a unit whose branches do not compete."""
+        self.winners = self.winners or []
+        self.winners.append(name)
+        return Branch(self, name)
 
 
 @dataclass(eq=False, slots=True)
@@ -105,6 +111,11 @@ class Call:
     def call_key(self) -> tuple[str, str, str]:
         """What equal calls have in common."""
         return self.tool.effect, self.identity, self.lane
+
+    @property
+    def is_incomparable(self) -> bool:
+        """Whether the record lacks its args, and the policy has no other way to identify it."""
+        return isinstance(self.args, Unreadable) and self.tool.entry.identity is None
 
     @property
     def outcome(self) -> Outcome:
@@ -221,7 +232,7 @@ class Transcript:
         return Unit(name, parent, None if parent else [name], speculative=parent is not None)
 
     def side_by_side(self, name: str, parent: Branch) -> Unit:
-        """A new unit whose branches do not compete. Add each that is kept to its `winners`."""
+        """A new unit whose branches do not compete. Add each with `Unit.add_kept`."""
         return Unit(self._unique(f"{parent.unit.scope}/{name}"), parent, [])
 
     def discarded(self, parent: Branch, name: str, cause: Cause) -> Branch:
@@ -274,7 +285,7 @@ class Transcript:
             self.complain(call.place, message)
 
     def end(self, call: Call, place: Place, ending: Ending) -> None:
-        """Note how a call ended. When it did matters only to an undo of it, or to what it read."""
+        """Note how and where a call ended."""
         call.ending = ending
-        if call.tool.entry.compensator is not None or call.tool.entry.reads is not None:
+        if call.tool.needs_end_time:
             self.acts.append(Return(place, call))

@@ -1,9 +1,15 @@
 """OpenTelemetry traces of agent frameworks.
 
-`spans` reads the files, and `conventions` and `messages` read a span by the table in `frameworks`.
-`traces` puts the spans into trees, and `sessions` joins those. `walk` then follows them in time,
-and asks `attempts` what each tool span sent, `branches` whose work it was, `comparisons` which call
-it may repeat, and `verdicts` whether that was meant. `graphs` knows LangGraph's tasks and steps.
+A trace is read in four stages:
+
+1. `spans` reads the files, in any of their formats.
+2. `trees` links the spans, and finds each agent's runs.
+3. `sessions` joins the trees of one conversation or job.
+4. `walk` goes through the spans in time order. It asks `attempts` what each tool span sent,
+   `branches` whose work that was, and `repeats` whether it repeats an earlier call.
+
+`attributes` and `messages` read a single span, by the table in `frameworks`. `langgraph` knows
+LangGraph's tasks and steps, and `contexts` holds the walk's state.
 """
 
 import re
@@ -11,9 +17,9 @@ from collections.abc import Iterator, Sequence
 
 from specaudit.adapters.common.mapping import journal
 from specaudit.adapters.common.transcript import Branch, Place, Start, Transcript
-from specaudit.adapters.otlp import conventions, messages, sessions
+from specaudit.adapters.otlp import attributes, messages, sessions
 from specaudit.adapters.otlp.spans import spans_in
-from specaudit.adapters.otlp.traces import Forest
+from specaudit.adapters.otlp.trees import Forest
 from specaudit.adapters.otlp.walk import Walk
 from specaudit.config import Policy
 from specaudit.errors import Problem
@@ -43,47 +49,47 @@ def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
         return transcript
     sessions.assign(forest)
     Walk(forest).follow()
-    _question_lost_attributes(forest)
+    _check_dropped_attributes(forest)
     if not any(tree.calls for tree in forest.trees.values()):
-        _question_lack_of_tool_spans(forest)
+        _check_calls_without_spans(forest)
     if not transcript.acts and not transcript.problems:
-        _show_that_it_ran(forest)
+        _add_empty_run(forest)
     return transcript
 
 
-def _question_lost_attributes(forest: Forest) -> None:
+def _check_dropped_attributes(forest: Forest) -> None:
     """A span that lost the attributes which say what it is may have been a call."""
     transcript = forest.transcript
     for span in forest.runs:
         if span.lost_attributes and span.role != "model":
-            advice = f"attributes that the SDK dropped; {conventions.RAISE_LIMIT}"
+            advice = f"attributes that the SDK dropped; {attributes.RAISE_LIMIT}"
             transcript.add_blind_spot(advice)
             if span.role is None and (
                 not transcript.acts or span.name in transcript.policy.effects
             ):
                 message = f"the span {span.name!r} may be a call, but it lacks {advice}"
-                transcript.complain(Place(span.file, span.line, None, ""), message)
+                transcript.complain(span.place, message)
 
 
-def _question_lack_of_tool_spans(forest: Forest) -> None:
+def _check_calls_without_spans(forest: Forest) -> None:
     """The messages may show calls that the instrumentation gave no spans."""
     transcript = forest.transcript
     asked: set[str] = set()
     for run in dict.fromkeys(forest.runs.values()):
         history = run.last_try or (messages.history(run.models[-1]) if run.models else None)
         for _, name, _ in history.requests if history else ():
-            if transcript.tool(name).matters and not conventions.is_built_in(name):
+            if transcript.tool(name).matters and not attributes.is_built_in(name):
                 has_failed = run.span.failure or _TROUBLE.search(str(history))
                 if name in asked or has_failed:
                     message = f"{name!r} may have been repeated, but has no span; {_NO_TOOL_SPANS}"
-                    transcript.complain(Place(run.span.file, run.span.line, None, ""), message)
+                    transcript.complain(run.span.place, message)
                 asked.add(name)
                 transcript.add_blind_spot(
                     f"any call of {name}, asked for but with no span; {_NO_TOOL_SPANS}"
                 )
 
 
-def _show_that_it_ran(forest: Forest) -> None:
+def _add_empty_run(forest: Forest) -> None:
     """An agent that ran and called nothing is healthy, so give its journal a line."""
     transcript = forest.transcript
     span = next(

@@ -1,4 +1,4 @@
-"""Which tool spans are attempts at an effect, with what args, and how each ended.
+"""Decides which tool spans are attempts at an effect, with what args, and how each ended.
 
 A span is not always an attempt: a pause for approval, rejected args and a tool that only runs a
 sub-agent sent nothing, and the spans of one MCP call count once. An attempt is not always a span:
@@ -15,229 +15,238 @@ from msgspec import Struct
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.tools import Args, Ending, by_position, error_in
 from specaudit.adapters.common.transcript import Cause
-from specaudit.adapters.otlp import conventions, messages
+from specaudit.adapters.otlp import attributes, frameworks, messages
 from specaudit.adapters.otlp.spans import Span
-from specaudit.adapters.otlp.traces import CRASH, Forest, Tree
+from specaudit.adapters.otlp.trees import CRASH, Forest, Tree
+from specaudit.config import EffectPolicy
 from specaudit.recorder.failures import errors_in
 from specaudit.recorder.meaning import may_write, outcome_of
 from specaudit.redact import comparable
 
-_WRAPPER_DEPTH = 8  # spans between a call's outer and inner tool span
+_WRAPPER_DEPTH = 8  # the most spans that may lie between two tool spans of one call
 _RETURNED = Ending("returned")
 _PAUSE = Ending("interrupted", unsent=True)
-_STEP_RETRY = re.compile(r"Step attempt \d+ failed")
-_STEP_GAVE_UP = re.compile(r"exceeded its maximum of (\d+) retries")
 _NOT_CONNECTED = re.compile(r"Connect(Error|Timeout)$|ConnectionRefused|NewConnection|PoolTimeout")
 _RESENT = Cause(
     "its HTTP client sent the request again",
     "turn off the client's retries of this request, or have it send an idempotency key",
 )
 _STEP_RETRIED = Cause("DBOS retried the step", "set retries_allowed=False on the step")
-
 _RECOVERED = Cause("DBOS recovered the workflow from a crash, which may have come inside this step")
 
 
-class Attempt(Struct):
+class Attempt(Struct, gc=False):
     """A tool span that may have reached a service."""
 
     tool: str
     args: Args
     ending: Ending
     call_id: str | None
-    asker: Span | None = None  # the model's span that gave it this id
-    retried: tuple[tuple[Span, Ending], ...] = ()  # the tries inside it, before the last
+    asked_in: Span | None = None  # the model's span that asked for this call id
+    earlier_tries: tuple[tuple[Span, Ending], ...] = ()  # retries that happened inside the span
     retry_cause: Cause | None = None
 
 
 class Attempts:
-    """The attempts among a history's tool spans."""
+    """Reads each tool span as an attempt, in the light of the spans around it."""
 
     def __init__(self, forest: Forest) -> None:
         self._forest = forest
         self._transcript = forest.transcript
-        self._asked: dict[tuple[str, str | None], tuple[Span, Any]] = {}  # by session and call id
+        # By session and call id: the model's span that asked for the call, and the args it gave.
+        self._requests: dict[tuple[str, str | None], tuple[Span, Any]] = {}
         self._wrappers: dict[Span, Span] = {}  # the next outer span of the same call
+        self._skipped: set[Span] = set()  # wrappers, tools that only delegate, and replayed steps
         self._paused: set[Span] = set()
-        self._resumed: dict[Span, str | None] = {}  # with an id that all resumes of a pause share
-        calls = [call for tree in forest.trees.values() for call in tree.calls]
-        self._no_calls: set[Span] = set()
+        self._resume_ids: dict[Span, str | None] = {}  # all resumes of one pause share an id
         self._recovered: set[Span] = set()  # steps that a crash may have cut short
-        if outers := [call for call in calls if call.children]:
+
+        calls = [call for tree in forest.trees.values() for call in tree.calls]
+        if with_children := [call for call in calls if call.children]:
             self._wrappers = {call: outer for call in calls if (outer := _wrapper_of(call))}
-            self._no_calls.update(self._wrappers.values())
-            self._no_calls.update(self._find_delegates(outers))
+            self._skipped.update(self._wrappers.values())
+            self._find_delegates(with_children)
         if len(forest.trees) > 1 or len(set(forest.runs.values())) > 1:
             self._find_pauses()
             self._find_replays()
 
-    def hear(self, session: str, model: Span) -> None:
-        """Note the calls that a model asked for."""
+    def note_requests(self, session: str, model: Span) -> None:
+        """Remember the calls that a model asked for."""
         for request in messages.requests(model) or ():
             if request.id:
-                self._asked[session, request.id] = model, request.args
+                self._requests[session, request.id] = model, request.args
 
-    def is_built_in(self, tool: str) -> bool:
-        """Whether this is a framework's own tool, and one that the policy does not name."""
-        return conventions.is_built_in(tool) and tool not in self._transcript.policy.effects
-
-    def of(self, span: Span, session: str) -> Attempt | None:
-        """The attempt that a tool span stands for, if it stands for one."""
-        if span in self._no_calls:
+    def read(self, span: Span, session: str) -> Attempt | None:
+        """The attempt that a tool span stands for, or None if it sent nothing of its own."""
+        if span in self._skipped:
             return None
-        # The span around this one, of the same call, may say what this one does not.
-        name, outer = span.tool, self._wrappers.get(span)
-        call_id, given = conventions.call_id(span), self._given(span)
-        layers = [span]
-        while outer:
-            name = outer.tool if self._transcript.policy.effect(outer.tool) else name
-            call_id = call_id or conventions.call_id(outer)
-            given = self._given(outer) if given is None else given
-            layers.append(outer)
-            outer = self._wrappers.get(outer)
+        name, call_id, given = span.tool, attributes.call_id(span), self._input(span)
+        outermost, wrappers = span, []
+        while outermost in self._wrappers:  # a wrapper may say what the inner span does not
+            outermost = self._wrappers[outermost]
+            wrappers.append(outermost)
+            name = outermost.tool if self._transcript.policy.effect(outermost.tool) else name
+            call_id = call_id or attributes.call_id(outermost)
+            given = self._input(outermost) if given is None else given
         if call_id is None:
-            call_id = self._resumed.get(layers[-1]) or (layers[-1].id if layers[1:] else None)
-        asker, asked = self._asked.get((session, call_id), (None, None))
-        if type(given) is not dict and type(asked) is dict:
-            given = asked  # the model's request has the name that a lone argument lacks
+            call_id = self._resume_ids.get(outermost) or (outermost.id if wrappers else None)
+
+        asked_in, asked_args = self._requests.get((session, call_id), (None, None))
+        if type(asked_args) is dict and type(given) is not dict:
+            given = asked_args  # the model's request has the name that a lone argument lacks
         secrets: list[str] = []
-        args = conventions.lack_of_args(layers[-1]) if given is None else _as_args(given, secrets)
-        ending = _RETURNED
-        for layer in layers:
-            if (said := self._ending(layer, given, secrets)) is None:
-                return None
-            ending = said if ending is _RETURNED else ending
-        attempt = Attempt(name, args, ending, call_id, asker)
+        args = attributes.missing_args(outermost) if given is None else _as_args(given, secrets)
+
+        ending = self._ending(span, given, secrets)
+        for wrapper in wrappers:
+            outer_ending = self._ending(wrapper, given, secrets)
+            if outer_ending is None or ending is _RETURNED:
+                ending = outer_ending
+        if ending is None:
+            return None
+
+        attempt = Attempt(name, args, ending, call_id, asked_in)
         if span.children or span.events:
             _add_retries(attempt, span)
         if span in self._recovered:
-            attempt.retried = ((span, Ending("cancelled")), *attempt.retried)
+            attempt.earlier_tries = ((span, Ending("cancelled")), *attempt.earlier_tries)
             attempt.retry_cause = _RECOVERED
         return attempt
 
-    def _given(self, span: Span) -> Any:
-        match self._transcript.tool(span.tool).entry.args_from:
-            case None:
-                return conventions.given(span)
-            case str(key):
-                return conventions.data(span.attributes.get(key))
-            case keys:
-                found = [key for key in keys if key in span.attributes]
-                return {key.rpartition(".")[2]: span.attributes[key] for key in found} or None
+    def _entry(self, span: Span) -> EffectPolicy:
+        return self._transcript.tool(span.tool).entry
+
+    def _input(self, span: Span) -> Any:
+        source = self._entry(span).args_from
+        if source is None:
+            return attributes.input_of(span)
+        if isinstance(source, str):
+            return attributes.parsed(span.attributes.get(source))
+        present = [key for key in source if key in span.attributes]
+        return {key.rpartition(".")[2]: span.attributes[key] for key in present} or None
 
     def _ending(self, span: Span, given: Any, secrets: list[str]) -> Ending | None:
         """How a span says that its call ended. None if the tool never ran."""
         if span in self._paused:
             return _PAUSE
-        key = self._transcript.tool(span.tool).entry.result_from
-        result = conventions.data(span.attributes.get(key)) if key else conventions.returned(span)
-        if status := conventions.status_text(span, result):
-            if conventions.says("paused", status):
+        key = self._entry(span).result_from
+        result = attributes.parsed(span.attributes.get(key)) if key else attributes.output_of(span)
+        if status := attributes.status_text(span, result):
+            if attributes.matches("paused", status):
                 return _PAUSE
-            if conventions.says("refused", status, span.tool):
+            if attributes.matches("refused", status, span.tool):
                 return None
-            if conventions.says("raised", status):
+            if attributes.matches("timed_out", status):
                 return Ending("raised", errors=("TimeoutError",))
-        if span.events and not (span.failure or span.is_marked_ok):
-            # The tool caught an error and recorded it, but did not set its span's status.
-            if caught := tuple(conventions.exceptions(span)):
-                return Ending("raised", errors=caught[-1:])
-        if span.failure is None:
-            return _RETURNED if result is None else Ending("returned", comparable(result, secrets))
-        errors = (*span.failure.errors, *errors_in(error_in(result) or ""))
-        return None if _misfit_args(span, given) else Ending("raised", errors=errors)
+        if span.failure:
+            if frameworks.OPENAI_REDACTED_ERROR in span.failure.text and _are_invalid(given, span):
+                return None
+            errors = (*span.failure.errors, *errors_in(error_in(result) or ""))
+            return Ending("raised", errors=errors)
+        if span.events and not span.is_marked_ok and (caught := attributes.exceptions(span)):
+            return Ending("raised", errors=(caught[-1],))  # the tool recorded it, and went on
+        return _RETURNED if result is None else Ending("returned", comparable(result, secrets))
 
-    def _find_delegates(self, calls: list[Span]) -> set[Span]:
-        """The spans of tools that only run a sub-agent.
+    def _find_delegates(self, calls: list[Span]) -> None:
+        """Skip the spans of tools that only run a sub-agent, whose own calls are audited.
 
-        A tool that the policy classes is taken at its word, unless its sub-agent has tools too.
+        A tool that the policy gives a class is taken for an effect, unless its sub-agent has tools.
         """
-        with_agents, with_tools = [], set()
+        runs = self._forest.runs
+        with_agents: list[Span] = []
+        with_tools: set[str] = set()
         for call in calls:
             inner = list(_descendants(call))
-            if any(span.tool for span in inner) and call not in self._no_calls:
+            calls_tools = any(span.tool for span in inner)
+            if calls_tools and call not in self._skipped:
                 self._transcript.survey.callers.add(call.tool)
-            runs = {self._forest.runs.get(span) for span in inner} - {self._forest.runs[call]}
-            if runs and not any(_writes(call)):
+            if any(runs[span] is not runs[call] for span in inner) and not any(_writes(call)):
                 with_agents.append(call)
-                with_tools |= {call.tool for span in inner if span.tool}
-        delegates = set()
+                if calls_tools:
+                    with_tools.add(call.tool)
         for call in with_agents:
-            tool = self._transcript.tool(call.tool)
-            entry = tool.entry
+            entry = self._entry(call)
             if entry.key or entry.compensator or entry.reads or entry.writes:
                 continue
-            if entry.effect_class is None or call.tool in with_tools:
-                delegates.add(call)
-                if entry.effect_class is not None and tool.matters:
+            if entry.effect_class is None:
+                self._skipped.add(call)
+            elif call.tool in with_tools:
+                self._skipped.add(call)
+                if self._transcript.tool(call.tool).matters:
                     self._transcript.add_blind_spot(
                         f"what {call.tool} does beside running a sub-agent, whose calls are audited"
                     )
-        return delegates
 
     def _find_pauses(self) -> None:
-        """Find the pauses whose only mark is a span with no result, which a resume runs again."""
+        """Find the pauses for approval that no attribute marks.
+
+        Such a pause is a span with no result at the end of a run. It is known for a pause once a
+        later run begins with the same call, before it has asked its model anything.
+        """
         waiting: defaultdict[tuple[str, str], list[Span]] = defaultdict(list)
         last_pause: dict[tuple[str, str], str] = {}
         trees = self._forest.trees.values()
         for tree, call in ((one, span) for one in trees for span in one.calls):
             if call.keys.metadata or call in self._wrappers:
-                continue  # LangGraph marks its pauses
-            run, call_id = self._forest.runs[call], conventions.call_id(call)
+                continue  # LangGraph marks its pauses, and a wrapper answers for its inner span
+            run, call_id = self._forest.runs[call], attributes.call_id(call)
             key = tree.session, call_id or call.tool
-            if run.is_before_the_model(call):
+            if run.is_before_first_turn(call):
                 if paused := waiting.pop(key, None):
                     self._paused.update(paused)
                     last_pause[key] = paused[-1].id
                 asked = run.history.requests if run.history else []
                 ids = (request.id for request in reversed(asked) if request.tool == call.tool)
-                self._resumed[call] = last_pause.get(key) or next(ids, None)
+                self._resume_ids[call] = last_pause.get(key) or next(ids, None)
             elif not call.failure and not tree.has_failed:
-                is_silent = run.is_after_the_model(call) and conventions.returned(call) is None
-                # ADK runs a call again only to confirm it, whatever the tool first returned.
-                if is_silent or (call_id or "").startswith("adk-"):
+                has_no_result = run.is_after_last_turn(call) and attributes.output_of(call) is None
+                if has_no_result or (call_id or "").startswith(frameworks.ADK_CALL_ID):
                     waiting[key].append(call)
-        for call in (calls[-1] for calls in waiting.values()):
-            if self._transcript.tool(call.tool).matters and conventions.call_id(call) is None:
+        for *_, call in waiting.values():
+            if self._transcript.tool(call.tool).matters and attributes.call_id(call) is None:
                 self._transcript.add_blind_spot(
                     f"what followed if {call.tool} paused for approval; OpenAI Agents traces a "
                     "resume only inside `with trace(...)`"
                 )
 
     def _find_replays(self) -> None:
-        """A DBOS workflow that is taken up again has spans for the steps that it only replays."""
-        done: defaultdict[str | None, Counter[str]] = defaultdict(Counter)  # by workflow id
-        crashed: set[str] = set()
+        """Skip the steps that a recovered DBOS workflow only replays, though they have spans.
+
+        The step that a crash cut short has no span, so the first new step may have run before.
+        """
+        done: Counter[tuple[str | None, str]] = Counter()  # by workflow id and step
+        crashed: set[str] = set()  # sessions
         for tree in self._forest.trees.values():
-            if tree.root.role != "workflow" and tree.root.failure is not CRASH:
+            is_workflow, has_crashed = tree.root.role == "workflow", tree.root.failure is CRASH
+            if not (is_workflow or has_crashed):
                 continue
             seen: Counter[tuple[str | None, str]] = Counter()
             for call in tree.calls:
-                workflow = conventions.session_id(call)
-                seen[workflow, call.tool] += 1
-                if (
-                    tree.root.role == "workflow"
-                    and seen[workflow, call.tool] <= done[workflow][call.tool]
-                ):
-                    self._no_calls.add(call)
+                workflow_id = attributes.session_id(call)
+                step = workflow_id, call.tool
+                seen[step] += 1
+                if is_workflow and seen[step] <= done[step]:
+                    self._skipped.add(call)
                     continue
-                done[workflow][call.tool] += workflow is not None
-                if tree.root.role == "workflow" and tree.session in crashed:
+                if workflow_id is not None:
+                    done[step] += 1
+                if is_workflow and tree.session in crashed:
                     crashed.remove(tree.session)
                     self._recovered.add(call)
-            if tree.root.failure is CRASH:
+            if has_crashed:
                 crashed.add(tree.session)
 
 
 def in_flight(tree: Tree) -> Iterator[Attempt]:
     """The calls that a run may have been making when it crashed: asked for, but with no span."""
-    last = tree.last_run.models[-1] if tree.last_run else None
-    if last is None:
+    if tree.last_run is None:
         return
-    made = Counter(call.tool for call in tree.calls if call.start >= last.start)
-    ids = set(map(conventions.call_id, tree.calls)) - {None}
-    for request in sorted(messages.requests(last) or (), key=lambda one: one.id not in ids):
-        made[request.tool] -= 1
-        if made[request.tool] < 0 and not conventions.is_built_in(request.tool):
+    last_turn = tree.last_run.models[-1]
+    spans_left = Counter(call.tool for call in tree.calls if call.start >= last_turn.start)
+    ids = set(map(attributes.call_id, tree.calls)) - {None}
+    for request in sorted(messages.requests(last_turn) or (), key=lambda one: one.id not in ids):
+        spans_left[request.tool] -= 1
+        if spans_left[request.tool] < 0 and not attributes.is_built_in(request.tool):
             yield Attempt(request.tool, _as_args(request.args, []), Ending("cancelled"), request.id)
 
 
@@ -245,25 +254,20 @@ def _as_args(given: Any, secrets: list[str]) -> Args:
     return given if isinstance(given, Unreadable) else by_position([comparable(given, secrets)])
 
 
-def _misfit_args(span: Span, given: Any) -> bool:
-    """Whether a call's args plainly did not fit its schema, where OpenAI Agents hides the error."""
-    if span.failure is None or "details are redacted" not in span.failure.text:
-        return False
+def _are_invalid(args: Any, span: Span) -> bool:
+    """Whether args plainly do not fit the tool's schema, so that the tool cannot have run."""
     schema = str(span.attributes.get("tool.parameters"))
-    match conventions.data(schema):
-        case {"properties": dict(schemas), "required": [*required]} if type(given) is dict:
-            plain = {k: v for k, v in schemas.items() if k in required and isinstance(v, dict)}
-            return any(_misfits(given.get(name), schema) for name, schema in plain.items())
-        case {
-            "properties": _
-        }:  # a limit that spared the schema cut nothing shorter: it is bad JSON
-            return isinstance(given, str) and len(str(span.attributes.get("input.value"))) < len(
-                schema
-            )
+    match attributes.parsed(schema):
+        case {"properties": dict(schemas), "required": [*required]} if type(args) is dict:
+            needed = {k: v for k, v in schemas.items() if k in required and isinstance(v, dict)}
+            return any(_is_invalid(args.get(name), schema) for name, schema in needed.items())
+        case {"properties": _} if isinstance(args, str):
+            # They did not parse. A length limit that spared the schema did not cut a shorter text.
+            return len(str(span.attributes.get("input.value"))) < len(schema)
     return False
 
 
-def _misfits(value: Any, schema: dict[str, Any]) -> bool:
+def _is_invalid(value: Any, schema: dict[str, Any]) -> bool:
     if value is None:
         return isinstance(schema.get("type"), str) and "default" not in schema
     is_word = isinstance(value, str) and not re.search(r"\d", value)
@@ -277,9 +281,9 @@ def _wrapper_of(span: Span) -> Span | None:
         if outer is None or outer.role in ("agent", "model"):
             break
         if outer.tool:
-            # A client may put its server's name in front of the tool's.
+            # An MCP client may put its server's name in front of the tool's.
             is_prefixed = outer.tool.endswith(tuple(mark + span.tool for mark in "_./-"))
-            is_mcp = "mcp.method.name" in span.attributes
+            is_mcp = frameworks.MCP_METHOD in span.attributes
             return outer if outer.tool == span.tool or (is_prefixed and is_mcp) else None
         outer = outer.parent
     return None
@@ -289,8 +293,10 @@ def _descendants(call: Span) -> Iterator[Span]:
     """The spans below a call, down to the next calls."""
     waiting = list(call.children)
     while waiting:
-        yield (span := waiting.pop())
-        waiting += () if span.tool else span.children
+        span = waiting.pop()
+        yield span
+        if not span.tool:
+            waiting += span.children
 
 
 def _writes(span: Span) -> Iterator[tuple[str, Span]]:
@@ -300,39 +306,38 @@ def _writes(span: Span) -> Iterator[tuple[str, Span]]:
             continue
         inner = list(_writes(child))
         yield from inner
-        if child.role == "request" and not inner:
-            url = str(conventions.first(child, ["url.full", "http.url"]))
+        if child.role == "request" and not inner:  # where clients nest, the innermost counts
+            url = str(attributes.first_of(child, ["url.full", "http.url"]))
             if may_write("POST " + url.partition("://")[2].partition("?")[0]):
                 yield url, child
 
 
 def _add_retries(attempt: Attempt, span: Span) -> None:
-    """Add the tries inside a span, before its last: DBOS's events, and an HTTP client's spans."""
-    if failed := [event for event in span.events if _STEP_RETRY.fullmatch(event.name)]:
-        if gave_up := span.failure and _STEP_GAVE_UP.search(span.failure.text):
+    """Add the tries inside a span, before its last: DBOS's events, or an HTTP client's spans."""
+    if failed := [event for event in span.events if frameworks.DBOS_RETRY.fullmatch(event.name)]:
+        if gave_up := span.failure and frameworks.DBOS_GAVE_UP.search(span.failure.text):
             failed = failed[: int(gave_up[1]) - 1]  # some versions give the last try an event too
         errors = (errors_in(str(event.attributes.get("error"))) for event in failed)
-        attempt.retried = tuple((span, Ending("raised", errors=own)) for own in errors)
+        attempt.earlier_tries = tuple((span, Ending("raised", errors=own)) for own in errors)
         attempt.retry_cause = _STEP_RETRIED
         return
     by_url: defaultdict[str, list[Span]] = defaultdict(list)
     for url, request in _writes(span):
         by_url[url].append(request)
     if by_url and attempt.ending is _PAUSE:
-        attempt.ending = Ending("interrupted")
+        attempt.ending = Ending("interrupted")  # it sent something before it paused
     elif by_url and attempt.ending.how == "raised":
-        unsent = all(_ending_of(requests[-1]).unsent for requests in by_url.values())
+        unsent = all(_request_ending(requests[-1]).unsent for requests in by_url.values())
         attempt.ending = Ending("raised", errors=attempt.ending.errors, unsent=unsent)
-    # Two requests that both succeed are likely to have had different bodies.
+    # Only a failed request counts as a try: two that succeed probably had different bodies.
     for requests in by_url.values():
-        if resent := tuple((one, _ending_of(one)) for one in requests[:-1] if one.failure):
-            attempt.retried, attempt.retry_cause = resent, _RESENT
+        if resent := tuple((one, _request_ending(one)) for one in requests[:-1] if one.failure):
+            attempt.earlier_tries, attempt.retry_cause = resent, _RESENT
 
 
-def _ending_of(request: Span) -> Ending:
+def _request_ending(request: Span) -> Ending:
     errors = request.failure.errors if request.failure else ()
     status = next((int(error) for error in errors if error.isdecimal()), None)
     is_refused = status is not None and outcome_of(status) == "failed"
-    return Ending(
-        "raised", errors=errors, unsent=is_refused or any(map(_NOT_CONNECTED.search, errors))
-    )
+    never_connected = any(map(_NOT_CONNECTED.search, errors))
+    return Ending("raised", errors=errors, unsent=is_refused or never_connected)

@@ -1,4 +1,8 @@
-"""Whose work a span is: a candidate's, a parallel agent's, or that of a discarded run."""
+"""Decides which branch a span's calls belong to.
+
+By default that is the session's own. A candidate of a speculative fan-out, an agent that ran in
+parallel with others, and a run that was thrown away each get a branch of their own.
+"""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -6,12 +10,12 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from specaudit.adapters.common.fan_outs import FanOut, FanOuts
-from specaudit.adapters.common.transcript import Branch, Call, Cause, Decision, Place, Start, Unit
-from specaudit.adapters.otlp import conventions
+from specaudit.adapters.common.transcript import Call, Cause, Decision, Place, Start, Unit
+from specaudit.adapters.otlp import attributes, frameworks
 from specaudit.adapters.otlp.contexts import Context, Session
-from specaudit.adapters.otlp.graphs import Node
+from specaudit.adapters.otlp.langgraph import Node
 from specaudit.adapters.otlp.spans import Span
-from specaudit.adapters.otlp.traces import Forest
+from specaudit.adapters.otlp.trees import Forest
 from specaudit.redact import comparable
 
 _GUARDRAIL = Cause(
@@ -33,7 +37,8 @@ class Actors:
         self._lost = _lost_work(forest)
         self._timelines = 0
         speculation = forest.transcript.policy.speculation
-        self.are_several = bool(speculation or self._parallel.groups or self._lost)
+        # Most traces have no branch but their sessions, and the walk then skips `start` and `end`.
+        self.has_branches = bool(speculation or self._parallel.groups or self._lost)
 
     def start(self, context: Context, place: Place) -> None:
         """Set the actor of a span, if it is not that of its parent."""
@@ -91,7 +96,7 @@ class _Candidates:
         else:
             self._awaiting[context.session, node.graph][fan_out.entry.winner] = fan_out
         index = node.position if node and node.position is not None else len(fan_out.candidates)
-        start = fan_out.add_candidate(place, name, index, comparable(conventions.given(span)))
+        start = fan_out.add_candidate(place, name, index, comparable(attributes.input_of(span)))
         self._transcript.acts.append(start)
         context.actor = start.branch
 
@@ -106,7 +111,7 @@ class _Candidates:
                 fan_out.offer(place, [])
         awaiting = self._passed_on(context, context.node) if context.node else {}
         if succeeded and (own or awaiting):
-            output = comparable(conventions.returned(context.span))
+            output = comparable(attributes.output_of(context.span))
             for fan_out in (*own, *awaiting.values()):
                 fan_out.offer(place, fan_out.winners_in({"state": output, "result": output}))
 
@@ -137,7 +142,7 @@ class _Parallel:
             counts = Counter(names.values())
             for name, span in {name: span for span, name in names.items()}.items():
                 if counts[name] > 1 and name != "tools":
-                    self._transcript.survey.saw_fan_out(name, conventions.given(span))
+                    self._transcript.survey.saw_fan_out(name, attributes.input_of(span))
             workers = [span for span in group if span.children]
             if shares_state and len(workers) > 1 and not any(map(policy.fan_out, counts)):
                 self.groups.update(dict.fromkeys(workers, workers))
@@ -147,10 +152,8 @@ class _Parallel:
         if group := self.groups.get(context.span):
             if group[0] not in self._units:
                 self._units[group[0]] = self._transcript.side_by_side("parallel", context.actor)
-            unit = self._units[group[0]]
-            winners = unit.winners = unit.winners or []
-            winners.append(f"{context.span.tool or context.span.name} {len(winners) + 1}")
-            context.actor = Branch(unit, winners[-1])
+            unit, span = self._units[group[0]], context.span
+            context.actor = unit.add_kept(f"{span.tool or span.name} {len(unit.winners or ()) + 1}")
             self._transcript.acts.append(Start(place, context.actor))
 
     def end(self, context: Context, place: Place) -> None:
@@ -192,13 +195,13 @@ def _lost_work(forest: Forest) -> dict[Span, Cause]:
             lost[root] = _GAVE_UP
     rejected = set()
     for span, run in forest.runs.items():
-        if span.failure and run.is_agent and conventions.says("discarded", span.failure.text):
+        if span.failure and run.is_agent and attributes.matches("discarded", span.failure.text):
             lost.update(dict.fromkeys(_with_handoffs(run.span), _GUARDRAIL))
         for event in span.events:
-            if event.attributes.get("pydantic_ai.approval.approved") is False:
+            if event.attributes.get(frameworks.PYDANTIC_APPROVED) is False:
                 rejected.add((span.trace, str(event.attributes.get("gen_ai.tool.call.id"))))
     for tree in trees if rejected else ():
-        calls = (call for call in tree.calls if (call.trace, conventions.call_id(call)) in rejected)
+        calls = (call for call in tree.calls if (call.trace, attributes.call_id(call)) in rejected)
         lost.update(dict.fromkeys(calls, _REJECTED))
     return lost
 

@@ -1,4 +1,4 @@
-"""What is known at a span: its session, its agent's run, its LangGraph task and its actor."""
+"""The state that the walk keeps for each session, LangGraph task, span and call."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,9 +10,9 @@ from specaudit.adapters.common.fan_outs import FanOut
 from specaudit.adapters.common.repeats import Memory
 from specaudit.adapters.common.transcript import Branch, Call
 from specaudit.adapters.otlp.attempts import Attempt
-from specaudit.adapters.otlp.graphs import Node, Step, Steps
+from specaudit.adapters.otlp.langgraph import Node, Step, Steps
 from specaudit.adapters.otlp.spans import Span
-from specaudit.adapters.otlp.traces import Run, Tree
+from specaudit.adapters.otlp.trees import Run, Tree
 
 
 @dataclass(eq=False)
@@ -20,12 +20,13 @@ class Session:
     """A conversation, or the traces of one job."""
 
     branch: Branch
-    steps: Steps = field(default_factory=lambda: Steps(Memory()))  # it holds the session's memory
-    subgraphs: dict[str, Steps] = field(default_factory=dict)
-    tasks: dict[str, "Task"] = field(default_factory=dict)  # each one's latest try
-    failure: tuple[int, str] | None = None  # when work last failed, and its name
+    # The outermost graph. Its memory is the session's, whether or not there is a graph.
+    steps: Steps = field(default_factory=lambda: Steps(Memory()))
+    subgraphs: dict[str, Steps] = field(default_factory=dict)  # by namespace
+    tasks: dict[str, "Task"] = field(default_factory=dict)  # the latest try, by task id
+    failure: tuple[int, str] | None = None  # the order and the name of the span that failed last
     restarts: int = 0  # how often work that had made calls was begun again
-    doubts: Counter[str] = field(default_factory=Counter)  # unknown outcomes, by effect
+    unknown_outcomes: Counter[str] = field(default_factory=Counter)  # how many, by effect
 
 
 @dataclass(eq=False)
@@ -37,7 +38,7 @@ class Task:
     outer: "Task | None"
     graph: Steps | None = None  # where its results go; a `@task` has none
     step: Step | None = None
-    saved: list[Memory] = field(default_factory=list)  # of its `@task`s that never ran again
+    saved: list[Memory] = field(default_factory=list)  # of its `@task`s, which a retry skips
 
     def outwards(self) -> Iterator["Task"]:
         """This try, and those around it."""
@@ -48,7 +49,7 @@ class Task:
 
 
 class Context(Struct, eq=False):
-    """A span, as the place where calls are made."""
+    """A span, with all that a call made in it needs to know of its surroundings."""
 
     span: Span
     order: int  # of its start, among all starts and ends
@@ -56,21 +57,21 @@ class Context(Struct, eq=False):
     session: Session
     tree: Tree
     run: Run
-    memory: Memory
+    memory: Memory  # the successes that its work knows of
     actor: Branch
     task: Task | None = None  # the innermost one around it
     node: Node | None = None  # if it is that task's own span
     fan_out: FanOut | None = None  # if it is a candidate
-    made: "Made | None" = None  # if it is a call
-    has_calls: bool = False  # that matter, inside it
+    traced: "TracedCall | None" = None  # if it is a call
+    has_calls: bool = False  # whether an effect was called inside it
 
 
-class Made(Struct, eq=False):
-    """A call, and the setting in which it was made."""
+class TracedCall(Struct, eq=False):
+    """A call in the transcript, and where in the trace it was made."""
 
     call: Call
     attempt: Attempt
     context: Context
     turn: Span | None  # the request to a model that came last before it
-    restarts: int  # of its session, so far
-    numbered: Call | None = None  # what stands for it in a `Memory`
+    restarts: int  # `Session.restarts` at that time
+    numbered: Call | None = None  # the call that a `Memory` knows it as

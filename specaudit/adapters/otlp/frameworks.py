@@ -1,21 +1,34 @@
 """The table of what each framework and convention writes in its spans.
 
 Frameworks mix conventions, so every entry applies to every span. Where a span has the attributes
-of several entries, the earlier entry wins.
+of several entries, the earlier entry wins. To support a new framework, add an entry.
 """
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from specaudit.adapters.otlp.spans import Role
 
+# Marks of behaviour that takes code to follow, and so has no column in the table.
+ADK_CALL_ID = "adk-"  # ADK runs a call with such an id again only after a person confirmed it
+CREWAI_TASK = "task_key"  # on a task's span, which holds all of the task's tries
+DBOS_FORK_QUEUE = "_dbos_internal_queue"  # forks run on it, as do resumed and scheduled workflows
+DBOS_RETRY = re.compile(r"Step attempt \d+ failed")  # an event on a step's span
+DBOS_GAVE_UP = re.compile(r"exceeded its maximum of (\d+) retries")
+MCP_METHOD = "mcp.method.name"
+OPENAI_AGENT = "graph.node.id"  # on an agent's span
+OPENAI_OUTPUT_GUARDRAIL = "Tool output ("  # starts the name of a span inside a tool's
+OPENAI_REDACTED_ERROR = "details are redacted"  # a tool's error and bad args both read like this
+PYDANTIC_APPROVED = "pydantic_ai.approval.approved"  # on an event
+
 
 class Framework(NamedTuple):
-    """One framework's quirks. All that it does not list is as the last two entries have it."""
+    """One framework's quirks. It lists only what differs from OpenInference and GenAI."""
 
     name: str
-    sign: str = ""  # an attribute that only its tool spans have
-    capture: str = ""  # how to make it record args, where `sign` is found
+    marker: str = ""  # an attribute that only its tool spans have
+    capture: str = ""  # how to make it record args, where `marker` is found
 
     # What a span is.
     roles: Mapping[str, Mapping[str, Role]] = {}  # by an attribute's value, in lower case
@@ -39,7 +52,7 @@ class Framework(NamedTuple):
     # Patterns for the start of a line of a span's error, status or result.
     refused: str = ""  # the tool never ran; a group named `tool` must be its name
     paused: str = ""  # it waits for a person, and will be run again
-    raised: str = ""  # an error, though the span's status is OK
+    timed_out: str = ""  # a timeout that leaves the span's status OK
     discarded: str = ""  # a guardrail threw the run away
 
     # Patterns for a prompt that the framework wrote itself, each with what that means.
@@ -53,12 +66,12 @@ FRAMEWORKS = (
         built_in=r"handoff( to .*)?",
         refused=r".*was manually rejected by user|Tool execution was not approved"
         r"|.*Invalid JSON input for tool|An error occurred while parsing tool arguments",
-        raised=r"Tool '.*' timed out after",
+        timed_out=r"Tool '.*' timed out after",
         discarded=r"Guardrail tripwire triggered",
     ),
     Framework(
         "Pydantic AI",
-        sign="logfire.json_schema",
+        marker="logfire.json_schema",
         capture="set include_content=True in InstrumentationSettings",
         names={"running tool": "tool", "agent run": "agent"},
         built_in=r"final_result(_\w+)?",
@@ -75,7 +88,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "Google ADK",
-        sign="gcp.vertex.agent.event_id",
+        marker="gcp.vertex.agent.event_id",
         capture="set OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental and "
         "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY, and leave "
         "ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS unset",
@@ -121,13 +134,13 @@ FRAMEWORKS = (
     ),
     Framework(
         "Microsoft Agent Framework",
-        sign="agent_framework.function.invocation.duration",
+        marker="agent_framework.function.invocation.duration",
         capture="set ENABLE_SENSITIVE_DATA=true",
         built_in=r"handoff_to_.*",
     ),
     Framework(
         "DBOS",
-        sign="operationType",
+        marker="operationType",
         capture="DBOS never records them, so set them on DBOS.span and list them in args_from",
         roles={
             "operationType": {"step": "tool", "workflow": "workflow"},
@@ -138,7 +151,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "Vercel AI SDK",
-        sign="ai.operationId",
+        marker="ai.operationId",
         capture="set recordInputs: true in the telemetry settings",
         names={
             r"ai\.toolCall": "tool",
@@ -155,7 +168,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "OpenLLMetry",
-        sign="traceloop.span.kind",
+        marker="traceloop.span.kind",
         capture="set TRACELOOP_TRACE_CONTENT=true",
         roles={
             "traceloop.span.kind": {"tool": "tool", "agent": "agent"},
@@ -176,7 +189,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "Langfuse",
-        sign="langfuse.observation.type",
+        marker="langfuse.observation.type",
         capture="leave capture_input on, and do not mask it",
         roles={
             "langfuse.observation.type": {"tool": "tool", "generation": "model", "agent": "agent"}
@@ -191,7 +204,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "LangSmith",
-        sign="langsmith.span.kind",
+        marker="langsmith.span.kind",
         capture="unset LANGSMITH_HIDE_INPUTS",
         roles={"langsmith.span.kind": {"tool": "tool", "llm": "model"}},
         args=("gen_ai.prompt",),
@@ -204,7 +217,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "MLflow",
-        sign="mlflow.spanType",
+        marker="mlflow.spanType",
         capture="call span.set_inputs() on the tool's span",
         roles={
             "mlflow.spanType": {
@@ -228,7 +241,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "MCP",
-        roles={"mcp.method.name": {"tools/call": "tool"}},
+        roles={MCP_METHOD: {"tools/call": "tool"}},
         refused=r"(\S+: )?(Input validation error: |Unknown tool: )"
         r"|.*validation errors? for (?P<tool>\w+)Arguments$",
     ),
@@ -241,7 +254,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "OpenInference",
-        sign="openinference.span.kind",
+        marker="openinference.span.kind",
         capture="unset OPENINFERENCE_HIDE_INPUTS, and for OpenAI Agents set "
         "trace_include_sensitive_data=True",
         roles={"openinference.span.kind": {"tool": "tool", "llm": "model", "agent": "agent"}},

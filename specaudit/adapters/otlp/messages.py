@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from specaudit.adapters.otlp.conventions import data, first, in_events
+from specaudit.adapters.otlp.attributes import first_of, in_events, parsed
 from specaudit.adapters.otlp.frameworks import FRAMEWORKS
 from specaudit.adapters.otlp.spans import Span
 
@@ -90,12 +90,12 @@ def text_of(content: Any) -> str:
 def _content(span: Span, keys: list[str]) -> Any:
     for key in keys:
         if "/" in key:  # the event's name may be all that gives a message's role
-            events = ((name.split("."), data(value)) for name, value in in_events(span, key))
+            events = ((name.split("."), parsed(value)) for name, value in in_events(span, key))
             found = [{"role": n[1], "content": v} if n[-1] == "message" else v for n, v in events]
         elif key.endswith("*"):
             found = _unflattened(span.attributes, key[:-1])
         else:
-            found = data(first(span, [key]))
+            found = parsed(first_of(span, [key]))
         if found:
             return found
     return None
@@ -145,7 +145,7 @@ def _request(value: dict[str, Any]) -> Request | None:
     if not isinstance(name, str) or args is None:
         return None
     ids = (value.get(key) for key in ("call_id", "toolCallId", "toolUseId", "id"))
-    return Request(next((str(one) for one in ids if one), None), name, data(inner[args]))
+    return Request(next((str(one) for one in ids if one), None), name, parsed(inner[args]))
 
 
 def _requests(content: Any) -> Iterator[Request]:
@@ -156,4 +156,4 @@ def _requests(content: Any) -> Iterator[Request]:
             yield request
     for message in _objects(content, lambda one: isinstance(one.get("content"), str)):
         for tool, args in _REACT_ACTION.findall(message["content"]):
-            yield Request(None, tool, data(args))
+            yield Request(None, tool, parsed(args))

@@ -1,18 +1,21 @@
-"""Finds the trees that make one conversation, or one job and its retries, and those rewound."""
+"""Groups trees into sessions: a conversation, or a job and its retries. Also finds rewinds.
+
+Trees with one session id are one session. A tree with none joins an earlier tree if the two share
+a link, such as the id of a queue's message or of a call.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from specaudit.adapters.otlp import conventions, messages
-from specaudit.adapters.otlp.traces import Forest, Tree
+from specaudit.adapters.otlp import attributes, frameworks, messages
+from specaudit.adapters.otlp.trees import Forest, Tree
 
 _Link = tuple[str, str]  # a kind of evidence, and its value
 _Exchange = tuple[tuple[str, ...], str]  # the user's prompts so far, and the model's last reply
 _Turn = tuple[Tree, messages.History]
 
 _RANDOM = re.compile(r"(?=[A-Za-z]{0,7}\d|[a-f]{8})[A-Za-z\d]{8}")
-_DBOS_QUEUE = "_dbos_internal_queue"  # where forks go, as do resumed and scheduled workflows
 _RERUNS = {"message": "a redelivery of the job", "workflow": "fork_workflow"}
 
 
@@ -27,9 +30,17 @@ def assign(forest: Forest) -> None:
     for tree in trees:
         named = tree.conversation
         tree.session = f"session {named}" if named else f"trace {tree.root.trace}"
+    if len(trees) > 1:
+        _join(trees, forest)
+    if len(trees) > 2 and not forest.nodes:  # LangGraph's step numbers show its rewinds
+        _find_rewinds(trees)
+
+
+def _join(trees: list[Tree], forest: Forest) -> None:
+    """Move each tree into the session of an earlier one that it has a link to."""
     sessions: dict[_Link, str] = {}
-    forked_from = _find_forks(trees) if len(trees) > 2 else {}
-    for tree in trees if len(trees) > 1 else ():
+    forked_from = _find_forks(trees)
+    for tree in trees:
         tree.has_failed = tree.has_failed or _got_no_reply(tree)
         if link := next(filter(sessions.__contains__, _links_back(tree, forest)), None):
             # A failure has one retry, which leaves a link of its own if it fails too.
@@ -38,8 +49,6 @@ def assign(forest: Forest) -> None:
         elif tree in forked_from:
             tree.session = forked_from[tree].session
         sessions.update(dict.fromkeys(_links_on(tree), tree.session))
-    if len(trees) > 2 and not forest.nodes:  # LangGraph's step numbers show its rewinds
-        _find_rewinds(trees)
 
 
 def _find_forks(trees: list[Tree]) -> dict[Tree, Tree]:
@@ -60,10 +69,12 @@ def _find_forks(trees: list[Tree]) -> dict[Tree, Tree]:
 
 
 def _got_no_reply(tree: Tree) -> bool:
-    """Older OpenAI Agents marks no span when a request to the model fails."""
-    models = tree.last_run.models if tree.last_run else []
-    replies = [messages.requests(model) for model in (*models[:1], *models[-1:])]
-    return bool(models) and replies[0] is not None and replies[1] is None
+    """Whether the last request to the model failed, which older OpenAI Agents marks on no span."""
+    if tree.last_run is None:
+        return False
+    models = tree.last_run.models
+    records_replies = messages.requests(models[0]) is not None
+    return records_replies and messages.requests(models[-1]) is None
 
 
 def _links_back(tree: Tree, forest: Forest) -> Iterator[_Link]:
@@ -74,12 +85,12 @@ def _links_back(tree: Tree, forest: Forest) -> Iterator[_Link]:
     if not tree.is_anonymous:
         return
     yield "trace", root.trace
-    if root.role == "workflow" and _DBOS_QUEUE in root.attributes.values():
+    if root.role == "workflow" and frameworks.DBOS_FORK_QUEUE in root.attributes.values():
         yield "workflow", root.name
     for call in tree.calls:
         # An id that this run's own model gave is no link: tests replay recorded replies.
-        run, call_id = forest.runs[call], conventions.call_id(call)
-        if call_id and (run.is_before_the_model(call) or (is_random(call_id) and not run.models)):
+        run, call_id = forest.runs[call], attributes.call_id(call)
+        if call_id and (run.is_before_first_turn(call) or (is_random(call_id) and not run.models)):
             yield "call", call_id
     if tree.run and tree.run.history:
         ids = (request.id for request in reversed(tree.run.history.requests))
@@ -95,7 +106,7 @@ def _links_on(tree: Tree) -> Iterator[_Link]:
         yield "message", str(message)
     if root.role == "workflow":
         yield "workflow", root.name
-    yield from (("call", one) for one in map(conventions.call_id, tree.calls) if one)
+    yield from (("call", one) for one in map(attributes.call_id, tree.calls) if one)
     if run and run.models:
         asked = messages.requests(run.models[-1]) or []
         asked += run.history.requests if tree.is_resume and run.history else []
@@ -107,7 +118,10 @@ def _links_on(tree: Tree) -> Iterator[_Link]:
 
 
 def _find_rewinds(trees: list[Tree]) -> None:
-    """Trimming a conversation drops its oldest turns, and a rewind drops its newest."""
+    """Mark the turns that a later turn's messages leave out, though they hold earlier ones.
+
+    Trimming a conversation drops its oldest turns, and is no rewind.
+    """
     sessions: defaultdict[str, list[_Turn]] = defaultdict(list)
     seen = set()
     for tree in trees:
@@ -121,7 +135,7 @@ def _find_rewinds(trees: list[Tree]) -> None:
 
 
 def _turns_dropped(turns: list[_Turn], now: messages.History) -> int:
-    """How many of the latest turns a new turn's messages go on from before."""
+    """How many of the latest turns are missing from a new turn's messages, if it is a rewind."""
     kept = now.prompts[:-1]
     for dropped, (tree, then) in enumerate(reversed(turns)):
         if then.prompts == kept:

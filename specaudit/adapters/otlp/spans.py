@@ -4,12 +4,14 @@ import base64
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from specaudit.adapters.common.json_files import Document, damage, documents
+from specaudit.adapters.common.transcript import Place
 from specaudit.errors import Problem
 from specaudit.files import OnProblem, display_name
 from specaudit.journal.events import seconds
@@ -61,9 +63,17 @@ class Span(Struct, eq=False):
     # Worked out once all the spans are read.
     role: Role | None = None
     tool: str = ""  # the name of the tool that it calls
-    keys: Any = None  # its `conventions.Keys`
+    keys: Any = None  # its `attributes.Keys`
     parent: "Span | None" = None
     children: list["Span"] = []
+
+    @property
+    def place(self) -> Place:
+        """Where the span is in its file."""
+        return Place(self.file, self.line)
+
+
+# OTLP/JSON, as far as it is read. Other formats are converted to it.
 
 
 class _Value(Struct, rename="camel", gc=False):
@@ -146,7 +156,7 @@ def spans_in(path: str, report: OnProblem) -> Iterator[Span]:
 
 
 def _converted(name: str, document: Document, report: OnProblem) -> Iterator[Span]:
-    """The spans of anything but one line of sound OTLP/JSON."""
+    """The spans of another format, or of OTLP/JSON that is indented or has a damaged span."""
     if reason := _why_incomplete(document.value):
         message = f"the server did not return all the spans ({reason}); export whole traces"
         report(Problem(name, document.line, message))
@@ -173,6 +183,7 @@ def _why_incomplete(export: Any) -> str | None:
 
 
 def _in_otlp_terms(value: Any) -> Iterator[dict[str, Any]]:
+    """Each span of an export, with OTLP's fields. Raises one of `_DAMAGE` on an unknown format."""
     match value:
         case [*parts] | {"data": [*parts]}:
             for part in parts:
@@ -256,14 +267,14 @@ def _in_camel_case(value: Any) -> Any:
 
 def _span(file: str, line: int, raw: _Span) -> Span:
     start, end = raw.start_time_unix_nano, raw.end_time_unix_nano
-    parent = _hex(raw.parent_span_id or "")
+    parent = _recurring_hex(raw.parent_span_id or "")
     if start % _MILLISECOND == 0:
         # JavaScript rounds starts down and not ends, so work done in turn would seem to overlap.
         end -= end % _MILLISECOND
     span = Span(
         file,
         line,
-        _hex(raw.trace_id),
+        _recurring_hex(raw.trace_id),
         _hex(raw.span_id),
         parent if parent.strip("0") else None,  # some exporters give a root a parent of zeros
         raw.name,
@@ -297,6 +308,9 @@ def _failure(span: Span, message: str) -> Failure:
 def _hex(id: str) -> str:
     """OTLP/JSON has ids in hex, but protobuf's own JSON printer writes them in base64."""
     return base64.b64decode(id).hex() if id[-1:] == "=" else id.lower().removeprefix("0x")
+
+
+_recurring_hex = lru_cache(maxsize=256)(_hex)  # so that siblings share one string
 
 
 def _attributes(attributes: tuple[_Attribute, ...]) -> dict[str, Any]:

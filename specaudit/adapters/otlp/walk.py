@@ -1,4 +1,9 @@
-"""Follows the spans in time, and fills in the transcript."""
+"""Goes through the starts and ends of all spans in time order, and fills in the transcript.
+
+Each span starts with a copy of its parent's `Memory`, and hands back what it learned only if it
+succeeds. So work that failed, paused or ran in parallel does not know of a call's success, and
+making that call again is a repeat that nobody meant.
+"""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,15 +11,15 @@ from itertools import pairwise
 
 from specaudit.adapters.common.repeats import OUT_OF_THE_RETRY, Memory, judge
 from specaudit.adapters.common.transcript import Branch, Call, Cause, Place
-from specaudit.adapters.otlp import branches, conventions, messages
+from specaudit.adapters.otlp import attributes, branches, messages
 from specaudit.adapters.otlp.attempts import Attempt, Attempts, in_flight
-from specaudit.adapters.otlp.comparisons import Comparisons
-from specaudit.adapters.otlp.contexts import Context, Made, Session, Task
-from specaudit.adapters.otlp.graphs import Node, Steps
+from specaudit.adapters.otlp.contexts import Context, Session, Task, TracedCall
+from specaudit.adapters.otlp.langgraph import Node, Steps
+from specaudit.adapters.otlp.repeats import Comparisons
 from specaudit.adapters.otlp.spans import Span
-from specaudit.adapters.otlp.traces import CRASH, Forest, Run, Tree
+from specaudit.adapters.otlp.trees import CRASH, Forest, Run, Tree
 
-_SENT_BACK = "the framework rejected the model's reply and asked it again"
+_REJECTED = "the framework rejected the model's reply and asked it again"
 
 
 class Walk:
@@ -33,7 +38,7 @@ class Walk:
 
     def follow(self) -> None:
         """Take in every span."""
-        for _, _, is_end, span in self._forest.moments:
+        for _, _, is_end, span in self._forest.timeline:
             self._order += 1
             if is_end:
                 self._end(self._open.pop(span))
@@ -47,20 +52,25 @@ class Walk:
             context = self._root(self._forest.trees[span], run)
         else:
             outer = self._open[span.parent]
+            # A span with nothing inside it learns nothing, so it needs no copy.
             memory = outer.memory.copy() if span.children or self._forest.nodes else outer.memory
-            setting = outer.session, outer.tree, run, memory, outer.actor, outer.task
-            context = Context(span, self._order, outer, *setting)
+            session, tree, actor, task = outer.session, outer.tree, outer.actor, outer.task
+            context = Context(span, self._order, outer, session, tree, run, memory, actor, task)
         self._open[span] = context
         node = self._forest.nodes.get(span)
         is_retry = node is not None and self._enter_task(context, node)
-        if self._actors.are_several and not is_retry:
+        if self._actors.has_branches and not is_retry:
             self._actors.start(context, self._place(context))
         if span.role == "model":
             self._ask_model(context)
-        elif span.role == "tool" and not self._attempts.is_built_in(span.tool):
+        elif span.role == "tool" and not self._is_built_in(span.tool):
             run.has_acted = True
-            if attempt := self._attempts.of(span, context.tree.session):
-                context.made = self._call(context, attempt)
+            if attempt := self._attempts.read(span, context.tree.session):
+                context.traced = self._call(context, attempt)
+
+    def _is_built_in(self, tool: str) -> bool:
+        """Whether this is a framework's own tool, and one that the policy does not name."""
+        return attributes.is_built_in(tool) and tool not in self._transcript.policy.effects
 
     def _root(self, tree: Tree, run: Run) -> Context:
         if tree.session not in self._sessions:
@@ -71,10 +81,10 @@ class Walk:
         return Context(tree.root, self._order, None, session, tree, run, memory, session.branch)
 
     def _enter_task(self, context: Context, node: Node) -> bool:
-        """Returns whether the task was tried before, in which case it keeps its actor."""
+        """Begin a try of a LangGraph task. Returns whether it is a retry, which keeps its actor."""
         session, task = context.session, Task(node, context, context.task)
         context.task, context.node = task, node
-        if node.is_spawned and task.outer:
+        if node.is_functional and task.outer:
             if self._tries[node.task] == 1:
                 task.outer.saved.append(context.memory)
         else:
@@ -100,13 +110,13 @@ class Walk:
         is_agent = run.span.role == "agent" and not context.task
         if is_agent and turn and not turn.failure and not run.has_acted:
             history = messages.history(context.span)
-            why = (history and history.retry) or _SENT_BACK
-            run.sent_back = self._order, Cause(why, OUT_OF_THE_RETRY)
+            why = (history and history.retry) or _REJECTED
+            run.rejection = self._order, Cause(why, OUT_OF_THE_RETRY)
             context.session.restarts += not messages.requests(turn)
         run.turn, run.has_acted = context.span, False
-        self._attempts.hear(context.tree.session, context.span)
+        self._attempts.note_requests(context.tree.session, context.span)
 
-    def _call(self, context: Context, attempt: Attempt) -> Made:
+    def _call(self, context: Context, attempt: Attempt) -> TracedCall:
         span = context.span
         conversation = context.tree.conversation or span.trace
         ids = {
@@ -121,29 +131,29 @@ class Walk:
         )
         call.ending = attempt.ending
         calls = [call]
-        for inner, ending in attempt.retried:
+        for inner, ending in attempt.earlier_tries:
             calls.insert(-1, replace(call, place=self._place(context, inner), ending=ending))
-        made = Made(call, attempt, context, context.run.turn, context.session.restarts)
+        traced = TracedCall(call, attempt, context, context.run.turn, context.session.restarts)
         if call.tool.matters:
             context.has_calls = True
             if attempt.ending.how != "interrupted" or call.outcome != "failed":
-                self._comparisons.add(made, calls[0], self._caller(context))
+                self._comparisons.add(traced, calls[0], self._callers_memory(context))
             elif call.tool.entry.interrupts is None:
                 self._transcript.add_blind_spot(
                     f"whether {call.tool.name} sent anything before it paused; if it does, "
                     'set interrupts = "after"'
                 )
-            for earlier, again in pairwise(calls) if attempt.retried else ():
+            for earlier, again in pairwise(calls) if attempt.earlier_tries else ():
                 judge(again, "unmeant", earlier, attempt.retry_cause)
             if self._forest.nodes:
                 self._place_in_graph(context, calls)
         self._transcript.acts += calls
-        return made
+        return traced
 
     def _place_in_graph(self, context: Context, calls: list[Call]) -> None:
-        """Note calls wherever a resume or time travel may reach them."""
+        """Mark calls that a resume would make again, and file them under their step."""
         if task := context.task:
-            if conventions.is_paused(task.context.span) and calls[-1].outcome != "failed":
+            if attributes.is_paused(task.context.span) and calls[-1].outcome != "failed":
                 calls[-1].rerun_by = f"a resume of the node {task.node.name}"
             *_, outermost = task.outwards()
             if outermost.step:
@@ -155,16 +165,16 @@ class Walk:
 
     def _end(self, context: Context) -> None:
         span, session = context.span, context.session
-        if context.made:
-            is_paused = context.made.attempt.ending.how == "interrupted"
-            succeeded = self._end_call(context.made)
+        if context.traced:
+            is_paused = context.traced.attempt.ending.how == "interrupted"
+            succeeded = self._end_call(context.traced)
         else:
-            is_paused = conventions.is_paused(span)
+            is_paused = attributes.is_paused(span)
             succeeded = not (span.failure or is_paused)
         if span.failure is CRASH:
             for attempt in in_flight(context.tree):
                 self._call(context, attempt)
-        if self._actors.are_several:
+        if self._actors.has_branches:
             self._actors.end(context, self._place(context, at_end=True), succeeded=succeeded)
         if context.parent:
             context.parent.has_calls |= context.has_calls
@@ -172,20 +182,21 @@ class Walk:
             session.restarts += context.tree.has_failed or context.tree.was_rewound
         if not succeeded and not is_paused and span.role not in ("model", "request"):
             session.failure = self._order, span.tool or span.name
-            session.restarts += context.has_calls and not context.made
+            session.restarts += context.has_calls and not context.traced
         is_kept = context.parent is not None or not context.tree.was_rewound
         if succeeded and is_kept and (span.children or context.node):
             self._remember(context)
 
-    def _end_call(self, made: Made) -> bool:
-        call, context = made.call, made.context
-        entry, outcome = call.tool.entry, call.outcome
-        if entry.compensator or entry.reads:  # for no others does it matter when they ended
-            self._transcript.end(call, self._place(context, at_end=True), made.attempt.ending)
+    def _end_call(self, traced: TracedCall) -> bool:
+        """Returns whether the call succeeded."""
+        call, context = traced.call, traced.context
+        outcome = call.outcome
+        if call.tool.needs_end_time:
+            self._transcript.end(call, self._place(context, at_end=True), traced.attempt.ending)
         if outcome == "unknown":
-            self._comparisons.doubt(made)
-        elif outcome == "ok" and made.numbered and made.attempt.ending.how == "returned":
-            self._caller(context).assume(made.numbered)
+            self._comparisons.note_unknown_outcome(traced)
+        elif outcome == "ok" and traced.numbered and traced.attempt.ending.how == "returned":
+            self._callers_memory(context).assume(traced.numbered)
         return outcome == "ok"
 
     def _remember(self, context: Context) -> None:
@@ -197,9 +208,9 @@ class Walk:
         if graph is not None:
             graph.memory.absorb(context.memory)
         if graph is not session.steps:
-            self._caller(context).absorb(context.memory)
+            self._callers_memory(context).absorb(context.memory)
 
-    def _caller(self, context: Context) -> Memory:
+    def _callers_memory(self, context: Context) -> Memory:
         return context.parent.memory if context.parent else context.session.steps.memory
 
     def _place(self, context: Context, span: Span | None = None, *, at_end: bool = False) -> Place:
@@ -209,6 +220,6 @@ class Walk:
             origin = f"{session}, {origin}"
         if context.task:
             origin += f", node {context.task.node.name}"
-        at = conventions.source_line(span) if span.keys.has_source else None
+        at = attributes.source_line(span) if span.keys.has_source else None
         time = span.end if at_end else span.start
         return Place(span.file, span.line, time / 1e9, origin, at, self._order)

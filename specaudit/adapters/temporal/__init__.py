@@ -1,4 +1,8 @@
-"""Temporal: exported histories, one run a file, linked into workflows and their children."""
+"""Temporal: exported histories, one run a file, linked into workflows and their children.
+
+`histories` parses the files, and this module links their runs. `walk` goes through one run's
+events, `activities` counts each activity's attempts, and `repeats` judges those that repeat.
+"""
 
 import math
 import shlex
@@ -67,11 +71,11 @@ class _Workflows:
             if parent is None or parent.run_id not in self._runs:
                 roots[chain[0].workflow_id] += chain
         for runs in roots.values():
-            self._root(sorted(runs, key=lambda run: run.began))
+            self._walk_root(sorted(runs, key=lambda run: run.began))
         for run in self._runs.values():
             if run not in self._walks:
                 parent = run.started.parent_workflow_execution
-                self._lacks(
+                self._report_missing(
                     run, run.events[0], "its parent's", parent.workflow_id if parent else None
                 )
         if activities := [each for walk in self._walks.values() for each in walk.activities]:
@@ -86,14 +90,16 @@ class _Workflows:
         execution, parent = started.attributes.workflow_execution, of.lineage
         first = self._runs.get(execution.run_id)
         if first is None:
-            self._lacks(parent.run, started, "a child's", execution.workflow_id, execution.run_id)
+            self._report_missing(
+                parent.run, started, "a child's", execution.workflow_id, execution.run_id
+            )
             return None
         chain = self._chains[first.first_run_id]
         if self._depth >= MAX_NESTING:
             message = f"child workflows are nested deeper than the limit of {MAX_NESTING}"
-            self._transcript.complain(Place(parent.run.file, started.line, None, ""), message)
+            self._transcript.complain(Place(parent.run.file, started.line), message)
         elif first not in self._walks:
-            step = self._step(parent.step, of.name, of.ordinal)
+            step = self._step_id(parent.step, of.name, of.ordinal)
             lineage = Lineage(chain[0], parent.root, parent.request, step, parent.begun_by, of)
             request = parent, _request(first)
             if failed := self._failed_children.pop(request, None):
@@ -109,22 +115,23 @@ class _Workflows:
                 learned.absorb(self._walks[run].memory)
         return learned
 
-    def _root(self, runs: list[Run]) -> None:
+    def _walk_root(self, runs: list[Run]) -> None:
         first, transcript = runs[0], self._transcript
         if (parent := first.started.parent_workflow_execution) is not None:
             if transcript.policy.fan_out(first.started.workflow_type.name) is not None:
-                self._lacks(
+                self._report_missing(
                     first, first.events[0], "its parent's", parent.workflow_id, parent.run_id
                 )
             transcript.add_blind_spot("the parents of child workflows that were given without them")
         actor = Branch.kept(transcript.unit(f"workflow {first.workflow_id}"))
-        lineage = Lineage(first, first.workflow_id, _request(first), self._step(first.id))
+        lineage = Lineage(first, first.workflow_id, _request(first), self._step_id(first.id))
         acts = len(transcript.acts)
         self._walk(runs, lineage, actor, Memory())
         if len(transcript.acts) == acts and any(map(_has_run, runs)):
             transcript.acts.append(Start(self._walks[first].place(first.events[0]), actor))
 
-    def _step(self, *key: object) -> int:
+    def _step_id(self, *key: object) -> int:
+        """A number for a piece of work, which is the same for each run that does it over again."""
         return self._steps.setdefault(key, len(self._steps) + 1)
 
     def _walk(self, runs: list[Run], first: Lineage, actor: Branch, memory: Memory) -> None:
@@ -160,7 +167,7 @@ class _Workflows:
         elif before.is_unfinished and not run.is_cron:
             begun_by = "a new start of the workflow, after one that did not finish"
         else:
-            lineage = replace(lineage, step=self._step(lineage.step))
+            lineage = replace(lineage, step=self._step_id(lineage.step))
             if run.is_cron:
                 lineage.request, lineage.begun_by = lineage.step, None
             elif run.first_run_id != before.first_run_id:
@@ -169,7 +176,7 @@ class _Workflows:
         return replace(lineage, begun_by=begun_by), walk.start
 
     def _actors(self, kept: dict[Run, float], actor: Branch) -> dict[Run, Branch]:
-        """A lost branch for the runs of each start that ended unfinished, and was left so."""
+        """Each run's branch. It is a lost one if the workflow failed and was not taken up again."""
         if actor.heir or actor.unit.speculative:
             return {}  # its parent's fate, or the race, already decides what must be undone
         actors: dict[Run, Branch] = {}
@@ -190,7 +197,10 @@ class _Workflows:
         return actors
 
     def _kept(self, runs: list[Run]) -> dict[Run, float]:
-        """The runs that the latest stems from, each with the id of its first event that is not."""
+        """The runs that the latest one stems from, latest first.
+
+        Each has the id of the event from which a reset threw its work away, or else infinity.
+        """
         kept: dict[Run, float] = {}
         earlier = dict(zip(runs[1:], runs, strict=False))
         run: Run | None = runs[-1]
@@ -205,9 +215,11 @@ class _Workflows:
         return kept
 
     def _base(self, run: Run) -> Run | None:
+        """The run that was reset to make this one."""
         return self._runs.get(run.reset.attributes.base_run_id) if run.reset else None
 
     def _check_links(self, run: Run, runs: list[Run]) -> None:
+        """Report each run that this one refers to, and that was not given whole."""
         first, last = run.events[0], run.events[-1]
         links = [
             (first, "the previous run's", first.attributes.continued_execution_run_id),
@@ -217,22 +229,24 @@ class _Workflows:
             links.append((run.reset, "the reset run's", run.reset.attributes.base_run_id))
         for event, whose, run_id in links:
             if run_id and run_id not in self._runs:
-                self._lacks(run, event, whose, run.workflow_id, run_id)
+                self._report_missing(run, event, whose, run.workflow_id, run_id)
         for event in run.events:
             child = self._runs.get(event.attributes.workflow_execution.run_id)
             if child and child.closing is None and event.kind in CHILD_CLOSINGS:
-                self._lacks(run, event, "a child's", child.workflow_id, child.id)
+                self._report_missing(run, event, "a child's", child.workflow_id, child.id)
         was_reset = run.closing == "Terminated" and "resetter" in last.attributes.identity
         if was_reset and run is runs[-1]:
-            self._lacks(run, last, "a reset ended this run, and the new run's", run.workflow_id)
+            self._report_missing(
+                run, last, "a reset ended this run, and the new run's", run.workflow_id
+            )
 
-    def _lacks(
+    def _report_missing(
         self, run: Run, event: Event, whose: str, workflow_id: str | None, run_id: str = ""
     ) -> None:
         command = ["temporal", "workflow", "show", "-w", workflow_id or run.workflow_id]
         command += [*(["-r", run_id] if run_id else []), "-o", "json"]
         message = f"{whose} history is missing or incomplete; export it: {shlex.join(command)}"
-        self._transcript.complain(Place(run.file, event.line, None, ""), message)
+        self._transcript.complain(Place(run.file, event.line), message)
 
 
 def _request(run: Run) -> object:

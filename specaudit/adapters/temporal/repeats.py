@@ -11,7 +11,6 @@ from specaudit.adapters.common.repeats import (
     differ_in_wording,
     judge,
 )
-from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.transcript import Call, Cause, Transcript
 from specaudit.adapters.temporal.activities import NO_INPUT, was_declined
 from specaudit.adapters.temporal.histories import Run
@@ -63,7 +62,7 @@ def judge_activities(transcript: Transcript, activities: list[Scheduled]) -> Non
         step = lineage.root, lineage.step, activity.ordinal
         latest = by_name.get((lineage.request, activity.name))
         by_name[lineage.request, activity.name] = activity
-        if isinstance(call.args, Unreadable) and call.tool.entry.identity is None:
+        if call.is_incomparable:
             _judge_unreadable(transcript, activity, found.context if found else None, latest)
         elif lineage.step in redone and (twin := repeats.reworded(call, activity, step, lineage)):
             judge(call, "reworded", twin.call, _why_again(twin.context, activity))
@@ -101,12 +100,15 @@ def _judge_equal(earlier: Scheduled, later: Scheduled, *, is_forgotten: bool) ->
     elif is_forgotten:
         judge(call, "unmeant", first, _why_again(earlier, later))
     else:
-        doubt = _doubt(earlier, later)
+        doubt = _reason_to_doubt(earlier, later)
         judge(call, "unexplained" if doubt else "meant", first, doubt)
 
 
-def _doubt(earlier: Scheduled, later: Scheduled) -> Cause | None:
-    """None if one run made both calls in turn, itself or through children of one type."""
+def _reason_to_doubt(earlier: Scheduled, later: Scheduled) -> Cause | None:
+    """Why an equal call may not have been meant, though its caller knew of the first.
+
+    There is no reason if one run made both in turn, itself or through children of one type.
+    """
     run, other = later.lineage.run, earlier.lineage.run
     if earlier.lineage.step != later.lineage.step and run.workflow_id == other.workflow_id:
         if run.first_run_id == other.first_run_id:
@@ -130,6 +132,7 @@ def _doubt(earlier: Scheduled, later: Scheduled) -> Cause | None:
 
 
 def _why_again(earlier: Scheduled, later: Scheduled) -> Cause:
+    """Why a call was made again by a caller that did not know the first to have succeeded."""
     is_same_run = earlier.lineage is later.lineage
     first, call = earlier.attempts[0], later.attempts[0]
     if not is_same_run and later.lineage.begun_by is not None:
@@ -146,7 +149,10 @@ def _why_again(earlier: Scheduled, later: Scheduled) -> Cause:
 def _judge_unreadable(
     transcript: Transcript, activity: Scheduled, twin: Scheduled | None, latest: Scheduled | None
 ) -> None:
-    """`twin` had its place in an earlier run, and `latest` is the last one of its name."""
+    """Look for a sign that an activity whose args cannot be read was repeated.
+
+    `twin` had the same position in an earlier run, and `latest` is the last activity of its name.
+    """
     call = activity.attempts[0]
     call.repeat, sign = None, None
     is_local = call.args is NO_INPUT  # no export can show its args, so an error would not help

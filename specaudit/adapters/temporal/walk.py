@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from specaudit.adapters.common.fan_outs import FanOut
+from specaudit.adapters.common.fan_outs import FanOut, FanOuts
 from specaudit.adapters.common.repeats import Memory, Turn
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.transcript import Branch, Call, Place, Transcript
@@ -30,7 +30,7 @@ _HIDDEN_MARKER = (
 
 
 class Family(Protocol):
-    """Whoever can find a run's children."""
+    """The runs that were given, among which a run finds its children."""
 
     def child(self, started: Event, of: Scheduled, actor: Branch, memory: Memory) -> Memory | None:
         """Walk the child workflow that this event started. Returns what it learned."""
@@ -55,7 +55,7 @@ class Walk:
         self, transcript: Transcript, family: Family, lineage: Lineage, start: Memory, actor: Branch
     ) -> None:
         self.lineage = lineage
-        self.start = start
+        self.start = start  # what the run knew when it began, as a retry of it will
         self.memory = start.copy()
         self.activities: list[Scheduled] = []  # those that were attempted, and are not pure
         self._transcript = transcript
@@ -63,13 +63,13 @@ class Walk:
         self._run = run = lineage.run
         self._actor = actor
         self._began = run.began
-        self._last_copied = run.reset.id if run.reset else 0
+        self._last_copied = run.reset.id if run.reset else 0  # of the events that a reset copied
         self._turn = Turn()
         self._races = Races(transcript)
         self._rivals: defaultdict[str, list[_Work]] = defaultdict(list)  # each table's last round
-        self._open: dict[int, _Work] = {}
-        self._running: Counter[str] = Counter()
-        self._ordinals: Counter[str] = Counter()
+        self._open: dict[int, _Work] = {}  # by the id of the event that began it
+        self._running: Counter[str] = Counter()  # by type
+        self._ordinals: Counter[str] = Counter()  # how many of each type have begun
         self._local = LocalActivities()
         self._has_started = False  # a child has started since the last workflow task
         self._follows_start = False  # this workflow task was woken by such a start
@@ -84,7 +84,7 @@ class Walk:
             self._event(event)
         for work in self._open.values():
             if work.activity is not None and work.activity.scheduled.kind != "markerRecorded":
-                self._attempted(work, work.activity.attempts(None), None)
+                self._add_attempts(work, work.activity.attempts(None), None)
         last, closing = self._run.events[-1], self._run.closing
         if closing is None:
             self._transcript.add_blind_spot(
@@ -131,7 +131,7 @@ class Walk:
         if work.activity is not None and event.kind == "activityTaskStarted":
             work.activity.started = event
         elif work.activity is not None and event.kind in ACTIVITY_CLOSINGS:
-            self._attempted(work, work.activity.attempts(event), event)
+            self._add_attempts(work, work.activity.attempts(event), event)
             self._close(work, event)
         elif work.memory is not None and event.kind == "childWorkflowExecutionStarted":
             self._has_started = True
@@ -149,7 +149,7 @@ class Walk:
             # A local activity runs inside its workflow task, and leaves no marker if that fails.
             attempts = [Attempt(attempts[0].number, failed, None), *attempts]
             work.scheduled.why_retried = "a workflow task failed, which runs local activities again"
-        self._attempted(work, attempts, event)
+        self._add_attempts(work, attempts, event)
         if marker.is_last:
             self._close(work, event)
 
@@ -171,11 +171,15 @@ class Walk:
             work.fan_out, work.actor = self._races.enter(
                 table, work.actor, self.place(event), known, follows_on=self._follows_start
             )
-            self._join(self._rivals[table], work)
+            self._join_round(self._rivals[table], work)
         return work
 
-    def _join(self, rivals: list[_Work], work: _Work) -> None:
-        """A new round is a new request: it does not repeat what the last one's losers did."""
+    def _join_round(self, rivals: list[_Work], work: _Work) -> None:
+        """Add a candidate to its round.
+
+        A new round is a new request, so the calls of the last round's losers now count as known.
+        Otherwise an equal call in this round would look like a repeat of one of them.
+        """
         while rivals and rivals[-1].fan_out is not work.fan_out:
             rival = rivals.pop()
             if rival.call is not None:
@@ -219,25 +223,28 @@ class Walk:
         elif not (completed or closed.kind.endswith("Canceled")):
             self.lineage.errors.append((closed.id, scheduled.name))
 
-    def _attempted(self, work: _Work, attempts: list[Attempt], closed: Event | None) -> None:
-        model, scheduled = work.call, work.scheduled
-        assert model is not None
-        last, _, model.ending = attempts[-1]
+    def _add_attempts(self, work: _Work, attempts: list[Attempt], closed: Event | None) -> None:
+        """Add a call for each attempt of an activity. `work.call` is the pattern for them."""
+        pattern, scheduled = work.call, work.scheduled
+        assert pattern is not None
+        last, _, pattern.ending = attempts[-1]
         if closed is not None and closed.id <= self._last_copied:
             return
-        if model.tool.matters:
+        if pattern.tool.matters:
             self._note_unseen_attempts(scheduled.name, attempts[-1], closed)
             if not scheduled.attempts:
                 self.activities.append(scheduled)
-        if work.actor.heir and model.tool.entry.compensator and _was_turned_down(attempts):
+        if work.actor.heir and pattern.tool.entry.compensator and _was_turned_down(attempts):
             # A saga owes no undo for the step that was turned down, only for those before it.
             attempts = [
                 a._replace(ending=a.ending and replace(a.ending, unsent=True)) for a in attempts
             ]
         for number, event, ending in attempts:
             place = self.place(event, f", attempt {number} of {last}" if last > 1 else "")
-            ids = {**model.ids, "attempt": number}
-            call = Call(place, model.actor, model.tool, model.args, ids, model.identity, model.nth)
+            ids = {**pattern.ids, "attempt": number}
+            call = Call(
+                place, pattern.actor, pattern.tool, pattern.args, ids, pattern.identity, pattern.nth
+            )
             call.ending = ending
             scheduled.attempts.append(call)
             self._transcript.acts.append(call)
@@ -260,7 +267,7 @@ class Walk:
 
 
 def _was_turned_down(attempts: list[Attempt]) -> bool:
-    """A history shows why the last two attempts failed, and no earlier one."""
+    """Whether the activity raised its own errors. A history shows only the last two."""
     return all(was_declined(attempt.ending) for attempt in attempts[-2:])
 
 
@@ -269,33 +276,34 @@ class Races:
 
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
-        self._all: list[FanOut] = []
-        self._current: dict[str, FanOut] = {}
+        self._rounds = FanOuts(transcript)
+        self._current: dict[str, FanOut] = {}  # by table: the round that still takes candidates
         self._has_finisher: set[FanOut] = set()
-        self._running: dict[FanOut, int] = {}
-        self._ends: dict[FanOut, Place] = {}
+        self._running: Counter[FanOut] = Counter()
+        self._ends: dict[FanOut, Place] = {}  # where each round stopped taking candidates
 
     def enter(
         self, table: str, parent: Branch, place: Place, known: dict[str, Any], *, follows_on: bool
     ) -> tuple[FanOut, Branch]:
-        """A candidate starts. It `follows_on` if the run was only waiting for a rival to start."""
+        """A candidate starts, in the current round or a new one.
+
+        It `follows_on` if the run had only been waiting for a rival child to start. It then belongs
+        to the current round, even if that round already has a finisher.
+        """
         fan_out = self._current.get(table)
         if fan_out is not None and fan_out in self._has_finisher:
             is_decided = fan_out.entry.winner == FIRST_COMPLETED and not follows_on
             if is_decided or fan_out.name_for(place, known, known["id"]) in fan_out.candidates:
                 self._ends[fan_out], fan_out = place, None
         if fan_out is None:
-            fan_out = self._current[table] = FanOut(self._transcript, table, parent, place)
-            self._all.append(fan_out)
+            fan_out = self._current[table] = self._rounds.get(table, place, parent, place)
         name = fan_out.name_for(place, known, known["id"])
-        if name in fan_out.candidates and not self._running[fan_out]:
-            return self._set_running(fan_out, name)
-        start = fan_out.enter(place, name)
-        self._transcript.acts.append(start)
-        return self._set_running(fan_out, start.branch.name)
-
-    def _set_running(self, fan_out: FanOut, name: str) -> tuple[FanOut, Branch]:
-        self._running[fan_out] = self._running.get(fan_out, 0) + 1
+        is_retry = name in fan_out.candidates and not self._running[fan_out]
+        if not is_retry:
+            start = fan_out.enter(place, name)
+            self._transcript.acts.append(start)
+            name = start.branch.name
+        self._running[fan_out] += 1
         return fan_out, fan_out.candidates[name]
 
     def leave(self, fan_out: FanOut, candidate: Branch, place: Place, *, completed: bool) -> None:
@@ -313,9 +321,9 @@ class Races:
 
     def conclude(self, end: Place | None, result: dict[str, Any] | None) -> None:
         """Decide every round. `end` is where the run closed; `result`, what it completed with."""
-        for fan_out in self._all:
+        for fan_out in self._rounds:
+            fan_out.end = end
             if end is not None and not fan_out.by_completion:
                 winners = [] if result is None else fan_out.winners_in(result)
                 fan_out.offer(self._ends.get(fan_out, end), winners)
-            if decision := fan_out.conclude(end):
-                self._transcript.acts.append(decision)
+        self._rounds.conclude()

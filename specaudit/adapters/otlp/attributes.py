@@ -24,15 +24,20 @@ _TOOL_IN_NAME = re.compile(r"^(execute_tool |(MCP send )?tools/call )")
 _BUILT_IN = re.compile("|".join(one.built_in for one in FRAMEWORKS if one.built_in))
 _OBJECT_ADDRESS = re.compile(r"<[\w.]+ object at 0x\w+>")
 _CALL_PARTS = {"args", "kwargs", "sanitize_inputs_outputs"}
+_CUT_METADATA = {"cut": True}  # stands for metadata that did not parse
 RAISE_LIMIT = "raise OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_ATTRIBUTE_COUNT_LIMIT"
 _PATTERNS = {
     kind: [re.compile(f"(?m)^(?:{p})") for one in FRAMEWORKS if (p := getattr(one, kind))]
-    for kind in ("refused", "paused", "raised", "discarded")
+    for kind in ("refused", "paused", "timed_out", "discarded")
 }
 
 
 class Keys:
-    """Where spans with one set of attribute names keep each thing. Most spans share a few sets."""
+    """The keys from the table that a span has, by what they hold.
+
+    A file's spans have only a few different sets of attribute names, so the table is searched once
+    for each set.
+    """
 
     def __init__(self, attributes: tuple[str, ...], has_events: bool) -> None:
         names = set(attributes)
@@ -40,16 +45,16 @@ class Keys:
         def present(field: str) -> list[str]:
             listed = [key for one in FRAMEWORKS for key in getattr(one, field)]
             found = [key for key in listed if _is_among(key, names, has_events)]
-            return sorted(found, key=lambda key: "/" in key)
+            return sorted(found, key=lambda key: "/" in key)  # a span's own attributes come first
 
-        signed = [one for one in FRAMEWORKS if one.sign in names]
+        marked = [one for one in FRAMEWORKS if one.marker in names]
         self.roles = [pair for one in FRAMEWORKS for pair in one.roles.items() if pair[0] in names]
         self.tool, self.call_id, self.session = map(present, ("tool", "call_id", "session"))
         self.args, self.result, self.status = map(present, ("args", "result", "status"))
         self.prompt, self.reply, self.metadata = map(present, ("prompt", "reply", "metadata"))
-        self.envelopes = [keys for one in signed for keys in one.envelopes]
-        self.blanks = [one.blank for one in signed if one.blank]
-        self.capture = signed[0].capture if signed else _CAPTURE
+        self.envelopes = [keys for one in marked for keys in one.envelopes]
+        self.blanks = [one.blank for one in marked if one.blank]
+        self.capture = marked[0].capture if marked else _CAPTURE
         self.has_source = "code.file.path" in names or "code.filepath" in names
 
 
@@ -74,7 +79,7 @@ def classify(span: Span, policy: Policy) -> None:
         span.role, span.tool = "tool", effect
     elif role == "tool":
         span.role = role
-        span.tool = str(first(span, keys.tool) or _TOOL_IN_NAME.sub("", span.name))
+        span.tool = str(first_of(span, keys.tool) or _TOOL_IN_NAME.sub("", span.name))
     elif not (role == "request" and span.is_server):
         span.role = role
 
@@ -85,12 +90,13 @@ def is_built_in(tool: str) -> bool:
     return bool(_BUILT_IN.fullmatch(tool))
 
 
-def first(span: Span, keys: list[str]) -> Any:
+def first_of(span: Span, keys: list[str]) -> Any:
     """The value of the first of these keys that the span does not hide."""
     for key in keys:
-        value = (
-            span.attributes.get(key) if "/" not in key else next(in_events(span, key), (0, None))[1]
-        )
+        if "/" in key:
+            value = next((value for _, value in in_events(span, key)), None)
+        else:
+            value = span.attributes.get(key)
         if value not in _HIDDEN:
             return value
     return None
@@ -105,20 +111,25 @@ def in_events(span: Span, key: str) -> Iterator[tuple[str, Any]]:
 
 
 def metadata(span: Span) -> dict[str, Any]:
-    """What LangChain says of a run. It is `{"cut": True}` if that does not parse."""
+    """LangChain's metadata on a span, which names the LangGraph task and thread."""
     found: dict[str, Any] = span.attributes["metadata"] if span.keys.metadata else {}
     return found
 
 
+def has_cut_metadata(span: Span) -> bool:
+    """Whether a limit on the length of attributes left LangChain's metadata unreadable."""
+    return metadata(span) is _CUT_METADATA
+
+
 def session_id(span: Span) -> str | None:
     """The conversation that a span says that it belongs to."""
-    named = first(span, span.keys.session) or metadata(span).get("thread_id")
+    named = first_of(span, span.keys.session) or metadata(span).get("thread_id")
     return str(named) if named else None
 
 
 def call_id(span: Span) -> str | None:
     """The id that the model gave this call."""
-    named = first(span, span.keys.call_id)
+    named = first_of(span, span.keys.call_id)
     if not named and span.keys.metadata:
         message = _tool_message(_unwrapped(span, span.keys.result))
         named = metadata(span).get("lc_tool_call_id") or message.get("tool_call_id")
@@ -127,13 +138,13 @@ def call_id(span: Span) -> str | None:
 
 def source_line(span: Span) -> str | None:
     """Where the code is, if the span says."""
-    path = first(span, ["code.file.path", "code.filepath"])
-    line = first(span, ["code.line.number", "code.lineno"])
+    path = first_of(span, ["code.file.path", "code.filepath"])
+    line = first_of(span, ["code.line.number", "code.lineno"])
     return f"{path}:{line}" if path and line else None
 
 
-def given(span: Span) -> Any:
-    """What a span's work was given, or None. A lone argument may have lost its name."""
+def input_of(span: Span) -> Any:
+    """A span's args or input, or None. A lone argument may have lost its name."""
     value = _unwrapped(span, span.keys.args)
     if type(value) is str and _is_cut(value):
         return Unreadable(f"its args are cut short; {RAISE_LIMIT}")
@@ -142,25 +153,24 @@ def given(span: Span) -> Any:
     return value
 
 
-def lack_of_args(span: Span) -> Unreadable:
+def missing_args(span: Span) -> Unreadable:
     """Says that a span has no args, and how to have them recorded."""
     return Unreadable(
         f"its span holds no arguments; {RAISE_LIMIT if span.lost_attributes else span.keys.capture}"
     )
 
 
-def returned(span: Span) -> Any:
-    """What a span's work gave back, or None."""
+def output_of(span: Span) -> Any:
+    """A span's result, or None. One that the framework marks as an error is `{"error": ...}`."""
     value = _unwrapped(span, span.keys.result) if span.keys.result else None
     if type(value) is not dict:
         return value
     if message := _tool_message(value):
-        content = data(message["content"])
+        content = parsed(message["content"])
         return {"error": content or "failed"} if message.get("status") == "error" else content
     if "raw_output" in value and "is_error" in value:  # LlamaIndex's `ToolOutput`
-        return (
-            {"error": value["raw_output"] or "failed"} if value["is_error"] else value["raw_output"]
-        )
+        output = value["raw_output"]
+        return {"error": output or "failed"} if value["is_error"] else output
     return value
 
 
@@ -176,7 +186,8 @@ def status_text(span: Span, result: Any = None) -> str:
     lines = [f"{key}={span.attributes[key]}" for key in span.keys.status]
     lines += exceptions(span)
     if span.failure:
-        # A stack that goes on into LangChain's `_run` shows that the tool itself had begun.
+        # A stack that goes on into LangChain's `_run` shows that the tool itself had begun. What
+        # follows is left out, so that the tool's own validation error is not taken for bad args.
         has_begun = re.search(r"in _a?run\n", span.failure.text)
         lines += (*span.failure.errors[:2], span.failure.text[: has_begun and has_begun.start()])
     if said := error_in(result) or (isinstance(result, str) and result):
@@ -187,16 +198,16 @@ def status_text(span: Span, result: Any = None) -> str:
 def is_paused(span: Span) -> bool:
     """Whether a span ended because its work waits for a person."""
     may_say_so = span.failure or span.events or span.keys.status
-    return bool(may_say_so) and says("paused", status_text(span))
+    return bool(may_say_so) and matches("paused", status_text(span))
 
 
-def says(kind: str, status: str, tool: str = "") -> bool:
+def matches(kind: str, status: str, tool: str = "") -> bool:
     """Whether a status text has one of the table's patterns of this kind."""
-    matches = (found for pattern in _PATTERNS[kind] for found in pattern.finditer(status))
-    return any(found.groupdict().get("tool") in (None, tool) for found in matches)
+    found = (match for pattern in _PATTERNS[kind] for match in pattern.finditer(status))
+    return any(match.groupdict().get("tool") in (None, tool) for match in found)
 
 
-def data(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """JSON text as data. Some instrumentations write a Python dict's `repr` instead."""
     if type(value) is not str or not value.startswith(("{", "[", '"')):
         return value
@@ -230,18 +241,21 @@ def _read_metadata(span: Span) -> dict[str, Any]:
         own = (
             (name, value) for name, value in span.attributes.items() if name.startswith(key[:-1])
         )
-        return {name[len(key) - 1 :]: data(value) for name, value in own}
-    value = data(span.attributes[key])
-    return value if isinstance(value, dict) else {"cut": str(value).startswith("{")}
+        return {name[len(key) - 1 :]: parsed(value) for name, value in own}
+    value = parsed(span.attributes[key])
+    if isinstance(value, dict):
+        return value
+    return _CUT_METADATA if str(value).startswith("{") else {}
 
 
 def _unwrapped(span: Span, keys: list[str]) -> Any:
-    value = data(first(span, keys))
+    """Args or a result, out of any envelope that the framework put around them."""
+    value = parsed(first_of(span, keys))
     for envelope in span.keys.envelopes if type(value) is dict else ():
         fits = value.keys() >= set(envelope) and (len(envelope) > 1 or len(value) == 1)
         # OpenLLMetry has a tool's lone argument in `input_str`, beside `inputs: null`.
         if fits and (value[envelope[0]] is not None or "input_str" not in value):
-            return data(value[envelope[0]])
+            return parsed(value[envelope[0]])
     return value
 
 
@@ -256,7 +270,7 @@ def _by_name(span: Span, call: dict[str, Any]) -> Any:
         case {"args": [dict(lone)], "kwargs": kwargs} if not kwargs:
             return lone
         case {"kwargs": dict(kwargs)} if isinstance(args := call.get("args") or [], list):
-            names = list(parameters(span))
+            names = list(_parameters(span))
             named = {names[i] if i < len(names) else str(i): arg for i, arg in enumerate(args)}
             # A context that the framework passes in is at a new address each time.
             return {
@@ -265,9 +279,9 @@ def _by_name(span: Span, call: dict[str, Any]) -> Any:
     return call
 
 
-def parameters(span: Span) -> dict[str, Any]:
+def _parameters(span: Span) -> dict[str, Any]:
     """The schema of each of a tool's parameters, if its span has them."""
-    match data(span.attributes.get("tool.parameters")):
+    match parsed(span.attributes.get("tool.parameters")):
         case {"properties": dict(schemas)} | dict(schemas):
             return schemas
     return {}

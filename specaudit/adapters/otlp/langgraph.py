@@ -1,10 +1,14 @@
-"""LangGraph as its traces show it: which spans are tasks, and what each step remembers."""
+"""LangGraph as its traces show it: which spans are tasks, and what each step remembers.
+
+A graph runs in steps, with a checkpoint between them. A step runs one task for each node that is
+due, and a task has one span for each time that it is tried.
+"""
 
 from typing import NamedTuple
 
 from specaudit.adapters.common.repeats import Memory
 from specaudit.adapters.common.transcript import Call
-from specaudit.adapters.otlp.conventions import given, metadata
+from specaudit.adapters.otlp.attributes import input_of, metadata
 from specaudit.adapters.otlp.spans import Span
 
 _FIRST_STEP = 1  # of a thread's first node
@@ -18,12 +22,12 @@ class Node(NamedTuple):
     task: str
     step: int
     position: int | None  # its place among the `Send`s
-    is_addressed: bool  # the run was given a checkpoint to start from
-    is_spawned: bool  # it is a `@task`
+    has_checkpoint_id: bool  # the run was given a checkpoint to start from
+    is_functional: bool  # it is a `@task`
 
     @property
     def namespace(self) -> str:
-        """That of its subgraph, if it has one."""
+        """The namespace that a subgraph inside this task would have."""
         return f"{self.graph}|{self.task}".lstrip("|")
 
 
@@ -42,10 +46,9 @@ def node_of(span: Span) -> Node | None:
             graph, _, task = namespace.rpartition("|")
             parts = list(map(str, path))  # OpenLLMetry writes them all as text
             index = next((int(part) for part in parts[1:3] if part.isdecimal()), None)
-            is_spawned = len(parts) > 3 and parts[-1] == "True"
-            return Node(
-                name, graph, task, int(step), index, bool(fields.get("checkpoint_id")), is_spawned
-            )
+            is_functional = len(parts) > 3 and parts[-1] == "True"
+            has_checkpoint_id = bool(fields.get("checkpoint_id"))
+            return Node(name, graph, task, int(step), index, has_checkpoint_id, is_functional)
     return None
 
 
@@ -59,7 +62,7 @@ class Step(NamedTuple):
 
 
 class Steps:
-    """One graph of one thread."""
+    """The steps that one graph has taken in one thread, less those that time travel undid."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -84,9 +87,9 @@ class Steps:
     def _go_back(self, node: Node, span: Span) -> None:
         """A run that begins at a step that was already taken has gone back in time."""
         is_last_step = node.step == self._steps[-1].number
-        if not node.is_addressed and is_last_step and node.task in self._by_task:
+        if not node.has_checkpoint_id and is_last_step and node.task in self._by_task:
             return  # a resume
-        if not node.is_addressed and node.step <= _FIRST_STEP:
+        if not node.has_checkpoint_id and node.step <= _FIRST_STEP:
             self._steps.clear()  # the thread's id was used afresh
             return
         first = self._first_forgotten(node, span)
@@ -97,10 +100,10 @@ class Steps:
 
     def _first_forgotten(self, node: Node, span: Span) -> int:
         """The step that followed the checkpoint which this run started from."""
-        if node.is_addressed and span.parent and isinstance(given(span.parent), dict):
+        if node.has_checkpoint_id and span.parent and isinstance(input_of(span.parent), dict):
             return node.step - (1 if node.name == "__start__" else 2)  # new input takes two steps
         # A replay or an update may add a checkpoint, so the node comes one step later than it did.
-        if node.is_addressed or node.step <= self._steps[-1].number:
+        if node.has_checkpoint_id or node.step <= self._steps[-1].number:
             for step in reversed(self._steps):
                 if step.number < node.step - 1:
                     break

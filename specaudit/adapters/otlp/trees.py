@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 
-from specaudit.adapters.common.transcript import MAX_NESTING, TOO_DEEP, Cause, Place, Transcript
-from specaudit.adapters.otlp import conventions, messages
-from specaudit.adapters.otlp.graphs import Node, node_of
+from specaudit.adapters.common.transcript import MAX_NESTING, TOO_DEEP, Cause, Transcript
+from specaudit.adapters.otlp import attributes, frameworks, messages
+from specaudit.adapters.otlp.langgraph import Node, node_of
 from specaudit.adapters.otlp.spans import Failure, Span
 
 CRASH = Failure((), "the process ended before its spans did")
@@ -27,10 +27,10 @@ class Run:
     models: list[Span] = field(default_factory=list)
     steps: list[Span] = field(default_factory=list)
 
-    # While it is followed:
+    # The walk keeps these up to date.
     turn: Span | None = None  # its latest request to a model
-    has_acted: bool = True  # on that turn's reply
-    sent_back: tuple[int, Cause] | None = None  # when its model's reply was last rejected
+    has_acted: bool = True  # whether a tool was called after that request
+    rejection: tuple[int, Cause] | None = None  # when and why a model's reply was last rejected
 
     @property
     def is_agent(self) -> bool:
@@ -40,7 +40,7 @@ class Run:
     @property
     def name(self) -> str:
         """The agent's name."""
-        return str(conventions.first(self.span, _NAMES) or self.span.name)
+        return str(attributes.first_of(self.span, _NAMES) or self.span.name)
 
     @cached_property
     def history(self) -> messages.History | None:
@@ -53,22 +53,22 @@ class Run:
     @cached_property
     def last_try(self) -> messages.History | None:
         """The messages that a CrewAI task ends with. It retries inside one span."""
-        is_task = "task_key" in self.span.attributes
+        is_task = frameworks.CREWAI_TASK in self.span.attributes
         return messages.history(self.span, ["output.value"]) if is_task else None
 
     @cached_property
     def prompt(self) -> str | None:
         """What the user last said. For a CrewAI task, it is CrewAI's digest of the task."""
-        if task := self.span.attributes.get("task_key"):
+        if task := self.span.attributes.get(frameworks.CREWAI_TASK):
             return str(task)
         return self.history.prompts[-1] if self.history and self.history.prompts else None
 
-    def is_before_the_model(self, span: Span) -> bool:
+    def is_before_first_turn(self, span: Span) -> bool:
         """Whether a call comes first, as one does that an earlier run asked for."""
         turns = self.models or self.steps
         return bool(turns) and span.start < turns[0].start
 
-    def is_after_the_model(self, span: Span) -> bool:
+    def is_after_last_turn(self, span: Span) -> bool:
         """Whether the run ended without telling its model of a call."""
         turns = self.models or self.steps
         return bool(turns) and span.start >= turns[-1].start
@@ -79,13 +79,15 @@ class Tree:
     """A span with no parent, and all below it. That is usually a whole trace."""
 
     root: Span
-    conversation: str | None = None  # the id that it gives
-    is_anonymous: bool = True  # it gives none, or one that was generated for it alone
-    session: str = ""  # the name of its unit
+    conversation: str | None = None  # the session id in its attributes
+    is_anonymous: bool = True  # it has no such id, or one that was generated for it alone
     calls: list[Span] = field(default_factory=list)
-    run: Run | None = None  # the first that has a model
-    last_run: Run | None = None  # the last that has one
+    run: Run | None = None  # the first of its runs that asked a model
+    last_run: Run | None = None  # the last of them
     has_failed: bool = False
+
+    # `sessions.assign` sets these.
+    session: str = ""  # the name of its unit
     rerun_by: str | None = None  # what made it do an earlier tree's work again
     was_rewound: bool = False  # a later tree of its session went on from before it
 
@@ -96,8 +98,8 @@ class Tree:
 
     @property
     def is_resume(self) -> bool:
-        """Whether it begins with a call that had waited."""
-        return bool(self.run and self.calls and self.run.is_before_the_model(self.calls[0]))
+        """Whether it begins with a call that an earlier run paused on."""
+        return bool(self.run and self.calls and self.run.is_before_first_turn(self.calls[0]))
 
 
 class Forest:
@@ -105,59 +107,62 @@ class Forest:
 
     def __init__(self, spans: list[Span], transcript: Transcript) -> None:
         self.transcript = transcript
-        self.nodes: dict[Span, Node] = {}
+        self.nodes: dict[Span, Node] = {}  # the spans that are LangGraph tasks
         self.runs: dict[Span, Run] = {}  # the run that each span belongs to
-        self.moments: list[tuple[int, int, bool, Span]] = []  # each start and end, in order
+        # Each start and end of a span, in order: its time, a tie-breaker, and whether it is an end.
+        self.timeline: list[tuple[int, int, bool, Span]] = []
         spans = self._link(spans)
         roots = sorted((span for span in spans if span.parent is None), key=_by_start)
-        roots = _adopt_strays(_adopt_orphans(roots, transcript), spans)
+        roots = _add_crashed_runs(roots, transcript)
+        roots = _attach_stray_requests(roots, spans)
         trees = sorted(_split(roots, transcript), key=lambda tree: tree.root.start)
         self.trees = {tree.root: tree for tree in trees}
         for tree in self.trees.values():
-            self._survey(tree)
-        self.moments.sort()
-        self.is_whole = all(span in self.runs for span in spans)
-        if not self.is_whole and not transcript.problems:
-            lost = next(span for span in spans if span not in self.runs)
-            self._complain(lost, "these spans are each other's parents")
+            self._traverse(tree)
+        self.timeline.sort()
+        unreached = next((span for span in spans if span not in self.runs), None)
+        self.is_whole = unreached is None
+        if unreached and not transcript.problems:
+            transcript.complain(unreached.place, "these spans are each other's parents")
 
     def _link(self, spans: list[Span]) -> list[Span]:
         """The spans, each with its parent and children. One that was exported twice counts once."""
         by_id = {(span.trace, span.id): span for span in spans}
         policy = self.transcript.policy
         for span in by_id.values():
-            conventions.classify(span, policy)
+            attributes.classify(span, policy)
             if parent := by_id.get((span.trace, span.parent_id or "")):
                 span.parent = parent
                 parent.children.append(span)
         return list(by_id.values())
 
-    def _survey(self, tree: Tree) -> None:
+    def _traverse(self, tree: Tree) -> None:
         """Find a tree's runs, and the order of its starts and ends."""
-        moments = self.moments
+        timeline = self.timeline
         waiting = [(tree.root, Run(tree.root), 0, False)]
         while waiting:
             span, run, depth, is_end = waiting.pop()
             # Clocks differ between services, so a child is held inside its parent.
             if is_end:
                 span.end = max(span.end, *(child.end for child in span.children))
-                moments.append((span.end, len(moments), True, span))
+                timeline.append((span.end, len(timeline), True, span))
                 continue
             if depth > MAX_NESTING:
-                self._complain(span, TOO_DEEP)
+                self.transcript.complain(span.place, TOO_DEEP)
                 continue
             if span.parent and span.start < span.parent.start:
                 span.start, span.end = span.parent.start, max(span.parent.start, span.end)
             run = self.runs[span] = self._enter(span, run, tree)
-            moments.append((span.start, len(moments), False, span))
+            timeline.append((span.start, len(timeline), False, span))
             if span.children:
                 span.children.sort(key=_by_start)
                 waiting.append((span, run, depth, True))
                 waiting += ((child, run, depth + 1, False) for child in reversed(span.children))
             else:
-                moments.append((span.end, len(moments), True, span))
+                timeline.append((span.end, len(timeline), True, span))
 
     def _enter(self, span: Span, run: Run, tree: Tree) -> Run:
+        """File a span by its role. Returns its run, which is its parent's unless it begins one."""
         if span.role == "tool":
             tree.calls.append(span)
             return run
@@ -174,25 +179,28 @@ class Forest:
             run.steps.append(span)
         elif span.role in ("agent", "workflow") or _is_graph(span):
             run = Run(span)
-            # Older OpenAI Agents runs an approved call just before its agent's span begins.
-            for call in reversed(tree.calls) if "graph.node.id" in span.attributes else ():
-                if call.parent is not span.parent or self.runs[call].span is not span.parent:
-                    break
-                self.runs[call] = run
-            tree.run = tree.run or (run if "task_key" in span.attributes else None)
-        if span.failure and run.span is span:
-            tree.has_failed = tree.has_failed or not _is_inside_a_call(span)
+            if frameworks.OPENAI_AGENT in span.attributes:
+                self._claim_approved_calls(run, tree)
+            if tree.run is None and frameworks.CREWAI_TASK in span.attributes:
+                tree.run = run
+        if span.failure and run.span is span and not _is_inside_a_call(span):
+            tree.has_failed = True
         return run
 
-    def _complain(self, span: Span, message: str) -> None:
-        self.transcript.complain(Place(span.file, span.line, None, ""), message)
+    def _claim_approved_calls(self, run: Run, tree: Tree) -> None:
+        """Older OpenAI Agents runs an approved call just before its agent's span begins."""
+        parent = run.span.parent
+        for call in reversed(tree.calls):
+            if call.parent is not parent or self.runs[call].span is not parent:
+                break
+            self.runs[call] = run
 
 
 def _is_graph(span: Span) -> bool:
     if not span.keys.metadata:
         return False
     nodes = filter(None, map(node_of, span.children))
-    return any(not node.is_spawned for node in nodes)
+    return any(not node.is_functional for node in nodes)
 
 
 def _is_inside_a_call(span: Span) -> bool:
@@ -202,10 +210,11 @@ def _is_inside_a_call(span: Span) -> bool:
     return outer is not None
 
 
-def _adopt_orphans(roots: list[Span], transcript: Transcript) -> list[Span]:
-    """Stand in for the span of a run that crashed, which was never written.
+def _add_crashed_runs(roots: list[Span], transcript: Transcript) -> list[Span]:
+    """Add a span for each run that crashed, since a span is written only when it ends.
 
-    An agent's parent may be in another service's file, but that of a call or a step is its run.
+    A call, a step or a model's span with a missing parent shows such a crash. An agent's span does
+    not, as its parent may be in another service's file.
     """
     orphans: defaultdict[str, list[Span]] = defaultdict(list)
     for root in roots:
@@ -219,19 +228,19 @@ def _adopt_orphans(roots: list[Span], transcript: Transcript) -> list[Span]:
             first = spans[0]
             ids = first.file, first.line, first.trace, str(first.parent_id), None
             run = Span(*ids, "the run", first.start, first.end, {}, failure=CRASH, children=spans)
-            conventions.classify(run, transcript.policy)
+            attributes.classify(run, transcript.policy)
             for span in spans:
                 span.parent = run
             roots.append(run)
     return sorted((root for root in roots if root.parent is None), key=_by_start)
 
 
-def _adopt_strays(roots: list[Span], spans: list[Span]) -> list[Span]:
+def _attach_stray_requests(roots: list[Span], spans: list[Span]) -> list[Span]:
     """Give a request that lost the trace's context to the one call that was running at the time."""
     strays = {
         root
         for root in roots
-        if root.role == "request" or (root.tool and "mcp.method.name" in root.attributes)
+        if root.role == "request" or (root.tool and frameworks.MCP_METHOD in root.attributes)
     }
     if not strays:
         return roots
@@ -251,7 +260,7 @@ def _adopt_strays(roots: list[Span], spans: list[Span]) -> list[Span]:
 
 def _split(roots: list[Span], transcript: Transcript) -> Iterator[Tree]:
     """A tree for each root, and one more for each further conversation that it serves."""
-    heads = {root: list(_heads(root, transcript)) for root in roots}
+    heads = {root: list(_conversations(root, transcript)) for root in roots}
     traces: defaultdict[str, set[str]] = defaultdict(set)
     for root in roots:
         for _, name, _ in heads[root]:
@@ -264,25 +273,27 @@ def _split(roots: list[Span], transcript: Transcript) -> Iterator[Tree]:
     for root in roots:
         own = heads[root][0][1] if heads[root] else by_trace.get(root.trace)
         yield Tree(root, own, own is None or is_generated(own))
-        for head, name, is_free in heads[root]:
-            if is_free and head.parent and name != own and not is_generated(name):
+        for head, name, is_separable in heads[root]:
+            if is_separable and head.parent and name != own and not is_generated(name):
                 head.parent.children.remove(head)
                 head.parent = None
                 yield Tree(head, name, is_anonymous=False)
 
 
-def _heads(root: Span, transcript: Transcript) -> Iterator[tuple[Span, str, bool]]:
-    """The outermost spans that name a conversation, and whether each may be taken on its own.
+def _conversations(root: Span, transcript: Transcript) -> Iterator[tuple[Span, str, bool]]:
+    """The outermost spans that name a conversation, its id, and whether each may be split off.
 
-    A sub-agent or a candidate may have an id of its own, and still works for its caller.
+    A sub-agent or a candidate may not: it can have an id of its own, and still work for its caller.
     """
     policy = transcript.policy
     waiting = [(root, True)]
     while waiting:
-        span, is_free = waiting.pop()
-        is_free = is_free and not (policy.speculation and policy.fan_out(span.tool or span.name))
-        if name := conventions.session_id(span):
-            yield span, name, is_free
+        span, is_separable = waiting.pop()
+        is_separable = is_separable and not (
+            policy.speculation and policy.fan_out(span.tool or span.name)
+        )
+        if name := attributes.session_id(span):
+            yield span, name, is_separable
         elif span.children:
             children = sorted(span.children, key=_by_start)
-            waiting += ((child, is_free and not span.tool) for child in reversed(children))
+            waiting += ((child, is_separable and not span.tool) for child in reversed(children))
