@@ -1,5 +1,6 @@
 """Runs a program again under one fault after another, and judges each run against a clean one.
 
-`points` picks the faults, `calls` reads a run, `compare` finds the harm in it, `proof` has the
-rules prove that harm, and `sweep` drives them. `command` runs a program in a process of its own.
+`sweep` drives the rest. `points` picks the faults, and `command` runs the program under one, which
+`recorder.faults` injects. `calls` reads the run, `applications` counts what it really did, and
+`compare` finds the harm. `findings` has the rules prove it, from the journal that `proof` writes.
 """

@@ -20,7 +20,7 @@ from specaudit.recorder.faults.orders import Injection, Needed, Orders, Scenario
 from specaudit.recorder.faults.safety import names_program, place_name
 from specaudit.recorder.messages import fields_of
 
-Role = Literal["effect", "read", "model"]
+Role = Literal["effect", "read", "presumed read", "model"]
 _NO_ENTRY = EffectPolicy()
 _ID = re.compile(r"\b[A-Za-z]+[-_]\w*\d\w*|\b[0-9a-f-]{8,}\b")
 
@@ -226,7 +226,7 @@ class _Index:
         if meaning.is_read(request, self._policy, self._read_only):
             role = "model" if meaning.kind_of(request) == "model" else "read"
         elif entry is None and request.key is None and words.is_reading_route(common["target"]):
-            role = "read"
+            role = "presumed read"
         return Call(
             **common,
             role=role,
@@ -244,16 +244,16 @@ class _Index:
 
     def _tool_call(self, call: facts.ToolCall, position: int) -> Call:
         tool, end = self._transcript.tool(call.tool), self._ends.get(call.id)
-        is_effect = tool.matters
+        role: Role = "effect" if tool.matters else "read"
         if tool.entry == _NO_ENTRY:
-            is_effect = not words.is_reading_tool(call.tool)
+            role = "presumed read" if words.is_reading_tool(call.tool) else "effect"
         known = {"args": call.args, "result": end and end.result}
         key = next((value for name, value in call.args.items() if KEY_NAME.search(name)), None)
         fields = fields_of(tool.essence(call.args))
         identity = {n: v for n, v in fields.items() if n in (tool.entry.identity or fields)}
         return Call(
             **self._common(call, position),
-            role="effect" if is_effect else "read",
+            role=role,
             entry=tool.entry,
             content=frozenset((n, v) for n, v in identity.items() if v[:1] != "@"),
             fields=fields,

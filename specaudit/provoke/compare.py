@@ -66,7 +66,8 @@ class Comparer:
         searches = (self._equal_repeats, self._repeats_of_a_line, self._stand_ins, self._losers)
         for search in (*searches, self._leaks):
             for harm in search(run, standing):
-                if blamed.isdisjoint(filter(None, (harm.subject, harm.other))):
+                is_new = blamed.isdisjoint(filter(None, (harm.subject, harm.other)))
+                if is_new and not _is_ticking(run, harm):
                     found.append(harm)
                     blamed |= {harm.subject, harm.other}
         found += [harm for harm in self._half_undone(run, made) if harm.subject not in blamed]
@@ -89,16 +90,16 @@ class Comparer:
             if len(equal) <= max(meant, 1):
                 continue
             is_usual = meant or self._by_site[_site(first)]
-            is_fallback = self._is_fallback(run, first)
-            if not (is_usual or is_fallback):
+            if is_usual or self._is_fallback(run, first):
+                is_surplus = self._is_more(standing, {first.call.effect})
+            else:
                 # A failure path may raise its alert once for each failure.
-                meant = sum(
-                    c.struck_by is not None and c.content != first.call.content for c in run.calls
-                )
-            if len(equal) <= meant:
-                continue
-            is_more = (is_usual or is_fallback) and self._is_more(standing, {first.call.effect})
-            if is_more or any(each.is_unheard for each in equal[:-1]):
+                equal = [each for each in equal if each.call.path == first.call.path]
+                struck = [call for call in run.calls if call.struck_by is not None]
+                if len(equal) <= sum(call.content != first.call.content for call in struck):
+                    continue
+                is_surplus = False
+            if is_surplus or any(each.is_unheard for each in equal[:-1]):
                 yield Harm("duplicate-effect", *self._twins(equal))
 
     def _twins(self, equal: list[Application]) -> tuple[Application, Application]:
@@ -141,9 +142,8 @@ class Comparer:
                 yield self._likely_duplicate(first, again)
 
     def _likely_duplicate(self, first: Application, again: Application) -> Harm:
-        is_exact = first.call.effect == again.call.effect and not any(
-            self._distance((first, again))
-        )
+        is_alike = first.is_unheard and not self._differences(first.call, again.call)
+        is_exact = is_alike and first.call.effect == again.call.effect
         return Harm("duplicate-effect", first, again, is_exact)
 
     def _distance(self, pair: tuple[Application, Application]) -> tuple[int, bool]:
@@ -269,11 +269,10 @@ class Comparer:
         for each in filter(_undone, made):
             undos = [undo for undo in each.undos if not undo.is_guess]
             again = [undo for undo in undos[1:] if undo.call.effect == undos[0].call.effect]
-            is_surplus = len(again) >= max(self._most_undos[each.call.effect], 1)
-            if is_surplus and (
-                again[0].call.receipt or words.says(again[0].call.target, words.REPAYING)
-            ):
-                yield Harm("double-compensation", each, again[0])
+            if len(again) >= max(self._most_undos[each.call.effect], 1):
+                second = again[0].call
+                if second.receipt or words.says(second.target, words.REPAYING):
+                    yield Harm("double-compensation", each, again[0])
             last = each.attempts[-1]
             is_relied_on = last.position > undos[-1].call.position and not run.gave_up
             if is_relied_on and last.receipt and last.key and last.key == each.call.key:
@@ -354,6 +353,16 @@ def _is_reworded(run: Run, one: Call, other: Call, differences: list[str]) -> bo
 
 def _readdressed(differences: list[str]) -> bool:
     return any(words.says(name, words.ADDRESSING) for name in differences)
+
+
+def _is_ticking(run: Run, harm: Harm) -> bool:
+    """A task that acts on a timer acts more often in a run that a slow reply made longer."""
+    if isinstance(harm.subject, FileUse) or harm.other is None:
+        return False
+    actor = harm.subject.call.actor
+    slowed = [c.actor for c in run.calls if c.struck_by and c.struck_by.kind == "slow"]
+    is_bystander = bool(slowed) and not f"{slowed[0]}/".startswith(f"{actor}/")
+    return is_bystander and actor == harm.other.call.actor
 
 
 def _are_siblings(one: str, other: str) -> bool:

@@ -1,14 +1,17 @@
-"""A harm in words: the fault that causes it, what goes wrong, why, and the fix."""
+"""What `provoke` says: each harm with its fault, reason and fix, and what it presumes or needs."""
 
 import re
+import shlex
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from specaudit.adapters.record.files import FileUse
 from specaudit.provoke.applications import Application
 from specaudit.provoke.calls import Call, Run
 from specaudit.provoke.compare import Harm
-from specaudit.recorder.faults.orders import Injection
+from specaudit.recorder.faults.orders import Injection, Needed
 from specaudit.recorder.meaning import policy_line
+from specaudit.text import series
 
 _CONDITIONS = {
     "timeout": "the reply to {} is lost",
@@ -25,6 +28,12 @@ _GROUNDS = {
     "same answer": "the service made no id and gave the same answer",
     "own id": "it carries the same id of its own",
     "sets a state": "it seems to set a state",
+}
+_ACTS = {
+    "read": "a read from {} was refused before it was sent",
+    "write": "a request to {} was refused before it was sent",
+    "connection": "the program connects to {}, and specaudit cannot see what it sends",
+    "program": "the program starts {}, and specaudit cannot see what that does",
 }
 _ONE_KEY = "send every attempt under one idempotency key, made of what the call means"
 _ASK_FIRST = "ask the service whether the first attempt applied before sending another"
@@ -55,6 +64,29 @@ def _condition(run: Run, injection: Injection) -> str:
 def short(target: str) -> str:
     """A call's name, without a host that says nothing."""
     return re.sub(r" (127\.0\.0\.1|localhost|testserver)/", " /", target, count=1)
+
+
+def permission_request(needs: list[Needed], prefix: str) -> str:
+    """One message with every option that the program has so far been seen to need."""
+    written = {need.place for need in needs if need.what != "read"}
+    firsts = {n.place: n for n in reversed(needs) if n.what != "read" or n.place not in written}
+    acts, options = [], []
+    for place, need in sorted(firsts.items()):
+        acts.append(_ACTS[need.what].format(place) + (f" ({need.at})" if need.at else ""))
+        option = "allow-reads" if need.what == "read" else "disposable"
+        options.append(f"{prefix}{option} {shlex.quote(place)}")
+    return (
+        f"provoking repeats real effects, so it stopped: {'; '.join(acts)}. "
+        f"If that is safe to do again and again, add {' '.join(options)}"
+    )
+
+
+def presumed_reads(run: Run) -> Iterator[str]:
+    if names := {short(call.target): None for call in run.calls if call.role == "presumed read"}:
+        yield (
+            f"taken by their names to change nothing: {series(names, 8)}; if one does, give it a "
+            "class in the policy"
+        )
 
 
 def presumption(application: Application) -> str:

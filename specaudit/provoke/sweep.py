@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shlex
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.provoke.applications import applications
 from specaudit.provoke.calls import Exit, Run, RunReader
+from specaudit.provoke.explain import permission_request, presumed_reads
 from specaudit.provoke.findings import Cause, Evidence, Judge
 from specaudit.provoke.points import Plan, Planner
 from specaudit.recorder.faults.orders import Needed, Orders, Scenario, name_of
@@ -247,8 +247,11 @@ class Sweep:
             last = plan.scenario[-1]
             trial = Trial(last.target, plan.at, last.kind, name_of(plan.scenario), "not tried", why)
             self._audit.trials.append(trial)
-        presumed = (note for _, run in tried for note in self._judge.presumptions(run))
-        self._audit.notes += dict.fromkeys(presumed)
+        self._add_notes([run for _, run in tried])
+
+    def _add_notes(self, tried: list[Run]) -> None:
+        presumed = (note for run in tried for note in self._judge.presumptions(run))
+        self._audit.notes += [*presumed_reads(self._clean[0]), *dict.fromkeys(presumed)]
         if late := sum(why == _OUT_OF_TIME for _, why in self._untried):
             self._audit.notes.append(
                 f"the time ran out with {counted(late, 'fault')} untried; "
@@ -313,26 +316,3 @@ def _trial(plan: Plan, run: Run, confirmed: list[bool]) -> Trial:
     if run.gave_up:
         return trial._replace(outcome="gave up", why=run.exit.failure)
     return trial
-
-
-def permission_request(needs: list[Needed], prefix: str) -> str:
-    """One message with every option that the program has so far been seen to need."""
-    written = {need.place for need in needs if need.what != "read"}
-    firsts = {n.place: n for n in reversed(needs) if n.what != "read" or n.place not in written}
-    acts, options = [], []
-    for place, need in sorted(firsts.items()):
-        acts.append(_ACTS[need.what].format(place) + (f" ({need.at})" if need.at else ""))
-        option = "allow-reads" if need.what == "read" else "disposable"
-        options.append(f"{prefix}{option} {shlex.quote(place)}")
-    return (
-        f"provoking repeats real effects, so it stopped: {'; '.join(acts)}. "
-        f"If that is safe to do again and again, add {' '.join(options)}"
-    )
-
-
-_ACTS = {
-    "read": "a read from {} was refused before it was sent",
-    "write": "a request to {} was refused before it was sent",
-    "connection": "the program connects to {}, and specaudit cannot see what it sends",
-    "program": "the program starts {}, and specaudit cannot see what that does",
-}

@@ -18,12 +18,13 @@ READING = _vocabulary(
 ASKING = _vocabulary(
     "quote quotes price prices rates calculate compute check verify availability geocode "
     "translate classify score suggest autocomplete assess evaluate analyze analyse detect predict "
-    "ask recommend summarize extract convert introspect login signin authenticate"
+    "ask recommend summarize extract convert introspect login signin authenticate receive "
+    "pull poll dequeue"
 )
 # One more line of these, for each attempt, is what they are for.
 LOGGING = _vocabulary(
     "log logs logging metric metrics heartbeat heartbeats ping telemetry analytics track progress "
-    "trace traces audit"
+    "trace traces audit keepalive"
 )
 FAILING = _vocabulary("error errors exception failure failures failed")
 # These tell a person that something failed. They repeat its values, and do not repeat its work.
@@ -46,7 +47,7 @@ SETTING = _vocabulary(
 DOING = _vocabulary(
     "send resend remind invite reply comment post publish print call run rerun retry trigger "
     "dispatch execute invoke start restart reboot deploy add create copy clone book order buy "
-    "purchase renew extend vote index"
+    "purchase vote index"
 )
 # These add to what is there, and answer with the id of the whole.
 ACCUMULATING = _vocabulary("credit debit increment decrement delta topup deposit withdraw append")

@@ -27,6 +27,7 @@ from specaudit.errors import Problem, UsageError
 from specaudit.provoke import sweep
 from specaudit.provoke.calls import Exit
 from specaudit.provoke.command import run_reset
+from specaudit.provoke.explain import permission_request
 from specaudit.provoke.sweep import NoVerdictError, Sweep
 from specaudit.pytest_plugin.audits import LAYOUT, Settings
 from specaudit.recorder import actors, faults, seam
@@ -227,7 +228,7 @@ class ProvokeHooks:
             found.add(Audit(each.findings, each.errors, trials=each.trials, notes=each.notes))
         found.notes = list(dict.fromkeys(found.notes))
         if needs := self._needs + [need for each in self._results for need in each.needs]:
-            found.errors.append(Problem("pytest", None, sweep.permission_request(needs, _PREFIX)))
+            found.errors.append(Problem("pytest", None, permission_request(needs, _PREFIX)))
         elif not found.errors and all(each.outcome == "not tried" for each in found.trials):
             message = "no fault was tried: no test that passed made a call that changes anything"
             found.errors.append(Problem("pytest", None, message))

@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 from textwrap import dedent
@@ -230,6 +231,19 @@ def test_what_cannot_be_seen_into_stops_it_after_one_run(provoke, server):
         assert message.endswith(f"add --disposable {Path.cwd()}/db.sock --disposable true")
         assert server.world.requests == 1
         assert provoke(source, "--disposable", "db.sock", "--disposable", "true")["status"] == 0
+
+
+def test_a_database_driver_written_in_c_is_seen(provoke):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        threading.Thread(target=lambda: listener.accept()[0].close(), daemon=True).start()
+        source = f"""
+            import contextlib, psycopg
+            with contextlib.suppress(psycopg.Error):
+                psycopg.connect(host="127.0.0.1", port={port}, user="dummy", connect_timeout=2)
+        """
+        message = error_of(provoke(source, disposable=()))
+    assert message.endswith(f"add --disposable 127.0.0.1:{port}")
 
 
 def test_what_only_a_failure_path_starts_is_refused(provoke):

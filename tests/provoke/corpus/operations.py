@@ -293,6 +293,26 @@ def bad_lease_runs_out():
         worker.join()
 
 
+def ok_ticker_beside_the_work():
+    from threading import Event, Thread
+
+    done, started = Event(), Event()
+
+    def tick():
+        while not done.is_set():
+            with suppress(HTTPError):
+                post("/slack", text="Still deploying")
+            started.set()
+            done.wait(0.4)
+
+    Thread(target=tick, daemon=True).start()
+    started.wait()
+    try:
+        post("/deploy", ref="v7")
+    finally:
+        done.set()
+
+
 def marked_race(undo_losers):
     from concurrent.futures import ThreadPoolExecutor, as_completed
     from threading import Event
