@@ -145,7 +145,10 @@ class Attempts:
             return Ending("raised", errors=errors)
         if span.events and not span.is_marked_ok and (caught := attributes.exceptions(span)):
             return Ending("raised", errors=(caught[-1],))  # the tool recorded it, and went on
-        return _RETURNED if result is None else Ending("returned", comparable(result, secrets))
+        if result is not None:
+            return Ending("returned", comparable(result, secrets))
+        was_cancelled = self._forest.runs[span].span.failure is attributes.CANCELLED
+        return Ending("cancelled") if was_cancelled else _RETURNED
 
     def _find_delegates(self, calls: list[Span]) -> None:
         """Skip the spans of tools that only run a sub-agent, whose own calls are audited.

@@ -14,7 +14,7 @@ import orjson
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.tools import error_in
 from specaudit.adapters.otlp.frameworks import FRAMEWORKS
-from specaudit.adapters.otlp.spans import Role, Span
+from specaudit.adapters.otlp.spans import Failure, Role, Span
 from specaudit.config import Policy
 from specaudit.journal.decoding import mend_escapes
 
@@ -24,8 +24,10 @@ _TOOL_IN_NAME = re.compile(r"^(execute_tool |(MCP send )?tools/call )")
 _BUILT_IN = re.compile("|".join(one.built_in for one in FRAMEWORKS if one.built_in))
 _OBJECT_ADDRESS = re.compile(r"<[\w.]+ object at 0x\w+>")
 _CALL_PARTS = {"args", "kwargs", "sanitize_inputs_outputs"}
+_SDK_ATTRIBUTE_LIMIT = 128
 _CUT_METADATA = {"cut": True}  # stands for metadata that did not parse
 RAISE_LIMIT = "raise OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_ATTRIBUTE_COUNT_LIMIT"
+CANCELLED = Failure(("CancelledError",))
 _PATTERNS = {
     kind: [re.compile(f"(?m)^(?:{p})") for one in FRAMEWORKS if (p := getattr(one, kind))]
     for kind in ("refused", "paused", "timed_out", "discarded")
@@ -55,6 +57,10 @@ class Keys:
         self.envelopes = [keys for one in marked for keys in one.envelopes]
         self.blanks = [one.blank for one in marked if one.blank]
         self.capture = marked[0].capture if marked else _CAPTURE
+        lacks_result = bool(self.args) and not any(key in names for key in self.result)
+        self.was_cancelled = bool(present("cancelled")) or (
+            lacks_result and any(one.records_every_result for one in marked)
+        )
         self.has_source = "code.file.path" in names or "code.filepath" in names
 
 
@@ -62,12 +68,14 @@ _keys_for = lru_cache(maxsize=4096)(Keys)
 
 
 def classify(span: Span, policy: Policy) -> None:
-    """Set a span's `keys`, `role` and `tool`."""
+    """Set a span's `keys`, `role` and `tool`, and a `failure` that its status does not show."""
     attributes = span.attributes
     keys = span.keys = _keys_for(tuple(attributes), bool(span.events))
     for blank in keys.blanks:
         if blank.items() <= attributes.items():
             attributes.update(dict.fromkeys(blank))
+    if keys.was_cancelled:
+        span.failure = span.failure or CANCELLED
     if keys.metadata:
         attributes["metadata"] = _read_metadata(span)
     role = _role_by_name(span.name)
@@ -114,6 +122,11 @@ def metadata(span: Span) -> dict[str, Any]:
     """LangChain's metadata on a span, which names the LangGraph task and thread."""
     found: dict[str, Any] = span.attributes["metadata"] if span.keys.metadata else {}
     return found
+
+
+def may_lack_attributes(span: Span) -> bool:
+    """Whether the SDK dropped some. Its console exporter does not say so, but a full span may."""
+    return span.lost_attributes or len(span.attributes) == _SDK_ATTRIBUTE_LIMIT
 
 
 def has_cut_metadata(span: Span) -> bool:

@@ -45,9 +45,11 @@ class Framework(NamedTuple):
     reply: tuple[str, ...] = ()  # what the model said
     metadata: tuple[str, ...] = ()  # LangChain's, which names LangGraph's tasks
     status: tuple[str, ...] = ()  # more that says how it ended, read as `NAME=VALUE`
+    cancelled: tuple[str, ...] = ()  # found only on a run that was cancelled, whose status is OK
     # The keys of an object that it wraps args or results in. The first holds the value.
     envelopes: tuple[tuple[str, ...], ...] = ()
     blank: Mapping[str, str] = {}  # what it writes in place of content that is not captured
+    records_every_result: bool = False  # so a tool span with args and no result was cancelled
 
     # Patterns for the start of a line of a span's error, status or result.
     refused: str = ""  # the tool never ran; a group named `tool` must be its name
@@ -122,6 +124,7 @@ FRAMEWORKS = (
         result=("gen_ai.choice/message",),
         prompt=("gen_ai.*.message/content",),
         reply=("gen_ai.choice/message",),
+        cancelled=("strands.cancellation.type",),
         refused=r"(Error: )?Validation failed for input parameters|Unknown tool: ",
     ),
     Framework("smolagents", names={r"Step \d+": "step"}, built_in=r"final_answer"),
@@ -137,6 +140,7 @@ FRAMEWORKS = (
         marker="agent_framework.function.invocation.duration",
         capture="set ENABLE_SENSITIVE_DATA=true",
         built_in=r"handoff_to_.*",
+        records_every_result=True,
     ),
     Framework(
         "DBOS",
@@ -177,6 +181,7 @@ FRAMEWORKS = (
         tool=("traceloop.entity.name",),
         args=("traceloop.entity.input",),
         result=("traceloop.entity.output",),
+        session=("traceloop.association.properties.session_id",),
         prompt=("gen_ai.prompt.*",),
         reply=("gen_ai.completion.*",),
         metadata=("traceloop.association.properties.*",),
@@ -196,6 +201,7 @@ FRAMEWORKS = (
         },
         args=("langfuse.observation.input",),
         result=("langfuse.observation.output",),
+        session=("langfuse.session.id",),
         prompt=("langfuse.observation.input",),
         reply=("langfuse.observation.output",),
         metadata=("langfuse.observation.metadata.*",),
@@ -209,6 +215,7 @@ FRAMEWORKS = (
         roles={"langsmith.span.kind": {"tool": "tool", "llm": "model"}},
         args=("gen_ai.prompt",),
         result=("gen_ai.completion",),
+        session=("langsmith.metadata.session_id", "langsmith.metadata.conversation_id"),
         prompt=("gen_ai.prompt",),
         reply=("gen_ai.completion",),
         metadata=("langsmith.metadata.*",),

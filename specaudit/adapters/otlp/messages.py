@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from specaudit.adapters.otlp.attributes import first_of, in_events, parsed
+from specaudit.adapters.otlp.attributes import first_of, in_events, may_lack_attributes, parsed
 from specaudit.adapters.otlp.frameworks import FRAMEWORKS
 from specaudit.adapters.otlp.spans import Span
 
@@ -14,7 +14,6 @@ _RESULT_PARTS = {"toolResult", "function_response", "functionResponse", "tool_us
 _RETRY_PROMPTS = {re.compile(p): why for one in FRAMEWORKS for p, why in one.retry_prompts.items()}
 _REACT_ACTION = re.compile(r"(?m)^Action: *(.+?) *\nAction Input: *(.*)")
 _WORD = re.compile(r"[A-Za-z\d]+")
-_SDK_ATTRIBUTE_LIMIT = 128
 
 
 class Request(NamedTuple):
@@ -51,7 +50,7 @@ class History(NamedTuple):
 
 def history(span: Span, keys: list[str] | None = None) -> History | None:
     """What a model's span was given, if it holds that whole."""
-    if span.lost_attributes or len(span.attributes) == _SDK_ATTRIBUTE_LIMIT:
+    if may_lack_attributes(span):
         keys = [key for key in keys or span.keys.prompt if not key.endswith("*")]
     messages = list(_messages(_content(span, span.keys.prompt if keys is None else keys)))
     prompts, retry = [], None

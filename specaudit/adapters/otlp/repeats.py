@@ -287,6 +287,8 @@ def _in_one_run(earlier: TracedCall, later: TracedCall) -> Judgement:
         return _unexplained(f"it was made again after {failure[1]} failed")
     if any(map(_is_output_guardrail, first.span.children)):
         return _unexplained("a guardrail may have kept the first result from the model")
+    if later.turn and later.turn is not earlier.turn and _asked_unknowingly(later.turn, later):
+        return _unexplained("the model asked again, and could not see the first result")
     if (last_try := again.run.last_try) and later.numbered:
         # More calls than the task's last try asked for mean that there was an earlier try.
         asked = last_try.times_asked(later.attempt.tool, attributes.input_of(again.span))
@@ -295,6 +297,18 @@ def _in_one_run(earlier: TracedCall, later: TracedCall) -> Judgement:
         if asked <= later.numbered.nth:
             return _unexplained("CrewAI ran the task again, or the model asked twice in one turn")
     return _MEANT
+
+
+def _asked_unknowingly(turn: Span, later: TracedCall) -> bool:
+    """Whether a model asked for a tool while its messages held no earlier call of it.
+
+    A loop written by hand has no agent's span, so only this tells two runs of it apart.
+    """
+    tool = later.attempt.tool
+    if all(request.tool != tool for request in messages.requests(turn) or ()):
+        return False
+    history = messages.history(turn)
+    return history is not None and history.times_asked(tool, None) == 0
 
 
 def _is_output_guardrail(span: Span) -> bool:

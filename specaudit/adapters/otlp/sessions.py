@@ -73,6 +73,8 @@ def _got_no_reply(tree: Tree) -> bool:
     if tree.last_run is None:
         return False
     models = tree.last_run.models
+    if attributes.may_lack_attributes(models[-1]):
+        return False
     records_replies = messages.requests(models[0]) is not None
     return records_replies and messages.requests(models[-1]) is None
 
