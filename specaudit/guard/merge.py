@@ -458,11 +458,12 @@ def diverging(open_unit: OpenUnit, winners: list[str], known: dict[str, Cause]) 
     causes = dict(known)
     for breach in RULES["lost-update"].check(graph):
         causes.setdefault(outermost(breach.step.branch).name, Cause(breach.message, clash=True))
+    aborted = {each.read.position for each in aborted_reads(graph)}
+    if not (aborted or causes):
+        return {}
     if len(graph.units) > 1:
         graph = _trial(open_unit, winners, _flattened(graph, open_unit.lines))
-    bad_reads = [aborted.read for aborted in aborted_reads(graph)]
-    if not (bad_reads or causes):
-        return {}
+    bad_reads = [read for read in graph.reads if read.position in aborted]
     branches = graph.units[open_unit.name].branches
     spread = Dependencies(
         ReaderIndex(graph), bad_reads, restarted=map(branches.__getitem__, causes)

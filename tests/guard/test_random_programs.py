@@ -46,6 +46,11 @@ class Actor:
     def survived(self):
         return self.parent is None or (self.handle.won and self.parent.survived)
 
+    def is_under(self, branch):
+        return bool(self.parent and branch.parent) and (
+            self.parent is branch or self.parent.is_under(branch)
+        )
+
 
 class Run:
     """One program. Each rule is a step that the seed may choose."""
@@ -266,8 +271,9 @@ class Run:
         rightful = {name: value for name, value in dict(kept).items() if value is not None}
         assert self.contents() == rightful
         for actor in self.actors:
+            drafts = [(name, value) for by, name, value in self.writes if by.is_under(actor)]
             for name, value in actor.saw if actor.survived else ():
-                assert value is None or (name, value) in kept
+                assert value is None or (name, value) in kept + drafts  # it may judge its branches
 
     def contents(self):
         if isinstance(self.state, dict):

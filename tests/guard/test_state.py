@@ -90,6 +90,25 @@ def test_a_nested_winners_read_taints_its_parent_and_counts_in_its_cost(guard):
         guard.commit(unit["B"])
 
 
+def test_a_branch_may_read_its_own_branches_drafts_to_choose(guard):
+    with guard.fork("u", 1) as unit:
+        with unit[1].fork("wording", 2) as inner:
+            inner.run(lambda option: option.write(option.name, len(option.name)))
+            guard.commit(max(inner, key=lambda option: unit[1].read(option.name)))
+        assert guard.commit(unit[1]) == [unit[1]]
+    assert found(guard.path) == []
+
+
+def test_only_the_branch_that_forked_a_unit_may_judge_its_drafts(guard):
+    unit = guard.fork("u", 1)
+    drafts, other = unit[1].fork("wording", 2), unit[1].fork("other", 1)
+    drafts.run(lambda option: option.write(option.name, 1))
+    assert [other[1].read(name) for name in "12"] == [1, 1]
+    guard.commit(other[1])
+    guard.commit(drafts[1])
+    assert tainted(guard, unit[1]) == ["1"]
+
+
 def test_a_failed_rederivation_cannot_win(guard, state):
     def half(branch):
         branch.write("half", 1)
