@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import time
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
 from msgspec import Struct
 
 from specaudit.recorder import loops, source
-from specaudit.recorder.facts import Act, Actor, ActorKind, Call, End, Request
+from specaudit.recorder.facts import Act, Actor, ActorKind, Attempt, Call, End, Request
 from specaudit.recorder.failures import errors_of
 from specaudit.recorder.log import log
 from specaudit.redact import valid
@@ -153,10 +153,17 @@ class Origin(Struct, frozen=True):
     lines: tuple[str, ...] = ()
 
 
+class Errand(NamedTuple):
+    """An item that a graph's node put in a queue. A worker's requests for it are the node's."""
+
+    item: int  # its `id`
+    sender: "Who"
+    frame: str | None
+    recording: int
+
+
 class Who:
     """An actor. Most never act, so its fact is written only when it is needed."""
-
-    __slots__ = ("_counts", "_depth", "_fact", "_parent", "_written", "lines")
 
     def __init__(self, fact: Actor, lines: tuple[str, ...], parent: "Who | None" = None) -> None:
         fact.started, fact.at = time(), lines[0] if lines else None
@@ -166,6 +173,8 @@ class Who:
         self._depth: int = parent._depth + 1 if parent else 0
         self._counts: Counter[str] | None = None
         self._written = 0
+        self.queue = 0  # the `id` of the queue that it last took an item from
+        self.errand: Errand | None = None  # who put that item there, if a graph's node did
 
     @property
     def name(self) -> str:
@@ -180,6 +189,10 @@ class Who:
             log.write(self._fact)
             self._written = log.attached
         return self._fact.id
+
+    def descends_from(self, other: "Who") -> bool:
+        """Whether the other is this actor, or started it through any number of others."""
+        return self is other or bool(self._parent and self._parent.descends_from(other))
 
     def next_name(self, kind: str) -> str:
         """The name of the next actor of this kind that it starts."""
@@ -298,10 +311,13 @@ def stamp(act: A) -> A:
     who, stack, lines = _look()
     act.actor, act.frame, act.branch = who.id(), frames.get_id(), branches.get_id()
     act.at = lines[0] if lines else stack.installed
+    if who.errand and who.errand.recording == log.attached and isinstance(act, Request | Attempt):
+        act.frame = act.frame or who.errand.frame
     if isinstance(act, Call):
         act.stack = f"{crc32(' '.join(lines or [act.at or '']).encode()):08x}"
         act.handling = type(error).__name__ if (error := sys.exception()) else None
         act.loop = next(filter(None, map(loops.retry_loop, stack.frames)), None)
+        loops.watch_for_errors(stack.frames, act.id)
     if isinstance(act, Request) and stack.callee:
         act.client, act.call = source.package_of(stack.callee), loops.invocation_of(stack.callee)
     return act

@@ -6,12 +6,15 @@ Programs keep these calls in production, so nothing is imported until a recordin
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     from specaudit.recorder import facts
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @contextmanager
@@ -34,17 +37,9 @@ class MarkedUnit:
     def __init__(self, fork_id: str | None) -> None:
         self._id = fork_id
 
-    @contextmanager
-    def branch(self, name: object) -> Iterator[None]:
-        """Mark a block as this branch's work. To enter a name again continues that branch."""
-        if self._id is None or not _is_recording():
-            yield
-            return
-        from specaudit.recorder import facts
-        from specaudit.recorder.log import log
-
-        with _recorded(facts.Branch(id=log.new_id(), fork=self._id, name=_name(name))):
-            yield
+    def branch(self, name: object) -> _Marker:
+        """Mark a block or a function as this branch's work. A name used again is that branch."""
+        return _Marker(partial(_branch, self._id, name))
 
     def keep(self, *names: object) -> None:
         """Name the winners, one by one or as a list. The other branches lose."""
@@ -57,6 +52,49 @@ class MarkedUnit:
             files.catch_up()
             winners = [_name(name) for given in names for name in _several(given)]
             log.write(actors.stamp(facts.Keep(fork=self._id, names=winners)))
+
+
+class _Marker:
+    """A context manager that also decorates functions, and unlike contextlib's awaits them."""
+
+    def __init__(self, new_block: Callable[[], AbstractContextManager[None]]) -> None:
+        self._new_block = new_block
+        self._block = new_block()
+
+    def __enter__(self) -> None:
+        self._block.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._block.__exit__(*failure)
+
+    def __call__(self, function: Function) -> Function:
+        import inspect
+
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("unit.branch cannot decorate a generator; use it in a with statement")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._new_block():
+                return function(*args, **kwargs)
+
+        async def async_call(*args: Any, **kwargs: Any) -> Any:
+            with self._new_block():
+                return await function(*args, **kwargs)
+
+        chosen = async_call if inspect.iscoroutinefunction(function) else call
+        return cast(Function, wraps(function)(chosen))
+
+
+@contextmanager
+def _branch(fork_id: str | None, name: object) -> Iterator[None]:
+    if fork_id is None or not _is_recording():
+        yield
+        return
+    from specaudit.recorder import facts
+    from specaudit.recorder.log import log
+
+    with _recorded(facts.Branch(id=log.new_id(), fork=fork_id, name=_name(name))):
+        yield
 
 
 def _is_recording() -> bool:

@@ -101,6 +101,7 @@ class Request(Call, tag="request", kw_only=True):
     path: str | None = None  # a digest of the path alone
     path_ids: tuple[str, ...] = ()  # digests of the segments that are `*` in `effect`
     last: str | None = None  # a digest of the path's last segment, id or not
+    before_last: str | None = None  # the same for the one before, if it is not `*`
     body: str | None = None  # a digest, without the key and a JSON-RPC id
     masked: str | None = None  # a digest of the URL and body without their UUIDs and times
     # Digests of the query's and the body's values by dotted name. One starts with `~` if its
@@ -270,6 +271,12 @@ class Attempt(Act, tag="attempt", kw_only=True):
     by: str | None = None  # `tenacity`, `backoff` or `with_fallbacks`
 
 
+class Raised(Line, tag="raised", kw_only=True):
+    """A function of the program's raised after it had made calls, and the error was caught."""
+
+    since: str  # the first of those calls; the others are the later ones of the same actor
+
+
 class End(Line, tag="end", kw_only=True):
     """A frame, run, fork or branch ended."""
 
@@ -313,6 +320,7 @@ Fact = (
     | Try
     | ToolCall
     | Attempt
+    | Raised
     | End
     | StoreAccess
 )

@@ -1,7 +1,8 @@
-"""Finds the hand-written retry loop that a call is made in, if there is one.
+"""Finds the retries that a program makes by hand.
 
-Python gives no cheap way to see an exception that the program catches. But a retry loop has a
-shape: its `try` ends by leaving the loop, so a second pass means that the first one failed.
+Python has no cheap hook for an exception that the program catches, so there are two signs. One is
+a function that made a call and then raised: see `_Invocation`. The other is the shape of a retry
+loop: its `try` ends by leaving the loop, so a second pass means that the first one failed.
 
     for attempt in range(3):
         try:
@@ -18,10 +19,14 @@ import sys
 import warnings
 from functools import lru_cache
 from io import FileIO
+from opcode import opmap
 from types import FrameType
 from typing import NamedTuple
 
+from specaudit.recorder.facts import Raised
 from specaudit.recorder.log import log
+
+_POP_EXCEPT = opmap["POP_EXCEPT"]
 
 
 class _Loop(NamedTuple):
@@ -31,18 +36,53 @@ class _Loop(NamedTuple):
     is_queue: bool = False  # its next pass may be for another job
 
 
-class _Invocation(str):
-    """Marks a frame, which has no weak references, and whose `id` is soon reused."""
+class _Invocation:
+    """Marks one call of a function, whose frame has no weak references and no lasting `id`.
+
+    It is kept as the frame's trace function, and so is freed with the frame. A frame is freed as
+    its function returns. If the function raised, the traceback keeps it until the `except` ends.
+    """
+
+    first_call: str | None = None  # the id of the first recorded call that was made inside it
+    recording = 0
+
+    def __init__(self) -> None:
+        self.id = log.new_id()
 
     def __call__(self, *_: object) -> None:
         """Do nothing, if a debugger takes this for the frame's trace function."""
 
+    def __del__(self) -> None:
+        if self.first_call and log and self.recording == log.attached:  # `log` is None at exit
+            running = sys._getframe().f_back
+            if running and _is_ending_a_handler(running):
+                log.write(Raised(since=self.first_call))
+
+
+def _is_ending_a_handler(frame: FrameType) -> bool:
+    """An `except ... as error` lets go of its exception two instructions after `POP_EXCEPT`."""
+    return _POP_EXCEPT in frame.f_code.co_code[max(frame.f_lasti - 4, 0) : frame.f_lasti + 1 : 2]
+
+
+def _mark(frame: FrameType) -> _Invocation | None:
+    """The frame's mark, unless a debugger or a coverage tool is tracing it."""
+    if frame.f_trace is None and sys.gettrace() is None:
+        frame.f_trace = _Invocation()
+    return frame.f_trace if isinstance(frame.f_trace, _Invocation) else None
+
 
 def invocation_of(frame: FrameType) -> str | None:
-    """An id for this call of a function, unless a debugger or a coverage tool has its frame."""
-    if frame.f_trace is None and sys.gettrace() is None:
-        frame.f_trace = _Invocation(log.new_id())
-    return str(frame.f_trace) if isinstance(frame.f_trace, _Invocation) else None
+    """An id for this call of a function."""
+    return mark.id if (mark := _mark(frame)) else None
+
+
+def watch_for_errors(frames: list[FrameType], call: str) -> None:
+    """Have it recorded if one of the functions around a call, innermost first, goes on to raise."""
+    for frame in frames:
+        mark = _mark(frame)
+        if mark is None or mark.first_call:  # then those further out are watched already
+            return
+        mark.first_call, mark.recording = call, log.attached
 
 
 def retry_loop(frame: FrameType) -> str | None:

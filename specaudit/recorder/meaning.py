@@ -194,7 +194,7 @@ class Undos:
     def target(self, undo: Request) -> Exchange | None:
         """The latest request that this one names."""
         values = (value.lstrip("~@") for value in undo.fields.values())
-        for name in (undo.path, undo.last, *reversed(undo.path_ids), *values):
+        for name in (undo.path, undo.last, undo.before_last, *reversed(undo.path_ids), *values):
             if name is not None and (undo.host, name) in self._by_name:
                 return self._by_name[undo.host, name]
         return None

@@ -29,6 +29,18 @@ _VERSION = re.compile(
     r"v?\d+\.\d+|v\d+([a-z]+\d*)?|\d{4}-\d\d-\d\d|oauth\d|saml2|s3|ec2|i18n|a2a|b2[bc]"
 )
 _WORDS = re.compile(r"[$_.~-]{0,2}[A-Za-z][a-z]{0,19}([_.:-][A-Za-z][a-z]{0,19}|[A-Z][a-z]{1,19})*")
+# After one of these, a word is taken for somebody's name unless it is one of the next.
+_PEOPLE = re.compile(
+    r"(?i)(user|customer|member|patient|employee|student|contact|profile|account|subscriber"
+    r"|collaborator|follower|author|guest|tenant|org|organization|repo)s|people|following"
+)
+_ABOUT_PEOPLE = re.compile(
+    r"(?i)me|self|current|all|v\d\w*|_?(search|query|lookup|find|list|get|count|info|validate|batch"
+    r"|bulk|create|new|add|update|upsert|edit|merge|import|export|sync|invite|register|sign|log"
+    r"|auth|token|password|reset|verify|confirm|notify|send|track|identify|(de)?activate|cancel"
+    r"|delete|remove|revoke|refund|release|(un)?subscribe|transfer|charge|balance|settings)"
+    r"(s|in|out|up|enticate|(?-i:[A-Z_.-]).*)?"
+)
 _KEY_HEADER = re.compile(r"(idempoten|dedup).*(key|token|id)$|^(paypal|repeatability)-request-id$")
 _KEY_FIELD = re.compile(
     r"(?i:idempoten[a-z]*[_-]?(key|token|id)|dedup[a-z]*[_-]?(key|id))$"
@@ -74,6 +86,7 @@ def describe_request(
     host, method = valid(host.lower()), valid(method.upper())
     fact = Request(id=log.new_id(), effect=f"{method} {host}{route.name}", method=method, host=host)
     fact.path, fact.last, fact.path_ids = route.path, route.last, route.ids
+    fact.before_last = route.before_last
     in_query = parse_qsl(query, keep_blank_values=True) if query else []
     in_body = _request_fields(body, headers.get("content-type", "")) if body else []
     fields = dict(in_query + in_body)
@@ -117,21 +130,27 @@ def _digests(fields: Fields) -> dict[str, str]:
 class _Route(NamedTuple):
     name: str
     segments: list[str]
-    path: str  # these three are digests
+    path: str  # this and the rest are digests
     last: str
+    before_last: str | None
     ids: tuple[str, ...]
 
 
 @lru_cache(maxsize=256)
 def _route(path: str) -> _Route:
     segments = [unquote(segment) for segment in path.split("/")]
-    ids = tuple(log.digest(segment) for segment in segments if not _is_word(segment))
-    name = "/".join(map(_route_part, segments))
-    return _Route(name, segments, log.digest(path), log.digest(segments[-1]), ids)
+    parts = list(map(_route_part, ["", *segments], segments))
+    ids = tuple(log.digest(s) for s, part in zip(segments, parts, strict=True) if part != s)
+    # In `/holds/window/release`, the word `window` may be an id that a reply gave.
+    before_last = log.digest(segments[-2]) if len(parts) > 3 and parts[-2] != "*" else None
+    last = log.digest(segments[-1])
+    return _Route("/".join(parts), segments, log.digest(path), last, before_last, ids)
 
 
-def _route_part(segment: str) -> str:
-    if _is_word(segment):
+def _route_part(before: str, segment: str) -> str:
+    """A segment of a path as an effect's name has it: itself, or `*` for an id or a person."""
+    is_person = _PEOPLE.fullmatch(before) and segment and not _ABOUT_PEOPLE.fullmatch(segment)
+    if _is_word(segment) and not is_person:
         return segment
     _, colon, verb = segment.rpartition(":")  # as in Google's `/jobs/7:cancel`
     return f"*:{verb}" if colon and verb[:1].islower() and _is_word(verb) else "*"

@@ -24,6 +24,8 @@ _TAPS = (
     ("asyncio.base_events", "taps.concurrency:tap_asyncio"),
     ("uvloop", "taps.concurrency:tap_uvloop"),
     ("anyio.to_thread", "taps.concurrency:tap_anyio"),
+    ("queue", "taps.concurrency:tap_queues"),
+    ("asyncio.queues", "taps.concurrency:tap_queues"),
     ("os", "children:tap_os"),
     ("subprocess", "children:tap_subprocess"),
     ("uvloop", "children:tap_uvloop"),

@@ -22,7 +22,11 @@ from specaudit.recorder.log import log
 _OPTIONS = "-DDD -f --seccomp-bpf -q -y -ttt --decode-pids=comm -e trace=%file,fchdir,/clone|fork"
 _MOST_REMEMBERED = 1_000
 _BULKY = (".git", ".venv", "venv", "node_modules")
-_NEEDS_PRIVILEGE = re.compile(r"\b(sudo|su|doas|pkexec|strace|ltrace|gdb|lldb)\b")
+_NEEDS_PRIVILEGE = re.compile(r"\b(sudo|su|doas|pkexec|strace|ltrace|gdb|lldb)\b(?![./-])")
+_WORD = re.compile(r"""[^\s<>|&;=()'"`]+""")
+_COMMENT = re.compile(r"(?m)^\s*#.*")
+_RECIPES = {"make": "Makefile", "just": "justfile", "npm": "package.json"}
+_MOST_SCRIPTS = 50
 _LINE = re.compile(r"(\d+)<(.*?)> +([\d.]+) (?:<\.\.\. \w+ resumed>)?(.*)")
 _CALL = re.compile(r"(\w+)\((.*)\) += (-1|\d+)")
 _PATH = re.compile(r'(?:(AT_FDCWD|\d+)<((?:[^>\\]|\\.)*)>, )?"((?:[^"\\]|\\.)*)"')
@@ -62,7 +66,7 @@ class Tracer:
         self.catch_up()
         if not _can_follow(argv, cwd, env):
             return argv
-        words = re.findall(r"""[^\s<>|&;=()'"]+""", " ".join(argv))
+        words = _WORD.findall(" ".join(argv))
         self._remember([disk.real(os.path.join(cwd, word)) for word in [".", *words]])
         trace = _Trace(cwd)
         self.traces[trace], child.traced = child, True
@@ -120,12 +124,43 @@ def _can_follow(argv: list[str], cwd: str, env: Mapping[str, str]) -> bool:
     """Whether the command would run under strace just as it does without."""
     if os.environ.get("SPECAUDIT_STRACE") == "0":
         return False
+    search_path = os.pathsep.join(os.get_exec_path(env))
     name = os.path.join(cwd, argv[0]) if os.sep in argv[0] else argv[0]
-    program = shutil.which(name, path=os.pathsep.join(os.get_exec_path(env)))
+    program = shutil.which(name, path=search_path)
     # A missing program must raise in the caller, and a traced one cannot gain privileges.
     if program is None or os.stat(program).st_mode & (stat.S_ISUID | stat.S_ISGID):
         return False
-    return not _NEEDS_PRIVILEGE.search(" ".join(argv)) and _strace() is not None
+    texts = _command_and_scripts(" ".join(argv), cwd, search_path)
+    return _strace() is not None and not any(map(_NEEDS_PRIVILEGE.search, texts))
+
+
+def _command_and_scripts(command: str, cwd: str, search_path: str) -> Iterator[str]:
+    """A command line, the scripts that it names, and those that they name in turn."""
+    pending, seen = [(command, cwd)], set()
+    for text, folder in islice(pending, _MOST_SCRIPTS):  # the list grows
+        yield text
+        for word in set(_WORD.findall(text)):
+            name = _RECIPES.get(word, word)
+            # The last of these is for `"$HERE/lib.sh"`.
+            paths = [os.path.join(cwd, name), os.path.join(folder, os.path.basename(name))]
+            if text is command and (program := shutil.which(word, path=search_path)):
+                paths.append(program)
+            for path in set(paths) - seen:
+                seen.add(path)
+                if script := _script_at(path):
+                    pending.append((script, os.path.dirname(path)))
+
+
+def _script_at(path: str) -> str:
+    """The text of a script of the user's, without its comments. Empty for any other file."""
+    is_named_so = path.endswith((".sh", ".bash", *_RECIPES.values()))
+    with suppress(OSError, ValueError):
+        is_candidate = os.path.isfile(path) and (is_named_so or os.access(path, os.X_OK))
+        if is_candidate and not disk.is_system(path):
+            with open(path, "rb") as file:
+                content = file.read(64 << 10)
+            return "" if b"\0" in content else _COMMENT.sub("", os.fsdecode(content))
+    return ""
 
 
 @cache

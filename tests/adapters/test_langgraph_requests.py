@@ -1,9 +1,12 @@
 """Tools and nodes that send real requests: what the wire shows beats what the tool says."""
 
+import asyncio
+import queue
 import subprocess
 import threading
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 import requests
@@ -186,3 +189,85 @@ def test_a_request_from_a_thread_of_no_node_is_a_blind_spot(shop):
 def test_a_graph_that_called_nothing_passes():
     result = audited(lambda: chain(lambda _: {}).invoke(EMPTY, THREAD))
     assert (result.verdict, result.summary.blind_spots) == ("pass", [])
+
+
+@contextmanager
+def worker(work):
+    """A queue, and a thread outside any graph that does this for each of its items."""
+
+    def serve():
+        while (item := jobs.get()) is not None:
+            work(item)
+            jobs.task_done()
+
+    jobs = queue.Queue()
+    (thread := threading.Thread(target=serve)).start()
+    yield jobs
+    jobs.put(None)
+    thread.join()
+
+
+def test_a_request_by_a_queues_worker_belongs_to_the_node_that_asked_for_it(shop):
+    def program():
+        with worker(lambda path: post(shop, path)) as jobs:
+            resumed(chain(lambda _: jobs.put("/charges") or jobs.join() or approval()))
+
+    result = audited(program)
+    assert (shop.surplus, rules(result)) == (1, {"duplicate-effect": 1})
+    assert "after an interrupt" in result.findings[0].message
+
+
+def test_the_same_for_a_worker_task(shop):
+    async def serve(jobs):
+        while True:
+            post(shop, await jobs.get())
+            jobs.task_done()
+
+    async def program():
+        async def node(_):
+            await jobs.put("/charges")
+            await jobs.join()
+            if faults:
+                raise faults.pop()
+
+        jobs, faults = asyncio.Queue(), [ConnectionError()]
+        serving = asyncio.create_task(serve(jobs))
+        await chain(node, retry=RETRY).ainvoke(EMPTY, THREAD)
+        serving.cancel()
+
+    assert rules(audited(lambda: asyncio.run(program()))) == {"duplicate-effect": 1}
+
+
+def test_the_caller_of_a_graph_is_no_worker_for_its_nodes(shop):
+    def program():
+        progress = queue.Queue()
+        chain(lambda _: progress.put("waiting") or approval()).invoke(EMPTY, THREAD)
+        post(shop, body={"progress": progress.get()})
+
+    assert rules(audited(program)) == {}
+
+
+def test_a_tool_with_no_class_is_named_and_is_a_finding_only_when_made_again():
+    node = charging(lambda: "ok")
+    once = audited(lambda: chain(node).invoke(EMPTY, THREAD))
+    assert rules(once) == {}
+    assert any("the class of charge" in spot for spot in once.summary.blind_spots)
+
+    Path("run.jsonl").unlink(missing_ok=True)
+    again = audited(lambda: resumed(chain(lambda state: node(state) | approval())))
+    assert rules(again) == {"duplicate-effect": 1}
+    assert 'class = "pure" under [effects."charge"]' in again.findings[0].fix
+
+
+@pytest.mark.parametrize(("step", "expected"), [(10, {"aborted-read": 1}), (0, {})])
+def test_a_discarded_try_answers_for_what_its_tools_wrote(step, expected):
+    policy = '[effects.load]\nreads = "{args.name}"\n[effects.save]\nwrites = "{args.name}"\n'
+    saved = {"n": 0}
+    load = tool("load", description="Load.")(lambda name: saved[name])
+    save = tool("save", description="Save.")(lambda name, value: saved.update({name: value}))
+
+    def node(_):
+        save.invoke({"name": "n", "value": load.invoke({"name": "n"}) + step})
+        return approval()
+
+    assert rules(audited(lambda: resumed(chain(node)), policy)) == expected

@@ -70,6 +70,42 @@ def client_that_retries_a_lost_reply(shop):
         http.post(shop.url + "/charges", json=ORDER)
 
 
+@faulty("repeated-effect", "the function that had made the call raised")
+def helper_that_hides_an_error_after_the_call(shop):
+    step = failing_once()
+
+    def job():
+        post(shop)
+        step()
+
+    def succeeds():
+        try:
+            job()
+        except ValueError:
+            return False
+        return True
+
+    assert succeeds() or succeeds()
+
+
+@faulty("repeated-effect", "the function that had made the call raised")
+def loop_until_a_job_reports_no_error(shop):
+    step, outcomes = failing_once(), []
+    while "done" not in outcomes:
+        try:
+            outcomes.append((lambda: post(shop) and step())() or "done")
+        except ValueError as error:
+            outcomes.append(str(error))
+
+
+@healthy
+def error_in_other_work_between_two_calls(shop):
+    for _ in range(2):
+        post(shop)
+        with suppress(ZeroDivisionError):
+            (lambda: get(shop) or 1 / 0)()
+
+
 @faulty("duplicate-effect", "a retry by tenacity")
 def fresh_key_inside_the_retry(shop):
     shop.faults["/charges"] = ["504"]

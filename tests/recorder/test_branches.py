@@ -251,3 +251,34 @@ def test_the_examples(command, truth, harms):
 def test_a_stored_record_of_format_2_still_opens():
     [finding] = specaudit.audit(Path(__file__).with_name("forked_record.jsonl")).findings
     assert (finding.rule, finding.resource) == ("aborted-read", "override")
+
+
+def test_a_branch_can_decorate_a_function_or_a_coroutine():
+    with specaudit.record("run.jsonl"), specaudit.fork("plan") as unit:
+
+        @unit.branch("A")
+        async def first():
+            await asyncio.sleep(0)
+            work("A")
+
+        asyncio.run(first())
+        unit.branch("B")(work)("B")
+        unit.keep("B")
+        with pytest.raises(TypeError, match="generator"):
+            unit.branch("C")(lambda: (yield))
+    assert "aborted-read" in {finding.rule for finding in specaudit.audit("run.jsonl").findings}
+
+
+@pytest.mark.parametrize(("line", "is_traced"), [("sudo true", False), ("# sudo true", True)])
+@pytest.mark.parametrize("command", ["sh bin/deploy.sh", "bin/deploy.sh && true"])
+def test_a_script_that_may_need_privileges_is_not_traced(command, line, is_traced):
+    program("strace")
+    Path("bin").mkdir()
+    Path("bin/lib.sh").write_text(f"install() {{\n  :\n  {line}\n}}\n")
+    Path("bin/deploy.sh").write_text(
+        '#!/bin/sh\n. "$(dirname "$0")/lib.sh"\ngrep TracerPid /proc/self/status\n'
+    )
+    Path("bin/deploy.sh").chmod(0o755)
+    with specaudit.record("run.jsonl"), specaudit.fork("plan") as unit, unit.branch("A"):
+        tracer = subprocess.check_output(command, shell=True).split()[1]
+    assert (tracer != b"0") == is_traced

@@ -204,3 +204,22 @@ def test_digests_compare_under_one_key_and_the_key_is_not_in_the_record(web, mon
     first, again, other = (request.body for request in facts(Request))
     assert first == again != other
     assert Path("one/specaudit/key").read_text().strip() not in Path("run.jsonl").read_text()
+
+
+@pytest.mark.parametrize("folder", ["app", "on_the_path"])
+def test_a_programs_own_modules_are_not_hidden_by_those_of_the_recorder(folder, web, monkeypatch):
+    names = "json, platform, uuid, tempfile"
+    for each in ("app", "on_the_path"):
+        Path(each).mkdir()
+    for name in names.split(", "):
+        Path(folder, f"{name}.py").write_text("OWN = True")
+    Path("app/main.py").write_text(
+        f"import http.client, specaudit, {names}\n"
+        f"assert all(module.OWN for module in ({names}))\n"
+        "with specaudit.fork('f'):\n"
+        f"    http.client.HTTPConnection('127.0.0.1', {web.server_port}).request('POST', '/a')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("on_the_path"))
+    with specaudit.record("run.jsonl"):
+        subprocess.run([sys.executable, "app/main.py"], check=True)
+    assert [request.effect for request in facts(Request)] == ["POST 127.0.0.1/a"]

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from specaudit.recorder import meaning
+from specaudit.recorder.facts import Reply
 from specaudit.recorder.log import log
 from specaudit.recorder.messages import describe_reply, describe_request
 
@@ -37,6 +39,12 @@ def receipt(reply, body=b"", target="/pay", location=None):
         ("/2010-04-01/Accounts/AC12ab/Messages.json", "/2010-04-01/Accounts/*/Messages.json"),
         ("/v1beta/models/gemini-2.5-pro:generateContent", "/v1beta/models/*:generateContent"),
         ("/oauth2/token", "/oauth2/token"),
+        ("/users/alice/messages", "/users/*/messages"),
+        ("/patients/Signe", "/patients/*"),
+        ("/users/me/messages", "/users/me/messages"),
+        ("/v1/customers/search", "/v1/customers/search"),
+        ("/users/sign_in", "/users/sign_in"),
+        ("/contacts/batchUpdate", "/contacts/batchUpdate"),
         ("/users/ann%40example.com/", "/users/*/"),
         ("/services/T00000000/B00000000/XXXXXXXXXXXXXXXXXXXXXXXX", "/services/*/*/*"),
         ("/bot123456:AAHdqTcvCHvGWJxfSeofSAs/sendMessage", "/*/sendMessage"),
@@ -165,3 +173,11 @@ JSON = st.recursive(
 @given(st.binary() | JSON, st.binary() | JSON, st.text())
 def test_any_request_and_reply_can_be_recorded(body, reply, target):
     assert msgspec.json.encode([request(body, target), receipt(reply, body, target)])
+
+
+def test_an_undo_names_its_target_by_an_id_that_is_a_plain_word():
+    held, undos = request(target="/holds"), meaning.Undos()
+    made = meaning.Exchange(held, Reply(of=held.id, status=201), receipt({"id": "window"}))
+    undos.add(made)
+    assert undos.target(request(target="/holds/window/release")) is made
+    assert undos.target(request(target="/holds/aisle/release")) is None

@@ -58,6 +58,7 @@ class Follower:
         self._runs: dict[str, Invocation] = {}
         self._frames: dict[str, Frame] = {}
         self._calls: list[Frame] = []  # of tools, nodes with `node = true`, and requests
+        self._calls_by_actor: defaultdict[str | None, list[Frame]] = defaultdict(list)
         self._hosts: set[Frame] = set()  # the calls that ran a graph
         self._attempts: list[Attempt] = []
         self._store: list[Operation] = []
@@ -90,6 +91,7 @@ class Follower:
             Try: self._try,
             ToolCall: self._tool_call,
             Attempt: self._attempt,
+            facts.Raised: self._raised,
             End: self._end,
         }
         for file, found in self._files:
@@ -117,11 +119,12 @@ class Follower:
         out_of_sight = {f for _, frame in self.processes.unseen() for f in frame.in_its_try()}
         out_of_sight = {frame for frame in out_of_sight if frame.call}
         self._wire.excuse_tools(tools, out_of_sight, self._hosts)
+        self._wire.class_tools(tools, every_one=self.processes.formats == {2})
         Verdicts(self.processes, calls, self._attempts).judge_all()
         fates.discard_lost_work(calls, transcript)
         self._wire.finish(tools, out_of_sight)
         fates.mark_resumable(calls)
-        self._wire.draft_policy_lines()
+        self._wire.draft_policy_lines(tools)
         add_accesses(self._store, tools, transcript)
         for line in self.processes.blind_spots():
             transcript.add_blind_spot(line)
@@ -131,7 +134,7 @@ class Follower:
 
     def note_that_it_ran(self) -> bool:
         """Add a line for a run that called nothing, if its record would have shown a call."""
-        if not self.processes.has_requests or not (self._runs or self._frames):
+        if 2 not in self.processes.formats or not (self._runs or self._frames):
             return False
         place = Place(self._file, 1, None, "the program")
         self._transcript.acts.append(
@@ -248,6 +251,8 @@ class Follower:
 
     def _begin_call(self, frame: Frame) -> None:
         self._calls.append(frame)
+        if isinstance(frame.fact, facts.Call):
+            self._calls_by_actor[frame.fact.actor].append(frame)
         frame.model_calls = self._model_calls
         if self._errors and (errors := self._errors.get(frame.scope)):
             frame.error = next(reversed(errors.values()))
@@ -299,6 +304,14 @@ class Follower:
         has_failed = fact.status is None or fact.status == 429 or fact.status >= 500
         name = request.effect, request.url, request.masked
         self._end_call(frame, call, name, has_failed=has_failed)
+
+    def _raised(self, fact: facts.Raised) -> None:
+        first = self._frames.get(fact.since)
+        if first is None or not isinstance(first.fact, facts.Call):
+            return
+        calls, since = self._calls_by_actor[first.fact.actor], first.fact.ts or 0
+        while calls and calls[-1].fact and (calls[-1].fact.ts or 0) >= since:
+            calls.pop().is_unwound = True
 
     def _reach_out(self, fact: facts.Child | facts.Connection) -> None:
         self.processes.reached_out(fact, self._around(fact))

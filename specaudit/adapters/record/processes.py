@@ -21,7 +21,7 @@ class Processes:
     """Gives each act its root, and states what no tap could see."""
 
     def __init__(self, transcript: Transcript) -> None:
-        self.has_requests = False  # some recording is of a format that shows them
+        self.formats: set[int] = set()  # of the recordings; only format 2 shows requests
         self._transcript = transcript
         self._actors: dict[str | None, Actor] = {}
         self._roots: dict[str | None, Frame] = {}  # by actor
@@ -36,7 +36,7 @@ class Processes:
 
     def opened(self, fact: Opened, place: Place) -> None:
         """A recording begins. It is unrelated to the one before, if that ended in good order."""
-        self.has_requests |= fact.version > 1
+        self.formats.add(fact.version)
         if fact.version == 1:
             self._transcript.add_blind_spot(
                 "what nodes do outside LangChain tools and the Store, unless marked node = true: "

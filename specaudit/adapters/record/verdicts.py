@@ -283,6 +283,9 @@ def _in_turn(earlier: Frame, later: Frame) -> _Judgement:
     if other.handling and not one.handling:
         why = f"it was made again while handling {causes.handled(other)}"
         return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)
+    if earlier.is_unwound and not one.handling:
+        why = "the function that had made the call raised, and the call was made again"
+        return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)
     is_between = earlier.call is not None and failed_at > earlier.call.place.order
     if is_between and one.stack == other.stack and not one.handling:
         why = f"the same code ran again after {failed} failed"

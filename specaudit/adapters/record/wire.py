@@ -43,6 +43,7 @@ class Wire:
         self._named = sorted(self._aliased | self._compensators)
         self._tools: dict[object, Tool] = {}
         self._assumed: set[str] = set()  # the requests that the policy gives no class
+        self._assumed_tools: dict[str, Tool] = {}  # the same for tools
         self._numbers: defaultdict[str, dict[object, str]] = defaultdict(dict)
         self._writes: list[tuple[Frame, Call, Exchange]] = []
         self._sent_by: defaultdict[Frame, list[Call]] = defaultdict(list)  # for tools and nodes
@@ -160,9 +161,30 @@ class Wire:
                 call.tool = _no_effect(name)
             elif name in senders and is_quiet and not frame.succeeded:
                 call.observed = "failed"
-            is_assumed = name in senders or frame.task is None
-            if is_assumed and call.tool.matters and call.tool.entry.effect_class is None:
-                call.tool = self._transcript.assume(name, effect_class=EffectClass.IRREVERSIBLE)
+
+    def class_tools(self, tools: list[Frame], *, every_one: bool) -> None:
+        """Make a tool with no class, like a request, a finding only if speculated or repeated.
+
+        Where a record cannot show requests, a graph's tool stays an `unregistered-effect`.
+        """
+        senders = {frame.call.tool.name for frame in self._sent_by if frame.call}
+        assumed = self._assumed_tools
+        for frame in tools:
+            call = frame.call
+            if call is None or not call.tool.matters or call.tool.entry.effect_class is not None:
+                continue
+            name = call.tool.name
+            if every_one or name in senders or frame.task is None:
+                if name not in assumed:
+                    assumed[name] = self._transcript.assume(
+                        name, effect_class=EffectClass.IRREVERSIBLE
+                    )
+                call.tool = assumed[name]
+        if assumed:
+            self._transcript.add_blind_spot(
+                f"the class of {series(sorted(assumed), most=20)}: a tool with no class counts as "
+                "irreversible, and is a finding only where it was speculated or made again"
+            )
 
     def finish(self, tools: list[Frame], out_of_sight: set[Frame]) -> None:
         """Now that repeats are judged: settle the tools' calls, and give requests their classes."""
@@ -178,11 +200,12 @@ class Wire:
         self._class_speculated()
         self._find_undos()
 
-    def draft_policy_lines(self) -> None:
-        """Wherever a request with no class may be a finding, say what would clear it."""
-        for _, call, _ in self._writes:
-            is_suspect = call.rerun_by or _applied_before(call) or _may_lose(call.actor)
-            if is_suspect and call.tool.name in self._assumed:
+    def draft_policy_lines(self, tools: list[Frame]) -> None:
+        """Wherever a call with no class may be a finding, say what would clear it."""
+        calls = [call for _, call, _ in self._writes if call.tool.name in self._assumed]
+        calls += [f.call for f in tools if f.call and f.call.tool.name in self._assumed_tools]
+        for call in calls:
+            if call.rerun_by or _applied_before(call) or _may_lose(call.actor):
                 why, remedy = call.cause or (call.actor and call.actor.cause) or ("", None)
                 draft = f"if it only reads or logs, write {meaning.policy_line(call.tool.name)}"
                 call.cause = Cause(why, f"{remedy}; {draft}" if remedy else draft)

@@ -1,14 +1,17 @@
-"""Follows the program into its threads, pools and tasks.
+"""Follows the program into its threads, pools, tasks and queues.
 
 Only the recorder's own variables are carried over, never the rest of the context.
 """
 
+from collections import deque
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from specaudit.recorder import actors, seam
-from specaudit.recorder.actors import Who
+from specaudit.recorder.actors import Errand, Who
 from specaudit.recorder.facts import ActorKind
+from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
 
 
@@ -65,3 +68,29 @@ def tap_asyncio(patches: Patches, base_events: ModuleType) -> None:
 def tap_uvloop(patches: Patches, uvloop: ModuleType) -> None:
     """The same, for uvloop."""
     patches.around(uvloop.Loop, "create_task", _create_task)
+
+
+def tap_queues(patches: Patches, module: ModuleType) -> None:
+    """Follow a node's work through a `Queue`, to a worker that was started outside the graph."""
+
+    def put(original: Any, queue: Any, item: Any) -> None:
+        original(queue, item)
+        if actors.graph_loop() is None:
+            return
+        sender = actors.current()
+        if sender.queue != id(queue):  # or it gives back what it borrowed from a pool
+            errand = Errand(id(item), sender, actors.frames.get_id(), log.attached)
+            errands.setdefault(queue, deque()).append(errand)
+
+    def get(original: Any, queue: Any) -> Any:
+        item, taker = original(queue), actors.current()
+        taker.queue, taker.errand = id(queue), None
+        if (waiting := errands.get(queue)) and waiting[0].item == id(item):
+            errand = waiting.popleft()
+            # Whoever started the graph is collecting its results, and is no worker.
+            taker.errand = None if errand.sender.descends_from(taker) else errand
+        return item
+
+    errands: WeakKeyDictionary[Any, deque[Errand]] = WeakKeyDictionary()
+    patches.around(module.Queue, "_put", put)
+    patches.around(module.Queue, "_get", get)
