@@ -7,6 +7,7 @@ CPU time; the service runs in another.
 import asyncio
 import gc
 import http.client
+import itertools
 import json
 import subprocess
 import tempfile
@@ -28,15 +29,21 @@ with serving() as server:
     print(server.url, flush=True)
     input()
 """
-BODY = json.dumps({"order": "o-1042", "cents": 500, "currency": "usd"}).encode()
-HEADERS = {"Content-Type": "application/json", "Idempotency-Key": "pay:o-1042"}
+_NUMBERS = itertools.count(1000)
+
+
+def new_order():
+    """A body and headers. No two are alike, or the recorder's caches would flatter it."""
+    order = f"o-{next(_NUMBERS)}"
+    body = json.dumps({"order": order, "cents": 500, "currency": "usd"}).encode()
+    return body, {"Content-Type": "application/json", "Idempotency-Key": f"pay:{order}"}
 
 
 # Each yields a function that posts once, on a connection that is kept open.
 @asynccontextmanager
 async def _requests(url):
-    async def post():
-        session.post(url, data=BODY, headers=HEADERS).json()
+    async def post(body, headers):
+        session.post(url, data=body, headers=headers).json()
 
     with requests.Session() as session:
         yield post
@@ -44,8 +51,8 @@ async def _requests(url):
 
 @asynccontextmanager
 async def _httpx(url):
-    async def post():
-        client.post(url, content=BODY, headers=HEADERS).json()
+    async def post(body, headers):
+        client.post(url, content=body, headers=headers).json()
 
     with httpx.Client() as client:
         yield post
@@ -53,8 +60,8 @@ async def _httpx(url):
 
 @asynccontextmanager
 async def _async_httpx(url):
-    async def post():
-        (await client.post(url, content=BODY, headers=HEADERS)).json()
+    async def post(body, headers):
+        (await client.post(url, content=body, headers=headers)).json()
 
     async with httpx.AsyncClient() as client:
         yield post
@@ -62,8 +69,8 @@ async def _async_httpx(url):
 
 @asynccontextmanager
 async def _aiohttp(url):
-    async def post():
-        async with session.post(url, data=BODY, headers=HEADERS) as reply:
+    async def post(body, headers):
+        async with session.post(url, data=body, headers=headers) as reply:
             await reply.json()
 
     async with aiohttp.ClientSession() as session:
@@ -72,8 +79,8 @@ async def _aiohttp(url):
 
 @asynccontextmanager
 async def _http_client(url):
-    async def post():
-        connection.request("POST", "/v1/charges", BODY, HEADERS)
+    async def post(body, headers):
+        connection.request("POST", "/v1/charges", body, headers)
         json.load(connection.getresponse())
 
     connection = http.client.HTTPConnection(url.split("/")[2])
@@ -99,9 +106,10 @@ async def request_costs(url, record, calls=200, rounds=15):
             for _ in range(rounds):
                 for is_recorded, samples in costs.items():
                     with specaudit.record(record) if is_recorded else nullcontext():
+                        orders = [new_order() for _ in range(calls)]
                         started = time.process_time()
-                        for _ in range(calls):
-                            await post()
+                        for order in orders:
+                            await post(*order)
                         samples.append((time.process_time() - started) / calls * 1e6)
         bare, added = min(costs[False]), min(costs[True]) - min(costs[False])
         rows.append((name, f"{bare:.0f}", f"{added:.0f}", f"{added / bare:.0%}"))
@@ -116,7 +124,7 @@ async def memory(url, record, sizes=(2_000, 20_000)):
             tracemalloc.start()
             for size in sizes:
                 for _ in range(size - done):
-                    await asyncio.create_task(post())
+                    await asyncio.create_task(post(*new_order()))
                 done = size
                 gc.collect()
                 held, written = tracemalloc.get_traced_memory()[0], record.stat().st_size

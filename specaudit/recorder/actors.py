@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from time import time
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -54,9 +55,12 @@ class Blocks:
         self._variable: ContextVar[Block | None] = ContextVar(name, default=_UNSET)
         self.of_threads: WeakKeyDictionary[threading.Thread, Block | None] = WeakKeyDictionary()
         self.of_process: Block | None = None
+        self._was_entered = False  # many programs never open a block
 
     def get(self) -> Block | None:
         """The block around the running code. A task or job stays in the one that started it."""
+        if not (self._was_entered or self.of_process):
+            return None
         if (block := self._variable.get()) is not _UNSET:
             return block
         # A thread that outlives the block that started it may be working for another by now.
@@ -88,6 +92,7 @@ class Blocks:
     @contextmanager
     def resumed(self, block: Block | None) -> Iterator[None]:
         """Run code for a block that was opened elsewhere."""
+        self._was_entered |= block is not None
         before = self._variable.get()
         self._variable.set(block)
         try:
@@ -314,13 +319,18 @@ def stamp(act: A) -> A:
     if who.errand and who.errand.recording == log.attached and isinstance(act, Request | Attempt):
         act.frame = act.frame or who.errand.frame
     if isinstance(act, Call):
-        act.stack = f"{crc32(' '.join(lines or [act.at or '']).encode()):08x}"
+        act.stack = _stack_digest(lines or (act.at or "",))
         act.handling = type(error).__name__ if (error := sys.exception()) else None
         act.loop = next(filter(None, map(loops.retry_loop, stack.frames)), None)
         loops.watch_for_errors(stack.frames, act.id)
     if isinstance(act, Request) and stack.callee:
         act.client, act.call = source.package_of(stack.callee), loops.invocation_of(stack.callee)
     return act
+
+
+@lru_cache(maxsize=1024)
+def _stack_digest(lines: tuple[str, ...]) -> str:
+    return f"{crc32(' '.join(lines).encode()):08x}"
 
 
 _forking: Origin | None = None

@@ -179,6 +179,11 @@ def in_memory(body: Any) -> bytes | None:
     return None
 
 
+def header_text(value: Any) -> str:
+    """A header's name or value, which clients keep as bytes or as text."""
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+
 def seconds(timeout: Any) -> float | None:
     """A client's timeout, which may be a sentinel."""
     return float(timeout) if isinstance(timeout, int | float) else None

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from io import FileIO
 from time import time
 from types import TracebackType
@@ -81,17 +82,18 @@ class RecordFile:
         """Let go of the file."""
         self._is_closed = True
         if self._holds_descriptor():
-            os.close(self._file.fileno())
+            os.close(self._descriptor)
 
     def _open(self) -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
-        self._file = FileIO(os.open(self.real_path, flags, _PRIVATE), "a", closefd=False)
-        self._inode = self._fstat(self._file.fileno()).st_ino
+        self._descriptor = os.open(self.real_path, flags, _PRIVATE)
+        self._file = FileIO(self._descriptor, "a", closefd=False)
+        self._inode = self._fstat(self._descriptor).st_ino
 
     def _holds_descriptor(self) -> bool:
         """A daemon closes every descriptor, and its next file then gets our number."""
         try:
-            return self._fstat(self._file.fileno()).st_ino == self._inode
+            return self._fstat(self._descriptor).st_ino == self._inode
         except OSError:
             return False
 
@@ -179,12 +181,11 @@ class Log:
 
     def guard(self, what: str) -> "_Guard":
         """A block whose errors are ours: they become a gap, and never reach the program."""
-        return _Guard(self, what)
+        return _guard(what)
 
 
 class _Guard:
-    def __init__(self, log: Log, what: str) -> None:
-        self._log = log
+    def __init__(self, what: str) -> None:
         self._what = what
 
     def __enter__(self) -> None:
@@ -196,10 +197,11 @@ class _Guard:
         what = f"{self._what} ({type(error).__name__})"
         if logging := sys.modules.get("logging"):
             logging.getLogger("specaudit").debug("could not record %s", what, exc_info=error)
-        self._log.write(Gap(what=what))
-        for file in self._log.files:
+        log.write(Gap(what=what))
+        for file in log.files:
             file.missed(what)
         return True
 
 
+_guard = cache(_Guard)  # a guard has no state, and each request needs four
 log = Log()

@@ -1,7 +1,7 @@
 """Turns a request and its reply into facts that hold names and digests, and no content."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -54,7 +54,7 @@ _NO_RECEIPT = re.compile(r"(?i)(request|trace|correlation|span)[_-]?id$|^error")
 _PRIVATE_ID = re.compile(r"(?i)session|(key|number|handle)$")
 _PRIVATE_ROUTE = re.compile(r"(?i)session|token|login|auth|keys?\b|secret|password")
 _VOLATILE = re.compile(
-    r"\b(?:(?P<uuid>[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){4}[0-9a-fA-F]{8})"
+    r"\b(?=[0-9a-fA-F]{4})(?:(?P<uuid>[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){4}[0-9a-fA-F]{8})"
     r"|(?P<iso>\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?P<fraction>\.\d*[1-9]\d*)?(?:\.0+)?"
     r"(?:Z|[+-]\d\d:?\d\d)?)"
     r"|(?P<epoch>[12]\d{9})(?:\d{3}){0,3}(?:\.\d+)?)\b"
@@ -73,6 +73,7 @@ _ACKNOWLEDGING = re.compile(
 )
 _NO_VALUE = frozenset({"", "None", "True", "False", "{}", "[]"})
 _PART = re.compile(rb'\bname="([^"]*)"[^\0]*?\r\n\r\n(.*)\r\n', re.S)
+_EVENT = re.compile(rb"(?m)^data: ?(\{.*)")
 _XML_LEAF = re.compile(r"<(\w+)>([^<]{1,255})</")
 _decode = msgspec.json.Decoder().decode
 
@@ -111,7 +112,8 @@ def describe_request(
 def set_content(fact: Request, url: str, in_body: Fields, in_query: Fields | None = None) -> None:
     """Fill in the digests by which requests are compared."""
     body = "\0".join(map("=".join, sorted(in_body, key=itemgetter(0))))
-    fact.url, fact.body = log.digest(url), log.digest(body) if in_body else None
+    fact.url = _value_digest(url).lstrip("~@")
+    fact.body = log.digest(body) if in_body else None
     fact.masked = log.digest(_VOLATILE.sub(_mask, f"{url}\0{body}"))
     fact.fields = _digests([*(in_query or ()), *in_body])
 
@@ -124,7 +126,22 @@ def fields_of(value: Any) -> dict[str, str]:
 def _digests(fields: Fields) -> dict[str, str]:
     if len(fields) > _MOST_FIELDS:
         fields = sorted(fields, key=lambda field: field[0].count("."))[:_MOST_FIELDS]
-    return {_field_name(name): _sign(value) + log.digest(value) for name, value in fields}
+    return {_field_name(name): _value_digest(value) for name, value in fields}
+
+
+def _value_digest(value: str) -> str:
+    """Most of a request's short values recur in the next, so their digests are remembered."""
+    return (_remembered_digest if len(value) <= _LONGEST_NAME else _signed_digest)(value)
+
+
+def _signed_digest(value: str) -> str:
+    """A digest, after `@` if the value is a UUID or a time, and after `~` if it is prose."""
+    if len(value) >= 10 and (found := _VOLATILE.fullmatch(value)) and _mask(found) == "*":
+        return f"@{log.digest(value)}"
+    return f"~{log.digest(value)}" if " " in value or "\n" in value else log.digest(value)
+
+
+_remembered_digest = lru_cache(maxsize=256)(_signed_digest)
 
 
 class _Route(NamedTuple):
@@ -179,12 +196,6 @@ def _field_name(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME and _is_plain_name(name) else log.digest(name)
 
 
-def _sign(value: str) -> str:
-    if len(value) >= 10 and (found := _VOLATILE.fullmatch(value)) and _mask(found) == "*":
-        return "@"
-    return "~" if " " in value or "\n" in value else ""
-
-
 def _mask(found: re.Match[str]) -> str:
     """Mask a UUID or the time of sending. Another time, such as a meeting's, is content."""
     if found["uuid"] or found["fraction"]:
@@ -203,7 +214,10 @@ def _leaves(value: Any, name: str, into: Fields) -> Fields:
     if isinstance(value, dict | list) and value:
         prefix = f"{name}." if name else ""
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _leaves(item, f"{prefix}{key}", into)
+            if type(item) is str:
+                into.append((f"{prefix}{key}", item))
+            else:
+                _leaves(item, f"{prefix}{key}", into)
     else:
         into.append((name, value if isinstance(value, str) else str(value)))
     return into
@@ -287,9 +301,9 @@ def describe_reply(request: Request, sent: set[str], location: str | None, body:
     """The ids in a reply that its request lacked, and whether it says no."""
     receipt = Receipt(of=request.id)
     fields: Fields = []
-    with suppress(RecursionError):
-        for document in _documents(body):
-            fields += _read(document, request, receipt)
+    if (document := _document(body)) is not None:
+        with suppress(RecursionError):
+            fields = _read(document, request, receipt)
     if location:
         fields.append(("Location", unquote(location.partition("?")[0]).rstrip("/").split("/")[-1]))
     new = [(name, value) for name, value in fields if value not in sent and value not in _NO_VALUE]
@@ -334,16 +348,17 @@ def _rank(name: str) -> tuple[bool, bool, int, bool]:
     return is_weak, name == "Location", name.count("."), last not in ("id", "sid", "uuid", "ts")
 
 
-def _documents(body: bytes) -> Iterator[Any]:
-    """The JSON of a reply, or of each of its server-sent events, or an XML reply's leaves."""
+def _document(body: bytes) -> Any:
+    """The JSON of a reply or of its last server-sent event, an XML reply's leaves, or None."""
     body = body.lstrip()
     if body.startswith(b"<"):
-        yield dict(_XML_LEAF.findall(body.decode(errors="replace")))
-        return
-    is_json = body.startswith((b"{", b"["))
-    for text in [body] if is_json else re.findall(rb"(?m)^data: ?(\{.*)", body)[-1:]:
-        with suppress(ValueError, RecursionError):
-            yield _decode(text)
+        return dict(_XML_LEAF.findall(body.decode(errors="replace")))
+    if not body.startswith((b"{", b"[")):
+        body = b"".join(_EVENT.findall(body)[-1:])
+    try:
+        return _decode(body)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _read(document: Any, request: Request, receipt: Receipt) -> Fields:
@@ -357,9 +372,8 @@ def _read(document: Any, request: Request, receipt: Receipt) -> Fields:
         receipt.refused = bool(document.get("errors")) and not document.get("data")
     else:
         receipt.refused = document.get("ok") is False or document.get("success") is False
-    receipt.replayed = any(
-        _REPLAY.match(f"{name}={document[name]}") for name in filter(_may_tell_replay, document)
-    )
+    for name in filter(_may_tell_replay, document):
+        receipt.replayed |= bool(_REPLAY.match(f"{name}={document[name]}"))
     return _leaves(document, "", [])
 
 
@@ -378,6 +392,6 @@ def _read_mcp(result: dict[str, Any], receipt: Receipt) -> Fields:
     )
     if "tools" in result:
         return []
-    for document in _documents(values.get("content.0.text", "").encode()):
+    if (document := _document(values.get("content.0.text", "").encode())) is not None:
         _leaves(document, "", fields)
     return fields

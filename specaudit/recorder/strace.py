@@ -136,7 +136,7 @@ def _can_follow(argv: list[str], cwd: str, env: Mapping[str, str]) -> bool:
 
 def _command_and_scripts(command: str, cwd: str, search_path: str) -> Iterator[str]:
     """A command line, the scripts that it names, and those that they name in turn."""
-    pending, seen = [(command, cwd)], set()
+    pending, seen = [(command, cwd)], set[str]()
     for text, folder in islice(pending, _MOST_SCRIPTS):  # the list grows
         yield text
         for word in set(_WORD.findall(text)):

@@ -55,7 +55,7 @@ def _join() -> None:
 
 def _folder_of_program() -> str:
     """The folder that Python is about to put first on `sys.path`."""
-    program = getattr(sys, "argv", [""])[0]
+    program: str = getattr(sys, "argv", [""])[0]
     if program in ("", "-", "-c", "-m"):
         return os.curdir
     return program if os.path.isdir(program) else os.path.dirname(os.path.realpath(program))

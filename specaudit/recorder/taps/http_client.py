@@ -14,6 +14,7 @@ from specaudit.recorder import seam
 from specaudit.recorder.exchange import (
     UNAVAILABLE,
     Exchange,
+    header_text,
     in_memory,
     seconds,
     unavailable_socket,
@@ -57,11 +58,12 @@ def tap_urllib3(patches: Patches, module: ModuleType) -> None:
 
 
 def _describe(connection: Any, body: Any) -> tuple[Request, set[str]]:
-    first, *lines = (
-        line if isinstance(line, str) else line.decode("latin-1") for line in connection._buffer
-    )
+    first, *lines = map(header_text, connection._buffer)
     method, _, target = first.rpartition(" ")[0].partition(" ")
-    headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
+    headers = {}
+    for line in lines:
+        name, _, value = line.partition(": ")
+        headers[name.lower()] = value
     host, port = connection.host, connection.port
     if connection._tunnel_host:
         host, port = connection._tunnel_host, connection._tunnel_port

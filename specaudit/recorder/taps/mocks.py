@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from specaudit.recorder import seam
-from specaudit.recorder.exchange import UNAVAILABLE, Exchange, in_memory, seconds
+from specaudit.recorder.exchange import UNAVAILABLE, Exchange, header_text, in_memory, seconds
 from specaudit.recorder.facts import Request
 from specaudit.recorder.log import log
 from specaudit.recorder.messages import describe_request
@@ -84,7 +84,9 @@ def _errors_of_requests(request: Any) -> seam.Errors:
 
 def _describe(request: Any, timeout: Any) -> tuple[Request, set[str]]:
     url = urlsplit(request.url)
-    headers = {_text(name).lower(): _text(value) for name, value in request.headers.items()}
+    headers = {
+        header_text(name).lower(): header_text(value) for name, value in request.headers.items()
+    }
     target = f"{url.path or '/'}?{url.query}"
     fact, values = describe_request(
         request.method, url.hostname or "", target, headers, in_memory(request.body)
@@ -92,10 +94,6 @@ def _describe(request: Any, timeout: Any) -> tuple[Request, set[str]]:
     fact.port, fact.mocked = url.port or (443 if url.scheme == "https" else 80), True
     fact.timeout = seconds(timeout[-1] if isinstance(timeout, tuple) else timeout)
     return fact, values
-
-
-def _text(value: Any) -> str:
-    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
 def _answer(
