@@ -107,12 +107,12 @@ def _ground_to_join(call: Call, application: Application, was_crashed: bool) -> 
 
 def _ground_for_equal_calls(call: Call, first: Call) -> Ground | None:
     """Two equal calls have no key, no receipts and no class to go by."""
-    if call.exchange is not None:
-        request, receipt = call.exchange.request, call.exchange.receipt
-        if meaning.is_idempotent(request) or (receipt is not None and receipt.replayed):
-            return "known"
-        if request.method == "PATCH":
-            return "sets a state"
+    if call.is_replay and not first.is_replay:
+        return "known"
+    if call.exchange is not None and meaning.is_idempotent(call.exchange.request):
+        return "known"
+    if call.exchange is not None and call.exchange.request.method == "PATCH":
+        return "sets a state"
     if is_undo(call):
         return None if words.says(call.target, words.REPAYING) else "known"
     if call.answer and call.answer == first.answer and not call.is_fake:

@@ -22,6 +22,7 @@ from specaudit.recorder.messages import fields_of
 
 Role = Literal["effect", "read", "presumed read", "model"]
 _NO_ENTRY = EffectPolicy()
+_REPLAY = re.compile(r"(?i)already|duplicate(?!\W+false)")
 _ID = re.compile(r"\b[A-Za-z]+[-_]\w*\d\w*|\b[0-9a-f-]{8,}\b")
 
 
@@ -55,7 +56,8 @@ class Call:
     answer: str | None = None  # a digest of what its reply says beyond an acknowledgement
     outcome: Outcome = "ok"
     exchange: meaning.Exchange | None = None  # a request's
-    tool: str | None = None  # the tool that it is, or was made in
+    tool: facts.ToolCall | None = None  # the call of a tool that it is, or was made in
+    is_replay: bool = False  # its answer says that it was a repeat
     is_fake: bool = False  # a mock or a tool answered, and may give every call the same id
     dies_with_run: bool = False  # what answered it forgets its keys in a crash
     struck_by: Injection | None = None
@@ -204,8 +206,8 @@ class _Index:
                     table[id].outcome = "failed"
 
     def _common(self, fact: facts.Request | facts.ToolCall, position: int) -> dict[str, Any]:
-        tools = [f.tool for f in self.frames_around(fact.frame) if isinstance(f, facts.ToolCall)]
-        self.wrappers.update(tools)
+        tools = [f for f in self.frames_around(fact.frame) if isinstance(f, facts.ToolCall)]
+        self.wrappers.update(each.tool for each in tools)
         return {
             "id": fact.id,
             "position": position,
@@ -215,16 +217,19 @@ class _Index:
             "at": getattr(fact, "called_at", None) or fact.at,
             "stack": fact.stack,
             "frame": fact.frame,
-            "tool": fact.tool if isinstance(fact, facts.ToolCall) else next(iter(tools), None),
+            "tool": fact if isinstance(fact, facts.ToolCall) else next(iter(tools), None),
         }
 
     def _request(self, exchange: meaning.Exchange, position: int) -> Call:
         request = exchange.request
         common = self._common(request, position)
         entry = meaning.entry_of(request, self._policy)
+        is_in_pure_tool = common["tool"] and self._transcript.tool(common["tool"].tool).is_pure
         role: Role = "effect"
         if meaning.is_read(request, self._policy, self._read_only):
             role = "model" if meaning.kind_of(request) == "model" else "read"
+        elif entry is None and is_in_pure_tool:
+            role = "read"
         elif entry is None and request.key is None and words.is_reading_route(common["target"]):
             role = "presumed read"
         return Call(
@@ -237,6 +242,7 @@ class _Index:
             receipt=exchange.receipt.receipt if exchange.receipt else None,
             answer=exchange.receipt.answer if exchange.receipt else None,
             outcome=exchange.outcome,
+            is_replay=exchange.receipt is not None and exchange.receipt.replayed,
             exchange=exchange,
             is_fake=request.mocked and request.protocol != "aws",  # moto keeps real state
             dies_with_run=request.mocked or place_name(request.host, request.port) in self._own,
@@ -260,6 +266,7 @@ class _Index:
             key=_filled(tool.entry.key, known) or (str(key) if key else None),
             receipt=_filled(tool.entry.receipt, known) or _new_id(known["result"], call.args),
             outcome=tool.outcome(_ending(end)),
+            is_replay=_REPLAY.search(str(known["result"])) is not None,
             is_fake=True,
             dies_with_run=True,
         )

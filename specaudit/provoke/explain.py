@@ -215,6 +215,9 @@ def _repeater(run: Run, one: Call, other: Call) -> str | None:
         sent, again = one.exchange.request, other.exchange.request
         if sent.call is not None and sent.call == again.call:
             return f"{again.client or 'the client'} sends it again by itself"
+    if one.tool and other.tool and one.tool is not other.tool and other.tool.call_id:
+        is_asked = one.tool.call_id != other.tool.call_id
+        return "the model asks for it again" if is_asked else "the tool is retried"
     if any(c.role == "model" for c in run.calls if one.position < c.position < other.position):
         return "the model asks for it again"
     return None if one.actor == other.actor else "another task sends it too"

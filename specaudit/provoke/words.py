@@ -12,8 +12,9 @@ def _vocabulary(text: str) -> frozenset[str]:
 READING = _vocabulary(
     "get list search query describe lookup look find fetch read retrieve count validate preview "
     "estimate check calculate calculator compute add multiply subtract divide weather parse "
-    "summarize summarise classify think load view show quote price status is has"
+    "summarize summarise classify think load view show quote price status is has current"
 )
+_LOOKED_UP = _vocabulary("search lookup query weather price status info details history")
 # A POST to one of these computes an answer.
 ASKING = _vocabulary(
     "quote quotes price prices rates calculate compute check verify availability geocode "
@@ -96,10 +97,11 @@ def sets_state(name: str) -> bool:
 
 
 def is_reading_tool(name: str) -> bool:
-    """Whether it starts with a verb that only reads, as `get_order` does, or names a search."""
+    """Whether it starts or ends with a word for reading, as `get_order` and `web_search` do."""
     said = words(name)
-    is_reading = not READING.isdisjoint(said[:1]) or "search" in said or verb(name) in LOGGING
-    return is_reading and {"and", "or", "out"}.isdisjoint(said)
+    is_acting = any(verb(name) in each for each in (SETTING, *_ADDING))
+    is_lookup = not is_acting and not _LOOKED_UP.isdisjoint(said[-1:])
+    return (verb(name) in READING | LOGGING or is_lookup) and {"and", "or", "out"}.isdisjoint(said)
 
 
 def verb(name: str) -> str:

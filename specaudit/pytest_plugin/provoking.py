@@ -29,7 +29,8 @@ from specaudit.provoke.calls import Exit
 from specaudit.provoke.command import run_reset
 from specaudit.provoke.explain import permission_request
 from specaudit.provoke.sweep import NoVerdictError, Sweep
-from specaudit.pytest_plugin.audits import LAYOUT, Settings
+from specaudit.pytest_plugin import ATTACHMENT
+from specaudit.pytest_plugin.audits import LAYOUT, PackedAudit, Settings
 from specaudit.recorder import actors, faults, seam
 from specaudit.recorder.faults.orders import Needed, Orders, scenario_named
 from specaudit.report.summary import change_remarks, remarks
@@ -37,7 +38,7 @@ from specaudit.report.text import errors_text, findings_text
 from specaudit.report.trials import trials_text
 
 _PREFIX = "--specaudit-"
-_ATTACHMENT = "specaudit_provoked"  # on a report, because that reaches the main process under xdist
+_RESULT = "specaudit_provoked"  # on a report, because that reaches the main process under xdist
 _REPEATED = ("disposable", "allow-reads", "reset", "config")  # the options that a replay needs
 _COULD_NOT_JUDGE = 2
 
@@ -132,6 +133,19 @@ class _Test:
             signal.signal(signal.SIGALRM, before)
 
 
+@contextmanager
+def _journals_kept(reports: list[pytest.TestReport]) -> Iterator[None]:
+    """A test that is also audited writes its journal in each run. The first run's must stay."""
+    packed = filter(None, getattr(reports[-1], ATTACHMENT, ()))
+    files = (file for each in packed for file in msgspec.json.decode(each, type=PackedAudit).files)
+    contents = {path: path.read_bytes() for path in map(Path, files) if path.is_file()}
+    try:
+        yield
+    finally:
+        for path, content in contents.items():
+            path.write_bytes(content)
+
+
 class ProvokeHooks:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -190,7 +204,7 @@ class ProvokeHooks:
             call.outcome = "failed"
             call.longrepr = "".join(findings_text(audit.findings, LAYOUT)).rstrip()
         result = _Result(found.findings, found.errors, found.trials, found.notes, self._needs)
-        setattr(reports[-1], _ATTACHMENT, msgspec.json.encode(result).decode())
+        setattr(reports[-1], _RESULT, msgspec.json.encode(result).decode())
         for report in reports:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
@@ -206,7 +220,8 @@ class ProvokeHooks:
         self._needs += [need for need in needs if need.what != "program" or first.effects]
         if self._needs or first.gave_up or not first.effects:
             return reports, Audit()
-        found = runs.audit()
+        with _journals_kept(reports):
+            found = runs.audit()
         self._needs += runs.needs + of_fixtures.needs()
         return reports, replace(found, errors=[] if self._needs else found.errors)
 
@@ -217,7 +232,7 @@ class ProvokeHooks:
             return (yield)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if packed := getattr(report, _ATTACHMENT, None):
+        if packed := getattr(report, _RESULT, None):
             self._results.append(msgspec.json.decode(packed, type=_Result))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

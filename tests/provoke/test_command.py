@@ -392,6 +392,13 @@ def test_pytest_tells_aws_operations_that_add_from_those_that_set():
     assert re.findall(r"(?m)^  replay: .* (\w+)'", run_pytest().stdout) == ["SendMessage"]
 
 
+def test_pytest_audits_a_tests_first_run_and_not_its_last():
+    Path("test_shop.py").write_text(TESTS)
+    run_pytest("--specaudit", "--specaudit-journals=kept", "-k", "no_key")
+    (record,) = Path("kept").rglob("*.jsonl")
+    assert specaudit.audit(record).summary.calls == {"POST pay.invalid/charge": 1}
+
+
 def test_pytest_with_no_effect_is_no_pass():
     Path("test_shop.py").write_text(TESTS)
     result = run_pytest("-k", "no_effect")

@@ -81,7 +81,7 @@ def test(name):
 """
 
 
-@pytest.mark.parametrize("module", ["plain.py", "shops.py", "operations.py"])
+@pytest.mark.parametrize("module", ["plain.py", "shops.py", "operations.py", "graphs.py"])
 def test_the_corpus(module, server):
     """As tests, since a run then costs no new process."""
     names = [name for name in programs(module) if name not in NEED_A_PROCESS]
