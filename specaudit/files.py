@@ -160,6 +160,7 @@ _unread: dict[str, Iterator[bytes]] = {}  # of each pipe whose head has been loo
 def _open(
     path: str, stack: ExitStack, progress: OnProgress | None, *, peek: bool = False
 ) -> _Content:
+    """A file's bytes, unpacked. With `peek`, a pipe's next reader gets the same bytes again."""
     pieces = _unread.pop(path, None) or _stored(path, small_blocks=peek)
     if peek and is_stream(path):
         first = list(islice(pieces, 2 * _HEAD // _CHUNK))
@@ -170,6 +171,7 @@ def _open(
 
 
 def _stored(path: str, *, small_blocks: bool) -> Iterator[bytes]:
+    """The bytes as they are stored, on disk, behind a URL or in PostgreSQL."""
     if is_postgres_url(path):
         yield from journal_bytes(path)
         return
@@ -240,10 +242,10 @@ def _filesystem(url: str) -> tuple[Any, str]:
 
         return cast(tuple[Any, str], url_to_fs(url))
     except ModuleNotFoundError as error:
-        cause = f"reading a URL needs the 'remote' extra ({error})"
+        reason = f"reading a URL needs the 'remote' extra ({error})"
     except (ImportError, ValueError) as error:
-        cause = str(error)
-    raise UsageError(f"{display_name(url)}: {cause}")
+        reason = str(error)
+    raise UsageError(f"{display_name(url)}: {reason}")
 
 
 @contextmanager
@@ -254,8 +256,8 @@ def _store_errors() -> Iterator[None]:
     except Exception as error:
         while isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
             error = error.__cause__  # fsspec calls whatever goes wrong over HTTP a missing file
-        cause = re.sub(r"\?[^\s'\"]+", "", str(error))  # a URL's query may hold its signature
-        raise OSError(errno.EIO, f"{type(error).__name__}: {cause}") from None
+        reason = re.sub(r"\?[^\s'\"]+", "", str(error))  # a URL's query may hold its signature
+        raise OSError(errno.EIO, f"{type(error).__name__}: {reason}") from None
 
 
 def _unreadable(path: str, error: OSError) -> Problem:

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 from specaudit.auditor.findings import Finding
-from specaudit.auditor.fingerprint import Fingerprint, Topic, fingerprint_of, name_pattern
+from specaudit.auditor.fingerprint import TOPICS, Fingerprint, fingerprint_of, name_pattern
 from specaudit.config import Config
 from specaudit.errors import UsageError
 from specaudit.files import replacing, repository_root, short_name
@@ -21,7 +21,6 @@ from specaudit.redact import mask
 from specaudit.rules import Kind
 
 VERSION = 2  # format 1 has no `file` and no `places`
-_TOPICS = get_args(Topic)
 
 
 class Entry(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=True):
@@ -44,19 +43,19 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaul
 
     @property
     def fingerprint(self) -> Fingerprint:
-        topic = next(topic for topic in _TOPICS if getattr(self, topic) is not None)
+        topic = next(topic for topic in TOPICS if getattr(self, topic) is not None)
         return Fingerprint(self.rule, topic, getattr(self, topic))
 
     def __str__(self) -> str:
         return f"{'' if self.certain else 'possible '}{self.kind} {self.fingerprint}"
 
 
-def _gravity(fault: Entry | Finding) -> int:
-    """A known fault that gets worse is news."""
+def _severity(fault: Entry | Finding) -> int:
+    """An entry hides no finding that is worse than itself."""
     return 0 if fault.kind == "hazard" else 2 if fault.certain else 1
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
+class _Document(msgspec.Struct, forbid_unknown_fields=True):
     version: Literal[1, 2]
     faults: list[Entry]
 
@@ -78,6 +77,7 @@ class Baseline:
     entries: list[Entry]
 
     def compare(self, findings: Sequence[Finding]) -> Comparison:
+        """A finding is known if each of its places has an entry, and none has gained a place."""
         matches = [self._matches(finding) for finding in findings]
         lines: defaultdict[Entry, set[str]] = defaultdict(set)
         for each in matches:
@@ -87,28 +87,30 @@ class Baseline:
         result = Comparison([], [], [entry for entry in self.entries if entry not in lines])
         for finding, each in zip(findings, matches, strict=True):
             is_known = all(
-                entry and _gravity(entry) >= _gravity(finding) and len(lines[entry]) <= entry.places
+                entry
+                and _severity(entry) >= _severity(finding)
+                and len(lines[entry]) <= entry.places
                 for entry, _ in each
             )
             (result.known if is_known else result.new).append(finding)
         return result
 
-    def updated(self, findings: Iterable[Finding], settled: Iterable[str]) -> "Baseline":
-        """With these findings' faults, and without any other of the `settled` rules."""
+    def updated(self, findings: Iterable[Finding], fully_checked: Iterable[str]) -> "Baseline":
+        """With these findings' faults. Other entries of the `fully_checked` rules are dropped."""
         seen: defaultdict[tuple[Fingerprint, str | None], list[tuple[Finding, str]]]
         seen = defaultdict(list)
         for finding in findings:
             for file, line in self._places(finding):
                 seen[fingerprint_of(finding, self._project), file].append((finding, line))
-        settled = set(settled)
-        entries = {(e.fingerprint, e.file): e for e in self.entries if e.rule not in settled}
+        fully_checked = set(fully_checked)
+        entries = {(e.fingerprint, e.file): e for e in self.entries if e.rule not in fully_checked}
         placed = {fingerprint for fingerprint, file in seen if file}
         for (fingerprint, file), each in seen.items():
             if file is None and fingerprint in placed:
                 continue  # an entry with no file would accept the fault anywhere
             faults: list[Finding | Entry] = [finding for finding, _ in each]
             kept = entries.get((fingerprint, file))
-            worst = max([*faults, kept] if kept else faults, key=_gravity)
+            worst = max([*faults, kept] if kept else faults, key=_severity)
             old = self._entry(fingerprint, file)
             entries[fingerprint, file] = Entry(
                 fingerprint.rule,
@@ -148,9 +150,11 @@ class Baseline:
         return [(self._entry(fingerprint, file), line) for file, line in self._places(finding)]
 
     def _entry(self, fingerprint: Fingerprint, file: str | None) -> Entry | None:
-        fitting = (e for e in self._by_fingerprint.get(fingerprint, ()) if _may_be(e.file, file))
+        fitting = (
+            e for e in self._by_fingerprint.get(fingerprint, ()) if _may_be_one_file(e.file, file)
+        )
         # The worst wins, where a merge left a fault in twice.
-        return max(fitting, key=lambda e: (e.file == file, _gravity(e)), default=None)
+        return max(fitting, key=lambda e: (e.file == file, _severity(e)), default=None)
 
     def _places(self, finding: Finding) -> list[tuple[str | None, str]]:
         # Which of two racing calls comes second is up to chance, so both count.
@@ -182,7 +186,7 @@ def _place(at: str, project: str) -> tuple[str | None, str]:
     return mask(name_pattern(file) if os.path.isabs(file) else file), line
 
 
-def _may_be(one: str | None, other: str | None) -> bool:
+def _may_be_one_file(one: str | None, other: str | None) -> bool:
     """Whether two paths may name one file. Each starts from the folder that its program ran in."""
     if one is None or other is None:
         return True
@@ -222,7 +226,7 @@ def _parse(content: bytes, name: str) -> list[Entry]:
             case {"version": int(version), "faults": _} if version > VERSION:
                 raise ValueError(f"it is of format {version}; upgrade specaudit")
         # Through JSON again, which refuses text that could not be written back.
-        return msgspec.json.decode(json.dumps(document), type=_File).faults
+        return msgspec.json.decode(json.dumps(document), type=_Document).faults
     except (ValueError, RecursionError) as error:
-        cause = "it has merge conflicts" if b"\n<<<<<<< " in content else error
-        raise UsageError(f"{name} is not a baseline that can be read: {cause}") from None
+        reason = "it has merge conflicts" if b"\n<<<<<<< " in content else error
+        raise UsageError(f"{name} is not a baseline that can be read: {reason}") from None

@@ -54,7 +54,7 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
     rederive: tuple[Rederive, ...]
     rederive_complete: bool  # false where the list was cut short; `plan` gives all of it
     history: str  # the name of its history: the first of its files
-    cause: int  # equal for findings of one history that share an intent or a cause
+    block: int  # equal for findings of one history that are told together, as those of one intent
     fault: str | None = None  # the injected fault that provoked it
     replay: str | None = None  # a command that runs the program under that fault alone
 

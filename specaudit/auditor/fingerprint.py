@@ -9,7 +9,7 @@ import string
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import pairwise
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from specaudit.redact import mask
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from specaudit.auditor.findings import Finding
 
 Topic = Literal["effect", "resource", "unit"]
+TOPICS = get_args(Topic)
 
 
 class Fingerprint(NamedTuple):
@@ -88,8 +89,10 @@ _PHRASE = re.compile(r"[\w-]+")
 _TOKEN = re.compile(r"[^\W_]+")
 _WORD = re.compile(r"[A-Z]?[a-z]{3,}")
 _DIGITS = re.compile(r"\d+")
-_LOOSE_JOINTS = re.compile(r"(?:(?<![^\W_])|(?<=[-_]))[-_]{1,4}(?=\*)|(?<=\*)[-_]{1,4}(?![^\W_])")
-_ADJACENT = re.compile(r"\*(?:[-_.:]*\*)+=*")
+_STRAY_SEPARATORS = re.compile(
+    r"(?:(?<![^\W_])|(?<=[-_]))[-_]{1,4}(?=\*)|(?<=\*)[-_]{1,4}(?![^\W_])"
+)
+_ADJACENT_STARS = re.compile(r"\*(?:[-_.:]*\*)+=*")
 
 
 @lru_cache(maxsize=1 << 12)
@@ -110,7 +113,7 @@ def name_pattern(name: str, branches: frozenset[str] = frozenset()) -> str:
     name = _TEMP_FOLDER.sub("{tmp}", name.replace("\\", "/"))
     name = _CERTAIN_ID.sub("*", _TEMP_NAME.sub(_temp_name, name))
     name = _PHRASE.sub(lambda phrase: _phrase(phrase[0]), _without_branches(name, branches))
-    return _ADJACENT.sub("*", name)
+    return _ADJACENT_STARS.sub("*", name)
 
 
 def _temp_name(match: re.Match[str]) -> str:
@@ -131,17 +134,19 @@ def _without_branches(name: str, branches: Iterable[str]) -> str:
 
 @lru_cache(maxsize=1 << 12)
 def _phrase(phrase: str) -> str:
+    """The pattern of words that `-` or `_` join."""
     tokens = () if phrase.islower() else _TOKEN.findall(phrase)
     # A base64 id has `-` and `_` inside, which cut it into pieces too short to judge.
     pieces = "".join(token for token in tokens if not _WORD.fullmatch(token))
     mixed_case = pieces not in (pieces.lower(), pieces.upper())
     if mixed_case and 9 <= len(pieces) <= oddness(pieces):
         phrase = _TOKEN.sub(lambda token: token[0] if _WORD.fullmatch(token[0]) else "*", phrase)
-        return _LOOSE_JOINTS.sub("", phrase)
+        return _STRAY_SEPARATORS.sub("", phrase)
     return _TOKEN.sub(_token, phrase)
 
 
 def _token(match: re.Match[str]) -> str:
+    """The pattern of one run of letters and digits."""
     token = match[0]
     if token.isdecimal():
         return "*"
@@ -212,6 +217,7 @@ def oddness(token: str) -> int:
 
 
 def _bits(one: str, other: str) -> int:
+    """How much rarer than chance it is for `other` to follow `one` in a word."""
     if one.isdigit() and other.isdigit():
         return 0
     if not (one + other).isalpha() or (one.islower() and other.isupper()):

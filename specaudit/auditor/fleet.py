@@ -1,7 +1,4 @@
-"""The audit of many histories, with the same result however the work is spread.
-
-`in_turn`, `in_processes` and `on_dask` each give the audits in the order of the sources.
-"""
+"""The audit of many histories, with the same result in one process, in several, or on Dask."""
 
 import gc
 import os
@@ -18,6 +15,11 @@ from specaudit.auditor.run import AuditOptions, audit_source
 from specaudit.errors import Problem, UsageError
 from specaudit.files import OnProgress, display_name, is_url
 from specaudit.inputs import Source
+
+_TASK_BYTES = 1 << 20  # less is audited sooner than it is handed to another process
+_OPENING_BYTES = 16 << 10  # opening a file takes as long as reading this much
+
+Located = TypeVar("Located", ProofLine, Rederive, Problem)
 
 
 def audit_sources(
@@ -39,17 +41,17 @@ def audit_sources(
     options.evidence.histories = len(sources)
     # A graph is too large to send back, a ledger is joined with all the histories, and a pipe is
     # this process's alone.
-    tied_here = (
+    needs_this_process = (
         options.keep_graphs or options.evidence.files or any(source.is_stream for source in sources)
     )
     if scheduler is not None:
-        if tied_here:
+        if needs_this_process:
             raise UsageError("--scheduler cannot be used with a pipe, a ledger or the html format")
-        audits = on_dask(sources, options, scheduler, progress, waiting)
-    elif not tied_here and (workers := _worker_count(sources, jobs)) > 1:
-        audits = in_processes(sources, options, workers, progress)
+        audits = _on_dask(sources, options, scheduler, progress, waiting)
+    elif not needs_this_process and (workers := _worker_count(sources, jobs)) > 1:
+        audits = _in_processes(sources, options, workers, progress)
     else:
-        audits = in_turn(sources, options, progress)
+        audits = _in_this_process(sources, options, progress)
     whole = Audit(errors=list(problems), rules=options.rules, skipped=list(skipped))
     whole.notes = [note for source in sources if (note := source.note)]
     for audit in audits:
@@ -60,21 +62,16 @@ def audit_sources(
 def _worker_count(sources: Sequence[Source], jobs: int | None) -> int:
     if jobs is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        jobs = min(cores or 1, sum(map(weight, sources)) // WORTH_A_TASK)
+        jobs = min(cores or 1, sum(map(_weight, sources)) // _TASK_BYTES)
     return min(jobs, len(sources))
 
 
-Located = TypeVar("Located", ProofLine, Rederive, Problem)
-WORTH_A_TASK = 1 << 20  # bytes: less is audited sooner than it is handed to another process
-_OPENING = 16 << 10  # what opening a file costs, in bytes read
+def _weight(source: Source) -> int:
+    """Roughly how much work a source is, in bytes. A URL is slow enough to be a task."""
+    return _TASK_BYTES if is_url(source.files[0]) else source.size + _OPENING_BYTES
 
 
-def weight(source: Source) -> int:
-    """Roughly how much work a source is, in bytes. One behind a URL is worth a task by its wait."""
-    return WORTH_A_TASK if is_url(source.files[0]) else source.size + _OPENING
-
-
-def in_turn(
+def _in_this_process(
     sources: Sequence[Source], options: AuditOptions, progress: OnProgress | None = None
 ) -> Iterator[Audit]:
     for index, source in enumerate(sources):
@@ -83,25 +80,25 @@ def in_turn(
         yield audit_source(source, options, progress)
 
 
-def in_processes(
+def _in_processes(
     sources: Sequence[Source], options: AuditOptions, workers: int, progress: OnProgress | None
 ) -> Iterator[Audit]:
     pending = _batches(sources, workers)
     while pending:
         finished = 0
-        for audits in _until_a_death(pending, options, workers):
+        for audits in _until_a_worker_dies(pending, options, workers):
             yield from audits
             if progress:
                 progress(sum(source.size for source in pending[finished]))
             finished += 1
-        # Any running batch may have killed the pool. Going alone tells whether this one did.
+        # Any running batch may have killed the pool, so this one's sources are tried one by one.
         for source in pending[finished] if finished < len(pending) else ():
-            alone = list(_until_a_death([[source]], options, 1))
-            yield alone[0][0] if alone else _fatal(source)
+            alone = list(_until_a_worker_dies([[source]], options, 1))
+            yield alone[0][0] if alone else _worker_died(source)
         pending = pending[finished + 1 :]
 
 
-def on_dask(
+def _on_dask(
     sources: Sequence[Source],
     options: AuditOptions,
     scheduler: str,
@@ -119,7 +116,7 @@ def on_dask(
     with client:
         if not client.nthreads():
             waiting(f"the Dask scheduler at {scheduler} has no workers; waiting for one to join")
-        task = partial(_audit_afar, options=options, folder=os.getcwd())
+        task = partial(_audit_on_worker, options=options, folder=os.getcwd())
 
         def collect(future: Any) -> Audit | None:
             try:
@@ -129,8 +126,8 @@ def on_dask(
             finally:
                 future.release()
 
-        # Dask runs a dead worker's tasks again. After a few deaths it gives up on the guilty one,
-        # but also on those that waited beside it, so each gets one more try alone.
+        # Dask runs a dead worker's tasks again. After a few deaths it gives up on the one that
+        # kills, but also on those that waited beside it, so each gets one more try alone.
         audits = []
         for source, future in zip(sources, client.map(task, sources, pure=False), strict=True):
             audits.append(collect(future))
@@ -139,12 +136,13 @@ def on_dask(
         for source, audit in zip(sources, audits, strict=True):
             if audit is None:
                 audit = collect(client.submit(task, source, pure=False))
-            yield _fatal(source) if audit is None else audit
+            yield _worker_died(source) if audit is None else audit
 
 
 def _batches(sources: Sequence[Source], workers: int) -> list[list[Source]]:
-    weights = list(map(weight, sources))
-    full = min(WORTH_A_TASK, sum(weights) // workers)
+    """The sources in order, cut into tasks of about equal work."""
+    weights = list(map(_weight, sources))
+    full = min(_TASK_BYTES, sum(weights) // workers)
     batches: list[list[Source]] = []
     load = full
     for source, more in zip(sources, weights, strict=True):
@@ -156,12 +154,12 @@ def _batches(sources: Sequence[Source], workers: int) -> list[list[Source]]:
     return batches
 
 
-def _until_a_death(
+def _until_a_worker_dies(
     batches: list[list[Source]], options: AuditOptions, workers: int
 ) -> Iterator[list[Audit]]:
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
-    # On Ctrl-C a worker ends without a word, and the parent speaks for all.
+    # On Ctrl-C a worker ends with no traceback, and only the parent reports it.
     quiet = (signal.SIGINT, signal.SIG_DFL)
     pool = ProcessPoolExecutor(workers, initializer=signal.signal, initargs=quiet)
     try:
@@ -174,10 +172,10 @@ def _until_a_death(
 
 def _audit_batch(sources: Sequence[Source], options: AuditOptions) -> list[Audit]:
     gc.collect(0)
-    return list(in_turn(sources, options))
+    return list(_in_this_process(sources, options))
 
 
-def _audit_afar(source: Source, options: AuditOptions, folder: str) -> Audit:
+def _audit_on_worker(source: Source, options: AuditOptions, folder: str) -> Audit:
     """A worker has its own working folder, yet findings must name files as the user did."""
     paths = [file if is_url(file) else os.path.join(folder, file) for file in source.files]
     audit = audit_source(source._replace(files=paths), options)
@@ -201,6 +199,6 @@ def _audit_afar(source: Source, options: AuditOptions, folder: str) -> Audit:
     return audit
 
 
-def _fatal(source: Source) -> Audit:
+def _worker_died(source: Source) -> Audit:
     message = "each worker that took this file died, so it has no verdict (out of memory?)"
     return Audit(errors=[Problem(display_name(source.files[0]), None, message)])

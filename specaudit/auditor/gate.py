@@ -13,6 +13,7 @@ from typing import NamedTuple, get_args
 from specaudit import adapters
 from specaudit.auditor.baseline import Baseline
 from specaudit.auditor.findings import Finding
+from specaudit.auditor.fingerprint import TOPICS
 from specaudit.auditor.outcome import Audit, Hidden, Stale
 from specaudit.config import CONFIG_NAME, Config, FailOn, Ignore
 from specaudit.config.globs import GlobIndex
@@ -20,7 +21,6 @@ from specaudit.errors import Problem, UsageError, did_you_mean
 from specaudit.files import display_name, is_stream, read_lines
 from specaudit.rules import RULES, choose_rules, rules_named
 
-_FIELDS = ("effect", "resource", "unit")
 # The lines of a record that start a recording, that act or resume, and that run a node.
 _RECORD_LINE = (
     r'"fact": ?"(?:(opened".*)|(call"|request"|fork"|run".*"start")|try".*"node": ?"([^"]*))'
@@ -59,36 +59,36 @@ class Gate:
             require_effects = [require_effects]
         self._baseline = baseline
         self._fail_on = fail_on or config.fail_on
-        self._effects = dict.fromkeys(
+        self._required_effects = dict.fromkeys(
             [*(() if partial else config.require_effects), *require_effects]
         )
-        self._fork = require_fork or (config.require_fork and not partial)
+        self._requires_fork = require_fork or (config.require_fork and not partial)
         self._partial = partial
-        self._file = display_name(config.path or CONFIG_NAME)
+        self._config_file = display_name(config.path or CONFIG_NAME)
         self._ignores = [
-            _Ignore(entry, f"{self._file}: [[ignore]] {number}")
+            _Ignore(entry, f"{self._config_file}: [[ignore]] {number}")
             for number, entry in enumerate(config.ignore_entries, 1)
         ]
-        self._usual_rules = {r.name for r in choose_rules(config.select, config.ignored_rules)}
+        self._configured_rules = {r.name for r in choose_rules(config.select, config.ignored_rules)}
 
     def apply(self, found: Audit) -> Audit:
         """The audit as it is reported."""
-        errors = found.errors + self._unmet(found)
+        errors = found.errors + self._unmet_requirements(found)
         audit = replace(found, errors=errors, hidden=[], stale=[], fail_on=self._fail_on)
-        # What was not looked for, or could not be read, may still be there.
-        settled = set() if self._partial or errors else set(audit.rules)
-        self._apply_ignores(audit, settled)
+        # Only for these rules does the lack of a finding show that an entry is stale.
+        fully_checked = set() if self._partial or errors else set(audit.rules)
+        self._apply_ignores(audit, fully_checked)
         if self._baseline is not None:
-            _apply_baseline(audit, self._baseline, settled)
+            _apply_baseline(audit, self._baseline, fully_checked)
         return audit
 
     def update_baseline(self, found: Audit) -> BaselineChange:
         """Accept each finding that no ignore hides. Raises `UsageError` after any error."""
         old = self._baseline
         assert old is not None
-        if errors := found.errors + self._unmet(found):
-            cause = f"the audit is incomplete: {errors[0]}"
-            raise UsageError(f"{old.name} was not updated, because {cause}")
+        if errors := found.errors + self._unmet_requirements(found):
+            reason = f"the audit is incomplete: {errors[0]}"
+            raise UsageError(f"{old.name} was not updated, because {reason}")
         # An ignored finding stays out, or the baseline would outlive the entry's expiry.
         audit = replace(found, hidden=[], stale=[])
         self._apply_ignores(audit, set())
@@ -103,7 +103,7 @@ class Gate:
         removed = [old.label(e) for e in old.entries if (e.fingerprint, e.file) not in after]
         return BaselineChange(new.name, added, removed, len(new.entries))
 
-    def _apply_ignores(self, audit: Audit, settled: set[str]) -> None:
+    def _apply_ignores(self, audit: Audit, fully_checked: set[str]) -> None:
         if not self._ignores:
             return
         matching = _index([ignore for ignore in self._ignores if not ignore.expired])
@@ -116,24 +116,25 @@ class Gate:
             (hidden[ignores[0]] if ignores else audit.findings).append(finding)
         for ignore in self._ignores:
             entry = ignore.entry
-            looked_for = ignore.rules & (self._usual_rules | settled)
+            looked_for = ignore.rules & (self._configured_rules | fully_checked)
             if ignore.expired:
-                audit.stale.append(Stale("ignore", self._file, str(entry), entry.expires))
+                audit.stale.append(Stale("ignore", self._config_file, str(entry), entry.expires))
             elif hidden.get(ignore):
-                audit.hidden.append(Hidden("ignore", self._file, str(entry), hidden[ignore]))
-            elif looked_for and looked_for <= settled and ignore not in hidden:
-                audit.stale.append(Stale("ignore", self._file, str(entry)))
+                audit.hidden.append(Hidden("ignore", self._config_file, str(entry), hidden[ignore]))
+            elif looked_for and looked_for <= fully_checked and ignore not in hidden:
+                audit.stale.append(Stale("ignore", self._config_file, str(entry)))
 
-    def _unmet(self, found: Audit) -> list[Problem]:
+    def _unmet_requirements(self, found: Audit) -> list[Problem]:
+        """An error for each requirement that the audited files do not meet."""
         if found.errors and not found.summary.events:
             return []
-        file = found.files[0] if found.files else self._file
+        file = found.files[0] if found.files else self._config_file
         scope = f" in any of the {len(found.files):,} files" if len(found.files) > 1 else ""
         unmet = [
             Problem(file, None, f"{lack}{scope}{hint}; did the recorder stop recording?")
-            for lack, hint in self._lacks(found)
+            for lack, hint in self._missing(found)
         ]
-        if unmet or not (self._effects or self._fork):
+        if unmet or not (self._required_effects or self._requires_fork):
             return unmet
         message = (
             "the newest recording in this file holds no call, and older ones cannot meet its "
@@ -143,15 +144,16 @@ class Gate:
         empty = [file for file in files if _ends_in_an_empty_recording(file, found.summary.calls)]
         return [Problem(file, None, message) for file in empty]
 
-    def _lacks(self, found: Audit) -> Iterator[tuple[str, str]]:
+    def _missing(self, found: Audit) -> Iterator[tuple[str, str]]:
+        """Each thing that is required and missing, with any hint."""
         summary = found.summary
-        for name in self._effects:
+        for name in self._required_effects:
             if not any(call == name or fnmatchcase(call, name) for call in summary.calls):
                 hint = did_you_mean(name, summary.calls)
                 yield f"the required effect {name!r} is never called", hint
         # An adapter wraps every run in a unit of one branch, which shows no forking.
         adapted = any(source in adapters.FORMATS for source in summary.sources)
-        if self._fork and summary.branches <= (summary.units if adapted else 0):
+        if self._requires_fork and summary.branches <= (summary.units if adapted else 0):
             yield "a fork is required, but there is none", ""
 
 
@@ -174,19 +176,19 @@ def _ends_in_an_empty_recording(file: str, effects: Container[str]) -> bool:
     return is_empty and recordings > 1
 
 
-def _apply_baseline(audit: Audit, baseline: Baseline, settled: set[str]) -> None:
+def _apply_baseline(audit: Audit, baseline: Baseline, fully_checked: set[str]) -> None:
     audit.findings, known, unseen = baseline.compare(audit.findings)
     if known:
         audit.hidden.append(Hidden("baseline", baseline.name, None, known))
     audit.stale += [
         Stale("baseline", baseline.name, baseline.label(entry))
         for entry in unseen
-        if entry.rule in settled or (settled and entry.rule not in RULES)
+        if entry.rule in fully_checked or (fully_checked and entry.rule not in RULES)
     ]
 
 
 class _Ignore:
-    """An `[[ignore]]` entry that is known to name real rules, and to leave something showing."""
+    """An `[[ignore]]` entry that has been checked: it names real rules, and does not hide all."""
 
     def __init__(self, entry: Ignore, where: str) -> None:
         self.entry = entry
@@ -213,9 +215,12 @@ class _Ignore:
 
 
 def _index(ignores: Sequence[_Ignore]) -> Callable[..., list[_Ignore]]:
-    """What gives the entries that match a rule, effect, resource and unit, without trying each."""
+    """A function from a rule, an effect, a resource and a unit to the entries that match them.
+
+    To try every entry would be quadratic, so each is filed under its least common glob.
+    """
     uses = Counter((f, one) for ignore in ignores for f in ignore.globs for one in ignore.globs[f])
-    filed: dict[str, list[tuple[str, int]]] = {field: [] for field in _FIELDS}
+    filed: dict[str, list[tuple[str, int]]] = {field: [] for field in TOPICS}
     everywhere = []
     for number, ignore in enumerate(ignores):
         shared = {f: max(uses[f, one] for one in globs) for f, globs in ignore.globs.items()}
@@ -228,7 +233,7 @@ def _index(ignores: Sequence[_Ignore]) -> Callable[..., list[_Ignore]]:
 
     @cache
     def matching(rule: str, *given: str | None) -> list[_Ignore]:
-        names = {f: name for f, name in zip(_FIELDS, given, strict=True) if name is not None}
+        names = {f: name for f, name in zip(TOPICS, given, strict=True) if name is not None}
         likely = {n for f in indexes if f in names for n in indexes[f].matching(names[f])}
         tried = map(ignores.__getitem__, sorted(likely.union(everywhere)))
         return [ignore for ignore in tried if ignore.matches(rule, names)]

@@ -29,7 +29,7 @@ class Judge:
         self._history = history
         self._locate = locate
         self._show_args = show_args
-        self._causes: dict[object, int] = {}
+        self._blocks: dict[object, int] = {}
         self._details: dict[Step, str] = {}
 
     def findings(self, rules: Iterable[Rule]) -> list[Finding]:
@@ -46,15 +46,15 @@ class Judge:
         unit = step.unit if isinstance(step, (Call, Fork, Merge)) else step.branch.unit
         if unit is None and call is not None:
             unit = call.unit
-        cause = breach.group or (step if call is None else call.intent)
+        subject = breach.group or (step if call is None else call.intent)
         related = {other: role for other, role in breach.related if other and other is not step}
         if settled_by := self._graph.settled_by:
             rows = filter(None, map(settled_by.get, [step, *related]))
             related |= {row: "the ledger has it" for row in rows if row is not step}
         message, fix = breach.message, breach.fix
-        if (stated := self._graph.causes.get(step)) is not None:
-            message = f"{message}; {clip(stated.why, _CAUSE_LENGTH)}" if stated.why else message
-            fix = f"{clip(stated.remedy, _CAUSE_LENGTH)}; or {fix}" if stated.remedy else fix
+        if (cause := self._graph.causes.get(step)) is not None:
+            message = f"{message}; {clip(cause.why, _CAUSE_LENGTH)}" if cause.why else message
+            fix = f"{clip(cause.remedy, _CAUSE_LENGTH)}; or {fix}" if cause.remedy else fix
         return Finding(
             rule=rule.name,
             family=rule.family,
@@ -71,7 +71,7 @@ class Judge:
             rederive=self.rederive(breach.rederive) if breach.rederive else (),
             rederive_complete=breach.rederive_complete,
             history=self._history,
-            cause=self._causes.setdefault(cause, len(self._causes)),
+            block=self._blocks.setdefault(subject, len(self._blocks)),
         )
 
     def rederive(self, readers: list[Dependency]) -> tuple[Rederive, ...]:

@@ -21,7 +21,7 @@ from specaudit.inputs.evidence import cut_note
 from specaudit.journal.history import History
 from specaudit.rules import RULES
 
-_LARGE = 200_000  # objects
+_LARGE_GRAPH = 200_000  # objects
 _holds_a_large_graph = False
 
 
@@ -67,6 +67,7 @@ def audit_history(history: History, options: AuditOptions, source: Source | None
 def _with_near_misses(
     findings: list[Finding], graph: Graph, judge: Judge, rules: list[str]
 ) -> list[Finding]:
+    """The findings, and what another winner would have caused on other lines."""
     found = {(finding.rule, finding.primary.position) for finding in findings}
     missed = {
         (rule.name, breach.step.position): judge.finding(rule, breach)
@@ -79,28 +80,32 @@ def _with_near_misses(
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A graph is millions of live objects, and looking for garbage among them doubles the time."""
+    """Keeps Python's garbage collector off while a graph is built and used.
+
+    A graph is millions of live objects, and looking for garbage among them doubles the time.
+    """
     global _holds_a_large_graph
     if not gc.isenabled():
         yield
         return
-    if _holds_a_large_graph:  # it may be garbage by now, and the collector does not know of it
+    if _holds_a_large_graph:  # the last one may be garbage, and no collection is due for it
         _holds_a_large_graph = False
         gc.collect()
     gc.disable()
     try:
         yield
     finally:
-        if gc.get_count()[0] > _LARGE and not gc.get_freeze_count():
+        if gc.get_count()[0] > _LARGE_GRAPH and not gc.get_freeze_count():
+            # This moves the graph to the oldest generation without the passes that lead there.
             gc.freeze()
-            gc.unfreeze()  # which makes it old at once, and not by a pass for each generation
+            gc.unfreeze()
             _holds_a_large_graph = True
         gc.enable()
 
 
 @atexit.register
-def _leave_a_large_graph_to_the_system() -> None:
-    """Taking it apart on the way out would take longer than the audit did.
+def _exit_without_freeing_a_large_graph() -> None:
+    """Freeing it at exit would take longer than the audit did, so all objects are frozen.
 
     A frozen object is never finalised, so the program's own files are flushed first, and its
     modules are kept alive, which makes Python clear their variables one by one.
@@ -114,5 +119,5 @@ def _leave_a_large_graph_to_the_system() -> None:
         with suppress(Exception):
             file.flush()
     kept: list[object] = [*sys.modules.values(), *compress(objects, map(is_, kinds, repeat(Graph)))]
-    kept.append(kept)
+    kept.append(kept)  # a cycle, so that the list outlives this function
     gc.freeze()

@@ -13,11 +13,7 @@ from specaudit.auditor.gate import Gate
 from specaudit.cli import options
 from specaudit.cli.destinations import conclude, destinations
 from specaudit.cli.inputs import progress_bar
-from specaudit.cli.output import (
-    Color,
-    complain,
-    refuse_to_overwrite,
-)
+from specaudit.cli.output import Color, complain, refuse_to_overwrite
 from specaudit.config import load_config
 from specaudit.errors import UsageError
 from specaudit.inputs import find_inputs
@@ -106,8 +102,7 @@ def check(
         ledgers=ledgers or (),
     )
     audit_options = audit_options._replace(evidence=inputs.evidence)
-    read = [str(file) for file in (config.path, config.baseline, baseline_file) if file]
-    read += [*inputs.evidence.files.values(), *(f for s in inputs.sources for f in s.files)]
+    read = [*inputs.files, *(str(file) for file in (config.baseline, baseline_file) if file)]
     for each in reports:
         refuse_to_overwrite(each.output, read)
     gc.disable()  # for good: the process ends before a collection could pay off
@@ -120,6 +115,6 @@ def check(
             jobs=jobs,
             scheduler=scheduler,
             progress=progress,
-            waiting=lambda cause: complain(cause, "note"),
+            waiting=lambda reason: complain(reason, "note"),
         )
     conclude(found, gate, reports, color, update_baseline=update_baseline)

@@ -10,12 +10,12 @@ import typer
 from specaudit import report
 from specaudit.auditor import Audit
 from specaudit.auditor.gate import Gate
-from specaudit.cli.output import STDOUT, Color, complain, layout_of, write_output
-from specaudit.errors import UsageError, did_you_mean
-from specaudit.report import FORMATS
+from specaudit.cli.inputs import require_format
+from specaudit.cli.output import COULD_NOT_AUDIT, STDOUT, Color, complain, layout_of, write_output
+from specaudit.errors import UsageError
 from specaudit.report.summary import change_remarks, verdict_sentence
 
-EXIT_STATUS = {"pass": 0, "fail": 1, "error": 2}
+_EXIT_STATUS = {"pass": 0, "fail": 1, "error": COULD_NOT_AUDIT}
 
 
 class Destination(NamedTuple):
@@ -28,9 +28,8 @@ def destinations(formats: Sequence[str], output: Path | None) -> list[Destinatio
     plain, named = [], []
     for each in formats:
         name, has_file, file = each.partition("=")
-        if (name := name.lower()) not in FORMATS:
-            hint = did_you_mean(name, FORMATS)
-            raise UsageError(f"unknown format {name!r}{hint}; use {', '.join(FORMATS)}")
+        name = name.lower()
+        require_format(name, report.FORMATS)
         if has_file and not file:
             raise UsageError(f"--format {name}= needs a file after the =")
         if has_file:
@@ -63,7 +62,7 @@ def conclude(
     saved = not update_baseline or _update_baseline(gate, found)
     audit = gate.apply(found)
     written = _write_reports(audit, reports, color)
-    raise typer.Exit(EXIT_STATUS[audit.verdict if saved and written else "error"])
+    raise typer.Exit(_EXIT_STATUS[audit.verdict if saved and written else "error"])
 
 
 def _update_baseline(gate: Gate, found: Audit) -> bool:
@@ -84,7 +83,7 @@ def _write_reports(audit: Audit, reports: list[Destination], color: Color) -> bo
         # --color is for the log, and for a file only where that is the one report.
         layout = layout_of(output, color if output == STDOUT or len(reports) == 1 else Color.NEVER)
         try:
-            write_output(report.render(name, audit, layout), None if output == STDOUT else output)
+            write_output(report.render(name, audit, layout), output)
         except UsageError as error:
             complain(str(error))
         else:

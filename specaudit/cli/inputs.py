@@ -40,6 +40,7 @@ def open_inputs(
     live: str | None = None,
     ledgers: list[str] | None = None,
 ) -> Iterator[Inputs]:
+    """The input of `plan`, `trace` or `graph`. Its errors are told where the output hides them."""
     inputs = find_inputs(
         paths,
         config=config_file,
@@ -49,20 +50,16 @@ def open_inputs(
         ledgers=ledgers or (),
     )
     announce(inputs)
-    sources, errors = inputs.sources, inputs.errors
-    files = [file for source in sources for file in source.files]
-    refuse_to_overwrite(
-        output, filter(None, [*files, *inputs.evidence.files.values(), inputs.policy.path])
-    )
+    refuse_to_overwrite(output, inputs.files)
     gc.disable()  # for good: the process ends before a collection could pay off
     try:
-        with progress_bar(sources) as progress:
+        with progress_bar(inputs.sources) as progress:
             yield inputs._replace(progress=progress)
     except UsageError:
-        complain_of(errors)  # they may well be why a name is unknown
+        complain_of(inputs.errors)  # they may well be why a name is unknown
         raise
     if output not in (None, STDOUT):
-        complain_of(errors)
+        complain_of(inputs.errors)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Where a command's words go: standard output, or a file that is never left half written."""
+"""Where a command's output goes: standard output, or a file that is never left half written."""
 
 import os
 import sys
@@ -51,7 +51,7 @@ def write_output(pieces: Iterable[str], output: Path | None = None) -> None:
 
 
 def refuse_to_overwrite(output: Path | None, inputs: Iterable[str]) -> None:
-    """A slip of the hand must not cost the only record of an incident."""
+    """A mistyped command must not destroy the only record of an incident."""
     if output is None or output == STDOUT:
         return
     for file in inputs:

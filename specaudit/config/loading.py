@@ -124,19 +124,19 @@ def _checked(table: Any, kind: type[Table], where: str) -> Table:
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
-        cause, _, at = str(error).replace("`", "'").partition(" - at '$.")
-        if unknown := re.fullmatch("Object contains unknown field '(.*)'", cause, re.DOTALL):
+        reason, _, at = str(error).replace("`", "'").partition(" - at '$.")
+        if unknown := re.fullmatch("Object contains unknown field '(.*)'", reason, re.DOTALL):
             key = unknown[1]
-            cause = f"unknown key {key!r}{did_you_mean(key, kind.__struct_encode_fields__)}"
+            reason = f"unknown key {key!r}{did_you_mean(key, kind.__struct_encode_fields__)}"
             if kind is not Config and key in Config.__struct_fields__:
-                cause = f"{key!r} belongs above the first table of the configuration"
+                reason = f"{key!r} belongs above the first table of the configuration"
             elif kind is not Config and isinstance(table.get(key), dict):
-                cause += '; a name with a dot needs quotes, as in [effects."mail.send"]'
+                reason += '; a name with a dot needs quotes, as in [effects."mail.send"]'
         elif at == "class'":
-            cause += f"; use {', '.join(EffectClass)}"
+            reason += f"; use {', '.join(EffectClass)}"
         elif at == "fail_on'":
-            cause += "; use harm or hazard"
+            reason += "; use harm or hazard"
         elif at == "expires'":
-            cause = "write a date as year-month-day, as in expires = 2030-01-31"
-        cause = cause.replace("Object missing required field", "it needs the key")
-        raise UsageError(f"{where}: {at[:-1]}: {cause}" if at else f"{where}: {cause}") from None
+            reason = "write a date as year-month-day, as in expires = 2030-01-31"
+        reason = reason.replace("Object missing required field", "it needs the key")
+        raise UsageError(f"{where}: {at[:-1]}: {reason}" if at else f"{where}: {reason}") from None

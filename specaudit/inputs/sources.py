@@ -21,9 +21,9 @@ from specaudit.journal.reader import Journal, together
 from specaudit.redact import DIGEST
 from specaudit.text import clip, series
 
-_ABOUT_BRANCHES = (model.Fork, model.Merge, model.Rollback)
+_FORKS_AND_DECISIONS = (model.Fork, model.Merge, model.Rollback)
 _NAME_FIELDS = ("intent", "key", "receipt", "resource", "version")
-_NAMES = {
+_NAME_FIELDS_OF = {
     kind: [
         field for field in _NAME_FIELDS if field in kind.__struct_fields__ and kind is not Header
     ]
@@ -88,7 +88,7 @@ class _WithoutDigests(FilteredHistory):
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
         for position, event in self.inner:
-            for field in _NAMES[type(event)]:
+            for field in _NAME_FIELDS_OF[type(event)]:
                 if (name := getattr(event, field)) and (":" in name or "args " in name):
                     setattr(event, field, self._renamed(name))
             if isinstance(event, Rollback) and event.restored:
@@ -128,7 +128,7 @@ def _misnamed_branches(history: History, graph: Graph) -> Iterator[Problem]:
             suspects[own.place].append(own)
     if not suspects:
         return
-    acts = [step for step in graph.steps if not isinstance(step, _ABOUT_BRANCHES)]
+    acts = [step for step in graph.steps if not isinstance(step, _FORKS_AND_DECISIONS)]
     busy = {step.branch.unit for step in acts} | {fork.branch.unit for fork in graph.forks}
     idle: defaultdict[str, list[Branch]] = defaultdict(list)
     for fork in graph.forks:
@@ -169,14 +169,21 @@ class Inputs(NamedTuple):
     skipped: Sequence[str] = ()  # files in a folder that are no known source
     progress: OnProgress | None = None
 
+    @property
+    def files(self) -> list[str]:
+        """Every file that is read: the histories, the ledgers and the configuration."""
+        files = [file for source in self.sources for file in source.files]
+        return [*files, *self.evidence.files.values(), *filter(None, [self.policy.path])]
+
     def ask(self, question: Callable[[Source, History], Answer]) -> Iterator[Answer]:
-        """An answer must not hold on to the graph, so that only one is in memory at a time."""
+        """Each history's answer. None may keep the graph, so that only one is in memory."""
         for index, source in enumerate(self.sources):
             if index:
                 gc.collect(0)  # the last graph, where the collector is paused
             yield question(source, source.open(self.policy, self.progress))
 
     def read(self, source: Source, history: History) -> LoadedHistory:
+        """Build a history's graph, and add what is wrong with it to `errors`."""
         history, graph = self.evidence.read(history, self.policy)
         self.errors.extend(problems_of(history, graph))
         return LoadedHistory(history, graph)

@@ -37,7 +37,7 @@ _decode_digits = msgspec.json.Decoder(float_hook=str).decode
 
 
 def decode(line: str) -> Event:
-    """The event on a line, however it is spelled. Raises `BadLineError` with the cause."""
+    """The event on a line, however it is spelled. Raises `BadLineError` with the reason."""
     line = mend_escapes(line)
     fields = parse_fields(line)
     kind = _event_type(fields)
@@ -143,10 +143,10 @@ def _explain_json(complaint: str, line: str) -> str:
         return "bad JSON: a journal has no comments or code fences; use a 'note' line"
     if "trailing characters" in complaint:
         return "bad JSON: text follows the first value (one event a line, with no comma after it)"
-    cause = complaint.removeprefix("JSON is malformed: ")
+    reason = complaint.removeprefix("JSON is malformed: ")
     if re.search(r"[:,\[] *-?(NaN|Infinity)\b", line):
-        cause += "; JSON has no NaN or Infinity"
-    return f"bad JSON: {cause}"
+        reason += "; JSON has no NaN or Infinity"
+    return f"bad JSON: {reason}"
 
 
 def _event_type(fields: dict[str, Any]) -> type[Event]:
@@ -201,11 +201,11 @@ def _explain(complaint: str, fields: dict[str, Any]) -> str:
     """msgspec's complaint, in the words of the journal format."""
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", complaint):
         return f"a {fields['type']!r} line needs the field {missing[1]!r}"
-    cause, _, path = complaint.rpartition(" - at `$.")
+    reason, _, path = complaint.rpartition(" - at `$.")
     name = re.split(r"\W", path)[0]
     if fields.get(name) is None:
         return f"a {fields['type']!r} line needs the field {name!r}"
     if name in _WORDS:
         return f"the field {name!r} is {_quoted(fields[name])}; use {', '.join(_WORDS[name])}"
-    cause = cause.replace("`", "").replace(" | null", "").replace("Expected", "expected")
-    return f"the field {name!r} is mistyped: {cause}"
+    reason = reason.replace("`", "").replace(" | null", "").replace("Expected", "expected")
+    return f"the field {name!r} is mistyped: {reason}"

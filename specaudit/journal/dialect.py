@@ -18,7 +18,7 @@ from specaudit.journal.decoding import parse_number, parse_time, parse_word
 from specaudit.journal.events import EVENT_TYPES, FORMAT_VERSION, Event, Header
 from specaudit.journal.spelling import other_spellings
 
-_MOST_LESSONS = 100  # a journal whose fields never settle is left to `decode`
+_MOST_CHANGES = 100  # a journal whose fields never settle is left to `decode`
 _NAME_LISTS = ("branches", "winners", "reach", "ignore_args")
 
 
@@ -30,13 +30,17 @@ class _Habits(NamedTuple):
     converted: frozenset[str] = frozenset()  # fields whose values need converting
 
 
+_USUAL_HABITS = {tag: _Habits(tag) for tag in EVENT_TYPES}
+_USUAL_DIALECT = frozenset(_USUAL_HABITS.values())
+
+
 class Dialect:
     """What one journal's lines have shown of their writer's habits."""
 
     def __init__(self) -> None:
-        self._habits = {tag: _Habits(tag) for tag in EVENT_TYPES}
-        self._lessons = 0
-        self.decode = _decoder(frozenset(self._habits.values()))
+        self._habits = dict(_USUAL_HABITS)
+        self._changes = 0
+        self.decode = _decoder(_USUAL_DIALECT)
 
     def learn(self, fields: Mapping[str, Any], event: Event) -> None:
         """Take lines like this one from now on."""
@@ -48,8 +52,8 @@ class Dialect:
         }
         tag, own_fields, known = old or _Habits(fields["type"])
         new = _Habits(tag, own_fields.union(own_fields_of(fields, event)), known | converted)
-        if new != old and self._lessons < _MOST_LESSONS:
-            self._lessons += 1
+        if new != old and self._changes < _MOST_CHANGES:
+            self._changes += 1
             self._habits[tag] = new
             with suppress(ValueError):  # msgspec cannot spell every name, such as one with a quote
                 self.decode = _decoder(frozenset(self._habits.values()))
@@ -89,7 +93,7 @@ def _decoder(dialect: frozenset[_Habits]) -> Callable[[list[str]], list[Event]]:
     kinds = {_variant(habits, not has_own_fields): _kind(habits) for habits in dialect}
     decode = msgspec.json.Decoder(reduce(operator.or_, kinds), float_hook=parse_number).decode
     # An event has no room for a writer's own fields, so their names take a pass of their own.
-    names = reduce(operator.or_, map(_names, dialect)) if has_own_fields else None
+    names = reduce(operator.or_, map(_name_checker, dialect)) if has_own_fields else None
     check_names = msgspec.json.Decoder(names).decode
 
     def decode_lines(lines: list[str]) -> list[Event]:
@@ -109,6 +113,7 @@ def _kind(habits: _Habits) -> type[Event]:
 
 @lru_cache(maxsize=256)
 def _variant(habits: _Habits, is_strict: bool) -> Any:
+    """A subclass of the event's type that decodes lines with these habits."""
     kind = _kind(habits)
     fields: list[Any] = []
     conversions = []
@@ -138,7 +143,7 @@ def _variant(habits: _Habits, is_strict: bool) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _names(habits: _Habits) -> type[msgspec.Struct]:
+def _name_checker(habits: _Habits) -> type[msgspec.Struct]:
     """Takes a line only if its names are known, and none stands in for a field that it lacks."""
     kind = _kind(habits)
     names = (*kind.__struct_encode_fields__, *habits.own_fields)

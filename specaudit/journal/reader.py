@@ -34,9 +34,9 @@ from specaudit.journal.history import Entry, EntryHistory, History, OwnValue
 from specaudit.journal.wrappers import unwrapper
 
 NOT_A_JOURNAL = "this is not a specaudit journal"
-_WATCHED_LINES = 200  # after a field of the writer's own first shows, for `own_values`
+_SAMPLED_LINES = 200  # after a field of the writer's own first shows, for `own_values`
 _MOST_OWN_VALUES = 10_000
-_PATIENCE = 1000  # lines without one event, after which a file is taken for something else
+_MOST_STRAY_LINES = 1000  # with no event among them, after which a file is taken for something else
 _MOST_OPEN = 128  # files that are read side by side; any more are held in memory
 _TIE_ORDER = {kind: rank for rank, kind in enumerate(EVENT_TYPES.values())}
 
@@ -46,11 +46,12 @@ class Journal(History):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._runs: Iterable[tuple[int, list[str]]] = ()
+        self._runs: Iterable[tuple[int, list[str]]] = ()  # of lines, each with its first position
         self._dialect = Dialect()
         self._own_fields: set[str] = set()
-        self._watched = 0
-        self._strays: list[Problem] | None = []  # the errors so far, until a line is an event
+        self._lines_to_sample = 0
+        # Until a line is an event, errors are held back: a file that is no journal gets only one.
+        self._strays: list[Problem] | None = []
         self._stopped = False
         self._lines: array[int] | None = None  # by position, for a journal that was wrapped
 
@@ -82,6 +83,7 @@ class Journal(History):
         return chain.from_iterable(self._batches())
 
     def _unwrapped(self, runs: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+        """The runs with one event a line, taken out of any wrapper that the first run shows."""
         head = list(islice(runs, 1))
         unwrap = unwrapper(head[0][1]) if head else None
         if unwrap is None:
@@ -109,7 +111,7 @@ class Journal(History):
 
     def _decode_all(self, lines: list[str]) -> list[Event] | None:
         """The fast path: no line needs a closer look."""
-        if self._watched or not lines:
+        if self._lines_to_sample or not lines:
             return None
         if max(map(len, lines)) > SHALLOW_LENGTH and any(map(is_too_deep, lines)):
             return None
@@ -132,8 +134,8 @@ class Journal(History):
             else:
                 if self._strays is not None:
                     self._accept_as_journal()
-                if self._watched:
-                    self._watch(number, line, event)
+                if self._lines_to_sample:
+                    self._sample_own_values(number, line, event)
                 if isinstance(event, Header) and event.version > FORMAT_VERSION:
                     self._refuse_format(number, event.version)
                 else:
@@ -142,6 +144,7 @@ class Journal(History):
                 return
 
     def _decode(self, line: str) -> Event:
+        """By the dialect if it can, else by the slow decoder, from which the dialect learns."""
         if len(line) <= SHALLOW_LENGTH or not is_too_deep(line):
             with suppress(ValueError):
                 return self._dialect.decode([line])[0]
@@ -151,11 +154,11 @@ class Journal(History):
         new = own_fields_of(fields, event) - self._own_fields
         if new and not isinstance(event, Header | Register):
             self._own_fields |= new
-            self._watched = _WATCHED_LINES
+            self._lines_to_sample = _SAMPLED_LINES
         return event
 
-    def _watch(self, position: int, line: str, event: Event) -> None:
-        self._watched -= 1
+    def _sample_own_values(self, position: int, line: str, event: Event) -> None:
+        self._lines_to_sample -= 1
         if event.branch is None and len(self.own_values) < _MOST_OWN_VALUES:
             fields = parse_fields(mend_escapes(line))
             for name in sorted(own_fields_of(fields, event)):
@@ -169,7 +172,7 @@ class Journal(History):
             self.report(problem)
         else:
             self._strays.append(problem)
-            self._stopped = len(self._strays) >= _PATIENCE
+            self._stopped = len(self._strays) >= _MOST_STRAY_LINES
 
     def _accept_as_journal(self) -> None:
         for stray in self._strays or ():

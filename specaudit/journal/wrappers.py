@@ -142,8 +142,8 @@ def _spread(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
             yield line, _content(value, text[start:end]).replace("\n", " ")
     except json.JSONDecodeError as error:
         is_cut = error.pos >= len(text.rstrip()) or "Unterminated" in error.msg
-        cause = "it is cut short" if is_cut else error.msg
-        complain(error.lineno, f"bad JSON, so reading stopped here: {cause}")
+        reason = "it is cut short" if is_cut else error.msg
+        complain(error.lineno, f"bad JSON, so reading stopped here: {reason}")
     except (RecursionError, ValueError):
         complain(line, "bad JSON, so reading stopped here: it is nested too deep, or too long")
 

@@ -1,4 +1,7 @@
-"""One module a format. Each has `render(audit, layout)`, which yields the report piece by piece."""
+"""One module a format. Each has `render(audit, layout)`, which yields the report piece by piece.
+
+A format masks the secrets in whatever it shows, most often through `text.printable`.
+"""
 
 from collections.abc import Iterable
 from importlib import import_module

@@ -39,10 +39,10 @@ def _issues(audit: Audit) -> Iterator[dict[str, Any]]:
     for error in audit.errors:
         place = places.in_file(error.file, error.line)
         yield issue("could-not-audit", error.message, str(error), "blocker", place)
-    for finding, fault, _ in ranked(audit.findings):
+    for finding, fingerprint, _ in ranked(audit.findings):
         text = f"{finding.kind}[{finding.rule}]: {finding.message}. Fix: {finding.fix}."
         text += f" Replay: {finding.replay}" if finding.replay else ""
-        about, place = f"{finding.kind} {fault}", places.of(finding.primary)
+        about, place = f"{finding.kind} {fingerprint}", places.of(finding.primary)
         yield issue(finding.rule, about, text, _severity(finding), place)
     for remark in remarks(audit):
         check = remark.label.replace(" ", "-")

@@ -1,4 +1,4 @@
-"""Findings in a reader's order: worst first, one block a cause, and repeats folded."""
+"""Findings in a reader's order: worst first, those of one subject in a block, repeats folded."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +10,13 @@ from specaudit.auditor import Finding
 from specaudit.auditor.fingerprint import Fingerprint, fingerprint_of
 from specaudit.rules import Kind
 
-_PER_RULE_IN_BLOCK = 3
-_EXAMPLES = 3  # blocks shown for one kind of fault
-_KINDS = 12  # kinds of fault shown for one set of rules
+_FINDINGS_PER_TOPIC = 3
+_BLOCKS_PER_FINGERPRINT = 3
+_MOST_FINGERPRINTS = 12  # in one section
+_MOST_TOPICS = 12  # pairs of a rule and an effect, in one block
 
-
-Thing = TypeVar("Thing")
+Item = TypeVar("Item")
+LEVELS = {"harm": "error", "hazard": "warning"}  # as code hosts call them
 
 
 class Section(NamedTuple):
@@ -28,80 +29,83 @@ class Section(NamedTuple):
 def sections(findings: Iterable[Finding]) -> list[Section]:
     """Every finding, either in a block or folded. The worst section comes first."""
     by_rules: dict[frozenset[str], list[list[Finding]]] = defaultdict(list)
-    for block in _gathered(worst_first(findings), attrgetter("history", "cause")):
+    for block in _gathered(worst_first(findings), attrgetter("history", "block")):
         by_rules[frozenset(map(attrgetter("rule"), block))].append(block)
     return [_fold(same_rules) for same_rules in by_rules.values()]
 
 
 def repeats(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Findings that say the same about one cause, such as the retries of one call, together."""
-    return _gathered(findings, attrgetter("history", "cause", "kind", "rule", "message", "fix"))
+    """Findings that say the same in one block, such as the retries of one call, together."""
+    return _gathered(findings, attrgetter("history", "block", "kind", "rule", "message", "fix"))
 
 
 def _fold(blocks: list[list[Finding]]) -> Section:
+    """A few examples of each kind of fault, and a few findings of each example."""
     section = Section([], [])
     examples: Counter[str] = Counter()
     for block in blocks:
-        kind = block[0].fingerprint
-        if examples[kind] >= _EXAMPLES or (kind not in examples and len(examples) >= _KINDS):
+        fingerprint = block[0].fingerprint
+        is_one_too_many = fingerprint not in examples and len(examples) >= _MOST_FINGERPRINTS
+        if is_one_too_many or examples[fingerprint] >= _BLOCKS_PER_FINGERPRINT:
             section.folded.extend(block)
             continue
-        examples[kind] += 1
+        examples[fingerprint] += 1
         section.blocks.append([])
-        shown: Counter[tuple[str, str | None]] = Counter()
+        topics: Counter[tuple[str, str | None]] = Counter()
         for same in repeats(block):
             topic = same[0].rule, same[0].effect
-            shown[topic] += 1
-            fits = shown[topic] <= _PER_RULE_IN_BLOCK and len(shown) <= _KINDS
+            topics[topic] += 1
+            fits = topics[topic] <= _FINDINGS_PER_TOPIC and len(topics) <= _MOST_TOPICS
             (section.blocks[-1] if fits else section.folded).extend(same)
     return section
 
 
 class Ranked(NamedTuple):
+    """A finding, and its place among those with the same fingerprint."""
+
     finding: Finding
-    fault: Fingerprint
-    number: int  # 1 for the worst finding of its fault, 2 for the next
+    fingerprint: Fingerprint
+    number: int  # 1 for the worst of them, 2 for the next
 
     @property
     def identity(self) -> str:
         """Unique in a report, and the same in a fresh recording."""
-        return f"{self.fault.digest}:{self.number}"
+        return f"{self.fingerprint.digest}:{self.number}"
 
 
-def by_fault(findings: Iterable[Finding]) -> dict[tuple[Kind, Fingerprint], list[Finding]]:
+def by_fingerprint(findings: Iterable[Finding]) -> dict[tuple[Kind, Fingerprint], list[Finding]]:
     """The findings of each kind of fault, worst first."""
-    faults: dict[tuple[Kind, Fingerprint], list[Finding]] = defaultdict(list)
+    groups: dict[tuple[Kind, Fingerprint], list[Finding]] = defaultdict(list)
     for same in _gathered(worst_first(findings), attrgetter("kind", "rule", "effect")):
-        if same[0].effect is not None:  # which is then all that the fingerprint is made of
-            faults[same[0].kind, fingerprint_of(same[0])] += same
+        if same[0].effect is not None:  # then they all have one fingerprint
+            groups[same[0].kind, fingerprint_of(same[0])] += same
             continue
         for finding in same:
-            faults[finding.kind, fingerprint_of(finding)].append(finding)
-    return faults
+            groups[finding.kind, fingerprint_of(finding)].append(finding)
+    return groups
 
 
 def ranked(findings: Iterable[Finding]) -> Iterator[Ranked]:
     """Harm before hazards. Within each, every kind of fault comes once before any comes again."""
-    faults = by_fault(findings)
-    for kind in ("harm", "hazard"):
-        yield from in_turns(
-            _numbered(same, fault, len(faults.get(("harm", fault), ())) if kind == "hazard" else 0)
-            for (of_kind, fault), same in faults.items()
-            if of_kind == kind
-        )
+    groups = by_fingerprint(findings)
+
+    def numbered(kind: Kind, fingerprint: Fingerprint) -> Iterator[Ranked]:
+        # Hazards are numbered after the harms of their fingerprint.
+        harms = groups.get(("harm", fingerprint), ()) if kind == "hazard" else ()
+        for number, finding in enumerate(groups[kind, fingerprint], len(harms) + 1):
+            yield Ranked(finding, fingerprint, number)
+
+    for wanted in ("harm", "hazard"):
+        yield from in_turns(numbered(kind, each) for kind, each in groups if kind == wanted)
 
 
-def _numbered(findings: list[Finding], fault: Fingerprint, taken: int) -> Iterator[Ranked]:
-    return (Ranked(finding, fault, number) for number, finding in enumerate(findings, taken + 1))
-
-
-def in_turns(groups: Iterable[Iterable[Thing]]) -> Iterator[Thing]:
+def in_turns(groups: Iterable[Iterable[Item]]) -> Iterator[Item]:
     """The first of each group, then the second of each, and so on."""
     waiting = deque(map(iter, groups))
     while waiting:
         group = waiting.popleft()
-        for thing in group:
-            yield thing
+        for item in group:
+            yield item
             waiting.append(group)
             break
 
@@ -117,7 +121,7 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _gathered(findings: Iterable[Finding], key: Callable[[Finding], object]) -> list[list[Finding]]:
-    """Findings by key. A flood comes in long runs, which cost no Python step for each finding."""
+    """Findings by key. `groupby` takes a long run of equal keys without a loop in Python."""
     groups: dict[object, list[Finding]] = defaultdict(list)
     for name, run in groupby(findings, key):
         groups[name] += run

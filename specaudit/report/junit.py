@@ -19,8 +19,8 @@ _MOST_ERRORS = 1000
 # GitLab drops a file over 30 MB. With the XML around them, these bytes add up to less.
 _CASES_BUDGET = 24_000_000
 _LONGEST_TEXT = 100_000  # characters, each of which XML spells in at most six bytes
-_SUITE_SIZE = 120
-_REST = "left out of this report"
+_SUITE_SIZE = 120  # bytes of a suite's own tags
+_LAST_SUITE = "left out of this report"
 
 
 class _Case(NamedTuple):
@@ -48,8 +48,8 @@ def render(audit: Audit, layout: Layout) -> Iterator[str]:
 def _suites(audit: Audit) -> dict[str, list[_Case]]:
     """As many cases as fit, the worst first, and a last suite that counts the others."""
     failing = [finding.file for finding in audit.findings if audit.fails(finding)]
-    unsound = {*failing, *(error.file for error in audit.errors)}
-    passing = [file for file in dict.fromkeys(audit.files) if file not in unsound]
+    not_passing = {*failing, *(error.file for error in audit.errors)}
+    passing = [file for file in dict.fromkeys(audit.files) if file not in not_passing]
     left_out: Counter[str | None] = Counter(
         {
             "error": len(audit.errors),
@@ -71,7 +71,9 @@ def _suites(audit: Audit) -> dict[str, list[_Case]]:
     nouns = {"error": "error", "failure": "finding", "skipped": "hazard", None: "passing file"}
     for outcome, number in (+left_out).items():
         message = f"{counted(number, f'more {nouns[outcome]}')}; --format concise lists them all"
-        suites[_REST].append(_case(_REST, f"{nouns[outcome]}s", outcome, "rest", message, message))
+        suites[_LAST_SUITE].append(
+            _case(_LAST_SUITE, f"{nouns[outcome]}s", outcome, "rest", message, message)
+        )
     return {file: cases for file, cases in suites.items() if cases}
 
 
@@ -85,8 +87,8 @@ def _cases(audit: Audit, passing: list[str]) -> Iterator[_Case]:
     for error in audit.errors[:_MOST_ERRORS]:
         name, text = unique(error.file, "could not be audited"), printable(str(error))
         yield _case(error.file, name, "error", "error", mask(error.message)[:1000], text[:2000])
-    for finding, fault, _ in islice(ranked(audit.findings), MOST_FINDINGS):
-        name = unique(finding.file, f"{fault.rule} ({clip(fault.pattern)})")
+    for finding, fingerprint, _ in islice(ranked(audit.findings), MOST_FINDINGS):
+        name = unique(finding.file, f"{finding.rule} ({clip(fingerprint.pattern)})")
         outcome = "failure" if audit.fails(finding) else "skipped"
         proof = "".join(block_text([finding], Layout()))
         yield _case(finding.file, name, outcome, finding.kind, finding.message, proof)

@@ -15,6 +15,7 @@ STYLES = {
     "stale": "yellow",
     "expired": "yellow",
 }
+_WIDEST = 48  # past which a cell pushes its row out, not the whole column
 
 
 class Layout(NamedTuple):
@@ -46,9 +47,6 @@ class Layout(NamedTuple):
         return f"{self.paint(head, style)}: {body}\n"
 
 
-_WIDEST = 48  # past which a cell pushes its row out, not the whole column
-
-
 def table(
     header: Sequence[str], rows: Iterable[Sequence[str]], layout: Layout, right: Container[int] = ()
 ) -> Iterator[str]:
@@ -60,19 +58,21 @@ def table(
         yield f"{text if number else layout.paint(text, 'bold')}\n"
 
 
-def column_widths(rows: Iterable[Sequence[str]]) -> list[int]:
-    return [min(max(map(_width, set(column))), _WIDEST) for column in zip(*rows, strict=True)]
+def column_widths(rows: Iterable[Sequence[str]], widest: int = _WIDEST) -> list[int]:
+    columns = zip(*rows, strict=True)
+    return [min(max(map(width_of, set(column))), widest) for column in columns]
 
 
 def aligned(row: Sequence[str], widths: Sequence[int], right: Container[int] = ()) -> str:
     padded = []
     for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
-        padding = " " * (width - _width(cell))
+        padding = " " * (width - width_of(cell))
         padded.append(padding + cell if column in right else cell + padding)
     return "  ".join(padded)
 
 
-def _width(text: str) -> int:
+def width_of(text: str) -> int:
+    """How many columns of a terminal this takes."""
     if text.isascii():
         return len(text)
     from rich.cells import cell_len

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from specaudit.report.layout import STYLES, Layout
 from specaudit.rules import FAMILIES, RULES, Family, Rule
 
-_EXPORT = "With this export, given as `--ledger charge=FILE`:"
-_KINDS = (
+_LEDGER_CAPTION = "With this export, given as `--ledger charge=FILE`:"
+_HARM_AND_HAZARD = (
     "A harm says that the outside world ended up wrong. A hazard says that an invariant was "
     "broken, whether or not luck held this time. Both fail the gate. A harm that rests on an "
     "unknown outcome, a missing version or receipt, or an undecided branch is not `certain`, and "
@@ -24,7 +24,10 @@ def overview(families: Iterable[Family], layout: Layout) -> Iterator[str]:
             kind = layout.paint(f"{rule.kind:6}", STYLES[rule.kind])
             yield f"  {rule.name:{width}}  {kind}  {rule.manual.summary}\n"
         yield "\n"
-    yield _fill(f"{_KINDS} `specaudit explain RULE` shows one rule's manual.", layout) + "\n"
+    yield (
+        _fill(f"{_HARM_AND_HAZARD} `specaudit explain RULE` shows one rule's manual.", layout)
+        + "\n"
+    )
 
 
 def page(rule: Rule, layout: Layout) -> Iterator[str]:
@@ -35,7 +38,7 @@ def page(rule: Rule, layout: Layout) -> Iterator[str]:
     for paragraph in manual.body.split("\n\n"):
         yield f"\n{_fill(paragraph, layout)}\n"
     if manual.ledger is not None:
-        yield f"\n{layout.paint(_EXPORT, 'bold')}\n{textwrap.indent(manual.ledger, '  ')}"
+        yield f"\n{layout.paint(_LEDGER_CAPTION, 'bold')}\n{textwrap.indent(manual.ledger, '  ')}"
     for title, journal in (("This fails:", manual.failing), ("This passes:", manual.fixed)):
         yield f"\n{layout.paint(title, 'bold')}\n{textwrap.indent(journal, '  ')}"
 
@@ -44,7 +47,7 @@ def markdown(rules: Iterable[Rule]) -> Iterator[str]:
     """These rules' manuals as one page. With all of them, it is docs/rules.md."""
     rules = list(rules)
     yield "<!-- Written by `specaudit explain --markdown`, from each rule's docstring. -->\n"
-    yield f"# The rules\n\n{_fill(_KINDS)}\n\n"
+    yield f"# The rules\n\n{_fill(_HARM_AND_HAZARD)}\n\n"
     yield "[The journal format](journal.md) defines the words used here. Attempts include failed\n"
     yield "ones unless a rule says otherwise, but a failed attempt holds nothing.\n\n"
     yield "| rule | family | kind | reported when |\n|---|---|---|---|\n"
@@ -60,7 +63,7 @@ def markdown(rules: Iterable[Rule]) -> Iterator[str]:
 
 def rule_markdown(rule: Rule) -> str:
     manual = rule.manual
-    export = "" if manual.ledger is None else f"{_EXPORT}\n\n```csv\n{manual.ledger}```\n\n"
+    export = "" if manual.ledger is None else f"{_LEDGER_CAPTION}\n\n```csv\n{manual.ledger}```\n\n"
     return (
         f"**{rule.kind.capitalize()}.** {manual.summary}\n\n{manual.body}\n\n{export}"
         f"This fails:\n\n```json\n{manual.failing}```\n\n"

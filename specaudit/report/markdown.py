@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from specaudit.auditor import Audit
-from specaudit.report.grouping import by_fault, sections
+from specaudit.report.grouping import by_fingerprint, sections
 from specaudit.report.layout import Layout
 from specaudit.report.source_paths import Places
 from specaudit.report.summary import grounds_text, verdict_sentence
@@ -17,7 +17,7 @@ from specaudit.text import clip, counted, printable
 _PROOF_BUDGET = 500_000
 _LIST_BUDGET = 100_000  # for the errors, and again for the closing lines
 _MOST_ROWS = 50
-_LOOK = Layout(width=110)  # code does not wrap by itself
+_LAYOUT = Layout(width=110)  # code does not wrap by itself
 _BACKTICKS = re.compile("`+")
 
 
@@ -25,25 +25,26 @@ def render(audit: Audit, layout: Layout) -> Iterator[str]:
     sentence = verdict_sentence(audit)
     yield f"## specaudit: {audit.verdict}\n\n{sentence[0].upper()}{sentence[1:]}.\n\n"
     if audit.errors:
-        yield f"### Could not be audited\n\n{_fenced(errors_text(audit.errors, _LOOK))}"
+        yield f"### Could not be audited\n\n{_fenced(errors_text(audit.errors, _LAYOUT))}"
     if audit.findings:
         yield from _table(audit)
         yield from _proofs(audit)
     if audit.trials:
         yield from _trials(audit)
-    if grounds := list(grounds_text(audit, _LOOK)):
+    if grounds := list(grounds_text(audit, _LAYOUT)):
         yield f"### What this rests on\n\n{_fenced(grounds)}"
 
 
 def _table(audit: Audit) -> Iterator[str]:
-    faults, places = by_fault(audit.findings), Places()
+    groups, places = by_fingerprint(audit.findings), Places()
     yield "| kind | rule | about | findings | first at |\n|---|---|---|--:|---|\n"
-    for (kind, fault), findings in islice(faults.items(), _MOST_ROWS):
+    for (kind, fingerprint), findings in islice(groups.items(), _MOST_ROWS):
         path, line = places.of(findings[0].primary)
-        about, place = f"{fault.topic} {_cell(fault.pattern)}", _cell(f"{path}:{line}")
-        yield f"| {kind} | {fault.rule} | {about} | {len(findings):,} | {place} |\n"
-    if len(faults) > _MOST_ROWS:
-        yield f"\nAnd {counted(len(faults) - _MOST_ROWS, 'more kind')} of fault.\n"
+        about = f"{fingerprint.topic} {_cell(fingerprint.pattern)}"
+        place = _cell(f"{path}:{line}")
+        yield f"| {kind} | {fingerprint.rule} | {about} | {len(findings):,} | {place} |\n"
+    if len(groups) > _MOST_ROWS:
+        yield f"\nAnd {counted(len(groups) - _MOST_ROWS, 'more kind')} of fault.\n"
     yield "\n"
 
 
@@ -60,7 +61,9 @@ def _proofs(audit: Audit) -> Iterator[str]:
     room, left_out = _PROOF_BUDGET, len(audit.findings)
     for block in (block for section in sections(audit.findings) for block in section.blocks):
         rules = ", ".join(dict.fromkeys(finding.rule for finding in block))
-        proof = f"### {block[0].kind.capitalize()}: {rules}\n\n{_fenced(block_text(block, _LOOK))}"
+        proof = (
+            f"### {block[0].kind.capitalize()}: {rules}\n\n{_fenced(block_text(block, _LAYOUT))}"
+        )
         room -= len(proof.encode())
         if room < 0:
             break

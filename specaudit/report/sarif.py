@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from specaudit.auditor import Audit, ProofLine
 from specaudit.files import is_url
-from specaudit.report.grouping import Ranked, ranked
+from specaudit.report.grouping import LEVELS, Ranked, ranked
 from specaudit.report.json import dumps
 from specaudit.report.layout import Layout
 from specaudit.report.manual import page, rule_markdown
@@ -23,7 +23,6 @@ from specaudit.text import counted, printable
 MOST_RESULTS = 5000  # all that code scanning shows
 _MOST_STEPS = 100  # of a flow, likewise
 _LONGEST_DESCRIPTION = 1024
-_LEVELS = {"harm": "error", "hazard": "warning"}
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 
 Json = dict[str, Any]
@@ -61,8 +60,8 @@ def _rule(rule: Rule) -> Json:
         "shortDescription": {"text": manual.summary},
         "fullDescription": {"text": f"{manual.summary} {first_paragraph}"[:_LONGEST_DESCRIPTION]},
         "help": {"text": "".join(page(rule, Layout())), "markdown": rule_markdown(rule)},
-        "defaultConfiguration": {"level": _LEVELS[rule.kind]},
-        "properties": {"tags": [rule.family, rule.kind], "problem.severity": _LEVELS[rule.kind]},
+        "defaultConfiguration": {"level": LEVELS[rule.kind]},
+        "properties": {"tags": [rule.family, rule.kind], "problem.severity": LEVELS[rule.kind]},
     }
 
 
@@ -77,13 +76,13 @@ def _result(each: Ranked, rule_index: int, places: Places) -> Json:
     return {
         "ruleId": finding.rule,
         "ruleIndex": rule_index,
-        "level": _LEVELS[finding.kind],
+        "level": LEVELS[finding.kind],
         "message": _message(text),
         "locations": [_location(places.of(finding.primary))],
         "codeFlows": [{"threadFlows": [{"locations": steps}]}],
         # GitHub reads only the second, and would else hash a line that each recording changes.
         "partialFingerprints": {
-            "specauditFault/v1": each.fault.digest,
+            "specauditFault/v1": each.fingerprint.digest,
             "primaryLocationLineHash": each.identity,
         },
         "properties": {"kind": finding.kind, "certain": finding.certain},

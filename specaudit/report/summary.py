@@ -55,11 +55,9 @@ def verdict_sentence(audit: Audit) -> str:
     if not audit.errors:
         return sentence
     errors = counted(len(audit.errors), "error")
-    return (
-        f"{errors}, so the audit is incomplete; {sentence}"
-        if summary.events
-        else (f"{errors}; nothing was audited")
-    )
+    if not summary.events:
+        return f"{errors}; nothing was audited"
+    return f"{errors}, so the audit is incomplete; {sentence}"
 
 
 def coverage_sentence(audit: Audit) -> str:

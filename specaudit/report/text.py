@@ -4,12 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from rich.cells import cell_len
-
 from specaudit.auditor import Audit, Finding, ProofLine
 from specaudit.errors import Problem
 from specaudit.report.grouping import repeats, sections, severity
-from specaudit.report.layout import STYLES, Layout
+from specaudit.report.layout import STYLES, Layout, aligned, column_widths, width_of
 from specaudit.report.summary import chains, closing_text, rederive_sentence
 from specaudit.report.trials import trials_text
 from specaudit.text import clip, counted, printable, series
@@ -17,6 +15,7 @@ from specaudit.text import clip, counted, printable, series
 _MOST_ERRORS = 20  # for one file
 _MOST_REPEATS = 3  # of one finding, whose lines are all in the proof
 _WIDEST_COLUMN = 100  # past which a role follows its line rather than lining up
+_RELATED = "blue"  # the style of a line that is not at fault
 
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
@@ -36,17 +35,14 @@ def findings_text(findings: Sequence[Finding], layout: Layout) -> Iterator[str]:
 
 
 def block_text(block: Sequence[Finding], layout: Layout) -> Iterator[str]:
-    """Findings that share a cause. The worst leads, with the proof; each has its own fix."""
+    """Findings about one subject. The worst leads, with the proof; each has its own fix."""
     groups, lead = repeats(block), block[0]
     fixes = list(dict.fromkeys(same[0].fix for same in groups))
     groups.sort(key=lambda same: (severity(same[0]), fixes.index(same[0].fix)))
     yield _headline(groups[0], layout)
-    unit = (
-        ""
-        if lead.unit is None or (lead.fault and lead.unit == "provoked")
-        else f" (unit {clip(lead.unit)})"
-    )
-    yield f"  {layout.paint('-->', 'blue')} {printable(lead.place + unit)}\n"
+    is_made_up = lead.fault and lead.unit == "provoked"  # `provoke` puts its proofs in that unit
+    unit = "" if lead.unit is None or is_made_up else f" (unit {clip(lead.unit)})"
+    yield f"  {layout.paint('-->', _RELATED)} {printable(lead.place + unit)}\n"
     yield from _proof([finding for same in groups for finding in _examples(same)], layout)
     yield from _advice(groups[0], None, layout, indent=2)
     for above, same in pairwise(groups):
@@ -64,8 +60,10 @@ def _headline(same: list[Finding], layout: Layout, under: Finding | None = None)
         )
         if len(same) > _MOST_REPEATS:
             message += f" ({len(same):,} times; the first and the last are shown)"
+        elif len(same) > 1:
+            message += f" ({len(same)} times, at {series(places)})"
         else:
-            message += f" ({f'{len(same)} times, at ' if len(same) > 1 else ''}{series(places)})"
+            message += f" ({series(places)})"
     label = f"{first.kind}[{first.rule}]"
     return layout.labelled(label, message, STYLES[first.kind], indent=2 if under else 0)
 
@@ -77,6 +75,7 @@ def _examples(same: list[Finding]) -> list[Finding]:
 def _advice(
     same: list[Finding], above: Finding | None, layout: Layout, indent: int
 ) -> Iterator[str]:
+    """Who must be run again, the fix and the replay, but for what the finding `above` has said."""
     for finding in {f.rederive: f for f in _examples(same) if f.rederive}.values():
         if above is None or finding.rederive != above.rederive:
             yield layout.labelled("re-derive", rederive_sentence(finding), "bold cyan", indent)
@@ -105,46 +104,46 @@ def errors_text(errors: Sequence[Problem], layout: Layout) -> Iterator[str]:
 
 
 def _proof(block: Sequence[Finding], layout: Layout) -> Iterator[str]:
-    # A line keeps the role that it has in the worst finding.
-    lines: dict[int, tuple[ProofLine, str]] = {}
-    for finding in block:
-        for line in finding.related:
-            lines.setdefault(line.position, (line, "blue"))
-        role_line, style = lines.get(finding.primary.position, (None, "blue"))
-        if role_line is None or style == "blue":
-            lines[finding.primary.position] = role_line or finding.primary, STYLES[finding.kind]
-    ordered = [lines[position] for position in sorted(lines)]
-    one_file = all(line.file == block[0].file for line, _ in ordered)
-    # The line under the headline has the whole path, so its folder is not repeated on each row.
-    folder = block[0].file[: block[0].file.rfind("/") + 1]
-    if not all(line.file.startswith(folder) for line, _ in ordered):
-        folder = ""
+    """The journal's lines, in columns, each with its role."""
+    lines = _styled_lines(block)
+    places = _short_places([line for line, _ in lines], block[0].file)
     rows = [
-        [
-            str(line.line) if one_file else f"{line.file.removeprefix(folder)}:{line.line}",
-            line.actor,
-            line.action,
-            line.detail,
-        ]
-        for line, _ in ordered
+        [printable(cell) for cell in (place, line.actor, line.action, line.detail)]
+        for place, (line, _) in zip(places, lines, strict=True)
     ]
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [min(max(map(cell_len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
-    margin = " " * (widths[0] + 3) + layout.paint(" │ ", "blue")
-    for (line, style), (place, *cells) in zip(ordered, rows, strict=True):
-        gutter = layout.paint(f"{' ' * (widths[0] + 3 - cell_len(place))}{place} │ ", "blue")
-        text = "  ".join(
-            c + " " * (w - cell_len(c)) for c, w in zip(cells, widths[1:], strict=True)
-        )
-        role = printable(line.role)
-        under = margin + " " * (widths[1] + 2)
-        if layout.width and widths[0] + 9 + cell_len(text + role) > layout.width:
+    place_width, *widths = column_widths(rows, _WIDEST_COLUMN)
+    under = " " * (place_width + 3) + layout.paint(" │ ", _RELATED) + " " * (widths[0] + 2)
+    for (line, style), (place, *cells) in zip(lines, rows, strict=True):
+        gutter = layout.paint(f"{aligned([place], [place_width + 3], right=[0])} │ ", _RELATED)
+        text, role = aligned(cells, widths), printable(line.role)
+        if layout.width and place_width + 9 + width_of(text + role) > layout.width:
             yield f"{gutter}{text.rstrip()}\n{under}{layout.paint(f'^ {role}', style)}\n"
         else:
             yield f"{gutter}{text}   {layout.paint(role, style)}\n"
         for label, where in (("at", line.at), ("in", line.origin)):
             if where is not None:
                 yield f"{under}{layout.paint(printable(f'{label} {clip(where, 400)}'), 'dim')}\n"
+
+
+def _styled_lines(block: Sequence[Finding]) -> list[tuple[ProofLine, str]]:
+    """Each line once, in order. It keeps the role that it has in the worst finding."""
+    lines: dict[int, ProofLine] = {}
+    styles: dict[int, str] = {}
+    for finding in block:
+        for line in (*finding.related, finding.primary):
+            lines.setdefault(line.position, line)
+        styles.setdefault(finding.primary.position, STYLES[finding.kind])
+    return [(lines[position], styles.get(position, _RELATED)) for position in sorted(lines)]
+
+
+def _short_places(lines: Sequence[ProofLine], file: str) -> list[str]:
+    """Where each line is, without what it shares with `file`, which stands under the headline."""
+    if all(line.file == file for line in lines):
+        return [str(line.line) for line in lines]
+    folder = file[: file.rfind("/") + 1]
+    if not all(line.file.startswith(folder) for line in lines):
+        folder = ""
+    return [f"{line.file.removeprefix(folder)}:{line.line}" for line in lines]
 
 
 def _folded(findings: list[Finding]) -> str:

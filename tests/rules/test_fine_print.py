@@ -109,7 +109,7 @@ def test_lost_updates_of_one_resource_share_a_cause_and_tell_namesakes_apart():
     text = "fork u A; fork v A; u/A read x; v/A read x; u/A write x; v/A write x; u/A write x"
     first, second = specaudit.audit(journal(text), select="lost-update").findings
     assert first.message.startswith("A of v may have overwritten A of u's write")
-    assert first.cause == second.cause
+    assert first.block == second.block
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_findings_of_one_cause_are_grouped_and_tell_namesakes_apart():
     rollback A unit=v restored={"x":null,"y":null}; merge u A"""
     x, y, a, b = specaudit.audit(journal(text)).findings
     assert x.message.startswith("the rollback of A of v wiped A of u's write to x")
-    assert x.cause == y.cause != a.cause == b.cause
+    assert x.block == y.block != a.block == b.block
 
 
 def test_a_lost_ancestor_is_told_from_its_namesake():

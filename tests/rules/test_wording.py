@@ -73,7 +73,7 @@ def described(source):
         doubt = "" if finding.certain else ", not certain"
         about = finding.effect or finding.resource
         yield f"{finding.line}: {finding.kind}[{finding.rule}]{doubt}: {finding.message}"
-        yield f"   of {finding.unit}, {finding.branch}, {about}; group {finding.cause}"
+        yield f"   of {finding.unit}, {finding.branch}, {about}; group {finding.block}"
         for step in finding.proof:
             yield f"   {step.line} {step.actor} {step.action} {step.detail} <- {step.role}"
         yield f"   fix: {finding.fix}"

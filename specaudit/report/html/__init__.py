@@ -15,8 +15,8 @@ from specaudit.auditor.fingerprint import digest
 from specaudit.plan.repairs import Repair
 from specaudit.redact import mask
 from specaudit.report.grouping import in_turns, repeats, severity, worst_first
-from specaudit.report.html.cards import shown
-from specaudit.report.html.scenes import Scene, Stage
+from specaudit.report.html.cards import page_text
+from specaudit.report.html.scenes import Scene, Scenes
 from specaudit.report.json import dumps
 from specaudit.report.layout import Layout
 from specaudit.report.summary import (
@@ -68,27 +68,27 @@ def _script_json(value: object) -> str:
 
 
 def _content(audit: Audit) -> Item:
-    stages = {history.name: Stage(history, graph) for history, graph in audit.audited}
-    findings = _findings(audit, stages)
-    units = [] if audit.findings else list(_within_budget(_units(stages.values())))
+    scenes_of = {history.name: Scenes(history, graph) for history, graph in audit.audited}
+    findings = _findings(audit, scenes_of)
+    units = [] if audit.findings else list(_within_budget(_units(scenes_of.values())))
     source = audit.files[0] if len(audit.files) == 1 else counted(len(audit.files), "file")
     return {
-        "source": shown(source),
+        "source": page_text(source),
         "oneFile": len(audit.files) == 1,
         "findings": findings,
         "units": units,
         "tally": _tally(audit, findings, len(units)),
         "errors": _notices(audit.errors),
         "remarks": _notices([*_unchecked(audit.summary), *remarks(audit)]),
-        "checked": shown(coverage_sentence(audit), 1500).split("; "),
+        "checked": page_text(coverage_sentence(audit), 1500).split("; "),
         "trials": _trials(audit),
         "families": list(_families(audit)),
-        "owed": _owed([r for stage in stages.values() for r in stage.repairs], _MOST_NOTICES),
+        "owed": _owed([r for scenes in scenes_of.values() for r in scenes.repairs], _MOST_NOTICES),
     }
 
 
 def _notices(notices: Sequence[object]) -> list[str]:
-    listed = [shown(str(notice), 800) for notice in notices[:_MOST_NOTICES]]
+    listed = [page_text(str(notice), 800) for notice in notices[:_MOST_NOTICES]]
     if len(notices) > _MOST_NOTICES:
         listed.append(f"{len(notices):,} in all; `--format concise` lists them")
     return listed
@@ -96,7 +96,7 @@ def _notices(notices: Sequence[object]) -> list[str]:
 
 def _trials(audit: Audit) -> list[list[str]]:
     header, rows = grid(audit.trials)
-    return [[shown(cell, 120) for cell in row] for row in [header, *rows[:500]]] if rows else []
+    return [[page_text(cell, 120) for cell in row] for row in [header, *rows[:500]]] if rows else []
 
 
 def _unchecked(summary: Summary) -> Iterator[str]:
@@ -144,22 +144,22 @@ def _tally(audit: Audit, findings: list[Item], units: int) -> str:
     return f"{counted(units, 'picture')} of the run."
 
 
-def _findings(audit: Audit, stages: dict[str, Stage]) -> list[Item]:
+def _findings(audit: Audit, scenes_of: dict[str, Scenes]) -> list[Item]:
     """The repeats of one finding are one item, drawn from the first of them."""
     chosen = list(islice(_varied(repeats(worst_first(audit.findings))), MOST_FINDINGS))
-    scenes = [stages[same[0].history].around(same[0]) for same in chosen]
-    histories = {name: number for number, name in enumerate(stages)}
+    pictures = [scenes_of[same[0].history].around(same[0]) for same in chosen]
+    histories = {name: number for number, name in enumerate(scenes_of)}
 
     def item(same: list[Finding], scene: Scene) -> Item:
-        first, stage = same[0], stages[same[0].history]
+        first, scenes = same[0], scenes_of[same[0].history]
         return _finding(first) | {
             "times": len(same),
-            "cause": f"{histories[first.history]}.{first.cause}",
-            "owed": _owed(stage.repairs_for(first), _MOST_OWED, is_cut=stage.has_more_repairs),
+            "block": f"{histories[first.history]}.{first.block}",
+            "owed": _owed(scenes.repairs_for(first), _MOST_OWED, is_cut=scenes.has_more_repairs),
             "scene": scene.draw(),
         }
 
-    drawn = _within_budget(map(item, chosen, scenes))
+    drawn = _within_budget(map(item, chosen, pictures))
     order = [(severity(f), histories[f.history], f.primary.position) for f, *_ in chosen]
     return [each for _, each in sorted(zip(order, drawn, strict=False), key=lambda pair: pair[0])]
 
@@ -169,10 +169,10 @@ def _varied(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
     by_rule: dict[str, list[list[Finding]]] = defaultdict(list)
     for same in groups:
         by_rule[same[0].rule].append(same)
-    return in_turns(map(_by_fault, by_rule.values()))
+    return in_turns(map(_varied_by_fingerprint, by_rule.values()))
 
 
-def _by_fault(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
+def _varied_by_fingerprint(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
     faults: dict[str, list[list[Finding]]] = defaultdict(list)
     for same in groups[:_SAMPLE]:
         faults[same[0].fingerprint].append(same)
@@ -200,13 +200,13 @@ def _finding(finding: Finding) -> Item:
         "rule": finding.rule,
         "kind": finding.kind,
         "certain": finding.certain,
-        "message": shown(finding.message, 1500),
-        "fix": shown(finding.fix, 1500),
-        "place": f"{shown(finding.file)}:{finding.line}",
-        "unit": finding.unit and shown(finding.unit),
-        "rederive": shown(rederive_sentence(finding), 1500) if finding.rederive else None,
-        "chains": [shown(chain, 1500) for chain in chains(finding, most=20, shortest=2)],
-        "replay": finding.replay and shown(finding.replay, 4000),
+        "message": page_text(finding.message, 1500),
+        "fix": page_text(finding.fix, 1500),
+        "place": f"{page_text(finding.file)}:{finding.line}",
+        "unit": finding.unit and page_text(finding.unit),
+        "rederive": page_text(rederive_sentence(finding), 1500) if finding.rederive else None,
+        "chains": [page_text(chain, 1500) for chain in chains(finding, most=20, shortest=2)],
+        "replay": finding.replay and page_text(finding.replay, 4000),
         "proof": [_line(line, finding.file) for line in finding.proof],
     }
 
@@ -214,13 +214,15 @@ def _finding(finding: Finding) -> Item:
 def _line(line: ProofLine, beside: str) -> Item:
     return {
         "position": line.position,
-        "place": f"line {line.line}" if line.file == beside else f"{shown(line.file)}:{line.line}",
-        "role": shown(line.role),
-        "actor": shown(line.actor),
+        "place": f"line {line.line}"
+        if line.file == beside
+        else f"{page_text(line.file)}:{line.line}",
+        "role": page_text(line.role),
+        "actor": page_text(line.actor),
         "type": line.action,
-        "detail": shown(line.detail, 1500),
-        "at": line.at and shown(line.at),
-        "origin": line.origin and shown(line.origin),
+        "detail": page_text(line.detail, 1500),
+        "at": line.at and page_text(line.at),
+        "origin": line.origin and page_text(line.origin),
     }
 
 
@@ -232,23 +234,23 @@ def _owed(repairs: list[Repair], most: int, *, is_cut: bool = False) -> Item:
         places[repair.task, repair.why, repair.caution].append(f"{subject.file}:{subject.line}")
     entries = [
         {
-            "task": shown(task) + (f" ({len(lines)} times)" if len(lines) > 1 else ""),
-            "why": shown(why),
-            "caution": caution and shown(caution),
-            "place": shown(series(dict.fromkeys(lines))),
+            "task": page_text(task) + (f" ({len(lines)} times)" if len(lines) > 1 else ""),
+            "why": page_text(why),
+            "caution": caution and page_text(caution),
+            "place": page_text(series(dict.fromkeys(lines))),
         }
         for (task, why, caution), lines in islice(places.items(), most)
     ]
     return {"entries": entries, "more": is_cut or len(places) > most or len(repairs) > 10 * most}
 
 
-def _units(stages: Iterable[Stage]) -> Iterator[Item]:
+def _units(histories: Iterable[Scenes]) -> Iterator[Item]:
     """The first units, for a run with nothing to find."""
-    scenes = list(islice(chain.from_iterable(stage.units() for stage in stages), _MOST_UNITS))
-    for name, place, scene in scenes:
+    units = chain.from_iterable(scenes.units() for scenes in histories)
+    for name, place, scene in list(islice(units, _MOST_UNITS)):
         yield {
             "id": _anchor("unit", name, place),
-            "name": shown(name),
-            "place": shown(place),
+            "name": page_text(name),
+            "place": page_text(place),
             "scene": scene.draw(),
         }

@@ -47,7 +47,7 @@ _LONGEST_LABEL = 24
 _RECORD_NUMBER = re.compile(r"\b(?:event|attempt) \d+(?: of \d+)?")
 
 
-def shown(text: str, most: int = 400) -> str:
+def page_text(text: str, most: int = 400) -> str:
     """Users' text, with nothing invisible in it, and of a bounded length."""
     return printable(clip(mask(text), most))
 
@@ -75,8 +75,8 @@ def lane(branch: Branch, rows: Mapping[Step, int], columns: Mapping[Branch, int]
     """`start` and `end` are rows, where its fork and its last decision are drawn."""
     end = branch.rollback or branch.lost_at if branch.lost else branch.won
     return {
-        "name": shown(branch.name, 120),
-        "unit": branch.unit and shown(branch.unit.name, 80),
+        "name": page_text(branch.name, 120),
+        "unit": branch.unit and page_text(branch.unit.name, 80),
         "fate": branch.fate if branch.fork else "trunk",
         "parent": columns.get(branch.parent) if branch.parent else None,
         "start": rows.get(branch.fork) if branch.fork else None,
@@ -91,16 +91,16 @@ def card(step: Step, locate: Locate, *, with_file: bool) -> dict[str, Any]:
     return {
         "position": step.position,
         "line": line,
-        "file": shown(file.rpartition("/")[2], 60) if with_file else None,
+        "file": page_text(file.rpartition("/")[2], 60) if with_file else None,
         "day": day,
         "time": time,
         "numbers": _RECORD_NUMBER.findall((step.origin or "")[:1000])[:2],
         "type": ACTIONS[type(step)],
         "verb": _verb(step),
-        "what": shown(_what(step), 160),
-        "key": shown(step.key, 120) if isinstance(step, Attempt | Undo) and step.key else None,
-        "facts": [shown(fact, 120) for fact in _facts(step)],
-        "full": shown(describe(step)),
+        "what": page_text(_what(step), 160),
+        "key": page_text(step.key, 120) if isinstance(step, Attempt | Undo) and step.key else None,
+        "facts": [page_text(fact, 120) for fact in _facts(step)],
+        "full": page_text(describe(step)),
     }
 
 
@@ -148,14 +148,14 @@ def arrows(
     rows: Mapping[Step, int], proof: Sequence[Step], sources: Mapping[Step, Write | None]
 ) -> Iterator[dict[str, Any]]:
     """From each line to the later one that came of it. `proof` starts with the line at fault."""
-    links = dict(_links(rows)) | dict(_proven_links(proof))
+    links = dict(_links(rows)) | dict(_links_of_proof(proof))
     links |= {(write, read): ("read", "read by") for read, write in sources.items() if write}
-    for (cause, effect), (kind, label) in links.items():
-        if cause in rows and effect in rows and cause.position < effect.position:
-            at_fault = cause in proof and effect in proof and proof[0] in (cause, effect)
+    for (first, second), (kind, label) in links.items():
+        if first in rows and second in rows and first.position < second.position:
+            at_fault = first in proof and second in proof and proof[0] in (first, second)
             yield {
-                "from": rows[cause],
-                "to": rows[effect],
+                "from": rows[first],
+                "to": rows[second],
                 "kind": kind,
                 "label": label,
                 "fault": at_fault,
@@ -175,7 +175,7 @@ def _links(steps: Mapping[Step, int]) -> Iterator[_Link]:
             yield (step.application.first, step), ("same", "same key" if step.key else "same call")
 
 
-def _proven_links(proof: Sequence[Step]) -> Iterator[_Link]:
+def _links_of_proof(proof: Sequence[Step]) -> Iterator[_Link]:
     """What the finding itself says of the line at fault and each of the others."""
     for other in proof[1:]:
         first, second = sorted((proof[0], other), key=lambda step: step.position)

@@ -89,15 +89,15 @@ function owedWords(owed, nothing) {
 }
 
 function findingWords(finding) {
-  const kin = content.findings.filter((other) => other !== finding && other.cause === finding.cause);
-  const kinLink = (other) => element("li", "", anchor(other.id, other.rule), ` ${messageOf(other)}`);
+  const siblings = content.findings.filter((other) => other !== finding && other.block === finding.block);
+  const siblingLink = (other) => element("li", "", anchor(other.id, other.rule), ` ${messageOf(other)}`);
   return [
     section("What happened", element("ol", "steps", ...finding.proof.map(proofStep))),
     section("Fix", paragraph(finding.fix)),
     finding.replay && section("Replay", element("code", "", finding.replay)),
     owedWords(finding.owed, "`specaudit plan` has no repair for these lines."),
     finding.rederive && section("Re-derive", paragraph(finding.rederive), ...finding.chains.map((text) => paragraph(text, "chain"))),
-    kin.length > 0 && section("From the same cause", element("ul", "kin", ...kin.slice(0, 5).map(kinLink))),
+    siblings.length > 0 && section("From the same cause", element("ul", "siblings", ...siblings.slice(0, 5).map(siblingLink))),
     section(
       "The rule",
       paragraph(rules.find((rule) => rule.name === finding.rule).about),
@@ -145,7 +145,7 @@ function notFound(wanted) {
   const near = startingWith(wanted).map((item) => element("li", "", anchor(item.id, item.place), ` ${item.message ?? item.name}`));
   return [
     element("h1", "", near.length ? `#${wanted} does not say which file it means` : `#${wanted} is not in this page`),
-    near.length ? element("ul", "kin", ...near.slice(0, 10)) : paragraph(`It may have been fixed, hidden or left out. ${content.tally}`),
+    near.length ? element("ul", "siblings", ...near.slice(0, 10)) : paragraph(`It may have been fixed, hidden or left out. ${content.tally}`),
   ];
 }
 

@@ -30,32 +30,36 @@ from specaudit.graph.model import (
 from specaudit.journal.history import History
 from specaudit.plan.repairs import Planner, Repair
 from specaudit.redact import mask
-from specaudit.report.html.cards import arrows, card, lane, short_names, shown
+from specaudit.report.html.cards import arrows, card, lane, page_text, short_names
 
 _MOST_LANES = 5  # unless the proof itself needs more
 _MOST_ROWS = 40  # beyond the proof, the forks and the decisions
 _MOST_BESIDE_A_PROOF = 7  # so that the proof fits on a screen
 _MOST_REPAIRS = 2000
 _MOST_TAINTED = 4  # readers down the chain; the words beside the picture name the others
-_EFFORT = 200  # edges of the dependency graph that are followed to find them
+_MOST_EDGES = 200  # edges of the dependency graph that are followed to find them
 
 
-class Stage:
-    """The pictures of one history. Ask for them all before drawing any: they share one pass."""
+class Scenes:
+    """The pictures of one history.
+
+    Ask for them all before drawing any, so that one pass over the history finds all their lines.
+    """
 
     def __init__(self, history: History, graph: Graph) -> None:
         self.locate = history.locate
         self.graph = graph
         self._name = history.name
-        self._cast: set[Branch] = set()
+        self._branches: set[Branch] = set()  # that any picture draws
 
     def around(self, finding: Finding) -> "Scene":
+        """The picture of a finding."""
         proof = self._proof(finding)
         readers: list[Dependency] = []
         found = self.graph.ask(dependencies) if finding.rederive else None
         if found and isinstance(read := proof[0], Read | Listing) and read.branch in found.network:
-            readers = [each for each in found.caused_by(read, _EFFORT)[0] if each.via]
-        return self._scene(proof, readers[:_MOST_TAINTED], proven=True)
+            readers = [each for each in found.caused_by(read, _MOST_EDGES)[0] if each.via]
+        return self._scene(proof, readers[:_MOST_TAINTED], is_finding=True)
 
     def units(self) -> Iterator[tuple[str, str, "Scene"]]:
         """The name, place and picture of each unit; of the trunk, where there is none."""
@@ -64,9 +68,9 @@ class Stage:
             if fork.unit not in seen:
                 seen.add(fork.unit)
                 file, line = self.locate(fork.position)
-                yield fork.unit.name, f"{file}:{line}", self._scene([fork], [], proven=False)
+                yield fork.unit.name, f"{file}:{line}", self._scene([fork], [], is_finding=False)
         if self.graph.steps and not seen:
-            yield "the trunk", self._name, self._scene(self.graph.steps[:1], [], proven=False)
+            yield "the trunk", self._name, self._scene(self.graph.steps[:1], [], is_finding=False)
 
     @cached_property
     def repairs(self) -> list[Repair]:
@@ -108,8 +112,8 @@ class Stage:
     def steps_of(self) -> dict[Branch | Unit, list[Step]]:
         """By branch; and by unit, the flushes and undos that its parent made for it."""
         found: dict[Branch | Unit, list[Step]] = defaultdict(list)
-        cast = self._cast
-        for step in [step for step in self.graph.steps if step.branch in cast]:
+        drawn = self._branches
+        for step in [step for step in self.graph.steps if step.branch in drawn]:
             if not isinstance(step, Result):  # a call's card has its last outcome
                 found[step.branch].append(step)
                 call = step.attempt if isinstance(step, Undo) else step
@@ -128,22 +132,25 @@ class Stage:
             proof.sort(key=lambda step: not isinstance(step, Rollback))
         return proof
 
-    def _scene(self, proof: list[Step], readers: list[Dependency], *, proven: bool) -> "Scene":
-        scene = Scene(self, proof, readers, proven=proven)
-        self._cast.update(scene.lanes)
+    def _scene(self, proof: list[Step], readers: list[Dependency], *, is_finding: bool) -> "Scene":
+        scene = Scene(self, proof, readers, is_finding=is_finding)
+        self._branches.update(scene.lanes)
         return scene
 
 
 class Scene:
-    """The lines of a proof, among the branches that they concern."""
+    """One picture: a lane for each branch, and a row for each line. picture.js draws it.
+
+    `proof` starts with the line at fault. For a unit with no finding, it is the unit's fork.
+    """
 
     def __init__(
-        self, stage: Stage, proof: list[Step], readers: list[Dependency], *, proven: bool
+        self, scenes: Scenes, proof: list[Step], readers: list[Dependency], *, is_finding: bool
     ) -> None:
-        self._stage = stage
+        self._scenes = scenes
         self._proof = proof
         self._tainted: dict[Step, Write | None] = {each.read: each.via for each in readers}
-        self._proven = proven
+        self._is_finding = is_finding
         self._subjects = set(map(_subject, proof)) - {None}
         # The forks whose branches are drawn.
         tainted = [step.branch for pair in self._tainted.items() for step in pair if step]
@@ -158,39 +165,44 @@ class Scene:
         self.lanes = sorted(lanes, key=_lane_order)
 
     def draw(self) -> dict[str, Any]:
-        leading = self._leading()
-        background = self._background(leading)[: _MOST_BESIDE_A_PROOF if self._proven else None]
-        steps = sorted([*leading, *background[:_MOST_ROWS]], key=position_of)
+        essential = self._essential()
+        background = self._background(essential)[
+            : _MOST_BESIDE_A_PROOF if self._is_finding else None
+        ]
+        steps = sorted([*essential, *background[:_MOST_ROWS]], key=position_of)
         rows = {step: number for number, step in enumerate(steps)}
         columns = {branch: number for number, branch in enumerate(self.lanes)}
-        several_files = len({self._stage.locate(step.position)[0] for step in steps}) > 1
+        several_files = len({self._scenes.locate(step.position)[0] for step in steps}) > 1
         labels = short_names([mask(branch.name) for branch in self.lanes])
         return {
-            "fault": self._proof[0].position if self._proven else None,
+            "fault": self._proof[0].position if self._is_finding else None,
             "lanes": [
                 lane(branch, rows, columns) | {"label": label}
                 for branch, label in zip(self.lanes, labels, strict=True)
             ],
             "rows": [
-                card(step, self._stage.locate, with_file=several_files)
-                | self._in_context(step, leading)
+                card(step, self._scenes.locate, with_file=several_files)
+                | self._marks(step, essential)
                 | {"lane": columns[step.branch]}
                 for step in steps
             ],
-            "arrows": list(arrows(rows, self._proof if self._proven else [], self._tainted)),
+            "arrows": list(arrows(rows, self._proof if self._is_finding else [], self._tainted)),
             "hiddenLines": self._hidden_lines(steps),
             "hiddenBranches": self._hidden_branches(),
         }
 
-    def _in_context(self, step: Step, leading: set[Step]) -> dict[str, Any]:
-        is_told = step in self._proof or not self._proven  # so that a proof fits on a screen
-        cause = self._stage.graph.causes.get(step) if is_told else None
-        repairs = self._stage.repairs_at.get(step, ()) if is_told else ()
+    def _marks(self, step: Step, essential: set[Step]) -> dict[str, Any]:
+        """How a card stands out, and the cause and the repairs that are written on it."""
+        has_notes = step in self._proof or not self._is_finding  # so that a proof fits on a screen
+        cause = self._scenes.graph.causes.get(step) if has_notes else None
+        repairs = self._scenes.repairs_at.get(step, ()) if has_notes else ()
         return {
-            "minor": self._proven and step not in leading and _subject(step) not in self._subjects,
+            "minor": self._is_finding
+            and step not in essential
+            and _subject(step) not in self._subjects,
             "tainted": step in self._tainted,
-            "cause": cause and cause.why and shown(cause.why, 200),
-            "owed": [shown(repair.task, 200) for repair in repairs],
+            "cause": cause and cause.why and page_text(cause.why, 200),
+            "owed": [page_text(repair.task, 200) for repair in repairs],
         }
 
     def _rivals(self) -> Iterator[Branch]:
@@ -205,7 +217,7 @@ class Scene:
                 b for b in chain(fork.branches[:_MOST_LANES], others) if b.parent is fork.branch
             )
 
-    def _leading(self) -> set[Step]:
+    def _essential(self) -> set[Step]:
         """The proof, the forks and decisions, and what led to the proof's lines or came of them."""
         steps: list[Step | None] = [*self._proof]
         for branch in self.lanes:
@@ -221,29 +233,29 @@ class Scene:
         lanes = set(self.lanes)
         return {step for step in steps if step is not None and step.branch in lanes}
 
-    def _background(self, leading: set[Step]) -> list[Step]:
+    def _background(self, essential: set[Step]) -> list[Step]:
         """The other lines of these branches: those on the proof's subject, then the nearest."""
-        steps_of, lanes = self._stage.steps_of, set(self.lanes)
-        hosts = {fork.branch for fork in self._forks} - {
+        steps_of, lanes = self._scenes.steps_of, set(self.lanes)
+        parents = {fork.branch for fork in self._forks} - {
             step.branch for step in self._proof if not isinstance(step, Fork | Merge)
         }
         if self._forks:
-            hosts.add(self._stage.graph.trunk)  # most of its lines are other units' business
-        reach = _MOST_BESIDE_A_PROOF if self._proven else _MOST_ROWS
-        owners: list[Branch | Unit] = [*(lanes - hosts), *{fork.unit for fork in self._forks}]
+            parents.add(self._scenes.graph.trunk)  # most of its lines are other units' business
+        reach = _MOST_BESIDE_A_PROOF if self._is_finding else _MOST_ROWS
+        owners: list[Branch | Unit] = [*(lanes - parents), *{fork.unit for fork in self._forks}]
         near = {step for owner in owners for step in self._near(steps_of.get(owner, []), reach)}
-        if not self._proven and isinstance(fork := self._proof[0], Fork):
+        if not self._is_finding and isinstance(fork := self._proof[0], Fork):
             near.update(self._work_around(fork))
 
-        def remoteness(step: Step) -> tuple[bool, int, int]:
+        def nearest_first(step: Step) -> tuple[bool, int, int]:
             distance = min(abs(step.position - other.position) for other in self._proof)
             return _subject(step) not in self._subjects, distance, step.position
 
-        return sorted((s for s in near - leading if s.branch in lanes), key=remoteness)
+        return sorted((s for s in near - essential if s.branch in lanes), key=nearest_first)
 
     def _work_around(self, fork: Fork) -> Iterator[Step]:
         """The parent's own lines up to its next unit, and before this one if it is the first."""
-        steps = self._near(self._stage.steps_of.get(fork.branch, []), _MOST_ROWS)
+        steps = self._near(self._scenes.steps_of.get(fork.branch, []), _MOST_ROWS)
         others = [s.position for s in steps if isinstance(s, Fork) and s.unit is not fork.unit]
         start = fork.position if others and others[0] < fork.position else 0
         end = next((position for position in others if position > fork.position), NEVER)
@@ -256,8 +268,8 @@ class Scene:
     def _hidden_lines(self, drawn: Iterable[Step]) -> list[tuple[str, int]]:
         """For each lane that has lines which are not drawn, its name and their number."""
         rows = Counter(step.branch for step in drawn if not isinstance(step, Result))
-        hidden = ((b, len(self._stage.steps_of.get(b, ())) - rows[b]) for b in self.lanes)
-        return [(shown(branch.name, 60), number) for branch, number in hidden if number]
+        hidden = ((b, len(self._scenes.steps_of.get(b, ())) - rows[b]) for b in self.lanes)
+        return [(page_text(branch.name, 60), number) for branch, number in hidden if number]
 
     def _hidden_branches(self) -> int:
         drawn = sum(branch.fork in self._forks for branch in self.lanes)
@@ -278,6 +290,7 @@ def _fork_behind(step: Step) -> Fork | None:
 
 
 def _subject(step: Step) -> object:
+    """The intent or the resource that a line is about, if any."""
     if isinstance(step, Undo):
         step = step.attempt
     if isinstance(step, Call):
