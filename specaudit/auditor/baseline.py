@@ -150,11 +150,18 @@ class Baseline:
         return [(self._entry(fingerprint, file), line) for file, line in self._places(finding)]
 
     def _entry(self, fingerprint: Fingerprint, file: str | None) -> Entry | None:
-        fitting = (
-            e for e in self._by_fingerprint.get(fingerprint, ()) if _may_be_one_file(e.file, file)
-        )
+        entries = self._by_fingerprint.get(fingerprint, ())
+        fitting = (entry for entry in entries if self._may_be_one_file(entry.file, file))
         # The worst wins, where a merge left a fault in twice.
         return max(fitting, key=lambda e: (e.file == file, _severity(e)), default=None)
+
+    def _may_be_one_file(self, one: str | None, other: str | None) -> bool:
+        """Each path starts from the folder that its program ran in, so one may end the other."""
+        if one is None or other is None or one == other:
+            return True
+        if not (f"/{one}".endswith(f"/{other}") or f"/{other}".endswith(f"/{one}")):
+            return False
+        return not all(os.path.isfile(self._project + path) for path in (one, other))
 
     def _places(self, finding: Finding) -> list[tuple[str | None, str]]:
         # Which of two racing calls comes second is up to chance, so both count.
@@ -178,19 +185,12 @@ class Baseline:
 @lru_cache(maxsize=1 << 12)
 def _place(at: str, project: str) -> tuple[str | None, str]:
     """The file of an `at`, as every machine would name it, and the line."""
-    file = re.sub(r"(:\d+)+$", "", at)
+    file = re.sub(r"(:\d+)+( .*)?$", "", at)
     line = at[len(file) :]
     file = re.sub(
         r"^(\./)+|.*/(site|dist)-packages/", "", file.removeprefix(project).replace("\\", "/")
     )
     return mask(name_pattern(file) if os.path.isabs(file) else file), line
-
-
-def _may_be_one_file(one: str | None, other: str | None) -> bool:
-    """Whether two paths may name one file. Each starts from the folder that its program ran in."""
-    if one is None or other is None:
-        return True
-    return f"/{one}".endswith(f"/{other}") or f"/{other}".endswith(f"/{one}")
 
 
 def open_baseline(

@@ -176,6 +176,17 @@ class TestWhereTheFaultIs:
         result = audit(duplicate(at="app/mail.py:10") + duplicate(at="app/bill.py:10"))
         assert [finding.at for finding in result.findings] == ["app/bill.py:10"]
 
+    def test_a_file_of_the_same_name_in_another_folder_is_another_file(self):
+        Path("billing").mkdir()
+        for file in ("mail.py", "billing/mail.py"):
+            Path(file).touch()
+        update(duplicate(at="mail.py:10"))
+        assert not audit(duplicate(at="billing/mail.py:10")).ok
+
+    def test_words_after_the_line_are_no_part_of_the_file(self):
+        update(duplicate(at="mail.py:10 in send"))
+        assert audit(duplicate(at="mail.py:57 in send")).ok
+
     def test_one_more_place_in_the_same_file_is_new(self):
         two = duplicate(at="mail.py:10") + duplicate(at="mail.py:20")
         update(two)
