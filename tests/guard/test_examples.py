@@ -29,6 +29,7 @@ def test_naive_does_the_harm_and_guarded_does_not(example, harm, rule, right, tm
         assert found(journal) == []
 
 
+@pytest.mark.slow
 def test_an_example_replaces_only_a_journal(tmp_path):
     (notes := tmp_path / "notes.txt").write_text("mine")
     assert python(ROOT / "examples" / "shared_scratch.py", "--naive", notes).returncode == 2

@@ -3,6 +3,8 @@
 import json
 import random
 
+import pytest
+
 import specaudit
 from specaudit import SpeculationGuard, SpeculativeDivergenceError
 from specaudit.config import Policy
@@ -45,6 +47,7 @@ def random_unit(seed, folder):
     return order, guard.path
 
 
+@pytest.mark.slow
 def test_check_plan_and_the_guard_give_the_same_branches_in_the_same_order(tmp_path):
     whole_chains = 0
     for seed in range(60):

@@ -136,6 +136,7 @@ def write_from_threads(writer, name):
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.slow
 def test_threads_and_processes_share_one_journal(journal, start):
     context = multiprocessing.get_context(start)
     children = [context.Process(target=write_from_threads, args=(journal, n)) for n in "ab"]
