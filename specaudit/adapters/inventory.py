@@ -1,4 +1,4 @@
-"""What a record, a journal or an MCP server's list of tools shows that a policy could speak of."""
+"""Gathers the tools and fan-outs in records, journals and MCP tool lists, for `init`."""
 
 import re
 from collections.abc import Sequence

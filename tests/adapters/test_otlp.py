@@ -130,6 +130,9 @@ EXPORTS = {
     ),
     "jaeger-v3": lambda spans: {"result": as_otlp(spans)},
     "tempo": lambda spans: {"batches": [{"resource": {}, "scopeSpans": [{"spans": spans}]}]},
+    "times-as-floats": lambda spans: as_otlp(
+        [one | {k: 1e18 + one[k] * 1e3 for k in one if k.endswith("Nano")} for one in spans]
+    ),
     "tempo-v2": lambda spans: {"trace": as_otlp(spans)},
 }
 
@@ -233,6 +236,9 @@ HEALTHY = {
     "a handoff": [agent(tool("transfer_to_agent", {}), tool("transfer_to_agent", {}))],
     "a replayed step": [workflow(step("mail"), error="cancelled"), workflow(step("mail"))],
     "two tests that replay one reply": [agent(model("go"), mail(call_id="call_4b4b85ca"))] * 2,
+    "one job that serves two conversations": [
+        span("job", agent(mail(), session="a"), agent(mail(), session="b"))
+    ],
     "no call": [agent(model("hello"))],
 }
 
@@ -253,6 +259,21 @@ def test_a_later_turn_means_its_repeat_only_if_there_was_an_agent_to_ask():
     assert rules(checked(job, job)) == {"repeated-effect": 1}
     turn = agent(mail(), session="s")
     assert "capture of the model's messages" in blind_spots(checked(turn, turn))
+
+
+def test_spans_that_are_each_others_parents_are_an_error():
+    def looped(spans):
+        spans[1]["parentSpanId"] = spans[0]["spanId"]
+        return as_otlp(spans)
+
+    assert "each other's parents" in errors(checked(agent(mail()), export=looped))
+
+
+def test_spans_nested_past_the_limit_are_an_error():
+    nested = mail()
+    for _ in range(501):
+        nested = span("inner", nested)
+    assert "deeper than the limit of 500" in errors(checked(nested))
 
 
 def test_a_tool_that_drafts_with_an_agent_still_sends():

@@ -46,7 +46,7 @@ _ONE_SHOT = (None, EffectClass.IRREVERSIBLE)  # no key or undo makes a second ca
 
 
 def journal(transcript: Transcript) -> Iterator[Entry | Problem]:
-    """The journal of a transcript, after whatever could not be made out."""
+    """The journal of a transcript, after its problems."""
     entries = _Mapper(transcript).map()
     yield from transcript.problems
     if entries or not transcript.problems or transcript.blind_spots:

@@ -15,7 +15,9 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from itertools import islice
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
 
 from specaudit.adapters.common.transcript import Call, Cause, Repeat, Verdict
 from specaudit.redact import DIGEST, is_secret
@@ -41,7 +43,7 @@ def judge(call: Call, verdict: Verdict, earlier: Call, cause: Cause | None = Non
         call.cause = Cause(cause.why) if has_other_cure else cause
 
 
-class Earlier(NamedTuple, Generic[Context]):
+class Earlier(Struct, Generic[Context]):
     """An earlier call, and whatever its source keeps about where it was made."""
 
     call: Call
@@ -110,6 +112,7 @@ class _Step(Generic[Context]):
     def twin(
         self, call: Call, context: Context, run: Hashable, memory: "Memory | None"
     ) -> tuple[Call, Context] | None:
+        """Note a call, and pair it with one of an earlier run that differs only in wording."""
         if run != self._run:
             older = islice(self._unmatched.items(), _TWINS_TRIED)
             self._unmatched = dict([*self._current, *older])
@@ -117,6 +120,8 @@ class _Step(Generic[Context]):
         self._current.append((call, context))
         if call.repeat and call.repeat.verdict == "unmeant":
             self._unmatched.pop(call.repeat.earlier, None)
+            return None
+        if not self._unmatched:  # as in a step's first run
             return None
         for earlier in islice(self._unmatched, _TWINS_TRIED):
             if not (memory and memory.knows(earlier)) and differ_in_wording(earlier, call):
@@ -214,24 +219,25 @@ class Turn:
 class Memory:
     """The successes that a task, a checkpoint or a workflow knows of."""
 
-    __slots__ = ("_claims", "_known", "_lane", "_learned", "_start")
+    __slots__ = ("_claims", "_known", "_lane", "_learned", "_recent", "_start")
 
     def __init__(self, known: Any = None, lane: str = "") -> None:
-        self._start = self._known = known
+        self._start = self._known = known  # a map that its copies share; see `_put`
         self._lane = lane
-        # Most memories learn nothing, so these two are made only when they are needed.
+        # Most memories learn nothing, so these three are made only when they are needed.
+        self._recent: dict[_CallKey, _Done] | None = None  # what `_known` does not hold yet
         self._learned: list[tuple[_CallKey, int]] | None = None
         self._claims: dict[Call, Turn] | None = None
 
     def copy(self) -> "Memory":
-        """A memory that starts from this one and goes its own way. It takes constant time."""
-        return Memory(self._known, self._lane)
+        """A memory that starts from this one and goes its own way."""
+        return Memory(self._shared(), self._lane)
 
     def number(self, call: Call, turn: Turn | None = None, call_id: str | None = None) -> None:
         """Give a call its number."""
         call.lane = self._lane
         call_key = call.call_key
-        done = _get(self._known, call_key)
+        done = self._done(call_key)
         call.nth = done[0]
         if turn is not None and call_id is not None:
             call.nth = turn.claim(call_key, call_id, done)
@@ -240,14 +246,15 @@ class Memory:
 
     def inside(self, call: Call) -> "Memory":
         """The memory of the calls that this call makes."""
-        if call.nth and call.nth > _get(self._known, call.call_key)[0]:
+        if call.nth and call.nth > self._done(call.call_key)[0]:
             # Neither of two equal calls in one turn has forgotten what the other one does.
-            return Memory(self._known, f"{self._lane} in call {call.nth + 1} of {call.tool.name}")
+            lane = f"{self._lane} in call {call.nth + 1} of {call.tool.name}"
+            return Memory(self._shared(), lane)
         return self.copy()
 
     def knows(self, call: Call) -> bool:
         """Whether it has learned that this call succeeded."""
-        floor, others = _get(self._known, call.call_key)
+        floor, others = self._done(call.call_key)
         return call.nth < floor or call.nth in others
 
     def settle(self, call: Call) -> None:
@@ -263,8 +270,9 @@ class Memory:
 
     def absorb(self, other: "Memory") -> None:
         """Learn what the other learned since it was copied."""
-        if other._learned and other._start is self._known:  # this one has learned nothing since
-            self._known = other._known
+        if other._learned and other._start is self._known and not self._recent:
+            # This one has learned nothing since, so it can take over the other's map.
+            self._known, self._recent = other._known, dict(other._recent or ())
             self._learned = self._learned or []
             self._learned += other._learned
         else:
@@ -283,15 +291,27 @@ class Memory:
     def _learn(self, call_key: _CallKey, number: int) -> None:
         self._learned = self._learned or []
         self._learned.append((call_key, number))
-        floor, others = _get(self._known, call_key)
+        self._recent = self._recent or {}
+        floor, others = self._done(call_key)
         if number == floor and not others:
-            self._known = _put(self._known, call_key, (floor + 1, others))
+            self._recent[call_key] = floor + 1, others
         elif number >= floor:
             numbers = {number, *others}
             while floor in numbers:
                 numbers.remove(floor)
                 floor += 1
-            self._known = _put(self._known, call_key, (floor, frozenset(numbers)))
+            self._recent[call_key] = floor, frozenset(numbers)
+
+    def _done(self, call_key: _CallKey) -> _Done:
+        return (self._recent and self._recent.get(call_key)) or _get(self._known, call_key)
+
+    def _shared(self) -> Any:
+        """All that it knows, as a map that never changes."""
+        if self._recent:
+            for call_key, done in self._recent.items():
+                self._known = _put(self._known, call_key, done)
+            self._recent = None
+        return self._known
 
 
 # Any checkpoint can be returned to, so each keeps its own map. They share all but what changed:

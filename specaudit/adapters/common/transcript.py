@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from specaudit.adapters.common.templates import Unreadable, UnresolvedError
 from specaudit.adapters.common.tools import Args, Ending, Tool
@@ -61,7 +61,8 @@ class Branch:
     unit: Unit
     name: str
     cause: Cause | None = None  # why it lost, for its calls that have no cause of their own
-    heir: "Branch | None" = None  # if set, answers for whatever has no compensator
+    # Work that failed for good must undo only its compensable calls. The rest count as its heir's.
+    heir: "Branch | None" = None
 
     @classmethod
     def kept(cls, unit: Unit) -> "Branch":
@@ -78,7 +79,7 @@ class Branch:
 Verdict = Literal["meant", "unmeant", "unexplained", "reworded"]
 
 
-class Repeat(NamedTuple):
+class Repeat(Struct):
     """How a call stands to an earlier one. `repeats.py` explains the verdicts."""
 
     verdict: Verdict
@@ -105,7 +106,7 @@ class Call:
     receipt: str | None = None  # the same, for the service's id of what it did
     observed: Outcome | None = None  # what the wire showed, which outranks how the tool ended
     undoes: "Call | None" = None  # the call that it names, where the record shows that
-    accessor: Branch | None = None  # who answers for its reads and writes, if not its actor
+    accessor: Branch | None = None  # the branch of its reads and writes, if not its actor
 
     @property
     def call_key(self) -> tuple[str, str, str]:
@@ -167,7 +168,7 @@ Act = Call | Return | Access | Start | Decision | Verbatim
 
 @dataclass
 class Survey:
-    """What a record shows that a policy could speak of."""
+    """What a record shows beside calls, from which `init` drafts a policy."""
 
     fan_outs: dict[str, list[str]] = field(default_factory=dict)  # with their inputs' names
     rerun_nodes: dict[str, str | None] = field(default_factory=dict)  # with their source lines
@@ -180,7 +181,7 @@ class Survey:
 
 
 class Transcript:
-    """The acts of one history, and what could not be made out."""
+    """The acts of one history, with its problems and blind spots."""
 
     def __init__(self, source: str, file: str, policy: Policy) -> None:
         self.source = source

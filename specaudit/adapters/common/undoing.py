@@ -1,4 +1,8 @@
-"""Finds the call that a compensator's call is meant to undo."""
+"""Finds the call that a compensator's call is meant to undo.
+
+Each call is indexed by clues (an id that it returned, its key, its args) within ever wider groups
+of callers. An undo takes the best clue that matches, and then the narrowest group.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,27 +22,28 @@ class Undoable:
     def __init__(self) -> None:
         self._order: dict[Call, int] = {}
         self._shapes: dict[_Names, Call] = {}  # a call for each set of argument names
-        self._compared: set[_Names] = set()
-        self._calls: defaultdict[object, list[Call]] = defaultdict(list)
-        self._latest: dict[object, Call] = {}
+        self._compared: set[_Names] = set()  # the sets of args that calls are indexed by
+        self._calls: defaultdict[object, list[Call]] = defaultdict(list)  # by clue and group
+        self._latest: dict[object, Call] = {}  # the same, even if it was undone
         self._undone: set[Call] = set()
-        self._aims: dict[object, tuple[Call, int]] = {}
+        # For each undo: its target, and how many calls there were by then.
+        self._targets: dict[object, tuple[Call, int]] = {}
 
     def add(self, call: Call, receipt: str | None, key: str | None) -> None:
         """Note a call of the effect."""
         self._order[call] = len(self._order)
         self._shapes[tuple(_args(call))] = call
         for handle in {receipt, *_ids_returned(call)} - {None}:
-            self._file(call, ("handle", handle))
+            self._index(call, ("handle", handle))
         for value in {key, _sole_value(call)} - {None}:
-            self._file(call, ("value", value))
+            self._index(call, ("value", value))
         for names in self._compared:
-            self._file(call, _values(call, names))
+            self._index(call, _values(call, names))
 
     def target(self, undo: Call) -> Call | None:
         """The caller's latest matching call that stands; else a loser's, else anyone's."""
         for clue in self._clues(undo):
-            keys = [(clue, circle) for circle in _circles(undo, lost=True)]
+            keys = [(clue, group) for group in _groups(undo, lost=True)]
             if clue == ((), ()):
                 del keys[1:]  # with nothing to compare, only the caller's own calls will do
             if known := [key for key in keys if key in self._latest]:
@@ -50,12 +55,12 @@ class Undoable:
             del keys[1:]  # a candidate that undoes twice does not reach for a rival's
         standing = next(filter(None, map(self._standing, keys)), None)
         # A retry of an undo aims where it did before, unless the effect has been sent again.
-        same_undo = (_circles(undo, lost=False)[0], undo.call_key, undo.nth)
-        earlier, calls_then = self._aims.get(same_undo, (None, 0))
+        same_undo = (_groups(undo, lost=False)[0], undo.call_key, undo.nth)
+        earlier, calls_then = self._targets.get(same_undo, (None, 0))
         if earlier and (standing is None or self._order[standing] < calls_then):
             return earlier
         target = standing or self._latest[keys[0]]
-        self._aims[same_undo] = target, len(self._order)
+        self._targets[same_undo] = target, len(self._order)
         self._undone.add(target)
         return target
 
@@ -83,17 +88,17 @@ class Undoable:
         if names not in self._compared:
             self._compared.add(names)
             for call in self._order:
-                self._file(call, _values(call, names))
+                self._index(call, _values(call, names))
         return _values(undo, names)
 
-    def _file(self, call: Call, clue: object) -> None:
+    def _index(self, call: Call, clue: object) -> None:
         if clue is not None:
-            for circle in _circles(call, lost=bool(call.actor and call.actor.lost)):
-                self._calls[clue, circle].append(call)
-                self._latest[clue, circle] = call
+            for group in _groups(call, lost=bool(call.actor and call.actor.lost)):
+                self._calls[clue, group].append(call)
+                self._latest[clue, group] = call
 
 
-def _circles(call: Call, *, lost: bool) -> list[tuple[str, ...]]:
+def _groups(call: Call, *, lost: bool) -> list[tuple[str, ...]]:
     """Ever wider groups of callers that this call's belongs to."""
     if call.actor is None:
         return [("branch",), ("anyone",)]

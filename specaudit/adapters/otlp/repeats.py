@@ -7,7 +7,8 @@ the verdicts, and what it means for a call to be forgotten.
 import re
 from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from specaudit.adapters.common import repeats
 from specaudit.adapters.common.repeats import Earlier, Memory, Repeats, judge
@@ -23,7 +24,7 @@ _FAILED_RUN = Cause("an earlier run made the same call and failed", repeats.OUT_
 _RETRY_WORDS = re.compile(r"(?i)try again|retry|feedback|invalid|failed|rejected")
 
 
-class Judgement(NamedTuple):
+class Judgement(Struct, frozen=True):
     """The verdict on two calls, supposing that their args are equal."""
 
     verdict: Verdict

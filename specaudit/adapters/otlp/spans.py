@@ -25,7 +25,7 @@ _OK_CODES = {1, "1", "STATUS_CODE_OK", "OK", "Ok"}
 _SERVER_KINDS = {2, "2", "SPAN_KIND_SERVER", "SpanKind.SERVER", "server"}
 _OTHER_SIGNALS = {"resourceLogs", "resourceMetrics", "resource_logs", "resource_metrics"}
 _MILLISECOND = 1_000_000
-_DAMAGE = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+_DAMAGE = (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
 
 
 class Event(NamedTuple):
@@ -112,8 +112,8 @@ class _Status(Struct, gc=False):
 class _Span(Struct, rename="camel", gc=False):
     trace_id: str
     span_id: str
-    start_time_unix_nano: int
-    end_time_unix_nano: int
+    start_time_unix_nano: int | float  # a tool such as jq may have rewritten it as 1.8e+18
+    end_time_unix_nano: int | float
     name: str = ""
     kind: int | str = 0
     parent_span_id: str | None = None
@@ -266,7 +266,7 @@ def _in_camel_case(value: Any) -> Any:
 
 
 def _span(file: str, line: int, raw: _Span) -> Span:
-    start, end = raw.start_time_unix_nano, raw.end_time_unix_nano
+    start, end = int(raw.start_time_unix_nano), int(raw.end_time_unix_nano)
     parent = _recurring_hex(raw.parent_span_id or "")
     if start % _MILLISECOND == 0:
         # JavaScript rounds starts down and not ends, so work done in turn would seem to overlap.

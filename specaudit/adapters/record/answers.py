@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from specaudit.adapters.common.transcript import Transcript
-from specaudit.adapters.record.blobs import Message, Messages, thaw
+from specaudit.adapters.record.blobs import Message, Messages, unpacked
 from specaudit.recorder.facts import End, ToolCall
 from specaudit.recorder.failures import errors_in
 from specaudit.redact import comparable
@@ -30,6 +30,8 @@ class Timeline:
 
 
 class Position(NamedTuple):
+    """Where a checkpoint is in its thread's tree of timelines."""
+
     timeline: Timeline
     number: int
 
@@ -41,6 +43,7 @@ class Position(NamedTuple):
         return Position(timeline, timeline.length)
 
     def stems_from(self, other: "Position") -> bool:
+        """Whether the other is this position, or one of its ancestors."""
         here: Position | None = self
         while here is not None and here.timeline is not other.timeline:
             here = here.timeline.forked_from
@@ -62,7 +65,7 @@ class Answers:
     def __init__(self, transcript: Transcript) -> None:
         self.messages = Messages()
         self.has_model = False
-        self.has_strays = False  # answers whose request was never saved
+        self.has_unasked = False  # answers whose request was never saved
         self._transcript = transcript
         self._asked: dict[tuple[str, str], tuple[str | None, dict[str, Any]]] = {}
         # For each request, where each answer to it entered the state, and the answer's id.
@@ -75,7 +78,11 @@ class Answers:
     def add_lists(
         self, thread: str, lists: list[list[Message]], at: Position, *, are_fresh: bool
     ) -> list[Answer]:
-        """The answers that enter the state here. Fresh ones do, unless their id is known."""
+        """The answers that first enter the state here.
+
+        `are_fresh` says that a tool node wrote the lists, so that each answer is new unless its id
+        is known. In other lists, only an answer beyond the number already seen is new.
+        """
         found = []
         for messages in lists:
             counts: Counter[object] = Counter()
@@ -85,7 +92,7 @@ class Answers:
                     continue
                 if (asked := self._asked.get((thread, message["tool_call_id"]))) is None:
                     self._transcript.add_blind_spot(_UNASKED)
-                    self.has_strays = True
+                    self.has_unasked = True
                     continue
                 key = thread, asked[0], message["tool_call_id"]
                 counts[key] += 1
@@ -103,8 +110,8 @@ class Answers:
             self._asked[thread, request["id"]] = message.get("id"), request
 
 
-def note_what_was_known(call: ToolCall, messages: list[Message]) -> None:
-    """Which results stood before the request, and whether a prompt came after the tool's last."""
+def add_what_the_model_saw(call: ToolCall, messages: list[Message]) -> None:
+    """Set the results that came before a call's request, and whether a prompt followed them."""
     earlier = list(takewhile(lambda message: message.get("id") != call.message, messages))
     is_whole = any(message["type"] in _PEOPLE for message in earlier)  # a DeltaChannel's is not
     if len(earlier) == len(messages) or not is_whole:
@@ -118,7 +125,7 @@ def note_what_was_known(call: ToolCall, messages: list[Message]) -> None:
 
 
 def shows_a_call(answer: Message) -> bool:
-    """Where no node is named, a rejection differs from a tool's own error only by its words."""
+    """Whether the tool ran. With no node's name, only its words tell a rejection from an error."""
     content = str(answer.get("content"))
     if answer.get("status") == "error":
         return content.startswith("Error") or bool(errors_in(content))
@@ -126,9 +133,10 @@ def shows_a_call(answer: Message) -> bool:
 
 
 def end_of(call: str, answer: Message, secrets: list[str]) -> End:
+    """How a call ended, as its answer shows."""
     content = answer.get("content")
     if answer.get("status") != "error":
-        return End(of=call, result=comparable(thaw(content), secrets))
+        return End(of=call, result=comparable(unpacked(content), secrets))
     said = str(content)
     is_refused = said.startswith("Error invoking tool") or "not a valid tool" in said
     return End(of=call, how="raised", errors=errors_in(said), unsent=is_refused)

@@ -28,16 +28,16 @@ def decode(kind: str, blob: bytes) -> Any:
         raise BlobError(f"a saved value is damaged ({error})") from None
 
 
-def thaw(value: Any, depth: int = _DEEPEST) -> Any:
+def unpacked(value: Any, depth: int = _DEEPEST) -> Any:
     """The value with the objects in it unpacked to their data, down to `depth` levels."""
     if isinstance(value, Ext):
         value = _unpack(value)
     if not depth:
         return value
     if isinstance(value, dict):
-        return {name: thaw(item, depth - 1) for name, item in value.items()}
+        return {name: unpacked(item, depth - 1) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [thaw(item, depth - 1) for item in value]
+        return [unpacked(item, depth - 1) for item in value]
     return value
 
 
@@ -49,9 +49,9 @@ class Messages:
 
     def in_value(self, value: Any) -> list[Message]:
         """The messages that a value is, lists or overwrites with."""
-        match value := thaw(value, 0):
+        match value := unpacked(value, 0):
             case {"__overwrite__": inner} | {"type": "__overwrite__", "value": inner}:
-                value = thaw(inner, 0)
+                value = unpacked(inner, 0)
         items = value if isinstance(value, list) else [value]
         return list(filter(None, map(self._one, items)))
 

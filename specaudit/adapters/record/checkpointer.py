@@ -1,4 +1,8 @@
-"""Reads an SQLite checkpointer's database as the facts that a recorder would have written."""
+"""Reads an SQLite checkpointer's database as the facts that a recorder would have written.
+
+The `checkpoints` table holds the state after each step, and `writes` holds what each task of the
+next step wrote. Neither records calls, so a call is inferred from each new message of a tool.
+"""
 
 import os
 import re
@@ -22,11 +26,11 @@ from specaudit.adapters.record.answers import (
     Answers,
     Position,
     Timeline,
+    add_what_the_model_saw,
     end_of,
-    note_what_was_known,
     shows_a_call,
 )
-from specaudit.adapters.record.blobs import BlobError, decode, thaw
+from specaudit.adapters.record.blobs import BlobError, decode, unpacked
 from specaudit.errors import Problem
 from specaudit.files import display_name
 from specaudit.journal.events import Note
@@ -75,8 +79,8 @@ class _Saved:
     subgraphs: dict[str, list["_Saved"]] = field(default_factory=dict)  # by namespace
 
     @property
-    def outcome(self) -> "_Saved | None":
-        """The child that its saved writes went into."""
+    def successor(self) -> "_Saved | None":
+        """The checkpoint after its tasks ran. Other children are forks, updates or new inputs."""
         made = [child for child in self.children if child.source == "loop"]
         return min(made, key=lambda child: child.step != self.step + 1, default=None)
 
@@ -101,7 +105,7 @@ def facts(path: str, transcript: Transcript) -> _Facts:
             reader = _Reader(_connect(path, stack), transcript)
             yield from reader.facts()
             if not os.path.exists(f"{os.path.realpath(path)}-wal"):
-                reader.doubt_the_end(name, has_index=os.path.exists(f"{path}-shm"))
+                reader.check_missing_log(name, has_index=os.path.exists(f"{path}-shm"))
             if reader.shows_a_model:  # so that a run with no effect is not "nothing to audit"
                 place = Place(name, 1, None, "the checkpoints")
                 transcript.acts.append(Verbatim(place, None, Note(text="a model ran")))
@@ -134,8 +138,10 @@ class _Reader:
         self._answers = Answers(transcript)
         self._messages = self._answers.messages
         self._tools_called: set[tuple[str, str]] = set()
-        self._thinned: set[str] = set()  # the threads in which some steps have no checkpoint
-        self._last_read: _Saved | None = None
+        self._threads_with_gaps: set[str] = (
+            set()
+        )  # the threads in which some steps have no checkpoint
+        self._last_read: _Saved | None = None  # `_answers` knows all the messages of this one
         self._decoded: tuple[_Saved | None, dict[str, Any]] = None, {}
         columns = {column[1] for column in database.execute("PRAGMA table_info(writes)")}
         self._task_path = "task_path" if "task_path" in columns else "NULL"
@@ -143,7 +149,7 @@ class _Reader:
     @property
     def shows_a_model(self) -> bool:
         """Whether a model ran, and every result of a tool can be tied to its request."""
-        return self._answers.has_model and not self._answers.has_strays
+        return self._answers.has_model and not self._answers.has_unasked
 
     def facts(self) -> _Facts:
         roots: defaultdict[str, list[_Saved]] = defaultdict(list)
@@ -172,7 +178,7 @@ class _Reader:
             self._newest.append(checkpoints[-1])
             yield from self._graph(checkpoints)
 
-    def doubt_the_end(self, file: str, *, has_index: bool) -> None:
+    def check_missing_log(self, file: str, *, has_index: bool) -> None:
         """With no log beside it, the database may lack its newest rows."""
         signs = {
             "it has a -shm file, but no -wal file": has_index,
@@ -193,7 +199,7 @@ class _Reader:
         at: Position | None = None,
         until: _Saved | None = None,
     ) -> _Facts:
-        """A thread's checkpoints, or those of a subgraph, whose parent's step ends `until`."""
+        """A thread's facts, or a subgraph's, whose parent's step ends at the checkpoint `until`."""
         run, last = "", None
         for saved in checkpoints:
             is_new_input = saved.source == "input" and frame is None
@@ -216,16 +222,16 @@ class _Reader:
                 self._last_read = saved
             elif saved.source == "input" and parent is not None and parent is self._last_read:
                 self._last_read = saved
-            elif saved.source == "update":  # the answers that were typed in are nobody's calls
-                typed = self._tasks(parent, typed_in=True).values() if parent else ()
-                self._answers.add(saved.thread, [v for w in typed for _, v in w.values], here)
+            elif saved.source == "update":  # answers that `update_state` added are no calls
+                updates = self._tasks(parent, from_update=True).values() if parent else ()
+                self._answers.add(saved.thread, [v for w in updates for _, v in w.values], here)
             yield saved.row, Checkpoint(run=run, id=saved.id, source=saved.source, state=state)
-            if saved.outcome is None:
+            if saved.successor is None:
                 tasks, unfinished = self._tasks(saved), at or Position(Timeline(here), 0)
                 if tasks:
                     self._catch_up(saved, unfinished)
                 if until is not None:
-                    self._complete(saved, tasks, until)
+                    self._add_resumed_answers(saved, tasks, until)
                 yield from self._step(saved, tasks, run, None, unfinished, {})
             last = saved
         if last is not None:
@@ -244,7 +250,7 @@ class _Reader:
 
     def _input(self, saved: _Saved) -> str:
         """A name that equal inputs share, though their messages get new ids."""
-        given = thaw(self._channels(saved).get("__start__"))
+        given = unpacked(self._channels(saved).get("__start__"))
         if isinstance(given, dict):
             given = {
                 name: [message["content"] for message in self._messages.in_value(value)] or value
@@ -256,20 +262,20 @@ class _Reader:
         self, start: _Saved | None, end: _Saved, run: str, at: Position, state: dict[str, Any]
     ) -> _Facts:
         """All that ran between two checkpoints. `state` gathers what it wrote."""
-        tasks = self._tasks(start) if start and start.outcome is end else {}
+        tasks = self._tasks(start) if start and start.successor is end else {}
         # Under `durability="exit"`, a DeltaChannel saves later steps' writes with paths like this.
         later = [tasks.pop(id) for id in list(tasks) if (tasks[id].path or "").startswith("~~")]
         is_one_step = start is not None and end.step == start.step + 1
         is_whole = is_one_step and tasks and all(writes.values for writes in tasks.values())
-        if start and start.outcome is end:
+        if start and start.successor is end:
             if not is_whole:
-                self._complete(start, tasks, end)
+                self._add_resumed_answers(start, tasks, end)
             yield from self._step(start, tasks, run, end, at, state)
         if is_whole:
             return
         if not is_one_step:
             self._transcript.add_blind_spot(_UNSAVED)
-            self._thinned.add(end.thread)
+            self._threads_with_gaps.add(end.thread)
             if tasks:
                 between = Checkpoint(run=run, id=f"before {end.id}", source="loop", state=state)
                 yield end.row, between
@@ -282,7 +288,7 @@ class _Reader:
                 yield from self._calls(start or end, writes, answers, frame)
         yield end.row, End(of=frame)
 
-    def _complete(self, start: _Saved, tasks: dict[str, _Writes], end: _Saved) -> None:
+    def _add_resumed_answers(self, start: _Saved, tasks: dict[str, _Writes], end: _Saved) -> None:
         """Give a stopped task the answers of its resume, which `durability="exit"` saves apart."""
         stopped = {id: writes for id, writes in tasks.items() if writes.stops and not writes.values}
         finished = {writes.path: writes for writes in tasks.values() if writes.values}
@@ -338,7 +344,7 @@ class _Reader:
                 if end is not None and name.startswith(_TRIGGER):
                     end.sent_to.setdefault(name.removeprefix(_TRIGGER), []).append(begun.node)
                 elif self._transcript.policy.speculation and "message" not in name:
-                    state[name] = comparable(thaw(value))
+                    state[name] = comparable(unpacked(value))
 
     def _stopped_try(
         self, start: _Saved, begun: Try, writes: _Writes, answers: list[Answer]
@@ -368,7 +374,8 @@ class _Reader:
             yield last.row, Run(id=run, frame=frame, thread=last.thread, start=last.id)
             yield last.row, End(of=run)
 
-    def _tasks(self, start: _Saved, *, typed_in: bool = False) -> dict[str, _Writes]:
+    def _tasks(self, start: _Saved, *, from_update: bool = False) -> dict[str, _Writes]:
+        """What each task wrote after a checkpoint, or else what `update_state` did."""
         tasks: defaultdict[str, _Writes] = defaultdict(_Writes)
         was_updated = any(child.source == "update" for child in start.children)
         for row, task_id, path, channel, kind, blob in self._database.execute(
@@ -376,11 +383,11 @@ class _Reader:
             "WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ? ORDER BY rowid",
             (start.thread, start.namespace, start.id),
         ):
-            # What `update_state` put in a node's mouth is stored as if that node had run.
-            is_typed_in = was_updated and not (
-                "__pregel_" in path if path is not None else start.outcome
+            # `update_state` stores its values as if a node had run and written them.
+            is_from_update = was_updated and not (
+                "__pregel_" in path if path is not None else start.successor
             )
-            if is_typed_in == typed_in and task_id.strip("0-"):
+            if is_from_update == from_update and task_id.strip("0-"):
                 writes = tasks[task_id]
                 writes.row, writes.path = row, path
                 if channel in _STOPS:
@@ -390,17 +397,18 @@ class _Reader:
         return dict(sorted(tasks.items(), key=lambda task: task[1].path or ""))
 
     def _try(self, start: _Saved, run: str, frame: str, task_id: str, writes: _Writes) -> Try:
+        """A task's try. Its path names its node, or the `Send` that does."""
         fact = Try(id=frame, run=run, task=task_id, node=_UNNAMED)
         kind, _, which = (writes.path or "").partition(", ")
         if kind.endswith("pull"):
             fact.node, fact.after = which, tuple(start.sent_to.get(which, ()))
         elif kind.endswith("push") and (index := which.partition(",")[0]).isdecimal():
             sends = self._channels(start).get("__pregel_tasks", [])
-            match thaw(sends[int(index) : int(index) + 1], depth=1):
+            match unpacked(sends[int(index) : int(index) + 1], depth=1):
                 case [[str(node), given, *_]]:
                     fact.node = node
                     if not any(self._messages.in_value(value) for _, value in writes.values):
-                        fact.index, fact.input = int(index), comparable(thaw(given))
+                        fact.index, fact.input = int(index), comparable(unpacked(given))
         elif writes.path is None and writes.values and self._transcript.policy.speculation:
             raise BlobError("this database does not name its tasks' nodes, as [speculation] needs")
         return fact
@@ -424,17 +432,18 @@ class _Reader:
         return [] if has_subgraph else [each for each in found if shows_a_call(each.message)]
 
     def _calls(self, start: _Saved, writes: _Writes, answers: list[Answer], frame: str) -> _Facts:
+        """A call and its end for each of a task's answers."""
         for message, request, asked_in, among in answers:
             secrets: list[str] = []
-            tool, args = request["name"], comparable(thaw(request["args"]), secrets)
+            tool, args = request["name"], comparable(unpacked(request["args"]), secrets)
             call = ToolCall(id=next(self._ids), tool=tool, args=args, frame=frame)
             call.call_id, call.message = request["id"], asked_in
             called = start.thread, f"{tool} {text(args)}"
             if called in self._tools_called and self._transcript.tool(tool).matters:
                 states = map(self._messages.in_value, self._channels(start).values())
-                note_what_was_known(call, [*chain.from_iterable(states), *among])
+                add_what_the_model_saw(call, [*chain.from_iterable(states), *among])
                 # With no checkpoints for inputs, a new request would pass for a prompt to retry.
-                call.prompted &= start.thread not in self._thinned
+                call.prompted &= start.thread not in self._threads_with_gaps
             self._tools_called.add(called)
             ending = end_of(call.id, message, secrets)
             ending.in_state = any(name == "files" and value for name, value in writes.values)
@@ -442,6 +451,7 @@ class _Reader:
             yield writes.row, ending
 
     def _channels(self, saved: _Saved) -> dict[str, Any]:
+        """A checkpoint's state. Only the latest is kept, since each holds all the messages."""
         if self._decoded[0] is not saved:
             query = "SELECT type, checkpoint FROM checkpoints WHERE rowid = ?"
             checkpoint = decode(*self._database.execute(query, (saved.row,)).fetchone())
