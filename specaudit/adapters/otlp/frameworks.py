@@ -275,7 +275,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "GenAI",
-        names={"execute_tool .+": "tool"},
+        names={"execute_tool .+": "tool", "invoke_agent": "agent"},
         roles={
             "gen_ai.operation.name": {
                 "execute_tool": "tool",

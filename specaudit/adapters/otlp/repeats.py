@@ -288,7 +288,7 @@ def _in_one_run(earlier: TracedCall, later: TracedCall) -> Judgement:
         return _unexplained(f"it was made again after {failure[1]} failed")
     if any(map(_is_output_guardrail, first.span.children)):
         return _unexplained("a guardrail may have kept the first result from the model")
-    if later.turn and later.turn is not earlier.turn and _asked_unknowingly(later.turn, later):
+    if _was_asked_unknowingly(earlier, later):
         return _unexplained("the model asked again, and could not see the first result")
     if (last_try := again.run.last_try) and later.numbered:
         # More calls than the task's last try asked for mean that there was an earlier try.
@@ -300,12 +300,15 @@ def _in_one_run(earlier: TracedCall, later: TracedCall) -> Judgement:
     return _MEANT
 
 
-def _asked_unknowingly(turn: Span, later: TracedCall) -> bool:
+def _was_asked_unknowingly(earlier: TracedCall, later: TracedCall) -> bool:
     """Whether a model asked for a tool while its messages held no earlier call of it.
 
     A loop written by hand has no agent's span, so only this tells two runs of it apart.
     """
-    tool = later.attempt.tool
+    turn, tool = later.turn, later.attempt.tool
+    # A sub-agent always starts afresh. It is its caller who must have known.
+    if turn is None or turn is earlier.turn or _tool_around(later.context):
+        return False
     if all(request.tool != tool for request in messages.requests(turn) or ()):
         return False
     history = messages.history(turn)
