@@ -2,6 +2,17 @@
 
 The core imports no library of the program's. A tap is installed once the program has imported the
 library that it watches: `session.py` has the table.
+
+A request passes through these modules in turn:
+
+1. a module of `taps/` catches it in its client, and begins a `LiveExchange` (`exchange.py`);
+2. `messages.py` reduces it to names and digests, as one of the `facts.py`;
+3. `actors.py` adds who sent it, `source.py` from which line, and `loops.py` in which retry;
+4. `seam.py` lets `provoke` make it fail;
+5. `log.py` appends it to the record.
+
+`branches.py` is `specaudit.fork`, inside which `files.py` and `strace.py` follow files.
+`children.py` and `startup/` hand the recording on to child processes.
 """
 
 import os

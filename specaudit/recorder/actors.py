@@ -1,4 +1,9 @@
-"""Knows who runs the code at hand: the process, thread or task, and its frame and branch."""
+"""Knows who runs the code at hand, and inside what.
+
+The actor is a process, thread, task or job. The frame is the innermost try of a node, call of a
+tool or attempt of a retry. The branch is the innermost block of `specaudit.fork`. `stamp` writes
+all three on a fact.
+"""
 
 import os
 import sys
@@ -17,7 +22,7 @@ from zlib import crc32
 from msgspec import Struct
 
 from specaudit.recorder import loops, source
-from specaudit.recorder.facts import Act, Actor, ActorKind, Attempt, Call, End, Request
+from specaudit.recorder.facts import Act, Actor, ActorKind, AnyCall, End, Request, RetryAttempt
 from specaudit.recorder.failures import errors_of
 from specaudit.recorder.log import log
 from specaudit.redact import valid
@@ -37,7 +42,7 @@ class Block:
 
 
 @dataclass(eq=False)
-class Frame(Block):
+class LiveFrame(Block):
     """A try of a task, a call of a tool, or an attempt of a retry loop."""
 
     loop: Any = None  # LangGraph's loop around it, while it is open
@@ -103,7 +108,7 @@ class Blocks:
 
 frames = Blocks("specaudit_frame")
 branches = Blocks("specaudit_branch")
-_in_graphs: set[Frame] = set()
+_in_graphs: set[LiveFrame] = set()
 
 
 def graph_loop() -> Any:
@@ -118,7 +123,7 @@ def is_adrift() -> bool:
 
 
 @contextmanager
-def in_frame(frame: Frame, end: Callable[[Frame], End] | None = None) -> Iterator[None]:
+def in_frame(frame: LiveFrame, end: Callable[[LiveFrame], End] | None = None) -> Iterator[None]:
     """Run code inside a frame, and record its end."""
     if frame.loop is not None:
         _in_graphs.add(frame)
@@ -162,15 +167,17 @@ class Errand(NamedTuple):
     """An item that a graph's node put in a queue. A worker's requests for it are the node's."""
 
     item: int  # its `id`
-    sender: "Who"
+    sender: "LiveActor"
     frame: str | None
     recording: int
 
 
-class Who:
+class LiveActor:
     """An actor. Most never act, so its fact is written only when it is needed."""
 
-    def __init__(self, fact: Actor, lines: tuple[str, ...], parent: "Who | None" = None) -> None:
+    def __init__(
+        self, fact: Actor, lines: tuple[str, ...], parent: "LiveActor | None" = None
+    ) -> None:
         fact.started, fact.at = time(), lines[0] if lines else None
         self._fact = fact
         self.lines = lines  # of the stack that started it
@@ -195,7 +202,7 @@ class Who:
             self._written = log.attached
         return self._fact.id
 
-    def descends_from(self, other: "Who") -> bool:
+    def descends_from(self, other: "LiveActor") -> bool:
         """Whether the other is this actor, or started it through any number of others."""
         return self is other or bool(self._parent and self._parent.descends_from(other))
 
@@ -205,15 +212,15 @@ class Who:
         counts[kind] += 1
         return f"{self._fact.name}/{kind}-{counts[kind]}"
 
-    def start(self, kind: ActorKind, lines: tuple[str, ...] = (), name: str = "") -> "Who":
+    def start(self, kind: ActorKind, lines: tuple[str, ...] = (), name: str = "") -> "LiveActor":
         """An actor that this one starts."""
         parent = self._parent if self._parent and self._depth >= _DEEPEST else self
         fact = Actor(id="", kind=kind, name=name or parent.next_name(kind), frame=frames.get_id())
-        return Who(fact, lines, parent)
+        return LiveActor(fact, lines, parent)
 
 
-_process = Who(Actor(id="", kind="process", name="main"), ())
-running: WeakKeyDictionary[Any, Who] = WeakKeyDictionary()  # by thread or task
+_process = LiveActor(Actor(id="", kind="process", name="main"), ())
+running: WeakKeyDictionary[Any, LiveActor] = WeakKeyDictionary()  # by thread or task
 
 
 def _task() -> Any:
@@ -222,7 +229,7 @@ def _task() -> Any:
     return sys.modules["asyncio.tasks"].current_task(loop) if loop else None
 
 
-def _who(task: Any) -> Who:
+def _who(task: Any) -> LiveActor:
     runner = task or threading.current_thread()
     if (who := running.get(runner)) is None:  # we did not see it start
         parent = _who(None) if task else _process
@@ -231,7 +238,7 @@ def _who(task: Any) -> Who:
     return who
 
 
-def _look() -> tuple[Who, source.Stack, tuple[str, ...]]:
+def _look() -> tuple[LiveActor, source.Stack, tuple[str, ...]]:
     """The running actor, its stack, and the program's lines on that and on its parents'."""
     task = _task()
     who = _who(task)
@@ -239,7 +246,7 @@ def _look() -> tuple[Who, source.Stack, tuple[str, ...]]:
     return who, stack, (stack.lines + who.lines)[:_MOST_LINES]
 
 
-def current() -> Who:
+def current() -> LiveActor:
     """The running actor."""
     return _who(_task())
 
@@ -249,14 +256,14 @@ def name() -> str:
     return current().name
 
 
-def spawn(kind: ActorKind) -> Who:
+def spawn(kind: ActorKind) -> LiveActor:
     """An actor that the running code is about to start."""
     who, _, lines = _look()
     return who.start(kind, lines)
 
 
 @contextmanager
-def _running_as(who: Who) -> Iterator[None]:
+def _running_as(who: LiveActor) -> Iterator[None]:
     runner, before = _task() or threading.current_thread(), current()
     running[runner] = who
     try:
@@ -272,7 +279,7 @@ def acting_as(kind: ActorKind, name: str = "") -> Iterator[None]:
         yield
 
 
-def as_job(function: Callable[..., Any], who: Who) -> Callable[..., Any]:
+def as_job(function: Callable[..., Any], who: LiveActor) -> Callable[..., Any]:
     """The function, made to run on another thread in the frame and branch that are open here."""
     frame, branch = frames.get(), branches.get()
 
@@ -289,16 +296,18 @@ def origin(kind: ActorKind, child: str | None = None) -> Origin:
     return Origin(who.next_name(kind), who.id(), frames.get_id(), branches.get_id(), child, lines)
 
 
-def _from(origin: Origin, kind: ActorKind) -> tuple[Who, Block | None, Block | None]:
+def _actor_and_blocks(
+    origin: Origin, kind: ActorKind
+) -> tuple[LiveActor, Block | None, Block | None]:
     fact = Actor(id="", kind=kind, name=origin.name, parent=origin.parent, frame=origin.frame)
     frame, branch = (Block(id) if id else None for id in (origin.frame, origin.branch))
-    return Who(fact, origin.lines), frame, branch
+    return LiveActor(fact, origin.lines), frame, branch
 
 
 def become(origin: Origin) -> None:
     """Make this process, and the running thread, the actor that `origin` describes."""
     global _process
-    _process, frames.of_process, branches.of_process = _from(origin, "process")
+    _process, frames.of_process, branches.of_process = _actor_and_blocks(origin, "process")
     running.clear()
     running[threading.current_thread()] = running[threading.main_thread()] = _process
 
@@ -306,7 +315,7 @@ def become(origin: Origin) -> None:
 @contextmanager
 def working_for(origin: Origin) -> Iterator[None]:
     """Run a job that another process submitted."""
-    who, frame, branch = _from(origin, "job")
+    who, frame, branch = _actor_and_blocks(origin, "job")
     with _running_as(who), frames.resumed(frame), branches.resumed(branch):
         yield
 
@@ -316,9 +325,13 @@ def stamp(act: A) -> A:
     who, stack, lines = _look()
     act.actor, act.frame, act.branch = who.id(), frames.get_id(), branches.get_id()
     act.at = lines[0] if lines else stack.installed
-    if who.errand and who.errand.recording == log.attached and isinstance(act, Request | Attempt):
+    if (
+        who.errand
+        and who.errand.recording == log.attached
+        and isinstance(act, Request | RetryAttempt)
+    ):
         act.frame = act.frame or who.errand.frame
-    if isinstance(act, Call):
+    if isinstance(act, AnyCall):
         act.stack = _stack_digest(lines or (act.at or "",))
         act.handling = type(error).__name__ if (error := sys.exception()) else None
         act.loop = next(filter(None, map(loops.retry_loop, stack.frames)), None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def fork(name: object) -> Iterator[MarkedUnit]:
     from specaudit.recorder import facts
     from specaudit.recorder.log import log
 
-    fact = facts.Fork(id=log.new_id(), name=_name(name))
+    fact = facts.ForkBlock(id=log.new_id(), name=_name(name))
     with _recorded(fact):
         yield MarkedUnit(fact.id)
 
@@ -70,19 +70,11 @@ class _Marker:
     def __call__(self, function: Function) -> Function:
         import inspect
 
+        from specaudit.recorder.patches import inside
+
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("unit.branch cannot decorate a generator; use it in a with statement")
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self._new_block():
-                return function(*args, **kwargs)
-
-        async def async_call(*args: Any, **kwargs: Any) -> Any:
-            with self._new_block():
-                return await function(*args, **kwargs)
-
-        chosen = async_call if inspect.iscoroutinefunction(function) else call
-        return cast(Function, wraps(function)(chosen))
+        return cast(Function, inside(self._new_block, function))
 
 
 @contextmanager
@@ -93,7 +85,7 @@ def _branch(fork_id: str | None, name: object) -> Iterator[None]:
     from specaudit.recorder import facts
     from specaudit.recorder.log import log
 
-    with _recorded(facts.Branch(id=log.new_id(), fork=fork_id, name=_name(name))):
+    with _recorded(facts.BranchBlock(id=log.new_id(), fork=fork_id, name=_name(name))):
         yield
 
 
@@ -115,7 +107,7 @@ def _several(given: object) -> Iterable[object]:
 
 
 @contextmanager
-def _recorded(fact: facts.Fork | facts.Branch) -> Iterator[None]:
+def _recorded(fact: facts.ForkBlock | facts.BranchBlock) -> Iterator[None]:
     import threading
 
     from specaudit.recorder import actors, facts, files

@@ -20,7 +20,11 @@ _REPLAY_HEADERS = ("idempotent-replayed", "x-idempotent-replayed", "x-idempotent
 
 
 class _Successes:
-    """Within one call of a library. What it sends after a success is new, and no retry."""
+    """Counts the successes within one call of a client library.
+
+    Requests with the same count are attempts at one thing. After a success the library has moved
+    on, as to the next part of an upload.
+    """
 
     count = 0
 
@@ -30,7 +34,7 @@ def _successes(_call: str) -> _Successes:
     return _Successes()
 
 
-class Exchange:
+class LiveExchange:
     """Made just before the request is sent. No error of its own reaches the program."""
 
     def __init__(self, describe: Callable[[], tuple[Request, set[str]]]) -> None:
@@ -177,6 +181,11 @@ def in_memory(body: Any) -> bytes | None:
     if type(body).__name__ == "BytesIO" and not body.closed:
         return bytes(body.getvalue()[body.tell() :])
     return None
+
+
+def port_of(url: Any) -> int:
+    """The port of a URL that urllib or httpx has parsed."""
+    return int(url.port or (443 if url.scheme == "https" else 80))
 
 
 def header_text(value: Any) -> str:

@@ -31,11 +31,11 @@ class Act(Line, kw_only=True):
 
     actor: str | None = None
     frame: str | None = None
-    branch: str | None = None  # the id of the `Branch` around it, or else of the `Fork`
+    branch: str | None = None  # the id of the `BranchBlock` around it, or else of the `ForkBlock`
     at: str | None = None  # the program's own line, as `path:line`
 
 
-class Call(Act, kw_only=True):
+class AnyCall(Act, kw_only=True):
     """An act that may be a repeat of an earlier one."""
 
     id: str
@@ -84,7 +84,7 @@ class Actor(Line, tag="actor", kw_only=True):
     at: str | None = None
 
 
-class Request(Call, tag="request", kw_only=True):
+class Request(AnyCall, tag="request", kw_only=True):
     """One attempt at an HTTP request or a mail is about to be sent."""
 
     effect: str  # `METHOD HOST/PATH`, with `*` for each id; for a mail, `SMTP HOST`
@@ -164,14 +164,14 @@ class Listener(Act, tag="listener", kw_only=True):
     port: int | None = None
 
 
-class Fork(Act, tag="fork", kw_only=True):
+class ForkBlock(Act, tag="fork", kw_only=True):
     """The block of a `specaudit.fork` began. An `End` closes it."""
 
     id: str
     name: str
 
 
-class Branch(Act, tag="branch", kw_only=True):
+class BranchBlock(Act, tag="branch", kw_only=True):
     """The block of a `unit.branch` began. An `End` closes it."""
 
     id: str
@@ -248,7 +248,7 @@ class Try(Line, tag="try", kw_only=True):
     retries: bool = False  # it has a `RetryPolicy`
 
 
-class ToolCall(Call, tag="call", kw_only=True):
+class ToolCall(AnyCall, tag="call", kw_only=True):
     """A tool is about to run. Its `at` is where the tool is defined."""
 
     tool: str
@@ -263,7 +263,7 @@ class ToolCall(Call, tag="call", kw_only=True):
     adrift: bool = False  # a graph was running, and the call's thread belongs to none of its tasks
 
 
-class Attempt(Act, tag="attempt", kw_only=True):
+class RetryAttempt(Act, tag="attempt", kw_only=True):
     """A retry loop began to run its body."""
 
     id: str
@@ -298,6 +298,9 @@ class StoreAccess(Act, tag="store", kw_only=True):
     store: str | None = None  # tells in-memory stores apart
 
 
+Fork = ForkBlock
+Attempt = RetryAttempt
+
 Fact = (
     Opened
     | Closed
@@ -309,8 +312,8 @@ Fact = (
     | Child
     | Connection
     | Listener
-    | Fork
-    | Branch
+    | ForkBlock
+    | BranchBlock
     | Keep
     | FileAccess
     | Run
@@ -319,7 +322,7 @@ Fact = (
     | Spawn
     | Try
     | ToolCall
-    | Attempt
+    | RetryAttempt
     | Raised
     | End
     | StoreAccess

@@ -121,12 +121,13 @@ class _Tap:
     def __init__(self) -> None:
         self.everywhere = False
         self.tracer = Tracer(self._write, self._look)
-        self._holders = 0
+        self._holders = 0  # how many blocks are open
         self._probes = Patches()
         self._last_probe: tuple[str | None, ...] = ()
         # Files that a fork changed are watched outside it too. Each has the block that changed it.
         self._followed: dict[str, str | None] = {}
         self._names: set[str] = set()  # their last parts, for a quick test
+        # How far each record has been read for the files that other processes changed.
         self._offsets = {file.real_path: os.lstat(file.real_path).st_size for file in log.files}
         children.wrappers.append(self._traced)
         log.before_closing.append(look_again)
@@ -164,6 +165,7 @@ class _Tap:
                 self._probes.close()
 
     def is_wanted(self, args: tuple[Any, ...]) -> bool:
+        """A quick first test of an audit event: inside a fork, or about a followed file."""
         if self.everywhere or actors.branches.get() is not None:
             return True
         for arg in args[:2]:
@@ -200,6 +202,7 @@ class _Tap:
         return original(*args, **options)
 
     def use(self, op: FileOperation, path: str, by: str | None = None) -> None:
+        """Record a use of a file that is about to happen, with the file's present version."""
         if not os.path.isabs(path) or disk.is_system(path) or path in self._offsets:
             return
         if not (self.is_wanted(()) or path in self._followed) or os.path.isdir(path):

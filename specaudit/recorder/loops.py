@@ -1,7 +1,7 @@
 """Finds the retries that a program makes by hand.
 
 Python has no cheap hook for an exception that the program catches, so there are two signs. One is
-a function that made a call and then raised: see `_Invocation`. The other is the shape of a retry
+a function that made a call and then raised: see `_Mark`. The other is the shape of a retry
 loop: its `try` ends by leaving the loop, so a second pass means that the first one failed.
 
     for attempt in range(3):
@@ -36,7 +36,7 @@ class _Loop(NamedTuple):
     is_queue: bool = False  # its next pass may be for another job
 
 
-class _Invocation:
+class _Mark:
     """Marks one call of a function, whose frame has no weak references and no lasting `id`.
 
     It is kept as the frame's trace function, and so is freed with the frame. A frame is freed as
@@ -64,11 +64,11 @@ def _is_ending_a_handler(frame: FrameType) -> bool:
     return _POP_EXCEPT in frame.f_code.co_code[max(frame.f_lasti - 4, 0) : frame.f_lasti + 1 : 2]
 
 
-def _mark(frame: FrameType) -> _Invocation | None:
+def _mark(frame: FrameType) -> _Mark | None:
     """The frame's mark, unless a debugger or a coverage tool is tracing it."""
     if frame.f_trace is None and sys.gettrace() is None:
-        frame.f_trace = _Invocation()
-    return frame.f_trace if isinstance(frame.f_trace, _Invocation) else None
+        frame.f_trace = _Mark()
+    return frame.f_trace if isinstance(frame.f_trace, _Mark) else None
 
 
 def invocation_of(frame: FrameType) -> str | None:

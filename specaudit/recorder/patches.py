@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
 from importlib import _bootstrap
 from importlib.machinery import ModuleSpec
@@ -11,6 +11,20 @@ from types import ModuleType
 from typing import Any
 
 OnImport = Callable[[ModuleType], object]
+
+
+def inside(new_block: Callable[[], AbstractContextManager[object]], function: Any) -> Any:
+    """The function, sync or async, made to run each of its calls inside a new block."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with new_block():
+            return function(*args, **kwargs)
+
+    async def async_call(*args: Any, **kwargs: Any) -> Any:
+        with new_block():
+            return await function(*args, **kwargs)
+
+    return wraps(function)(async_call if iscoroutinefunction(function) else call)
 
 
 class Patches(ExitStack):

@@ -1,4 +1,4 @@
-"""Where `provoke` comes between the program and the world. With no injector, nothing does."""
+"""How the taps ask `provoke` for a fault. Under a plain recording there is no injector."""
 
 import errno
 from collections.abc import Callable, Mapping

@@ -264,7 +264,7 @@ class _Trace:
         return os.path.join(base, _unescape(name)) if name else ""
 
     def _is_survey(self, pid: str, op: FileOperation, path: str) -> bool:
-        """Most git commands look at every ref of a folder that they list, and use none of them."""
+        """Whether git only glances at this. It reads every ref of a folder that it lists."""
         inside = os.path.normpath(path).partition(".git/")[2]
         if inside and op == "list":
             self._listed[pid].add("refs/heads" if inside == "worktrees" else inside)

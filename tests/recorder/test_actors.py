@@ -2,22 +2,28 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 import threading
 import tracemalloc
+import unittest
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp.web
+import anyio.to_thread
 import backoff
 import flask
 import httpx
 import pytest
 import tenacity
+from aiohttp import test_utils
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 import specaudit
 from specaudit.recorder import actors
-from specaudit.recorder.facts import Actor, Attempt, Request
+from specaudit.recorder.facts import Actor, Request, RetryAttempt
 from tests.recorder.services import Web, facts, serving
 
 TRANSPORT = httpx.MockTransport(lambda _: httpx.Response(200))
@@ -146,7 +152,7 @@ def test_the_attempts_of_one_retry_share_a_loop(by):
     for _ in range(2):
         with pytest.raises(KeyError):
             fail()
-    one, two, three, four = attempts = facts(Attempt)
+    one, two, three, four = attempts = facts(RetryAttempt)
     assert one.loop == two.loop != three.loop == four.loop
     assert [(by, request.frame) for request in facts(Request)] == [(a.by, a.id) for a in attempts]
 
@@ -182,3 +188,63 @@ def test_an_endless_chain_of_tasks_keeps_memory_flat():
     finally:
         tracemalloc.stop()
     assert long - short < 100_000
+
+
+def kinds_of_senders():
+    kinds = {actor.id: actor.kind for actor in facts(Actor)}
+    return [kinds[request.actor] for request in facts(Request) if request.mocked]
+
+
+def test_each_request_to_aiohttps_server_is_an_actor():
+    async def view(_):
+        post()
+        return aiohttp.web.Response()
+
+    async def ask():
+        app = aiohttp.web.Application()
+        app.router.add_get("/", view)
+        async with test_utils.TestClient(test_utils.TestServer(app)) as client:
+            await client.get("/")
+
+    asyncio.run(ask())
+    assert kinds_of_senders() == ["request"]
+
+
+@pytest.mark.slow
+def test_each_request_to_django_is_an_actor():
+    script = """
+import asyncio, django, httpx
+from django import conf, http, test, urls
+
+client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200)))
+
+def view(_):
+    client.post("http://a.invalid")
+    return http.HttpResponse()
+
+conf.settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["testserver"], SECRET_KEY="dummy")
+django.setup()
+urlpatterns = [urls.path("", view)]
+test.Client().get("/")
+asyncio.run(test.AsyncClient().get("/"))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    parents = {actor.id: actor for actor in facts(Actor)}
+    plain, offloaded = (parents[request.actor] for request in facts(Request))
+    assert (plain.kind, parents[offloaded.parent].kind) == ("request", "request")
+
+
+def test_each_test_of_unittest_is_an_actor():
+    case = unittest.FunctionTestCase(post)
+    assert case.run(unittest.TestResult()).wasSuccessful()
+    assert kinds_of_senders() == ["test"]
+    assert by_path("name") == {"x": "post"}
+
+
+def test_work_that_a_task_hands_to_anyio_is_the_tasks_own():
+    async def both():
+        post("direct")
+        await anyio.to_thread.run_sync(post, "offloaded")
+
+    asyncio.run(both())
+    assert by_path("name") == {"direct": "main/task-1", "offloaded": "main/task-1"}

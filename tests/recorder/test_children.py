@@ -161,6 +161,19 @@ def test_what_cannot_be_seen_into_is_named():
     assert "hunter" not in Path("run.jsonl").read_text()
 
 
+def test_the_connections_of_psycopg2_and_grpc_are_named():
+    import grpc
+    import psycopg2
+
+    with socket.socket() as closed, specaudit.record("run.jsonl"):
+        closed.bind(("127.0.0.1", 0))  # ours, and not listening
+        port = closed.getsockname()[1]
+        with pytest.raises(psycopg2.OperationalError):
+            psycopg2.connect(host="127.0.0.1", port=port)
+        grpc.insecure_channel(f"127.0.0.1:{port}").close()
+    assert [(c.port, c.client) for c in facts(Connection)] == [(port, "psycopg2"), (port, "grpc")]
+
+
 def test_what_is_patched_can_still_be_pickled_and_a_stand_in_is_left_alone(monkeypatch):
     monkeypatch.setitem(sys.modules, "grpc", mock.Mock())
     with specaudit.record("run.jsonl") as file:

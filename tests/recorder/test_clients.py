@@ -455,3 +455,11 @@ def test_a_mails_faults(kind, error, received, inject):
     with serving(Mail) as server, pytest.raises(error):
         _mail(server)
     assert (len(server.received), facts(Reply)[0].unsent) == (received, not received)
+
+
+def test_pytest_httpx(request):
+    pytest.importorskip("pytest_httpx", reason="it pins httpx, so only oldest.txt installs it")
+    request.getfixturevalue("httpx_mock").add_response(json={"id": "ch_1"})
+    httpx.post("https://pay.invalid/charges", json={"a": 1})
+    assert [(r.effect, r.mocked) for r in facts(Request)] == [("POST pay.invalid/charges", True)]
+    assert [receipt.receipt for receipt in facts(Receipt)] == ["ch_1"]

@@ -31,7 +31,7 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command
 
 import specaudit
-from specaudit.recorder.facts import Attempt, Request, ToolCall
+from specaudit.recorder.facts import Request, RetryAttempt, ToolCall
 from tests.adapters.agents import (
     BEST_OF,
     GO,
@@ -338,7 +338,7 @@ def test_a_tool_node_with_fallbacks():
     with specaudit.record("run.jsonl"):
         assert graph.invoke({"messages": [asked]})["messages"][-1].content == "sent"
     assert check().verdict == "pass"
-    assert [attempt.by for attempt in facts(Attempt)] == ["with_fallbacks"]
+    assert [attempt.by for attempt in facts(RetryAttempt)] == ["with_fallbacks"]
 
 
 def test_an_async_graph_is_recorded_under_blockbuster(web):

@@ -1,4 +1,16 @@
-"""The recorder's record of any program, or the database of LangGraph's SQLite checkpointer."""
+"""Reads the recorder's record of any program, or the database of LangGraph's SQLite checkpointer.
+
+Both are first read as facts (`reading.py`, `checkpointer.py`). `follower.py` walks the facts once,
+places each call in a `Frame` (`model.py`), and has each of these answer one question:
+
+- `processes.py`: which process, thread, test or served request acted, and what was out of sight?
+- `timelines.py`, `winners.py`: which of a graph's checkpoints and candidates were kept?
+- `forks.py`, `files.py`: which marked branches were kept, and which files did they share?
+- `wire.py`: what did each request do, and what does that show about the tool that sent it?
+- `verdicts.py`, `causes.py`: was a repeat meant, and if not, what caused it?
+- `fates.py`: was the work around a call thrown away, or will a resume run it again?
+- `state.py`: who answers for each read and write of shared state?
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -4,7 +4,7 @@ from specaudit.adapters.common import repeats
 from specaudit.adapters.common.transcript import Cause
 from specaudit.adapters.record.model import Frame, Point, Task
 from specaudit.recorder import facts
-from specaudit.recorder.facts import Attempt, Request
+from specaudit.recorder.facts import Request, RetryAttempt
 
 _STEPS_SEARCHED = 200  # between two calls, for whether one led to the other
 _SEND_A_KEY = "send an idempotency key that is made once, outside the retry"
@@ -29,8 +29,8 @@ def ran_again(earlier: Frame, later: Frame) -> Cause:
             return _rerun(before[again.task], again, earlier)
         if earlier.task is later.task or retried_by(earlier, later):
             return _retry(earlier, later)
-    if earlier.task.edge.timeline.name != later.task.edge.timeline.name:
-        rewinds = (frame.task.edge.rewind for frame in tries if frame.task)
+    if earlier.task.step.timeline.name != later.task.step.timeline.name:
+        rewinds = (frame.task.step.rewind for frame in tries if frame.task)
         why = f"it was run again by {next(filter(None, rewinds), 'time travel')}"
         return Cause(why, repeats.ASK_FIRST)
     if in_one_step(earlier, later):
@@ -67,7 +67,7 @@ def _rerun(first: Frame, again: Frame, call: Frame) -> Cause:
                 return Cause(f"{why} in its sibling {sibling}", repeats.APART_FROM_SIBLING)
             return Cause(why, repeats.AFTER_INTERRUPT)
         case "cancelled":
-            failed = first.task and first.task.edge.failed
+            failed = first.task and first.task.step.failed
             by = f"a failed sibling, {failed}, had cancelled it" if failed else "it was cancelled"
             return Cause(f"{ran}, after {by}", repeats.ASK_FIRST)
         case "raised":
@@ -86,15 +86,15 @@ def retried_by(earlier: Frame, later: Frame) -> str | None:
     link = client_link(later)
     if isinstance(fact, Request) and (fact.retry_count or (link and link == client_link(earlier))):
         return f"{fact.client or 'the client'} sent it again by itself"
-    first = {f.fact.loop: f for f in earlier.outward() if isinstance(f.fact, Attempt)}
+    first = {f.fact.loop: f for f in earlier.outward() if isinstance(f.fact, RetryAttempt)}
     for again in later.outward():
-        if isinstance(again.fact, Attempt) and first.get(again.fact.loop, again) is not again:
+        if isinstance(again.fact, RetryAttempt) and first.get(again.fact.loop, again) is not again:
             if again.fact.by == "with_fallbacks":
                 return "a fallback of with_fallbacks made it again"
             return f"a retry by {again.fact.by or 'tenacity'} made it again"
     if went_round(earlier, later):
         return "a retry loop made it again"
-    if isinstance(fact, facts.Call) and fact.handling:
+    if isinstance(fact, facts.AnyCall) and fact.handling:
         return f"a retry made it again, while handling {handled(fact)}"
     return None
 
@@ -110,7 +110,7 @@ def redoes(earlier: Frame, later: Frame) -> bool:
 def went_round(earlier: Frame, later: Frame) -> bool:
     """Whether a hand-written retry loop, which a success leaves, came to the call again."""
     one, other = earlier.fact, later.fact
-    if not (isinstance(one, facts.Call) and isinstance(other, facts.Call) and one.loop):
+    if not (isinstance(one, facts.AnyCall) and isinstance(other, facts.AnyCall) and one.loop):
         return False
     loop, _, number = one.loop.partition("/")
     if (other.loop or "").partition("/")[0] != loop:
@@ -141,11 +141,11 @@ def join_of(first: list[Frame], again: list[Frame]) -> Cause | None:
 
 def _led_to(earlier: Task, later: Task) -> bool:
     """Whether a chain of edges runs from one task to the other. In doubt, it does."""
-    if len(earlier.edge.tasks) == 1:
+    if len(earlier.step.tasks) == 1:
         return True
     tasks = [later]
     for _ in range(_STEPS_SEARCHED):
-        if not tasks or tasks[0].edge is earlier.edge:
+        if not tasks or tasks[0].step is earlier.step:
             return not tasks or earlier in tasks
         tasks = list({before: None for task in tasks for before in _predecessors(task)})
     return True
@@ -153,12 +153,12 @@ def _led_to(earlier: Task, later: Task) -> bool:
 
 def _predecessors(task: Task) -> list[Task]:
     """The tasks of the step before that led to this one, or all of them if that is not known."""
-    point: Point | None = task.edge.start
-    while point is not None and point.edge is None and point.source != "input":
+    point: Point | None = task.step.start
+    while point is not None and point.step is None and point.source != "input":
         point = point.parent
-    if point is None or point.edge is None:
+    if point is None or point.step is None:
         return []
-    tasks = [before for before in point.edge.tasks.values() if not before.is_spawned]
+    tasks = [before for before in point.step.tasks.values() if not before.is_spawned]
     return [before for before in tasks if before.node in task.after] or tasks
 
 
@@ -166,7 +166,7 @@ def in_one_step(earlier: Frame, later: Frame) -> bool:
     """Whether two different tasks of one step made the calls."""
     first, again = apart(earlier, later)
     one, other = first and first[0].task, again and again[0].task
-    return bool(one and other and one is not other and one.edge is other.edge)
+    return bool(one and other and one is not other and one.step is other.step)
 
 
 def apart(earlier: Frame, later: Frame) -> tuple[list[Frame], list[Frame]]:
@@ -192,7 +192,7 @@ def client_link(frame: Frame) -> str | None:
     return (frame.fact.retry_of or frame.fact.call) if isinstance(frame.fact, Request) else None
 
 
-def handled(fact: facts.Call) -> str:
+def handled(fact: facts.AnyCall) -> str:
     return (fact.handling or "an error").rpartition(".")[2]
 
 

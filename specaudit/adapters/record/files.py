@@ -90,6 +90,8 @@ def file_uses(
 
 
 class _File(Generic[Actor]):
+    """The history of one file. `take` is given its facts, and `resolve` then links the uses."""
+
     def __init__(self, path: str, finished: set[FileUse[Actor]]) -> None:
         self.write: FileUse[Actor] | None = None  # the latest
         self._path = path
@@ -161,7 +163,7 @@ class _File(Generic[Actor]):
         top = write.source
         if write.fact.op == "append" and top and is_lost(top.actor) and not is_lost(write.actor):
             return write not in self._rewritten
-        # To write the same bytes as another did is to stop depending on that other.
+        # A whole new copy of another actor's bytes counts: later reads depend on the new writer.
         is_own_copy = write.fact.op == "write" and write not in self._rewritten
         return write.version == (write.before or ABSENT) and not (top and is_own_copy)
 
@@ -178,7 +180,7 @@ class _Standing(Generic[Actor]):
         height = self._heights.get(write.version) if write.version else None
         if height is not None:
             write.reverts = self.writes[height:]
-            # Whoever stays and writes what a loser once wrote has not brought the loser back.
+            # If a winner writes what a loser once wrote, that is a new write and no undo.
             revives = height and is_lost(self.writes[height - 1].actor) and not is_lost(write.actor)
             write.is_undo = not revives and any(is_lost(each.actor) for each in write.reverts)
         if not write.is_undo:

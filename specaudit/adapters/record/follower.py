@@ -27,7 +27,7 @@ from specaudit.adapters.record.winners import Winners
 from specaudit.adapters.record.wire import Wire
 from specaudit.journal.events import Note
 from specaudit.recorder import facts
-from specaudit.recorder.facts import Attempt, End, Fact, ToolCall, Try
+from specaudit.recorder.facts import End, Fact, RetryAttempt, ToolCall, Try
 from specaudit.recorder.meaning import exchanges, kind_of
 
 Facts = list[tuple[int, Fact]]  # each with its line
@@ -60,10 +60,10 @@ class Follower:
         self._calls: list[Frame] = []  # of tools, nodes with `node = true`, and requests
         self._calls_by_actor: defaultdict[str | None, list[Frame]] = defaultdict(list)
         self._hosts: set[Frame] = set()  # the calls that ran a graph
-        self._attempts: list[Attempt] = []
+        self._attempts: list[RetryAttempt] = []
         self._store: list[Operation] = []
         self._turns: defaultdict[object, Turn] = defaultdict(lambda: Turn(exact=True))
-        # In each scope, the calls that failed and that no equal call has made good since.
+        # In each scope, the calls that failed and that no successful equal call has followed.
         self._errors: defaultdict[object, dict[object, tuple[int, str]]] = defaultdict(dict)
         self._model_calls = self._running_tries = 0
         self._nodes: set[str] = set()
@@ -90,7 +90,7 @@ class Follower:
             facts.StoreAccess: self._store_access,
             Try: self._try,
             ToolCall: self._tool_call,
-            Attempt: self._attempt,
+            RetryAttempt: self._attempt,
             facts.Raised: self._raised,
             End: self._end,
         }
@@ -149,7 +149,7 @@ class Follower:
 
     def _checkpoint(self, fact: facts.Checkpoint) -> None:
         point = self._timelines.advance(self._invocation(fact.run), fact.id, fact.source)
-        if point.awaiting or (point.edge and point.edge.fan_outs):
+        if point.awaiting or (point.step and point.step.fan_outs):
             origin = f"{point.thread.unit.name}, checkpoint {fact.id}"
             self._winners.reached(point, fact.state, self._place(fact, origin))
 
@@ -162,22 +162,22 @@ class Follower:
         spawner = self._frame(fact.frame)
         if spawner.task is None:
             raise _DanglingError
-        edge = spawner.task.edge
+        step = spawner.task.step
         if not fact.reused:
-            edge.spawned[fact.task] = spawner, spawner.memory.copy()
-        elif (task := edge.tasks.get(fact.task)) and task.latest and task.latest.succeeded:
+            step.spawned[fact.task] = spawner, spawner.memory.copy()
+        elif (task := step.tasks.get(fact.task)) and task.latest and task.latest.succeeded:
             spawner.memory.absorb(task.latest.memory)
 
     def _try(self, fact: Try) -> None:
         run = self._invocation(fact.run)
-        edge = self._timelines.edge(run)
-        spawner, memory = edge.spawned.get(fact.task, (None, run.point.memory))
+        step = self._timelines.step(run)
+        spawner, memory = step.spawned.get(fact.task, (None, run.point.memory))
         parent = spawner or run.caller
-        task = edge.tasks.get(fact.task)
+        task = step.tasks.get(fact.task)
         if task is None:
             candidate = parent.task.candidate if parent and parent.task else None
-            task = Task(fact.task, fact.node, edge, candidate, None, bool(spawner), fact.after)
-            edge.tasks[fact.task] = task
+            task = Task(fact.task, fact.node, step, candidate, None, bool(spawner), fact.after)
+            step.tasks[fact.task] = task
             self._nodes.add(fact.node)
             if fact.index is not None or self._transcript.policy.speculation:
                 place = self._place(fact, task.origin, fact.at)
@@ -219,7 +219,7 @@ class Follower:
                 "cannot be judged; hand the worker contextvars.copy_context().run with each job",
             )
 
-    def _attempt(self, fact: Attempt) -> None:
+    def _attempt(self, fact: RetryAttempt) -> None:
         parent = self._around(fact)
         frame = self._frames[fact.id] = parent.inner(fact)
         if parent.call is None:
@@ -238,7 +238,7 @@ class Follower:
         message, call_id = frame.asked
         ids = {"call_id": call_id}
         if (task := frame.task) is not None:
-            start = task.edge.start
+            start = task.step.start
             ids["thread_id"], ids["checkpoint_id"] = start.thread.id, start.id
             ids["task_id"], ids["node"] = task.id, task.node
         place = self._place(fact, frame.origin, fact.at)
@@ -251,7 +251,7 @@ class Follower:
 
     def _begin_call(self, frame: Frame) -> None:
         self._calls.append(frame)
-        if isinstance(frame.fact, facts.Call):
+        if isinstance(frame.fact, facts.AnyCall):
             self._calls_by_actor[frame.fact.actor].append(frame)
         frame.model_calls = self._model_calls
         if self._errors and (errors := self._errors.get(frame.scope)):
@@ -265,13 +265,14 @@ class Follower:
             errors.pop(name, None)
 
     def _turn(self, frame: Frame, message: str | None) -> Turn | None:
+        """The calls that a model asked for together with this one."""
         task, run = frame.task, frame.run
         if task is None or run is None:
             return None
         if message is not None:
             graph = run.caller and run.caller.task
-            return self._turns[task.edge.start.thread, graph, message]
-        return task.edge.turns.setdefault(task.candidate, Turn())
+            return self._turns[task.step.start.thread, graph, message]
+        return task.step.turns.setdefault(task.candidate, Turn())
 
     def _request(self, fact: facts.Request) -> None:
         parent = self._around(fact)
@@ -306,8 +307,9 @@ class Follower:
         self._end_call(frame, call, name, has_failed=has_failed)
 
     def _raised(self, fact: facts.Raised) -> None:
+        """Mark the calls that a function had made before it raised."""
         first = self._frames.get(fact.since)
-        if first is None or not isinstance(first.fact, facts.Call):
+        if first is None or not isinstance(first.fact, facts.AnyCall):
             return
         calls, since = self._calls_by_actor[first.fact.actor], first.fact.ts or 0
         while calls and calls[-1].fact and (calls[-1].fact.ts or 0) >= since:
@@ -338,7 +340,7 @@ class Follower:
             if self._errors or fact.how == "raised":
                 self._end_call(frame, call, call.call_key, has_failed=fact.how == "raised")
             if fact.handoff and frame.task:
-                frame.task.edge.handoff = call.tool.name
+                frame.task.step.handoff = call.tool.name
         if fact.how == "returned":
             self._hand_back(frame, fact)
             return
@@ -346,7 +348,7 @@ class Follower:
         if not frame.is_try:
             holder.culprit = frame if frame.call else frame.culprit
         elif frame.task and fact.how == "raised":
-            frame.task.edge.failed = frame.task.node
+            frame.task.step.failed = frame.task.node
             if frame.job and (frame.parent is None or frame.job.failed is None):
                 frame.job.failed = frame.task.node
 
@@ -368,7 +370,7 @@ class Follower:
         if caller is None or fact.how != "returned":
             return
         caller.awaiting += self._winners.undecided(point)
-        for frame in run.edge.finished() if run.edge else ():  # it left by Command.PARENT
+        for frame in run.step.finished() if run.step else ():  # it left by Command.PARENT
             caller.memory.absorb(frame.memory)
         while point.parent is not None and point.source != "input":
             caller.memory.absorb(point.memory)
@@ -379,7 +381,9 @@ class Follower:
         place = self._place(fact, frame.origin, fact.at)
         self._store.append(Operation(fact, place, frame, self._forks.actor(fact, frame.actor)))
 
-    def _fork_fact(self, fact: facts.Fork | facts.Branch | facts.Keep | facts.FileAccess) -> None:
+    def _fork_fact(
+        self, fact: facts.ForkBlock | facts.BranchBlock | facts.Keep | facts.FileAccess
+    ) -> None:
         frame = self._around(fact)
         self._forks.take(fact, self._place(fact, frame.origin, fact.at), frame.actor)
 
@@ -390,7 +394,10 @@ class Follower:
         return Place(self._file, self._line, fact.ts, origin, at, self._order)
 
     def _around(self, fact: facts.Act) -> Frame:
-        """The frame that an act lies in. A test or a served request leaves a retry around it."""
+        """The frame that an act lies in.
+
+        A test or a served request is a fresh start, even if a retry loop is open around it.
+        """
         frame = self._frame(fact.frame) if fact.frame else None
         if frame is not None and frame.task is not None:
             return frame
@@ -420,5 +427,5 @@ def _wrappers(found: Iterable[Fact], transcript: Transcript) -> Iterator[tuple[s
                 continue
             if transcript.tool(outer.tool).effect == transcript.tool(fact.tool).effect:
                 yield outer.tool, outer.at
-        elif type(fact) is Attempt and fact.frame in calls:
+        elif type(fact) is RetryAttempt and fact.frame in calls:
             calls[fact.id] = calls[fact.frame]

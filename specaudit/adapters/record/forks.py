@@ -18,6 +18,7 @@ from specaudit.adapters.common.transcript import (
     Verbatim,
 )
 from specaudit.adapters.record.files import FileUse, database_of, file_uses
+from specaudit.adapters.record.model import lineage
 from specaudit.errors import did_you_mean
 from specaudit.journal.events import Rollback
 from specaudit.recorder import facts
@@ -25,7 +26,9 @@ from specaudit.recorder.facts import ABSENT
 
 Use = FileUse[Branch]
 
-_TEMPORARY = re.compile(r".*/(tmp\w{8}|pytest-\d+/[^/]+)(/|$)")  # whose names mean nothing
+_TEMPORARY = re.compile(
+    r".*/(tmp\w{8}|pytest-\d+/[^/]+)(/|$)"
+)  # names that match a branch by chance
 _ORIGINS = {
     "read": "a read of the file",
     "probe": "a test that the file exists",
@@ -65,13 +68,13 @@ class Forks:
     def take(self, fact: facts.Fact, place: Place, outer: Branch | None) -> bool:
         """Whether the fact was about a fork. `outer` is the timeline or candidate around it."""
         match fact:
-            case facts.Fork():
+            case facts.ForkBlock():
                 unit = self._open(fact.id, fact.name, self.actor(fact, outer))
                 # To fork a name again is to retry it, so its keys may well be the same.
                 unit.scope = self._scopes.setdefault(
                     (fact.actor, unit.parent, fact.name), unit.scope
                 )
-            case facts.Branch():
+            case facts.BranchBlock():
                 self._enter(fact, place, outer)
             case facts.Keep():
                 self._decide(self._fork(fact.fork, outer), fact.names, place)
@@ -116,7 +119,7 @@ class Forks:
             self._open(fork_id, "fork", outer)
         return self._forks[fork_id]
 
-    def _enter(self, fact: facts.Branch, place: Place, outer: Branch | None) -> None:
+    def _enter(self, fact: facts.BranchBlock, place: Place, outer: Branch | None) -> None:
         fork = self._fork(fact.fork, outer)
         if fact.name not in fork.branches:
             fork.branches[fact.name] = Branch(fork.unit, fact.name)
@@ -160,7 +163,7 @@ class _FileLines:
         by_path: defaultdict[str, list[Use]] = defaultdict(list)
         for use in uses:
             by_path[use.path].append(use)
-            for branch in self._lineage(use.actor) if not use.is_probe else ():
+            for branch in self._marked(use.actor) if not use.is_probe else ():
                 self._users[branch.unit, os.path.dirname(use.path)].add(branch)
                 if use.is_write:
                     self._writers[branch.unit].add(branch)
@@ -177,25 +180,22 @@ class _FileLines:
                 seen.add((use.actor, what))
                 self._emit(use, wipes.get(use))
 
-    def _lineage(self, actor: Branch | None) -> Iterator[Branch]:
+    def _marked(self, actor: Branch | None) -> Iterator[Branch]:
         """The marked branches that an actor is part of, from the inside out."""
-        while actor is not None:
-            if actor.unit in self._decided:
-                yield actor
-            actor = actor.unit.parent
+        return (branch for branch in lineage(actor) if branch.unit in self._decided)
 
     def _loser(self, actor: Branch | None) -> Branch | None:
-        for branch in self._lineage(actor):
+        for branch in self._marked(actor):
             if branch.unit.winners is not None and branch.name not in branch.unit.winners:
                 return branch
         return None
 
     def _forked_by(self, reader: Branch | None, writer: Branch | None) -> Branch | None:
         """If the reader forked the writer, the writer's branch in that fork."""
-        around = set(self._lineage(reader))
-        lineage = list(self._lineage(writer))
-        inside = [branch for branch in lineage if branch not in around]
-        return inside[-1] if inside and around.issubset(lineage) else None
+        around = set(self._marked(reader))
+        of_writer = list(self._marked(writer))
+        inside = [branch for branch in of_writer if branch not in around]
+        return inside[-1] if inside and around.issubset(of_writer) else None
 
     def _without_judging(self, history: list[Use]) -> Iterator[Use]:
         """Leaves out what a fork's parent reads of a loser's to choose, or to clean up."""
@@ -222,7 +222,7 @@ class _FileLines:
 
     def _is_shared(self, history: list[Use]) -> bool:
         """Whether two branches used the file, or a loser changed what others would rely on."""
-        writes = {use for use in history if use.is_write and any(self._lineage(use.actor))}
+        writes = {use for use in history if use.is_write and any(self._marked(use.actor))}
         reads = [
             (use.actor, use.source)
             for use in history
@@ -235,7 +235,7 @@ class _FileLines:
             return False
         users: defaultdict[Unit, set[Branch]] = defaultdict(set)
         for use in history:
-            for branch in self._lineage(use.actor) if use.fact.op != "list" else ():
+            for branch in self._marked(use.actor) if use.fact.op != "list" else ():
                 users[branch.unit].add(branch)
         if any(len(users[unit]) > 1 and not self.is_lost(unit.parent) for unit in users):
             return True
@@ -250,7 +250,7 @@ class _FileLines:
 
     def _is_private(self, write: Use) -> bool:
         file = _words(os.path.basename(write.path))
-        is_named = any(_words(branch.name) in file for branch in self._lineage(write.actor))
+        is_named = any(_words(branch.name) in file for branch in self._marked(write.actor))
         return is_named or self._in_own_folder(write)
 
     def _in_own_folder(self, write: Use) -> bool:
@@ -260,7 +260,7 @@ class _FileLines:
         return any(
             _words(branch.name).lower() in words
             or (len(self._writers[branch.unit]) > 1 and len(self._users[branch.unit, folder]) == 1)
-            for branch in self._lineage(write.actor)
+            for branch in self._marked(write.actor)
         )
 
     def _wipes(self, uses: list[Use]) -> Iterator[tuple[Use, Branch]]:
@@ -278,7 +278,7 @@ class _FileLines:
         """Whether the clean-up `by` took away a winner's work that was still wanted."""
         if self.is_lost(write.actor) or write.actor is by.actor:
             return False
-        if not any(self._lineage(write.actor)) or self._is_private(write):
+        if not any(self._marked(write.actor)) or self._is_private(write):
             return False
         if any(self._forked_by(reader, write.actor) for reader in write.readers):
             return False  # the parent took the result before it cleaned up

@@ -1,6 +1,10 @@
-"""Where a call was made. A thread is a tree of checkpoints with work on each edge, and work nests.
+"""Where a call was made.
 
-Outside any graph, work belongs to a root: a run of the program, a test or a request that it served.
+Every call has a `Frame`, and frames nest: a request in a tool's call, in a try of a node. The
+outermost belongs to a `Root`, which is a run of the program, a test or a request that it served.
+
+The rest is LangGraph's. A `Thread` is a tree of checkpoints (`Point`). A `Superstep` leads from one
+checkpoint to the next, and runs `Task`s, each of which may take several tries.
 """
 
 from collections.abc import Iterator
@@ -13,7 +17,7 @@ from specaudit.adapters.common.transcript import Branch, Call, Unit
 from specaudit.recorder import facts
 from specaudit.recorder.meaning import Exchange
 
-# What parts a timeline from the one that it replaced.
+# The ways in which a thread leaves one timeline for another, in the words of a report.
 REPLAY = "time travel (a replay from an earlier checkpoint)"
 FORK = "time travel (update_state on an earlier checkpoint)"
 NEW_INPUT = "time travel (new input on an earlier checkpoint)"
@@ -33,7 +37,7 @@ class Job(Struct, eq=False):
     thread: "Thread"
     input: object  # equal for equal input to one graph, or None if that is not known
     previous: "Job | None"  # on the same thread
-    redoes: "Job | None" = None  # the first job that failed at what this one tries again
+    redoes: "Job | None" = None  # the first failed job that this one is a retry of
     is_redone: bool = False
     can_resume: bool = False  # its checkpoints outlive the process
     end: facts.End | None = None  # of its latest run
@@ -53,7 +57,7 @@ class Thread(Struct, eq=False):
     head: "Point | None" = None
     unfinished: int = 0  # runs that have not ended
     job: Job | None = None  # its latest
-    retries: "Thread | None" = None  # the thread whose failed job it was begun to do again
+    retries: "Thread | None" = None  # the thread whose failed job this one was started to retry
 
 
 class Point(Struct, eq=False):
@@ -63,15 +67,15 @@ class Point(Struct, eq=False):
     thread: Thread
     memory: Memory
     parent: "Point | None" = None
-    edge: "Edge | None" = None  # the work that led here
+    step: "Superstep | None" = None  # the work that led here
     source: str = "input"
     rewind: str | None = None  # the latest time travel on the way here
     awaiting: tuple[FanOut, ...] = ()  # the fan-outs whose winner a later state may name
-    open_edge: "Edge | None" = None  # work from here that has reached no checkpoint
+    open_step: "Superstep | None" = None  # work from here that has reached no checkpoint
     has_child: bool = False
 
 
-class Edge(Struct, eq=False):
+class Superstep(Struct, eq=False):
     """One step from a checkpoint, with all its retries and resumes."""
 
     start: Point
@@ -80,8 +84,8 @@ class Edge(Struct, eq=False):
     tasks: dict[str, "Task"] = {}
     fan_outs: dict[FanOut, None] = {}
     turns: dict[Branch | None, Turn] = {}
-    nested: list["Invocation"] = []
-    spawned: dict[str, tuple["Frame", Memory]] = {}
+    nested: list["Invocation"] = []  # the runs of subgraphs inside it
+    spawned: dict[str, tuple["Frame", Memory]] = {}  # each `@task`'s caller, and what that knew
     sent: dict[str, None] = {}  # the nodes that were sent work
     failed: str | None = None  # the latest node that raised
     handoff: str | None = None  # the tool that passed control to the parent graph
@@ -104,8 +108,8 @@ class Invocation(Struct, eq=False):
     fact: facts.Run
     root: Root
     job: Job | None = None  # a subgraph's is that of the graph around it
-    edge: Edge | None = None
-    edges: list[Edge] = []
+    step: Superstep | None = None
+    steps: list[Superstep] = []
 
 
 class Task(Struct, eq=False):
@@ -113,8 +117,8 @@ class Task(Struct, eq=False):
 
     id: str
     node: str
-    edge: Edge
-    candidate: Branch | None  # the innermost that it is, or is part of
+    step: Superstep
+    candidate: Branch | None  # the innermost speculative candidate that it is, or runs inside
     fan_out: FanOut | None = None  # if it is itself a candidate
     is_spawned: bool = False
     after: tuple[str, ...] = ()  # the nodes of the step before that led to it, if that is known
@@ -124,14 +128,14 @@ class Task(Struct, eq=False):
     @property
     def origin(self) -> str:
         """Where it ran, in LangGraph's words."""
-        start = self.edge.start
+        start = self.step.start
         return f"{start.thread.unit.name}, checkpoint {start.id}, node {self.node}"
 
 
 class Frame(Struct, eq=False):
     """A try of a task, a call of a tool, a request, or an attempt of a retry loop."""
 
-    fact: facts.Try | facts.Call | facts.Attempt | None  # None for the frame of a root
+    fact: facts.Try | facts.AnyCall | facts.RetryAttempt | None  # None for the frame of a root
     parent: "Frame | None"
     memory: Memory
     root: Root
@@ -148,14 +152,15 @@ class Frame(Struct, eq=False):
     asked: tuple[str | None, str | None] = (None, None)  # the model's message, and its call id
     end: facts.End | None = None
     culprit: "Frame | None" = None  # the latest call inside it that did not return
-    error: tuple[int, str] = (0, "")  # when a call last failed and was not made good, and its name
+    error: tuple[int, str] = (0, "")  # the place and name of the last failure before it
     model_calls: int = 0  # how many requests to a model came before it
-    awaiting: tuple[FanOut, ...] = ()
-    running: int = 0  # the calls and tasks inside it that have not ended
-    waves: int = 0  # how often that number has risen from zero
-    wave: int = 0  # its parent's `waves` when it began: siblings that overlap share this
+    awaiting: tuple[FanOut, ...] = ()  # fan-outs inside it whose winner is still to be named
+    # Calls and tasks that overlap in time inside one frame are a wave, and count as parallel.
+    running: int = 0  # how many are running inside this frame
+    waves: int = 0  # how many waves have begun inside it
+    wave: int = 0  # the number of its own wave, inside its parent
 
-    def inner(self, fact: facts.Call | facts.Attempt) -> "Frame":
+    def inner(self, fact: facts.AnyCall | facts.RetryAttempt) -> "Frame":
         """A call or an attempt inside this frame. What it learns is lost unless it returns."""
         memory, depth = self.memory.copy(), self.depth + 1
         frame = Frame(fact, self, memory, self.root, self.run, self.task, self.job, depth)
@@ -177,7 +182,7 @@ class Frame(Struct, eq=False):
         return frames
 
     def in_its_try(self) -> Iterator["Frame"]:
-        """The same, as far as the nearest try."""
+        """This frame and those around it, as far as the nearest try of a task."""
         for frame in self.outward():
             yield frame
             if frame.is_try:
@@ -186,7 +191,7 @@ class Frame(Struct, eq=False):
     @property
     def actor(self) -> Branch | None:
         """The candidate or the timeline that it works for, if it is part of a graph."""
-        return (self.task.candidate or self.task.edge.timeline) if self.task else None
+        return (self.task.candidate or self.task.step.timeline) if self.task else None
 
     @property
     def origin(self) -> str:
@@ -198,7 +203,7 @@ class Frame(Struct, eq=False):
         """Equal calls are related only if they have this in common."""
         if self.task is None:
             return self.root.branch
-        thread = self.task.edge.start.thread
+        thread = self.task.step.start.thread
         return thread.retries or thread
 
     @property
@@ -213,3 +218,10 @@ class Frame(Struct, eq=False):
             receipt = self.exchange.receipt
             return self.exchange.outcome == "ok" and not (receipt and receipt.broken)
         return self.end is not None and self.end.how == "returned"
+
+
+def lineage(branch: Branch | None) -> Iterator[Branch]:
+    """A branch and those that it is part of, from the inside out."""
+    while branch is not None:
+        yield branch
+        branch = branch.unit.parent

@@ -93,7 +93,10 @@ class Processes:
         return actor in self._actors and self._actors[actor].kind == "thread"
 
     def rival(self, earlier: str | None, ended: float, later: str | None) -> str | None:
-        """The kind of the later actor, unless it plainly took its turn after the earlier one."""
+        """Whether the later actor ran beside the earlier: `process`, `thread`, `task` or None.
+
+        One that was started only after the earlier call had `ended` merely took its turn.
+        """
         if earlier == later:
             return None
         before = {actor.id: actor for actor in self._lineage(earlier)}
@@ -123,16 +126,13 @@ class Processes:
         self._unseen.append((fact, frame))
 
     def unseen(self) -> list[tuple[Child | Connection, Frame]]:
-        """Those of them that are not in the record."""
-        return [
-            (fact, frame)
-            for fact, frame in self._unseen
-            if not (
-                fact.id in self._recorded_children or (fact.traced and fact.program in _FILE_TOOLS)
-                if isinstance(fact, Child)
-                else (fact.port or fact.host) in self._listeners
-            )
-        ]
+        """The programs and connections whose doings are not in the record."""
+        return [(fact, frame) for fact, frame in self._unseen if not self._is_covered(fact)]
+
+    def _is_covered(self, fact: Child | Connection) -> bool:
+        if isinstance(fact, Connection):
+            return (fact.port or fact.host) in self._listeners
+        return fact.id in self._recorded_children or (fact.traced and fact.program in _FILE_TOOLS)
 
     def blind_spots(self) -> list[str]:
         """One line for each tool, node or line of code that acted out of sight."""
@@ -144,9 +144,8 @@ class Processes:
             if isinstance(fact, Child):
                 programs[who][fact.program + " (but for its files)" * fact.traced] = None
             else:
-                addresses[who][f"port {fact.port} of {fact.host}" if fact.port else fact.host] = (
-                    None
-                )
+                address = f"port {fact.port} of {fact.host}" if fact.port else fact.host
+                addresses[who][address] = None
         lines = []
         for who in {**programs, **addresses}:
             deeds = [f"started {series(programs[who])}"] if programs[who] else []

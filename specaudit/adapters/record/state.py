@@ -12,7 +12,7 @@ from typing import NamedTuple
 from specaudit.adapters.common.templates import UnresolvedError, fill
 from specaudit.adapters.common.transcript import Access, Branch, Cause, Place, Transcript, Unit
 from specaudit.adapters.record.model import Frame
-from specaudit.recorder.facts import ABSENT, Attempt, StoreAccess
+from specaudit.recorder.facts import ABSENT, RetryAttempt, StoreAccess
 from specaudit.redact import text
 
 
@@ -113,7 +113,7 @@ def _rerun_around(frame: Frame) -> tuple[Hashable, Frame | None]:
     for outer in frame.in_its_try():
         if outer.is_try:
             return outer.task, outer
-        if isinstance(outer.fact, Attempt) and outer.fact.loop:
+        if isinstance(outer.fact, RetryAttempt) and outer.fact.loop:
             return outer.fact.loop, outer
     return None, None
 
@@ -190,7 +190,7 @@ def _groups(frame: Frame) -> Iterator[tuple[Hashable, Hashable, str]]:
     tool = None
     for outer in frame.outward():
         if outer.is_try and (task := outer.task):
-            group = (outer.parent, outer.wave) if task.is_spawned else task.edge
+            group = (outer.parent, outer.wave) if task.is_spawned else task.step
             yield group, task, tool if tool and task.node == "tools" else task.node
         elif outer.call is not None and outer.task is not None:
             tool = f"the call of {outer.call.tool.name}"

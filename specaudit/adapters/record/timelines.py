@@ -9,14 +9,14 @@ from specaudit.adapters.record.model import (
     NEW_INPUT,
     REPLAY,
     UNSAVED,
-    Edge,
     Frame,
     Invocation,
     Job,
     Point,
+    Superstep,
     Thread,
 )
-from specaudit.recorder.facts import Attempt, End, Run, Update
+from specaudit.recorder.facts import End, RetryAttempt, Run, Update
 
 
 class Timelines:
@@ -30,7 +30,7 @@ class Timelines:
         self._failed: dict[object, Job] = {}  # by input
         self._attempted: dict[str, tuple[Frame, Job]] = {}  # the latest under each retry loop
         self._attempts: dict[Invocation, Frame] = {}  # the attempt of a retry loop around a run
-        self._edges: list[Edge] = []
+        self._steps: list[Superstep] = []
 
     def begin(self, fact: Run, around: Frame) -> Invocation:
         """A run starts from the checkpoint that it loaded."""
@@ -46,8 +46,8 @@ class Timelines:
                 rewind = REPLAY if fact.addressed else UNSAVED
         run = Invocation(point, caller, rewind, fact, around.root, around.job or point.thread.job)
         if around.task:
-            around.task.edge.nested.append(run)
-        if caller is None and isinstance(around.fact, Attempt):
+            around.task.step.nested.append(run)
+        if caller is None and isinstance(around.fact, RetryAttempt):
             self._attempts[run] = around
         return run
 
@@ -70,7 +70,7 @@ class Timelines:
         failed = self._failed.pop(given, None)
         if job.previous and job.previous.end is None and job.previous.input == given is not None:
             failed = job.previous  # its process was killed
-        if (attempt := self._attempts.get(run)) and isinstance(attempt.fact, Attempt):
+        if (attempt := self._attempts.get(run)) and isinstance(attempt.fact, RetryAttempt):
             loop = attempt.fact.loop or attempt.fact.id
             earlier_attempt, earlier = self._attempted.get(loop, (attempt, None))
             self._attempted[loop] = attempt, job
@@ -81,30 +81,30 @@ class Timelines:
             if job.previous is None:
                 thread.retries = failed.thread.retries or failed.thread
 
-    def edge(self, run: Invocation) -> Edge:
+    def step(self, run: Invocation) -> Superstep:
         """The step that a run is on. A resume joins the step that was left unfinished."""
-        if run.edge is None:
+        if run.step is None:
             point = run.point
-            if point.open_edge is None:
-                point.open_edge = Edge(
+            if point.open_step is None:
+                point.open_step = Superstep(
                     point, Branch.kept(point.thread.unit), run.rewind or point.rewind
                 )
-                self._edges.append(point.open_edge)
-            run.edge = point.open_edge
-            run.edges.append(run.edge)
+                self._steps.append(point.open_step)
+            run.step = point.open_step
+            run.steps.append(run.step)
             if not _is_nested(run.caller):
                 point.thread.head = point
                 if run.job is None:  # it began before the record
                     self._begin_job(run)
                 elif run.job.end is not None:
                     run.job.end = run.job.failed = None
-        return run.edge
+        return run.step
 
     def advance(self, run: Invocation, checkpoint: str, source: str) -> Point:
         """A run reaches a checkpoint."""
         if run.rewind == REPLAY:
             run.rewind = {"input": NEW_INPUT, "update": FORK}.get(source, REPLAY)
-        point = _child(run.point, checkpoint, source, run.edge, run.rewind)
+        point = _child(run.point, checkpoint, source, run.step, run.rewind)
         if source == "input" and run.caller is not None:
             point.memory, point.awaiting = run.caller.memory.copy(), ()
             if run.caller.run is not None:
@@ -114,7 +114,7 @@ class Timelines:
             if source == "input":
                 self._begin_job(run)
         self._points[run.fact.thread, checkpoint] = run.point = point
-        run.edge = None
+        run.step = None
         return point
 
     def update(self, fact: Update) -> Point:
@@ -132,44 +132,44 @@ class Timelines:
 
     def finish(self) -> set[Point]:
         """Name the abandoned timelines. Returns the checkpoints that the newest ones stem from."""
-        points, edges = self._past_of_heads()
+        points, steps = self._past_of_heads()
         names: dict[Point, str] = {}  # of the timeline that leads to a lost checkpoint
-        reached = {point.edge: point for point in self._points.values() if point not in points}
+        reached = {point.step: point for point in self._points.values() if point not in points}
         counts: Counter[Thread] = Counter()
-        for edge in self._edges:
-            if edge in edges:
+        for step in self._steps:
+            if step in steps:
                 continue
-            if not edge.timeline.lost:
-                start, thread = edge.start, edge.start.thread
-                while start.edge is None and start.parent and start not in points:
+            if not step.timeline.lost:
+                start, thread = step.start, step.start.thread
+                while start.step is None and start.parent and start not in points:
                     start = start.parent
                 if start not in names:
                     counts[thread] += 1
-                edge.timeline.name = names.pop(start, f"abandoned timeline {counts[thread]}")
-            if edge in reached:
-                names[reached[edge]] = edge.timeline.name
-            for inner in (inner for run in edge.nested for inner in run.edges):
-                if inner not in edges:
-                    inner.timeline.name = edge.timeline.name
+                step.timeline.name = names.pop(start, f"abandoned timeline {counts[thread]}")
+            if step in reached:
+                names[reached[step]] = step.timeline.name
+            for inner in (inner for run in step.nested for inner in run.steps):
+                if inner not in steps:
+                    inner.timeline.name = step.timeline.name
         return points
 
-    def _past_of_heads(self) -> tuple[set[Point], set[Edge]]:
+    def _past_of_heads(self) -> tuple[set[Point], set[Superstep]]:
         """Work is kept if it led to the newest checkpoint, also through a subgraph's."""
         points: set[Point] = set()
-        edges: set[Edge] = set()
+        steps: set[Superstep] = set()
         heads = [thread.head for thread in self._threads if thread.head]
-        waiting: list[Point | Edge | None] = [*heads, *(head.open_edge for head in heads)]
+        waiting: list[Point | Superstep | None] = [*heads, *(head.open_step for head in heads)]
         while waiting:
             item = waiting.pop()
             if isinstance(item, Point) and item not in points:
                 points.add(item)
-                waiting += (item.parent, item.edge)
-            elif isinstance(item, Edge) and item not in edges:
-                edges.add(item)
+                waiting += (item.parent, item.step)
+            elif isinstance(item, Superstep) and item not in steps:
+                steps.add(item)
                 waiting.append(item.start)
                 for run in item.nested:
-                    waiting += (run.point, *run.edges)
-        return points, edges
+                    waiting += (run.point, *run.steps)
+        return points, steps
 
     def _first_point(self, fact: Run, caller: Frame | None) -> Point:
         """Where a run starts that loaded no checkpoint, or one from before the record."""
@@ -202,21 +202,23 @@ def _lost_its_checkpoints(thread: Thread, fact: Run) -> bool:
     return thread.unfinished > 0 and "Memory" not in (fact.saver or "")
 
 
-def _child(parent: Point, id: str, source: str, edge: Edge | None, rewind: str | None) -> Point:
+def _child(
+    parent: Point, id: str, source: str, step: Superstep | None, rewind: str | None
+) -> Point:
     """The next checkpoint. It remembers the tasks that it is made of, and only in a `loop`."""
-    edge = edge or parent.open_edge
-    point = Point(id, parent.thread, parent.memory.copy(), parent, edge, source)
+    step = step or parent.open_step
+    point = Point(id, parent.thread, parent.memory.copy(), parent, step, source)
     point.rewind, point.awaiting = rewind or parent.rewind, parent.awaiting
-    if edge is not None and source == "loop":
-        newer = list(edge.fan_outs)
-        for frame in edge.finished():
+    if step is not None and source == "loop":
+        newer = list(step.fan_outs)
+        for frame in step.finished():
             point.memory.absorb(frame.memory)
             newer += frame.awaiting
         if newer:
             # From here on, that part of the state speaks of the newer fan-out.
             taken = {fan_out.entry.winner for fan_out in newer}
             point.awaiting = (*(f for f in parent.awaiting if f.entry.winner not in taken), *newer)
-    if parent.open_edge is edge:
-        parent.open_edge = None
+    if parent.open_step is step:
+        parent.open_step = None
     parent.has_child = True
     return point

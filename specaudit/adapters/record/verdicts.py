@@ -10,12 +10,12 @@ from collections.abc import Hashable, Iterator
 
 from specaudit.adapters.common import repeats
 from specaudit.adapters.common.repeats import Memory, Repeats, judge
-from specaudit.adapters.common.transcript import Branch, Call, Cause, Verdict
+from specaudit.adapters.common.transcript import Call, Cause, Verdict
 from specaudit.adapters.record import causes
-from specaudit.adapters.record.model import Frame, Invocation, Task
+from specaudit.adapters.record.model import Frame, Invocation, Task, lineage
 from specaudit.adapters.record.processes import Processes
 from specaudit.recorder import facts
-from specaudit.recorder.facts import Attempt, Request, ToolCall
+from specaudit.recorder.facts import Request, RetryAttempt, ToolCall
 
 _Judgement = tuple[Verdict, Cause | None]
 _MEANT: _Judgement = "meant", None
@@ -28,15 +28,18 @@ _ABANDONED = Cause("it is on a timeline that time travel or a restart left behin
 class Verdicts:
     """Passes a verdict on each call that follows an equal one."""
 
-    def __init__(self, processes: Processes, frames: list[Frame], attempts: list[Attempt]) -> None:
+    def __init__(
+        self, processes: Processes, frames: list[Frame], attempts: list[RetryAttempt]
+    ) -> None:
         self._processes = processes
         self._frames = frames
         self._repeats = Repeats[Frame]()
+        # How many attempts each retry made. A reworded call is looked for only after the first.
         self._passes = Counter(attempt.loop for attempt in attempts if attempt.loop)
         self._passes.update(link for frame in frames if (link := causes.client_link(frame)))
-        self._perhaps_regular: set[Call] = set()  # only a failure before them suggests a retry
+        self._perhaps_regular: set[Call] = set()  # retries, unless the series goes on
         self._beside_others: dict[Hashable, Frame] = {}  # the last call from each line of a node
-        self._unanswered: dict[Hashable, Frame] = {}
+        self._unanswered: dict[Hashable, Frame] = {}  # each scope's last call, if it got no answer
 
     def judge_all(self) -> None:
         """Judge the calls in the order in which they were made."""
@@ -59,7 +62,7 @@ class Verdicts:
                 self._judge_join(call, frame, frame.task)
             if self._unanswered or call.outcome == "unknown":
                 self._judge_after_silence(call, frame)
-            if call.cause is None and frame.task and frame.task.edge.timeline.lost:
+            if call.cause is None and frame.task and frame.task.step.timeline.lost:
                 call.cause = _ABANDONED
 
     def _excuse_series(self, call: Call) -> None:
@@ -70,16 +73,19 @@ class Verdicts:
             call.cause, call = None, call.repeat.earlier
 
     def _reruns(self, frame: Frame) -> Iterator[tuple[Hashable, Hashable, Memory | None]]:
-        """Each step around a call that ran more than once, this run of it, and what it knew."""
+        """The work around a call that ran more than once: a node, a retry loop or a whole graph.
+
+        Each comes as a name for that work, a name for this run of it, and what the run remembered.
+        """
         fact, job, line = frame.fact, frame.job, _line(frame)
         for outer in frame.outward():
             if outer.is_try and outer.task and outer.task.tries > 1:
                 yield (outer.task, line), outer, frame.memory
-            elif isinstance(outer.fact, Attempt) and self._passes[outer.fact.loop or ""] > 1:
+            elif isinstance(outer.fact, RetryAttempt) and self._passes[outer.fact.loop or ""] > 1:
                 yield (outer.fact.loop, line), outer, frame.memory
         if job and (job.redoes or job.is_redone):
             yield (job.redoes or job, line), job, None
-        if isinstance(fact, facts.Call) and fact.loop and not fact.loop.startswith("queue"):
+        if isinstance(fact, facts.AnyCall) and fact.loop and not fact.loop.startswith("queue"):
             loop, _, number = fact.loop.partition("/")
             yield (loop, line), number or frame, None if number else frame.memory
         if (link := causes.client_link(frame)) and self._passes[link] > 1:
@@ -89,7 +95,7 @@ class Verdicts:
         """A node that runs once for each path into it may word its call differently each time."""
         site = frame.job, task.node, call.tool.effect, _line(frame)
         earlier = self._beside_others.pop(site, None)
-        if len(task.edge.tasks) > 1:
+        if len(task.step.tasks) > 1:
             self._beside_others[site] = frame
         if earlier is None or earlier.call is None or causes.in_one_step(earlier, frame):
             return
@@ -146,7 +152,7 @@ class Verdicts:
     def _in_parallel(self, earlier: Frame, later: Frame) -> _Judgement | None:
         """The verdict on calls by two threads, tasks or processes that no graph keeps apart."""
         one, other = earlier.fact, later.fact
-        if not (isinstance(one, facts.Call) and isinstance(other, facts.Call)):
+        if not (isinstance(one, facts.AnyCall) and isinstance(other, facts.AnyCall)):
             return None
         if _innermost_try(earlier) is not _innermost_try(later) or earlier.root is not later.root:
             return None
@@ -208,25 +214,18 @@ def _is_stream(frame: Frame) -> bool:
 
 
 def _rival_branch(earlier: Frame, later: Frame) -> _Judgement | None:
-    """Branches of one fork mean one call, and so do a loser and the parent that went on."""
+    """A repeat is not meant if a rival branch made the first call, or a loser did."""
     actor = earlier.call.actor if earlier.call else None
     if actor is None or not (actor.unit.speculative or actor.unit.parent):
         return None
-    around = list(_lineage(later))
-    for branch in _lineage(earlier):
+    around = list(lineage(later.call.actor if later.call else None))
+    for branch in lineage(actor):
         if branch in around:
             break
         has_lost = branch.lost and not any(one.unit.speculative for one in around)
         if branch.unit.speculative and (has_lost or any(b.unit is branch.unit for b in around)):
             return "unmeant", Cause(f"the branch {branch.name} had made the same call")
     return None
-
-
-def _lineage(frame: Frame) -> Iterator[Branch]:
-    branch = frame.call.actor if frame.call else None
-    while branch is not None:
-        yield branch
-        branch = branch.unit.parent
 
 
 def _asked(frames: list[Frame]) -> Frame | None:
@@ -253,7 +252,7 @@ def _asked_again(earlier: Frame | None, later: Frame) -> _Judgement:
     if one.tool != other.tool or other.seen is None:
         return _MEANT
     if one.call_id not in other.seen:
-        if handoff := earlier.task and earlier.task.edge.handoff:
+        if handoff := earlier.task and earlier.task.step.handoff:
             why = f"the handoff by {handoff} dropped the first result, so the model asked again"
             return "unmeant", Cause(why, "let the model make one call a turn when it may hand off")
         return "unexplained", Cause("the model asked again, and could not see the first result")
@@ -278,7 +277,9 @@ def _after_new_input(earlier: Frame, later: Frame) -> _Judgement:
 def _in_turn(earlier: Frame, later: Frame) -> _Judgement:
     """One run made both calls, which is meant unless an error came between them."""
     one, other, (failed_at, failed) = earlier.fact, later.fact, later.error
-    if not (isinstance(one, facts.Call) and isinstance(other, facts.Call)) or _is_regular(earlier):
+    if not (isinstance(one, facts.AnyCall) and isinstance(other, facts.AnyCall)) or _is_regular(
+        earlier
+    ):
         return _MEANT
     if other.handling and not one.handling:
         why = f"it was made again while handling {causes.handled(other)}"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from specaudit.adapters.common.fan_outs import FanOut, FanOuts
 from specaudit.adapters.common.transcript import Place, Transcript
-from specaudit.adapters.record.model import Edge, Frame, Invocation, Point, Task
+from specaudit.adapters.record.model import Frame, Invocation, Point, Superstep, Task
 from specaudit.recorder.facts import Try
 
 
@@ -25,24 +25,24 @@ class Winners:
 
     def add_candidate(self, task: Task, fact: Try, place: Place, spawner: Frame | None) -> None:
         """Make a new task a candidate, if the policy says that it is one."""
-        edge, table = task.edge, self._transcript.policy.fan_out(fact.node)
+        step, table = task.step, self._transcript.policy.fan_out(fact.node)
         if fact.index is not None:
-            if fact.node in edge.sent:
+            if fact.node in step.sent:
                 self._transcript.survey.saw_fan_out(fact.node, fact.input)
-            edge.sent[fact.node] = None
+            step.sent[fact.node] = None
         if table is None:
             return
-        group = edge, spawner and spawner.task
-        fan_out = self._fan_outs.get(table, group, task.candidate or edge.timeline, place)
-        edge.fan_outs[fan_out] = None
+        group = step, spawner and spawner.task
+        fan_out = self._fan_outs.get(table, group, task.candidate or step.timeline, place)
+        step.fan_outs[fan_out] = None
         start = fan_out.add_candidate(place, fact.node, fact.index, fact.input)
         self._transcript.acts.append(start)
         task.candidate, task.fan_out = start.branch, fan_out
 
     def reached(self, point: Point, state: dict[str, Any] | None, place: Place) -> None:
         """Look for winners in what a checkpoint changed."""
-        if point.edge is not None and point.source != "loop":
-            self._drop(point.edge, point, place)
+        if point.step is not None and point.source != "loop":
+            self._drop(point.step, point, place)
         if point.source == "input":
             self._stop_waiting(point.awaiting, point, place)
             point.awaiting = ()
@@ -70,9 +70,9 @@ class Winners:
                 fan_out.offer(choice.place, choice.winners)
         self._fan_outs.conclude()
 
-    def _drop(self, edge: Edge, point: Point, place: Place) -> None:
+    def _drop(self, step: Superstep, point: Point, place: Place) -> None:
         """The step was cut short by new input or an update, so none of its candidates won."""
-        for fan_out in edge.fan_outs:
+        for fan_out in step.fan_outs:
             self._choices[fan_out].append(_Choice(point, place, []))
 
     def _stop_waiting(self, fan_outs: tuple[FanOut, ...], point: Point, place: Place) -> None:

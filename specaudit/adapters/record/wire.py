@@ -14,7 +14,7 @@ from typing import Any
 from specaudit.adapters.common.repeats import judge
 from specaudit.adapters.common.tools import Ending, Tool
 from specaudit.adapters.common.transcript import Branch, Call, Cause, Place, Return, Transcript
-from specaudit.adapters.record.model import Frame
+from specaudit.adapters.record.model import Frame, lineage
 from specaudit.config import EffectPolicy, Policy
 from specaudit.journal.events import EffectClass
 from specaudit.recorder import meaning
@@ -47,9 +47,9 @@ class Wire:
         self._numbers: defaultdict[str, dict[object, str]] = defaultdict(dict)
         self._writes: list[tuple[Frame, Call, Exchange]] = []
         self._sent_by: defaultdict[Frame, list[Call]] = defaultdict(list)  # for tools and nodes
-        self._owners: dict[Call, Frame] = {}  # of the requests that are no calls of their own
+        self._owners: dict[Call, Frame] = {}  # requests that their tool's call stands for
         self._readers: set[str] = set()  # the tools that sent reads
-        # For a tool's call and those that it repeats: the request of each name, if they sent one.
+        # Shared by a tool's call and its repeats: their latest applied request of each name.
         self._applied: dict[Call | None, dict[str, Call]] = {}
 
     def request(self, frame: Frame, exchange: Exchange, place: Place, actor: Branch) -> Call:
@@ -88,6 +88,7 @@ class Wire:
             self._tools.clear()
 
     def _tool(self, request: Request, sender: Tool | None) -> Tool:
+        """A request's name and class: the policy's, or else those that it is assumed to have."""
         name, policy = meaning.effect_of(request), self._policy
         if meaning.is_read(request, policy, self._read_only):
             return _pure(name)
@@ -108,6 +109,7 @@ class Wire:
         return self._transcript.assume(name, effect_class=EffectClass.IRREVERSIBLE)
 
     def _write(self, request: Request, tool: Tool, place: Place, actor: Branch) -> Call:
+        """The call for a request that may change something."""
         args: dict[str, Any] = dict(request.fields) or {"(all)": request.masked or request.size}
         if request.path_ids:
             args["(path)"] = request.path
@@ -133,7 +135,7 @@ class Wire:
         )
 
     def tool_ended(self, frame: Frame, call: Call) -> None:
-        """Whatever it returned, a tool has not succeeded if no request did, or its last may not."""
+        """Overrule a tool's result if none of its requests succeeded, or its last is in doubt."""
         outcomes = [request.outcome for request in self._sent_by.get(frame, ())]
         if outcomes and (outcomes[-1] == "unknown" or "ok" not in outcomes):
             call.observed = outcomes[-1]
@@ -252,6 +254,7 @@ class Wire:
                     receipt = call.receipt = call.receipt or receipt
 
     def _shown_as(self, request: Call) -> Call:
+        """The call that stands for a request in the journal: its own, or its tool's."""
         owner = self._owners.get(request)
         return owner.call if owner and owner.call else request
 
@@ -283,6 +286,7 @@ class Wire:
         applied.update({r.tool.effect: r for r in firsts if kinds[r.tool.effect] == 1})
 
     def _take_from_wire(self, call: Call, requests: list[Call]) -> None:
+        """`requests` are those of the tool's that may have been applied, without their retries."""
         call.observed = "ok" if any(r.outcome == "ok" for r in requests) else "unknown"
         names = series(dict.fromkeys(request.tool.name for request in requests))
         call.place = call.place._replace(origin=f"{call.place.origin}, by {names}")
@@ -396,9 +400,7 @@ def _applied_before(call: Call, *, even_if_failed: bool = False) -> Call | None:
 
 
 def _may_lose(actor: Branch | None) -> bool:
-    while actor is not None and not (actor.unit.speculative or actor.lost):
-        actor = actor.unit.parent
-    return actor is not None
+    return any(branch.unit.speculative or branch.lost for branch in lineage(actor))
 
 
 def _owner(frame: Frame) -> Frame | None:
@@ -417,7 +419,11 @@ def _is_declared(tool: Tool) -> bool:
 
 
 def _writes_only_state(frame: Frame) -> bool:
-    """A tool of the program's own may write to the state and also act, so it must say so."""
+    """Whether a tool only changed the graph's state.
+
+    A write to the state does not rule out other effects, so the tool must be a known one or have
+    no class but `reads` or `writes`.
+    """
     if frame.call is None or frame.end is None or not frame.end.in_state:
         return False
     return not frame.call.tool.is_effect or frame.call.tool.name in _STATE_TOOLS

@@ -21,7 +21,7 @@ from langgraph.pregel._retry import _should_retry_on
 from langgraph.types import Command, Send
 
 from specaudit.recorder import actors, seam
-from specaudit.recorder.actors import Frame
+from specaudit.recorder.actors import LiveFrame
 from specaudit.recorder.facts import Checkpoint, Run, Spawn, Try, Update
 from specaudit.recorder.langgraph.sketch import sketch
 from specaudit.recorder.log import log
@@ -212,7 +212,7 @@ class _Watched:
 
     @contextmanager
     def _try(self) -> Iterator[None]:
-        frame = Frame(log.new_id(), loop=self._loop)
+        frame = LiveFrame(log.new_id(), loop=self._loop)
         with log.guard("a try of a node"):
             self._fact.id = self._run.tries[self._fact.task] = frame.id
             log.write(self._fact)
@@ -225,7 +225,7 @@ class _Watched:
 
 
 def _send(original: Any, writes: Any) -> Any:
-    if isinstance(frame := actors.frames.get(), Frame):
+    if isinstance(frame := actors.frames.get(), LiveFrame):
         frame.wrote_state = True
     return original(writes)
 

@@ -15,7 +15,7 @@ from langchain_core.messages.tool import ToolMessage
 from langchain_core.tools.base import BaseTool
 
 from specaudit.recorder import actors, seam
-from specaudit.recorder.actors import Frame
+from specaudit.recorder.actors import LiveFrame
 from specaudit.recorder.facts import End, ToolCall
 from specaudit.recorder.failures import errors_in
 from specaudit.recorder.langgraph.sketch import keep_out
@@ -36,7 +36,7 @@ def tap(patches: Patches, base: ModuleType) -> None:
     """Tap every tool, whoever calls it."""
 
     def run(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(tool, tool_input, kwargs.get("tool_call_id"))
+        call = _LiveToolCall(tool, tool_input, kwargs.get("tool_call_id"))
         with call.recorded():
             call.output = original(tool, tool_input, *args, **kwargs)
         if call.fault:
@@ -44,7 +44,7 @@ def tap(patches: Patches, base: ModuleType) -> None:
         return call.output
 
     async def arun(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kw: Any) -> Any:
-        call = _Call(tool, tool_input, kw.get("tool_call_id"))
+        call = _LiveToolCall(tool, tool_input, kw.get("tool_call_id"))
         with call.recorded():
             call.output = await original(tool, tool_input, *args, **kw)
         if call.fault and (delay := call.fault.strike(seam.PLAIN_ERRORS)):
@@ -52,7 +52,7 @@ def tap(patches: Patches, base: ModuleType) -> None:
         return call.output
 
     def handle(original: Any, error: BaseException, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(frame := actors.frames.get(), Frame):
+        if isinstance(frame := actors.frames.get(), LiveFrame):
             frame.error = error
         return original(error, *args, **kwargs)
 
@@ -62,14 +62,14 @@ def tap(patches: Patches, base: ModuleType) -> None:
     patches.around(base, "_handle_validation_error", handle)
 
 
-class _Call:
+class _LiveToolCall:
     """One call of a tool. It is recorded as it is made."""
 
     def __init__(self, tool: BaseTool, given: Any, call_id: str | None) -> None:
         self.output: Any = None
         self.fault: seam.Fault | None = None
         self._tool = tool
-        self._frame = Frame(log.new_id(), loop=actors.graph_loop())
+        self._frame = LiveFrame(log.new_id(), loop=actors.graph_loop())
         self._secrets: list[str] = []
         fact = None
         with log.guard(f"a call of {valid(tool.name)}"):
@@ -97,7 +97,7 @@ class _Call:
                 raise ConnectionError(f"{self._tool.name} is unavailable")
             yield
 
-    def _end(self, frame: Frame) -> End:
+    def _end(self, frame: LiveFrame) -> End:
         end = actors.ending(frame.id, frame.error)
         if frame.error is not None:
             is_refused = bool(self.fault and self.fault.comes_first)

@@ -9,7 +9,7 @@ from typing import Any
 from specaudit.recorder import seam
 from specaudit.recorder.exchange import (
     UNAVAILABLE,
-    Exchange,
+    LiveExchange,
     in_memory,
     seconds,
     unavailable_socket,
@@ -51,7 +51,7 @@ def _describe(connector: Any, request: Any, timeout: Any) -> tuple[Request, set[
 async def _connect(
     aiohttp: Any, original: Any, connector: Any, /, req: Any, traces: Any, timeout: Any
 ) -> Any:
-    with Exchange(partial(_describe, connector, req, timeout)) as exchange:
+    with LiveExchange(partial(_describe, connector, req, timeout)) as exchange:
         try:
             if exchange.kind == "refuse":
                 refusal = ConnectionRefusedError(errno.ECONNREFUSED, seam.REFUSAL)
@@ -73,7 +73,7 @@ async def _connect(
 
 
 async def _start(errors: seam.Errors, original: Any, response: Any, connection: Any) -> Any:
-    exchange: Exchange | None = getattr(connection, "__dict__", {}).pop(_EXCHANGE, None)
+    exchange: LiveExchange | None = getattr(connection, "__dict__", {}).pop(_EXCHANGE, None)
     if exchange is None:
         return await original(response, connection)
     with exchange:
@@ -108,7 +108,7 @@ async def _refill(response: Any, replacement: bytes | None = None) -> bytes:
 
 
 async def _read(original: Any, response: Any) -> Any:
-    exchange: Exchange | None = vars(response).pop(_EXCHANGE, None)
+    exchange: LiveExchange | None = vars(response).pop(_EXCHANGE, None)
     if exchange is None:
         return await original(response)
     try:

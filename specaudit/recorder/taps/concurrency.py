@@ -9,13 +9,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from specaudit.recorder import actors, seam
-from specaudit.recorder.actors import Errand, Who
+from specaudit.recorder.actors import Errand, LiveActor
 from specaudit.recorder.facts import ActorKind
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
 
 
-def _spawn(kind: ActorKind) -> Who:
+def _spawn(kind: ActorKind) -> LiveActor:
     # A client's helpers come and go with its connections, and must not shift the others' names.
     return actors.current() if seam.in_client.get() else actors.spawn(kind)
 

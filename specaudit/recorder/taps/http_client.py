@@ -13,9 +13,10 @@ from urllib.parse import urlsplit
 from specaudit.recorder import seam
 from specaudit.recorder.exchange import (
     UNAVAILABLE,
-    Exchange,
+    LiveExchange,
     header_text,
     in_memory,
+    port_of,
     seconds,
     unavailable_socket,
 )
@@ -69,7 +70,7 @@ def _describe(connection: Any, body: Any) -> tuple[Request, set[str]]:
         host, port = connection._tunnel_host, connection._tunnel_port
     elif target.startswith(("http://", "https://")):  # as a proxy is asked
         url = urlsplit(target)
-        host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
+        host, port = url.hostname or "", port_of(url)
         target = f"{url.path or '/'}?{url.query}"
     is_announced = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
     content = None if body is None and is_announced else in_memory(body)
@@ -84,7 +85,7 @@ def _end_headers(original: Any, connection: Any, message_body: Any = None, **opt
     if not connection._buffer:  # no request was begun, as `original` will say
         return original(connection, message_body, **options)
     body = vars(connection).get(_BODY) if message_body is None else message_body
-    exchange = vars(connection)[_EXCHANGE] = Exchange(partial(_describe, connection, body))
+    exchange = vars(connection)[_EXCHANGE] = LiveExchange(partial(_describe, connection, body))
     try:
         if exchange.kind == "refuse":
             connection._buffer.clear()
@@ -101,7 +102,7 @@ def _end_headers(original: Any, connection: Any, message_body: Any = None, **opt
 
 def _get_response(original: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
     # urllib3 1 first tries an argument of Python 2's, and is refused.
-    exchange: Exchange | None = None if kwargs else vars(connection).pop(_EXCHANGE, None)
+    exchange: LiveExchange | None = None if kwargs else vars(connection).pop(_EXCHANGE, None)
     if exchange is None:
         return original(connection, *args, **kwargs)
     try:
@@ -119,7 +120,7 @@ def _get_response(original: Any, connection: Any, *args: Any, **kwargs: Any) -> 
     return response
 
 
-def _hold(exchange: Exchange, connection: Any, response: Any) -> None:
+def _hold(exchange: LiveExchange, connection: Any, response: Any) -> None:
     try:
         if exchange.wants_body:
             exchange.feed(body := response.read())
@@ -150,7 +151,7 @@ def _refill(response: Any, body: bytes) -> None:
 class _Watched:
     """A reply's stream. It shows the exchange what the program reads, and never reads ahead."""
 
-    def __init__(self, stream: Any, exchange: Exchange, response: Any) -> None:
+    def __init__(self, stream: Any, exchange: LiveExchange, response: Any) -> None:
         self._stream = stream
         self._exchange = exchange
         self._is_chunked = response.chunked

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from specaudit.recorder import seam
-from specaudit.recorder.exchange import UNAVAILABLE, Exchange, seconds
+from specaudit.recorder.exchange import UNAVAILABLE, LiveExchange, port_of, seconds
 from specaudit.recorder.facts import Request
 from specaudit.recorder.messages import describe_request
 from specaudit.recorder.patches import Patches
@@ -53,7 +53,7 @@ class _Transports:
         self._awatched = type("Watched", (_AsyncWatched, httpx.AsyncByteStream), {})
 
     def send(self, original: Any, transport: Any, request: Any) -> Any:
-        with Exchange(partial(self._describe, transport, request)) as exchange:
+        with LiveExchange(partial(self._describe, transport, request)) as exchange:
             try:
                 response = self._in_place_of(exchange) or original(transport, request)
             except self._unsent as error:
@@ -75,7 +75,7 @@ class _Transports:
         return response
 
     async def asend(self, original: Any, transport: Any, request: Any) -> Any:
-        with Exchange(partial(self._describe, transport, request)) as exchange:
+        with LiveExchange(partial(self._describe, transport, request)) as exchange:
             try:
                 response = self._in_place_of(exchange) or await original(transport, request)
             except self._unsent as error:
@@ -105,7 +105,7 @@ class _Transports:
         headers = dict(_headers(request))
         target = url.raw_path.decode("latin-1")
         fact, values = describe_request(request.method, url.host, target, headers, _body(request))
-        fact.port = url.port or (443 if url.scheme == "https" else 80)
+        fact.port = port_of(url)
         fact.timeout = seconds(request.extensions.get("timeout", {}).get("read"))
         pool = getattr(transport, "_pool", None)
         if proxy := getattr(pool, "_proxy_url", None):
@@ -115,7 +115,7 @@ class _Transports:
         fact.mocked = self._mocked or (self._httpx.__name__ == "httpx" and _is_respx_on())
         return fact, values
 
-    def _in_place_of(self, exchange: Exchange) -> Any:
+    def _in_place_of(self, exchange: LiveExchange) -> Any:
         if exchange.kind == "refuse":
             raise self._httpx.ConnectError(seam.REFUSAL)
         return self._made_up(503) if exchange.kind == "unavailable" else None
@@ -126,7 +126,7 @@ class _Transports:
             status, headers={"Content-Type": "application/json"}, stream=stream
         )
 
-    def _watch(self, exchange: Exchange, response: Any, watched: type) -> bool:
+    def _watch(self, exchange: LiveExchange, response: Any, watched: type) -> bool:
         """False if a mock gave something that is no response, as the client will say."""
         if not isinstance(response, self._httpx.Response):
             return False
@@ -169,7 +169,7 @@ def _is_respx_on() -> bool:
 class _Stream:
     """A reply's stream. It shows the exchange what the program reads, and never reads ahead."""
 
-    def __init__(self, stream: Any, exchange: Exchange) -> None:
+    def __init__(self, stream: Any, exchange: LiveExchange) -> None:
         self._original = stream
         self._exchange = exchange
 

@@ -11,7 +11,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from specaudit.recorder import seam
-from specaudit.recorder.exchange import UNAVAILABLE, Exchange, header_text, in_memory, seconds
+from specaudit.recorder.exchange import (
+    UNAVAILABLE,
+    LiveExchange,
+    header_text,
+    in_memory,
+    port_of,
+    seconds,
+)
 from specaudit.recorder.facts import Request
 from specaudit.recorder.log import log
 from specaudit.recorder.messages import describe_request
@@ -91,7 +98,7 @@ def _describe(request: Any, timeout: Any) -> tuple[Request, set[str]]:
     fact, values = describe_request(
         request.method, url.hostname or "", target, headers, in_memory(request.body)
     )
-    fact.port, fact.mocked = url.port or (443 if url.scheme == "https" else 80), True
+    fact.port, fact.mocked = port_of(url), True
     fact.timeout = seconds(timeout[-1] if isinstance(timeout, tuple) else timeout)
     return fact, values
 
@@ -103,7 +110,7 @@ def _answer(
     made_up: Callable[[int], Any],
     errors: seam.Errors,
 ) -> Any:
-    with Exchange(partial(_describe, request, timeout)) as exchange:
+    with LiveExchange(partial(_describe, request, timeout)) as exchange:
         if exchange.kind == "refuse":
             raise errors["refuse"]()
         response = made_up(503) if exchange.kind == "unavailable" else answer()

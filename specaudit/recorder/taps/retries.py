@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from specaudit.recorder import actors
-from specaudit.recorder.actors import Frame
-from specaudit.recorder.facts import Attempt
+from specaudit.recorder.actors import LiveFrame
+from specaudit.recorder.facts import RetryAttempt
 from specaudit.recorder.log import log
-from specaudit.recorder.patches import Patches
+from specaudit.recorder.patches import Patches, inside
 
 _LOOP = "_specaudit_loop"  # kept on tenacity's state of one retry
 
@@ -20,26 +20,16 @@ _LOOP = "_specaudit_loop"  # kept on tenacity's state of one retry
 @contextmanager
 def attempt(loop: str, by: str) -> Iterator[None]:
     """Run code as one attempt of the retry that is named `loop`."""
-    frame = Frame(log.new_id(), loop=actors.graph_loop())
+    frame = LiveFrame(log.new_id(), loop=actors.graph_loop())
     with log.guard("an attempt of a retry"):
-        log.write(actors.stamp(Attempt(id=frame.id, loop=loop, by=by)))
+        log.write(actors.stamp(RetryAttempt(id=frame.id, loop=loop, by=by)))
     with actors.in_frame(frame):
         yield
 
 
 def _attempts_of(function: Any, by: str) -> Any:
     """The function, with each of its calls an attempt of one retry."""
-    loop = log.new_id()
-
-    def once(*args: Any, **kwargs: Any) -> Any:
-        with attempt(loop, by):
-            return function(*args, **kwargs)
-
-    async def async_once(*args: Any, **kwargs: Any) -> Any:
-        with attempt(loop, by):
-            return await function(*args, **kwargs)
-
-    return wraps(function)(async_once if iscoroutinefunction(function) else once)
+    return inside(partial(attempt, log.new_id(), by), function)
 
 
 def tap_tenacity(patches: Patches, tenacity: ModuleType) -> None:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from specaudit.recorder import seam
-from specaudit.recorder.exchange import Exchange, in_memory, seconds
+from specaudit.recorder.exchange import LiveExchange, in_memory, seconds
 from specaudit.recorder.facts import Request
 from specaudit.recorder.log import log
 from specaudit.recorder.messages import set_content
@@ -73,7 +73,7 @@ def _data(smtplib: Any, original: Any, smtp: Any, msg: Any) -> Any:
         )
         return error
 
-    with Exchange(partial(_describe, smtp, msg)) as exchange:
+    with LiveExchange(partial(_describe, smtp, msg)) as exchange:
         if exchange.kind == "refuse":
             raise hang_up(seam.REFUSAL)
         try:

@@ -1,5 +1,6 @@
 """Records the connections whose traffic no tap can read, and where the program listens."""
 
+import errno
 import os
 from types import ModuleType
 from typing import Any
@@ -35,7 +36,7 @@ def connecting(address: Any, client: str | None = None) -> None:
         if not is_tapped:
             log.write(fact)
         if fault:
-            raise ConnectionRefusedError(111, seam.REFUSAL)
+            raise ConnectionRefusedError(errno.ECONNREFUSED, seam.REFUSAL)
 
 
 def _listening(socket: Any) -> None:
@@ -98,7 +99,7 @@ def _connecting_to_postgres(settings: dict[str, Any], client: str) -> None:
 
 
 def tap_psycopg(patches: Patches, psycopg: ModuleType) -> None:
-    """libpq opens its own sockets."""
+    """Tap psycopg, whose sockets libpq opens."""
 
     def settings(original: Any, *args: Any, **options: Any) -> Any:
         _connecting_to_postgres(found := original(*args, **options), "psycopg")
@@ -114,7 +115,7 @@ def tap_psycopg(patches: Patches, psycopg: ModuleType) -> None:
 
 
 def tap_psycopg2(patches: Patches, psycopg2: ModuleType) -> None:
-    """The same, for psycopg2."""
+    """Tap psycopg2, whose sockets libpq opens."""
 
     def connect(original: Any, dsn: str, **options: Any) -> Any:
         _connecting_to_postgres(psycopg2.extensions.parse_dsn(dsn), "psycopg2")
@@ -124,7 +125,7 @@ def tap_psycopg2(patches: Patches, psycopg2: ModuleType) -> None:
 
 
 def tap_grpc(patches: Patches, grpc: ModuleType) -> None:
-    """gRPC opens its own sockets too."""
+    """Tap gRPC's channels, whose sockets are opened in C."""
 
     def channel(original: Any, /, target: str, *args: Any, **options: Any) -> Any:
         host, _, port = target.rpartition("/")[2].rpartition(":")
