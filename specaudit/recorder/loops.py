@@ -17,6 +17,7 @@ A worker's loop whose `except` puts the job back in its queue is one too.
 import ast
 import sys
 import warnings
+from collections.abc import Iterator
 from functools import lru_cache
 from io import FileIO
 from opcode import opmap
@@ -33,7 +34,9 @@ class _Loop(NamedTuple):
     first: int  # the lines of its body
     last: int
     counter: str | None  # the variable that a `for` counts its passes in
-    is_queue: bool = False  # its next pass may be for another job
+    is_queue: bool  # its next pass may be for another job
+    items: tuple[str, ...]  # the variables of the plain `for` loops around it
+    is_in_a_retry: bool
 
 
 class _Mark:
@@ -48,6 +51,15 @@ class _Mark:
 
     def __init__(self) -> None:
         self.id = log.new_id()
+        self._runs: dict[_Loop, tuple[int, list[int], int]] = {}  # its count, items and pass
+
+    def run_of(self, loop: _Loop, items: list[int], number: int) -> int:
+        """How often a retry loop has begun afresh, as it does for each item of a batch."""
+        count, last_items, last_number = self._runs.get(loop, (0, items, number))
+        if items != last_items or (number < last_number and not loop.is_in_a_retry):
+            count += 1
+        self._runs[loop] = count, items, number
+        return count
 
     def __call__(self, *_: object) -> None:
         """Do nothing, if a debugger takes this for the frame's trace function."""
@@ -91,14 +103,27 @@ def retry_loop(frame: FrameType) -> str | None:
         return None
     for loop in _loops_in(frame.f_code.co_filename):
         if loop.first <= frame.f_lineno <= loop.last:
-            number = frame.f_locals.get(loop.counter) if loop.counter else None
-            invocation = invocation_of(frame)
-            if loop.is_queue:
-                return invocation and f"queue {invocation}:{loop.first}"
-            if type(number) is int:
-                return f"{invocation or id(frame)}:{loop.first}/{number}"
-            return invocation and f"{invocation}:{loop.first}"
+            return _name(loop, frame)
     return None
+
+
+def _name(loop: _Loop, frame: FrameType) -> str | None:
+    mark = _mark(frame)
+    if loop.is_queue:
+        return f"queue {mark.id}:{loop.first}" if mark else None
+    variables = frame.f_locals if loop.counter or loop.items else {}
+    counted = variables.get(loop.counter or "")
+    number = counted if type(counted) is int else None
+    if mark is None:
+        return None if number is None else f"{id(frame)}:{loop.first}/{number}"
+    items = [_identity(variables.get(name)) for name in loop.items]
+    name = f"{mark.id}:{loop.first}.{mark.run_of(loop, items, number or 0)}"
+    return name if number is None else f"{name}/{number}"
+
+
+def _identity(item: object) -> int:
+    """Tells a batch's items apart, without keeping them alive or running their code."""
+    return hash(item) if type(item) in (int, str) else id(item)
 
 
 @lru_cache(maxsize=4096)
@@ -107,17 +132,28 @@ def _loops_in(path: str) -> tuple[_Loop, ...]:
     try:
         # Not `open`, which tools that look for blocking calls watch.
         with FileIO(path) as file, warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(file.readall())
+            return tuple(_loops_under(ast.parse(file.readall()), (), is_in_a_retry=False))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return ()
-    loops = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.For | ast.While) and (_retries(node) or _requeues(node)):
+
+
+def _loops_under(outer: ast.AST, items: tuple[str, ...], is_in_a_retry: bool) -> Iterator[_Loop]:
+    for node in ast.iter_child_nodes(outer):
+        if isinstance(node, ast.expr):
+            continue
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield from _loops_under(node, (), is_in_a_retry=False)
+        elif isinstance(node, ast.For | ast.While) and (_retries(node) or _requeues(node)):
+            yield from _loops_under(node, items, is_in_a_retry=True)
             target = node.target if isinstance(node, ast.For) else None
             counter = target.id if isinstance(target, ast.Name) else None
             first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
-            loops.append(_Loop(first, last, counter, not _retries(node)))
-    return tuple(reversed(loops))
+            yield _Loop(first, last, counter, not _retries(node), items, is_in_a_retry)
+        elif isinstance(node, ast.For | ast.AsyncFor) and not is_in_a_retry:
+            names = (name.id for name in ast.walk(node.target) if isinstance(name, ast.Name))
+            yield from _loops_under(node, (*items, *names), is_in_a_retry)
+        else:
+            yield from _loops_under(node, items, is_in_a_retry)
 
 
 def _retries(loop: ast.For | ast.While) -> bool:

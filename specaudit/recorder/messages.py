@@ -21,6 +21,8 @@ from specaudit.redact.secrets import replace_secrets
 MOST_BYTES = 256 << 10  # of a body whose fields are looked at
 _MOST_FIELDS = 40
 _LONGEST_NAME = 255
+_GZIP = b"\x1f\x8b"
+_GZIP_HEADER = 10  # bytes
 _RECENT = 600  # seconds within which a time may be "now", and so differ in a retry
 
 Fields = list[tuple[str, str]]
@@ -229,6 +231,8 @@ def _request_fields(body: bytes, content_type: str) -> Fields:
         parts = filter(None, map(_PART.search, body.split(f"--{boundary}".encode())))
         if fields := [(part[1].decode(errors="replace"), _text(part[2])) for part in parts]:
             return fields
+    if body.startswith(_GZIP):  # whose header holds the time of compressing
+        return [("", log.digest(body[_GZIP_HEADER:]))]
     if len(body) <= MOST_BYTES:
         with suppress(ValueError, RecursionError):
             if body.lstrip().startswith((b"{", b"[")):

@@ -99,6 +99,27 @@ def loop_until_a_job_reports_no_error(shop):
 
 
 @healthy
+def retry_loop_for_each_item_of_a_batch(shop):
+    shop.faults["/sms"] = ["503"]
+    for name in ("Ann", "Bo"):
+        for _ in range(3):
+            with suppress(requests.HTTPError):
+                post(shop, "/sms", {"text": f"Good morning, {name}"})
+                break
+
+
+@healthy
+def retry_loop_for_each_job_of_a_worker(shop):
+    shop.faults["/sms"], names = ["503"], ["Ann", "Bo"]
+    while names:
+        name = names.pop()
+        for _ in range(3):
+            with suppress(requests.HTTPError):
+                post(shop, "/sms", {"text": f"Good morning, {name}"})
+                break
+
+
+@healthy
 def error_in_other_work_between_two_calls(shop):
     for _ in range(2):
         post(shop)
@@ -582,3 +603,21 @@ def test_a_blind_spot_says_who_did_what(shop):
 
 def test_a_program_that_did_nothing_is_no_pass():
     assert "nothing to audit" in errors(audited(lambda: time.sleep(0)))
+
+
+def fresh_token_inside_the_retry(shop):
+    tokens = iter(["Kq3xT", "w9ZpL"])
+    RETRYING(lambda: post(shop, body={**ORDER, "ref": next(tokens)}))()
+
+
+def retry_by_recursion(shop, nonce=0):
+    with suppress(requests.ConnectionError):
+        return post(shop, body={**ORDER, "nonce": nonce})
+    return retry_by_recursion(shop, nonce + 1)
+
+
+@pytest.mark.parametrize("program", [fresh_token_inside_the_retry, retry_by_recursion])
+def test_a_retry_of_an_unanswered_request_may_be_a_duplicate_though_it_differs(program, shop):
+    shop.faults["/charges"] = ["drop"]
+    (finding,) = audited(lambda: program(shop)).findings
+    assert (finding.rule, "it got no answer" in finding.message) == ("duplicate-effect", True)

@@ -1,3 +1,4 @@
+import gzip
 import json
 import time
 import uuid
@@ -181,3 +182,10 @@ def test_an_undo_names_its_target_by_an_id_that_is_a_plain_word():
     undos.add(made)
     assert undos.target(request(target="/holds/window/release")) is made
     assert undos.target(request(target="/holds/aisle/release")) is None
+
+
+def test_the_time_of_compressing_is_no_part_of_a_body():
+    first, again, other = (
+        request(gzip.compress(text, mtime=n)).body for n, text in enumerate([b"a", b"a", b"b"])
+    )
+    assert first == again != other

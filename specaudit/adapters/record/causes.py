@@ -86,16 +86,23 @@ def retried_by(earlier: Frame, later: Frame) -> str | None:
     link = client_link(later)
     if isinstance(fact, Request) and (fact.retry_count or (link and link == client_link(earlier))):
         return f"{fact.client or 'the client'} sent it again by itself"
-    first = {f.fact.loop: f for f in earlier.outward() if isinstance(f.fact, RetryAttempt)}
-    for again in later.outward():
-        if isinstance(again.fact, RetryAttempt) and first.get(again.fact.loop, again) is not again:
-            if again.fact.by == "with_fallbacks":
-                return "a fallback of with_fallbacks made it again"
-            return f"a retry by {again.fact.by or 'tenacity'} made it again"
+    if attempt := next_attempt(earlier, later):
+        if attempt.by == "with_fallbacks":
+            return "a fallback of with_fallbacks made it again"
+        return f"a retry by {attempt.by or 'tenacity'} made it again"
     if went_round(earlier, later):
         return "a retry loop made it again"
     if isinstance(fact, facts.AnyCall) and fact.handling:
         return f"a retry made it again, while handling {handled(fact)}"
+    return None
+
+
+def next_attempt(earlier: Frame, later: Frame) -> RetryAttempt | None:
+    """The later call's attempt, if the two calls lie in different attempts of one retry."""
+    first = {f.fact.loop: f for f in earlier.outward() if isinstance(f.fact, RetryAttempt)}
+    for again in later.outward():
+        if isinstance(again.fact, RetryAttempt) and first.get(again.fact.loop, again) is not again:
+            return again.fact
     return None
 
 

@@ -178,6 +178,14 @@ def _in_disguise(earlier: Frame, later: Frame) -> str | None:
             return f"it was sent again with a fresh id, time or count, {handling}"
         if one.body and (one.method, one.last, one.body) == (other.method, other.last, other.body):
             return f"the same body was sent to {other.effect} instead, {handling}"
+    if isinstance(one, Request) and isinstance(other, Request) and one.effect == other.effect:
+        if _is_next_attempt(earlier, later) and _differ_in_one_value(one, other):
+            return "it got no answer, and its retry differs in one value, such as an id"
+        is_next_in_a_loop = one.stack == other.stack
+        if not is_next_in_a_loop and repeats.differ_in_wording(
+            first, again, in_prose=False, or_in_ids=False
+        ):
+            return "it got no answer, and was sent again with a fresh time, nonce or count"
     # An error that the service or the tool raised on purpose makes a model try something else.
     errors = earlier.end.errors if earlier.end else ()
     got_no_answer = first.observed == "unknown" or any(map(_NO_ANSWER.search, errors))
@@ -186,6 +194,25 @@ def _in_disguise(earlier: Frame, later: Frame) -> str | None:
     if is_asked_again and repeats.differ_in_wording(first, again, or_in_ids=False):
         return "it got no answer, and the model asked again in other words"
     return None
+
+
+def _is_next_attempt(earlier: Frame, later: Frame) -> bool:
+    """Whether a retry library or a retry loop came to the same line again."""
+    one, other = earlier.fact, later.fact
+    if not (isinstance(one, Request) and isinstance(other, Request)) or one.stack != other.stack:
+        return False
+    if one.loop and one.loop.startswith("queue"):
+        return False
+    return causes.went_round(earlier, later) or causes.next_attempt(earlier, later) is not None
+
+
+def _differ_in_one_value(one: Request, other: Request) -> bool:
+    """Whether one field differs, UUIDs and times aside, and the path and some others do not."""
+    if one.path != other.path or one.fields.keys() != other.fields.keys():
+        return False
+    changed = [value for name, value in other.fields.items() if value != one.fields[name]]
+    stable = [value for value in changed if not value.startswith("@")]
+    return len(stable) == 1 and len(changed) < len(other.fields)
 
 
 def _line(frame: Frame) -> str | None:
