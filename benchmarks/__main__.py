@@ -109,11 +109,17 @@ class Benchmarks:
         table("A ledger", ("calls and rows", "`json.loads`", "`check`", "with `--ledger`"), rows())
 
     def frameworks(self):
-        # In a process of its own, since a child's peak memory starts at its parent's.
-        subprocess.run([PYTHON, "-m", "benchmarks.frameworks"], check=True)
+        _apart("frameworks")
+
+    def recorder(self):
+        _apart("recorder")
+        _apart("files")
+
+    def provoke(self):
+        _apart("provoke", "overhead")
 
     def guard(self):
-        subprocess.run([PYTHON, "-m", "benchmarks.guard"], check=True)
+        _apart("guard")
 
     def _runs_for(self, events):
         return 1 if events > 2_000_000 else self.runs
@@ -156,6 +162,11 @@ class Benchmarks:
         }.items():
             commands[name] = [*SPECAUDIT, *words, path]
         return side_by_side(commands, self.runs)
+
+
+def _apart(module, *words):
+    """In a process of its own, since a child's peak memory starts at its parent's."""
+    subprocess.run([PYTHON, "-m", f"benchmarks.{module}", *words], check=True)
 
 
 def main():
