@@ -58,9 +58,10 @@ class Keys:
         self.blanks = [one.blank for one in marked if one.blank]
         self.capture = marked[0].capture if marked else _CAPTURE
         lacks_result = bool(self.args) and not any(key in names for key in self.result)
-        self.was_cancelled = bool(present("cancelled")) or (
-            lacks_result and any(one.records_every_result for one in marked)
-        )
+        self.never_returned = lacks_result and any(one.records_every_result for one in marked)
+        self.cancelled = [
+            (k, v) for one in FRAMEWORKS for k, v in one.cancelled.items() if k in names
+        ]
         self.has_source = "code.file.path" in names or "code.filepath" in names
 
 
@@ -74,8 +75,11 @@ def classify(span: Span, policy: Policy) -> None:
     for blank in keys.blanks:
         if blank.items() <= attributes.items():
             attributes.update(dict.fromkeys(blank))
-    if keys.was_cancelled:
-        span.failure = span.failure or CANCELLED
+    was_cancelled = keys.never_returned
+    for key, value in keys.cancelled:
+        was_cancelled |= value in (None, attributes[key])
+    if was_cancelled and span.failure is None:
+        span.failure = CANCELLED
     if keys.metadata:
         attributes["metadata"] = _read_metadata(span)
     role = _role_by_name(span.name)

@@ -45,10 +45,12 @@ class Framework(NamedTuple):
     reply: tuple[str, ...] = ()  # what the model said
     metadata: tuple[str, ...] = ()  # LangChain's, which names LangGraph's tasks
     status: tuple[str, ...] = ()  # more that says how it ended, read as `NAME=VALUE`
-    cancelled: tuple[str, ...] = ()  # found only on a run that was cancelled, whose status is OK
     # The keys of an object that it wraps args or results in. The first holds the value.
     envelopes: tuple[tuple[str, ...], ...] = ()
     blank: Mapping[str, str] = {}  # what it writes in place of content that is not captured
+
+    # A cancellation leaves a span's status unset, so only these show it.
+    cancelled: Mapping[str, str | None] = {}  # an attribute and its value, or None for any
     records_every_result: bool = False  # so a tool span with args and no result was cancelled
 
     # Patterns for the start of a line of a span's error, status or result.
@@ -102,6 +104,7 @@ FRAMEWORKS = (
         reply=("gcp.vertex.agent.llm_response",),
         envelopes=(("response", "id", "name"),),
         blank={"gcp.vertex.agent.tool_call_args": "{}", "gcp.vertex.agent.tool_response": "{}"},
+        cancelled={"gen_ai.tool.call.id": "<not specified>"},
         refused=r"Invoking `.*` failed (as the following mandatory|due to argument validation)"
         r"|This tool call is rejected|(ValueError: )?Tool '(?P<tool>.*)' not found",
         paused=r"This tool call requires confirmation",
@@ -124,7 +127,7 @@ FRAMEWORKS = (
         result=("gen_ai.choice/message",),
         prompt=("gen_ai.*.message/content",),
         reply=("gen_ai.choice/message",),
-        cancelled=("strands.cancellation.type",),
+        cancelled={"strands.cancellation.type": None},
         refused=r"(Error: )?Validation failed for input parameters|Unknown tool: ",
     ),
     Framework("smolagents", names={r"Step \d+": "step"}, built_in=r"final_answer"),
