@@ -152,7 +152,7 @@ class RunReader:
             exit=exit,
             record=record,
             has_fired=all(times),
-            has_forks=any(isinstance(fact, facts.Fork) for fact in found),
+            has_forks=any(isinstance(fact, facts.ForkBlock) for fact in found),
             has_processes=sum(isinstance(f, facts.Actor) and f.kind == "process" for f in found)
             > 1,
             calls=calls,
@@ -173,13 +173,13 @@ class _Index:
         self._actors = {f.id: f.name for f in found if isinstance(f, facts.Actor)}
         self._ends = {f.of: f for f in found if isinstance(f, facts.End)}
         self._read_only = {t for f in found if isinstance(f, facts.Receipt) for t in f.read_only}
-        self._frames: dict[str, facts.Run | facts.Try | facts.ToolCall | facts.Attempt] = {}
+        self._frames: dict[str, facts.Run | facts.Try | facts.ToolCall | facts.RetryAttempt] = {}
         self.calls: dict[str, Call] = {}
         self.nodes: dict[str, Node] = {}
         self.wrappers: set[str] = set()
         exchanges = meaning.exchanges(found)
         for position, fact in enumerate(found):
-            if isinstance(fact, facts.Run | facts.Try | facts.ToolCall | facts.Attempt):
+            if isinstance(fact, facts.Run | facts.Try | facts.ToolCall | facts.RetryAttempt):
                 self._frames[fact.id] = fact
             if isinstance(fact, facts.Request):
                 self.calls[fact.id] = self._request(exchanges[fact.id], position)

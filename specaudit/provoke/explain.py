@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from specaudit.adapters.record.files import FileUse
-from specaudit.provoke.applications import Application
+from specaudit.provoke import words
+from specaudit.provoke.applications import Application, is_undo
 from specaudit.provoke.calls import Call, Run
 from specaudit.provoke.compare import Harm
 from specaudit.recorder.faults.orders import Injection, Needed
@@ -145,7 +146,10 @@ def explain(run: Run, harm: Harm) -> Explanation:
 def _left_standing(run: Run, left: Application, undo: Application | None) -> Explanation:
     name = short(left.call.target)
     why, fix = "this path skips the undo", "undo it in a `finally`, and retry an undo that fails"
-    if left.is_unheard:
+    if any(call.struck_by and call.outcome == "failed" and is_undo(call) for call in run.effects):
+        why = "the program neither sends the undo again nor fails"
+        fix = "check the undo's reply, and retry it or raise"
+    elif left.is_unheard:
         why = "the program takes a call with no reply for one that did not apply"
         fix = "send it again under its key until it is answered, and only then undo it"
     if undo is None:
@@ -191,6 +195,9 @@ def _why_twice(run: Run, first: Application, other: Call) -> tuple[str, str]:
             )
         return "the service ignores the key", _ASK_FIRST
     repeater = _repeater(run, one, other)
+    own_id = next((name for name in other.fields if words.is_own_id(name)), None)
+    if other.key is None and own_id and other.fields[own_id] != one.fields.get(own_id):
+        return f"its {own_id} is new in each attempt", f"make the {own_id} once; or {_ONE_KEY}"
     if one.key is None or other.key is None:
         fix = f"{_ONE_KEY}; if the service takes none, {_ASK_FIRST}"
         if run.scenario[0].kind == "resume":
@@ -215,6 +222,8 @@ def _repeater(run: Run, one: Call, other: Call) -> str | None:
         sent, again = one.exchange.request, other.exchange.request
         if sent.call is not None and sent.call == again.call:
             return f"{again.client or 'the client'} sends it again by itself"
+        if again.loop is not None and other.tool is None:
+            return None  # the program's own retry loop, even if it asks a model on the way
     if one.tool and other.tool and one.tool is not other.tool and other.tool.call_id:
         is_asked = one.tool.call_id != other.tool.call_id
         return "the model asks for it again" if is_asked else "the tool is retried"

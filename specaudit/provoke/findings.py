@@ -1,6 +1,7 @@
 """From a run to findings: the comparer's harms and `check`'s own, each proved by the rules."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -82,22 +83,33 @@ class Judge:
         made = self._compare().applications(run)
         return (presumption(each) for each in made if each.ground != "known" and each.stands)
 
-    def audit_clean_run(self, run: Run, program: str) -> Audit:
+    def audit_clean_run(self, program: str) -> Audit:
         """What was done for certain with no fault at all. A hazard is what the faults will test."""
+        run = self._clean[0]
         audit = self._check(run.record)
         if audit.findings:
             audit = self._check(_kept(program, "", Path(run.record).read_bytes()))
-        self._known = {(finding.rule, finding.effect or "") for finding in audit.findings}
-        return replace(audit, files=audit.files if audit.findings else [program])
-
-    def audit_keys(self, program: str) -> Audit:
-        """Keys that collide with no fault. It takes two clean runs to tell which fields matter."""
-        audit, run = Audit(), self._clean[0]
+        findings = [each for each in audit.findings if not self._is_meant(each)]
+        audit = replace(audit, findings=findings, files=audit.files if findings else [program])
+        self._known = {(finding.rule, finding.effect or "") for finding in findings}
         for (rule, effect, _), evidence in self.harms(run).items():
             if rule == "key-collision":
                 audit.add(self.prove(run, evidence, program, None))
                 self._known.add((rule, effect))
         return audit
+
+    def _is_meant(self, finding: Finding) -> bool:
+        """Equal calls with a key each, the same in every run, are acts of their own."""
+        if finding.rule != "duplicate-effect" or self._speculates(self._clean[0]):
+            return False
+        first, second = (
+            Counter(call.key for call in run.effects if call.effect == finding.effect)
+            for run in self._clean[:2]
+        )
+        return first == second and None not in first and set(first.values()) == {1}
+
+    def _speculates(self, run: Run) -> bool:
+        return run.has_forks or bool(self._options.policy.speculation)
 
     def prove(self, run: Run, evidence: Evidence, program: str, replay: str | None) -> Audit:
         """The one finding for a harm, with its proof in a file that outlives the sweep."""
@@ -128,7 +140,7 @@ class Judge:
 
     def _fork_harms(self, run: Run) -> list[Finding]:
         """Where the program says who lost, `check` knows more than a comparison can."""
-        if run.gave_up or not (run.has_forks or self._options.policy.speculation):
+        if run.gave_up or not self._speculates(run):
             return []
         if run not in self._checked:
             found = self._check(run.record).findings

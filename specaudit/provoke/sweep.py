@@ -96,7 +96,7 @@ class Sweep:
         """Every finding and trial, before the gate hides any."""
         try:
             self._run_cleanly()
-            self._audit.add(self._judge.audit_keys(self._program.name))
+            self._audit.add(self._judge.audit_clean_run(self._program.name))
             self._explore()
             self._confirm_and_report()
         except NoVerdictError as error:
@@ -151,7 +151,6 @@ class Sweep:
         if not self._clean:
             self._add_clean_run()
         first = self._clean[0]
-        self._audit.add(self._judge.audit_clean_run(first, self._program.name))
         if not (first.effects or first.files):
             raise NoVerdictError(
                 "the clean run made no call that changes anything, so there is no point to try; "

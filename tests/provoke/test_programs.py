@@ -112,11 +112,9 @@ def test_crashes_and_children(name, server):
         ("bad_slack", "slack_sdk sends it again by itself, with no key"),
         ("bad_sqs", "sends it again by itself, with no key"),
         ("ok_stripe", None),
-        ("bad_effect_before_an_interrupt", "the node runs again from its start"),
-        ("ok_task_before_an_interrupt", None),
     ],
 )
-def test_libraries_with_their_default_settings(name, reason, server):
+def test_service_sdks_with_their_default_settings(name, reason, server):
     report = provoke(server, HERE / "corpus" / "libraries.py", name)
 
     assert (report["status"], server.saw_harm()) == (reason is not None,) * 2

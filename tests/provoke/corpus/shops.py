@@ -324,6 +324,14 @@ def bad_check_then_act_in_two_threads():
         list(pool.map(tell, (0, 0.5)))
 
 
+def ok_equal_payouts_under_a_key_each():
+    def pay(name):
+        persist(lambda: post("/payouts", name, cents=500))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(pay, ["ada", "bob"]))
+
+
 def ok_threads_share_a_download():
     def work(name, wait):
         time.sleep(wait)
