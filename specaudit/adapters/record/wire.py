@@ -183,10 +183,8 @@ class Wire:
                     )
                 call.tool = assumed[name]
         if assumed:
-            self._transcript.add_blind_spot(
-                f"the class of {series(sorted(assumed), most=20)}: a tool with no class counts as "
-                "irreversible, and is a finding only where it was speculated or made again"
-            )
+            names = series(sorted(assumed), most=20)
+            self._transcript.add_blind_spot(f"the class of {names}, taken to be irreversible")
 
     def finish(self, tools: list[Frame], out_of_sight: set[Frame]) -> None:
         """Now that repeats are judged: settle the tools' calls, and give requests their classes."""
