@@ -298,9 +298,6 @@ class StoreAccess(Act, tag="store", kw_only=True):
     store: str | None = None  # tells in-memory stores apart
 
 
-Fork = ForkBlock
-Attempt = RetryAttempt
-
 Fact = (
     Opened
     | Closed
