@@ -22,6 +22,10 @@ DEFAULT_KEY_TTL = 24 * 3600.0  # as long as Stripe, and many after it, remember 
 _FOR_EVER = 1e18  # seconds, since JSON has no infinity
 
 
+class ResultForgottenError(SpeculationInvariantError):
+    """An undo asked for a result that the guard does not have."""
+
+
 @dataclass(frozen=True)
 class UndoTarget:
     """The call that an undo is for."""
@@ -34,7 +38,7 @@ class UndoTarget:
     def result(self) -> Any:
         """What `send` returned. None if its outcome is unknown, which only a fenced undo meets."""
         if self._result is FORGOTTEN:
-            raise SpeculationInvariantError(
+            raise ResultForgottenError(
                 f"the result of {self.effect} did not outlive the process; have its send function "
                 "return plain data, or name its classes in SpeculationGuard(classes=[...])"
             )

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, MutableMapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +61,13 @@ class Engine:
     def owed(self) -> list[Debt]:
         journal = self.journal
         journal.require_recovered()
-        scopes = map(journal.peek, journal.unfinished())
-        return [
-            debt for each in scopes if not each.undecided for debt in self.settlement.debts(each)
-        ]
+        scopes = [each for each in map(journal.peek, journal.unfinished()) if not each.undecided]
+        idle = set(journal.unattended())  # asked last, so every call that was read has ended
+        debts = []
+        for scope in scopes:
+            busy = bool(scope.users) if scope.owned else scope.name not in idle
+            debts += [replace(debt, in_progress=busy) for debt in self.settlement.debts(scope)]
+        return debts
 
     def suspended(self) -> list[str]:
         journal = self.journal
@@ -75,6 +79,11 @@ class Engine:
 
     def resolve(self, debt: Debt, happened: bool, result: Any) -> None:
         self.journal.require_recovered()
+        if debt.in_progress and not happened:
+            raise UnitBusyError(
+                "a worker was still at work on this when it was listed, so it may have happened "
+                f"since; list it again with guard.owed(), then ask the service again: {debt}"
+            )
         name = debt.scope
         if name == TRUNK:
             name = scope_of_trunk_call(str(debt.effect), str(debt.intent))

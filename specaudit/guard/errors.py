@@ -89,6 +89,8 @@ class Debt:
 
     `settle`: nobody knows whether the call happened. `undo`: a loser's call stands. `send`: a
     winner's queued call has not gone out. `restore`: a resource holds a loser's write.
+
+    It is `in_progress` if a worker was at work on its scope when `guard.owed()` listed it.
     """
 
     action: Literal["settle", "undo", "send", "restore"]
@@ -99,6 +101,7 @@ class Debt:
     resource: str | None = None
     reason: str = field(default="", compare=False)
     error: BaseException | None = field(default=None, compare=False, repr=False)
+    in_progress: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         subject = self.resource or f"{self.effect} ({self.intent}), key {self.key},"

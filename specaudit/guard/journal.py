@@ -181,6 +181,8 @@ class Journal:
         """The scope of that name as it is now, to look at, whoever owns it."""
         if not (scope := self.find(name)).owned:
             entry = self.vault.entry(name)
+            if entry.owner:  # who may hold values back, so what is read now must not be kept
+                scope = ScopeState(name, self.registry)
             self._read_back(scope, entry, given_up=not entry.owner)
         return scope
 

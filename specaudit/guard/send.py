@@ -20,7 +20,14 @@ from msgspec.structs import replace
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.describe import what, who
 from specaudit.graph.model import Attempt, Branch, Call, Undo
-from specaudit.guard.effects import DEFAULT_KEY_TTL, FORGOTTEN, EffectSpec, Request, UndoTarget
+from specaudit.guard.effects import (
+    DEFAULT_KEY_TTL,
+    FORGOTTEN,
+    EffectSpec,
+    Request,
+    ResultForgottenError,
+    UndoTarget,
+)
 from specaudit.guard.errors import NotAppliedError, SpeculationInvariantError
 from specaudit.guard.journal import Journal
 from specaudit.guard.keys import Answer, IntentKey, SentCall
@@ -294,7 +301,7 @@ class Sender:
                 self._journal.atomically(self._call_log.failed, scope, line)
             raise
         except Exception as error:
-            if (pause := _retry_after(error)) > 0:
+            if (pause := _retry_after(error) or _retry_after(error.__cause__)) > 0:
                 scope.pauses[subject] = time.monotonic() + pause, error
             refused = isinstance(error, (NotAppliedError, spec.failed_on))
             if refused and outgoing.first_try:
@@ -303,6 +310,8 @@ class Sender:
             reason = f"{spec.name} raised {type(error).__name__}"
             if isinstance(error, NeedsAwaitError):
                 raise CallFailedError(str(error), error, refused=True) from error
+            if isinstance(error, ResultForgottenError):
+                raise CallFailedError(str(error), error) from error
             if refused or spec.effect_class != events.EffectClass.IRREVERSIBLE:
                 raise CallFailedError(reason, error, refused=refused, final=False) from error
             raise CallFailedError(f"{reason}, and {_ONE_SHOT}", error) from error

@@ -169,6 +169,23 @@ def test_retry_after_is_honoured_with_jitter(guard, clock, busy_server, client, 
     assert all(4 < pause < 7.6 for pause in pauses)
 
 
+def test_retry_after_is_found_in_the_error_that_a_refusal_was_raised_from(
+    guard, clock, busy_server
+):
+    def post(request):
+        try:
+            with_requests(f"{busy_server}/5")
+        except requests.HTTPError as error:
+            raise NotAppliedError from error
+
+    guard.register_effect(EffectSpec("post", "deferred", post))
+    unit = guard.fork("u", 1)
+    unit[1].call("post", "order")
+    with pytest.raises(OwedError):
+        guard.commit(unit[1])
+    assert [4 < pause < 6.3 for pause in clock if pause] == [True, True]
+
+
 def test_a_long_retry_after_is_left_owed_and_nonsense_is_ignored(guard, clock, busy_server):
     guard.register_effect(EffectSpec("post", "idempotent", lambda r: with_requests(r.args)))
     with pytest.raises(OutcomeUnknownError, match=r"no try in the next 3,\d+ s"):

@@ -325,3 +325,91 @@ def test_a_debt_is_read_back_without_the_work_that_went_on_between_its_tries(ope
     world.fault = failing()
     open_guard(None).recover()
     assert world.counts() == {"notify": 1}
+
+
+@dataclass
+class Booking:
+    number: int
+
+
+def test_an_undo_that_needs_an_unlisted_result_says_so(new_worker, journal):
+    def booker(**options):
+        undo = EffectSpec("cancel", "idempotent", lambda r: cancelled.append(r.undoes.result))
+        guard = new_worker(**options)
+        guard.register_effect(
+            EffectSpec("book", "compensable", lambda r: Booking(7), compensator=undo)
+        )
+        return guard
+
+    cancelled, dead = [], booker()
+    dead.fork("u", 1)[1].call("book", "room")
+    crash(dead)
+    with pytest.raises(OwedError, match=r"the result of book .* SpeculationGuard\(classes="):
+        booker().recover()
+    booker(classes=[Booking]).recover()
+    assert (cancelled, found(journal)) == ([Booking(7)], [])
+
+
+def test_a_look_at_a_unit_in_mid_payment_does_not_hide_its_values(new_worker, world, journal):
+    one, other, gate = new_worker(attempts=1), new_worker(attempts=1), Gate()
+    world.fault = failing(None, "refused")
+    with pytest.raises(OwedError), one.fork("u", 1) as unit:
+        unit[1].call("hold", "seat")
+    again = other.fork("u", 1)
+    again[1].call("email", "confirmation", "hello")
+    world.fault = lambda request: gate(request) or "lost" if request.effect == "email" else None
+    with ThreadPoolExecutor() as pool:
+        merge = pool.submit(other.commit, again[1])
+        gate.reached.wait()
+        assert one.winners("u") == ["1"]
+        gate.opened.set()
+    assert isinstance(merge.exception(), OwedError)
+    world.fault = failing()
+    one.recover()
+    assert (world.standing(), found(journal)) == ([("email", "hello")], [])
+
+
+@pytest.mark.parametrize("same_worker", [False, True])
+def test_a_call_listed_in_flight_cannot_be_resolved_as_not_having_happened(
+    new_worker, world, journal, same_worker
+):
+    one, gate = new_worker(), Gate()
+    other = one if same_worker else new_worker()
+    unit = one.fork("u", 1)
+    unit[1].defer("capture", "payout")
+    world.fault = lambda request: gate(request) or "unanswered"
+    with ThreadPoolExecutor() as pool:
+        pool.submit(one.commit, unit[1])
+        gate.reached.wait()
+        [early] = other.owed()
+        happened = world.knows(early.key)  # not yet
+        gate.opened.set()
+    with pytest.raises(UnitBusyError, match="ask the service again"):
+        other.resolve(early, happened=happened)
+    [debt] = other.owed()
+    assert (early.in_progress, debt.in_progress) == (True, False)
+    other.resolve(debt, happened=world.knows(debt.key))
+    other.recover()
+    assert (world.counts(), found(journal)) == ({"capture": 1}, [])
+
+
+def test_a_takeover_that_is_cut_short_leaves_the_unit_with_one_owner(tmp_path, world):
+    def die(line):
+        raise Crash
+
+    journal = tmp_path / "run.jsonl"
+    slow = world.register(SpeculationGuard(journal, lease=0.1, attempts=1))
+    other = world.register(SpeculationGuard(journal))
+    unit = slow.fork("u", 1)
+    unit[1].call("email", "confirmation", "hello")
+    silence(slow)
+    other._engine.journal.storage._write = die
+    with pytest.raises(Crash):
+        other.recover()
+    world.fault = failing("lost")
+    with pytest.raises(OwedError):
+        slow.commit(unit[1])
+    crash(slow)
+    with world.register(SpeculationGuard(journal)) as last:
+        last.recover()
+    assert (world.standing(), found(journal)) == ([("email", "hello")], [])

@@ -161,7 +161,8 @@ class LocalStorage(Storage):
     def append(self, event: events.Event, scope: str | None, *, sync: bool) -> int:
         if not self._locked:
             self._take_turn()
-        if self._db.in_transaction:
+        # A takeover's note goes before its claim, since only a line makes the owner look again.
+        if self._db.in_transaction and (scope or type(event) is not events.Note):
             self._commit_vault()
         position = self._write(encode(event))
         if type(event) is events.Register:
