@@ -26,6 +26,7 @@ from specaudit import (
     OutcomeUnknownError,
     OwedError,
     SpeculationGuard,
+    SpeculationInvariantError,
     TakenOverError,
 )
 from tests.support import found
@@ -54,6 +55,8 @@ class Service(socketserver.ThreadingTCPServer):
         if "event" in request:
             self.events[request["event"]] += 1
             return "ok"
+        if "released" in request:
+            return "yes" if request["released"] in self.fences else "no"
         faults = ["refused", "lost", "unanswered", "late"]
         fault = self.random.choice(faults) if self.flaky and self.random.random() < 0.2 else None
         self.events[f"calls {fault or 'answered'}"] += 1
@@ -136,6 +139,12 @@ class Worker:
                 return winner.name
         except AlreadyMergedError as error:
             return error.winners[0]
+        except OwedError as error:  # an earlier run's release is stuck, and in the way of a hold
+            for debt in error.debts:
+                if (debt.action, debt.effect) == ("undo", "hold"):
+                    with suppress(SpeculationInvariantError):  # another worker has it
+                        self.guard.resolve(debt, happened=self.ask(released=debt.key) == "yes")
+            raise
 
 
 def insist(branch, *call):
@@ -164,7 +173,7 @@ def serve(number, journal, address, progress, pause):
             if number in (order % WORKERS, (order + 1) % WORKERS):
                 worker.ask(order=f"order-{order}", told=worker.run(f"order-{order}"))
             progress[number] += 1  # until now, the order would be delivered again
-        except (TakenOverError, JournalError) as error:
+        except (TakenOverError, JournalError, OwedError) as error:
             if worker:
                 worker.ask(event=type(error).__name__)
             time.sleep(0.02)
