@@ -14,14 +14,11 @@ from specaudit.journal.history import Entry
 if TYPE_CHECKING:
     from specaudit.adapters.common.transcript import Transcript
 
-__all__ = ["ALIASES", "FORMATS", "Adapter", "Format", "format_named", "load"]
+__all__ = ["ALIASES", "FORMATS", "Adapter", "Format", "format_named", "load", "read"]
 
 
 class Adapter(Protocol):
     """What each source's module provides."""
-
-    def read(self, files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
-        """The journal that the files of one history amount to under this policy."""
 
     def transcribe(self, files: Sequence[str], policy: Policy) -> "Transcript":
         """What the files of one history show to have happened."""
@@ -79,6 +76,13 @@ def format_named(name: str) -> str:
         hint = did_you_mean(name, names) or f"; the formats are {', '.join(names)}"
         raise UsageError(f"unknown format {name!r}{hint}")
     return known
+
+
+def read(name: str, files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
+    """The journal that the files of one history amount to under this policy."""
+    from specaudit.adapters.common.mapping import journal
+
+    return journal(load(name).transcribe(files, policy))
 
 
 def load(name: str) -> Adapter:

@@ -67,7 +67,7 @@ class Source(NamedTuple):
         """The history. Each digest in a name becomes a number, or else what `rename` gives."""
         history: History
         if self.format != JOURNAL:
-            entries = adapters.load(self.format).read(self.files, policy)
+            entries = adapters.read(self.format, self.files, policy)
             history = EntryHistory(display_name(self.files[0]), entries)
         else:
             journals = [Journal.from_file(file, progress) for file in self.files]

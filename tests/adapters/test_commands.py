@@ -15,7 +15,6 @@ from langchain_core.tools import tool as as_tool
 
 import specaudit
 from specaudit import adapters
-from specaudit.adapters.common.mapping import journal
 from specaudit.adapters.common.transcript import Place, Transcript
 from specaudit.config import load_config
 from tests.adapters.agents import BEST_OF, POLICY, World, chain
@@ -213,7 +212,7 @@ def test_init_and_check_need_only_the_contract_of_an_adapter(monkeypatch):
         transcript.acts.append(transcript.call(place, None, "beep", {"times": 1}, {}))
         return transcript
 
-    toy = SimpleNamespace(transcribe=transcribe, read=lambda *given: journal(transcribe(*given)))
+    toy = SimpleNamespace(transcribe=transcribe)
     monkeypatch.setitem(sys.modules, "toy", toy)
     monkeypatch.setitem(adapters.FORMATS, "toy", adapters.Format("toy", '"toy"', (".toy",)))
     Path("run.toy").write_text('{"toy": 1}')

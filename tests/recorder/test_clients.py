@@ -12,6 +12,7 @@ import urllib.request
 from email.message import EmailMessage
 from email.utils import make_msgid
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import aiohttp
@@ -457,9 +458,12 @@ def test_a_mails_faults(kind, error, received, inject):
     assert (len(server.received), facts(Reply)[0].unsent) == (received, not received)
 
 
-def test_pytest_httpx(request):
-    pytest.importorskip("pytest_httpx", reason="it pins httpx, so only oldest.txt installs it")
-    request.getfixturevalue("httpx_mock").add_response(json={"id": "ch_1"})
-    httpx.post("https://pay.invalid/charges", json={"a": 1})
-    assert [(r.effect, r.mocked) for r in facts(Request)] == [("POST pay.invalid/charges", True)]
-    assert [receipt.receipt for receipt in facts(Receipt)] == ["ch_1"]
+if find_spec("pytest_httpx"):  # it pins httpx, so only oldest.txt installs it
+
+    def test_pytest_httpx(httpx_mock):
+        httpx_mock.add_response(json={"id": "ch_1"})
+        httpx.post("https://pay.invalid/charges", json={"a": 1})
+        assert [(r.effect, r.mocked) for r in facts(Request)] == [
+            ("POST pay.invalid/charges", True)
+        ]
+        assert [receipt.receipt for receipt in facts(Receipt)] == ["ch_1"]

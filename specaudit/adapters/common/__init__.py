@@ -1,9 +1,7 @@
 """What all sources share, and the contract that each of them follows.
 
-A source is a module with a line in the table in `specaudit.adapters`. It provides:
-
-- `transcribe(files, policy) -> Transcript`, which says what the run did. `init` uses only this.
-- `read(files, policy)`, which is `mapping.journal(transcribe(files, policy))`.
+A source is a module with a line in the table in `specaudit.adapters`. It provides one function,
+`transcribe(files, policy) -> Transcript`, which says what the run did.
 
 A source never raises on bad input, and never passes over it. It calls `Transcript.complain` for
 what keeps the audit from being right, which exits 2, and `add_blind_spot` for what this

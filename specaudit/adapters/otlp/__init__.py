@@ -13,9 +13,8 @@ LangGraph's tasks and steps, and `contexts` holds the walk's state.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from specaudit.adapters.common.mapping import journal
 from specaudit.adapters.common.transcript import Branch, Place, Start, Transcript
 from specaudit.adapters.otlp import attributes, messages, sessions
 from specaudit.adapters.otlp.spans import spans_in
@@ -24,7 +23,6 @@ from specaudit.adapters.otlp.walk import Walk
 from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.files import display_name
-from specaudit.journal.history import Entry
 
 _NO_AGENT = (
     "there is no tool span, and no span of an agent or a model, so there is nothing to audit; "
@@ -32,11 +30,6 @@ _NO_AGENT = (
 )
 _TROUBLE = re.compile(r"(?i)error|timed out|again")
 _NO_TOOL_SPANS = "turn on the instrumentation's tool spans (for CrewAI, use_event_listener=True)"
-
-
-def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
-    """The journal of these traces."""
-    return journal(transcribe(files, policy))
 
 
 def transcribe(files: Sequence[str], policy: Policy) -> Transcript:

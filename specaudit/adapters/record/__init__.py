@@ -12,9 +12,8 @@ places each call in a `Frame` (`model.py`), and has each of these answer one que
 - `state.py`: who answers for each read and write of shared state?
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from specaudit.adapters.common.mapping import journal
 from specaudit.adapters.common.transcript import Act, Call, Transcript
 from specaudit.adapters.recognition import is_sqlite
 from specaudit.adapters.record import checkpointer, reading
@@ -22,17 +21,11 @@ from specaudit.adapters.record.follower import Facts, Follower
 from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.files import display_name
-from specaudit.journal.history import Entry
 
 NOTHING_TO_AUDIT = (
     "the record holds no request, no call of a tool, no fork and no use of a Store, "
     "so there is nothing to audit"
 )
-
-
-def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
-    """The journal of these records."""
-    return journal(transcribe(files, policy))
 
 
 def transcribe(files: Sequence[str], policy: Policy) -> Transcript:

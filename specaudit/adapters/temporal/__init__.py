@@ -7,10 +7,9 @@ events, `activities` counts each activity's attempts, and `repeats` judges those
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from specaudit.adapters.common.mapping import journal
 from specaudit.adapters.common.repeats import Memory
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.transcript import Branch, Cause, Place, Start, Transcript
@@ -20,7 +19,6 @@ from specaudit.adapters.temporal.walk import Walk
 from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.files import display_name
-from specaudit.journal.history import Entry
 from specaudit.redact import digest
 
 MAX_NESTING = 100  # of child workflows
@@ -30,11 +28,6 @@ _ENDINGS = {
     "Terminated": "was terminated",
     "Canceled": "was cancelled",
 }
-
-
-def read(files: Sequence[str], policy: Policy) -> Iterator[Entry | Problem]:
-    """The journal of these histories."""
-    return journal(transcribe(files, policy))
 
 
 def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
