@@ -32,8 +32,10 @@ def replayed(finding, **options):
 
 def run_pytest(*args):
     command = [sys.executable, "-m", "pytest", "--specaudit-provoke", "-rf", *args]
+    # Where either variable is set, pytest repeats each whole failure in its summary.
+    environment = {k: v for k, v in os.environ.items() if k not in ("CI", "BUILD_NUMBER")}
     return subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"COLUMNS": "200"}, check=False
+        command, capture_output=True, text=True, env=environment | {"COLUMNS": "200"}, check=False
     )
 
 
