@@ -49,7 +49,7 @@ class Benchmarks:
 
     def start(self):
         commands = {
-            "`check` of a small clean journal": [*CHECK, self.journal(30, False)],
+            "`check` of a small clean journal": [*CHECK, self.journal(300, False)],
             "`import typer, rich.console`": [PYTHON, "-c", "import typer, rich.console"],
             "a typer app that does nothing": [PYTHON, "-c", _BARE_TYPER_APP, "x"],
         }
@@ -94,8 +94,8 @@ class Benchmarks:
             shutil.copy(self.journal(self.large // 100, True), fleet / f"{number}.jsonl")
         commands = {"`--jobs 1`": [*CHECK, fleet, "--jobs", "1"], "by default": [*CHECK, fleet]}
         costs = side_by_side(commands, self.runs).items()
-        rows = ((n, f"{c.wall:.2f}", f"{c.cpu:.2f}", f"{c.megabytes:,.0f}") for n, c in costs)
-        table(f"100 files, {self.large:,} events in all", ("", "wall s", "CPU s", "MB"), rows)
+        rows = ((n, f"{c.wall:.2f}", f"{c.cpu:.2f}") for n, c in costs)
+        table(f"100 files, {self.large:,} events in all", ("", "wall s", "CPU s"), rows)
 
     def ledger(self):
         def rows():
