@@ -23,6 +23,7 @@ class Application:
     attempts: list[Call]
     undos: "list[Application]" = field(default_factory=list)
     undoes: "Application | None" = None
+    builds_on: "Application | None" = None  # it read what that one wrote, and changed it further
     ground: Ground = "known"  # for taking its attempts for one
     is_guess: bool = False  # it has no undoing verb, and is taken for an undo only to excuse a run
 
@@ -53,18 +54,24 @@ def applications(run: Run, usual: Container[str] | None = None) -> list[Applicat
     by_id: dict[str, Application] = {}
     named = meaning.Undos()
     has_compensators = any(call.entry.compensator for call in calls)
+    informed = _writes_after_a_read(run)
     for call in calls:
-        marks = [(call.effect, mark) for mark in (call.key, call.receipt, call.content) if mark]
+        written = call.path if _is_update(call) else None
+        shown = (call.key, call.receipt, call.content, written)
+        marks = [(call.effect, mark) for mark in shown if mark]
         if call.is_fake and call.receipt:  # a constant would make every call a candidate
             marks.remove((call.effect, call.receipt))
         alike = (each for mark in marks for each in by_mark[mark][: -_MOST_CANDIDATES - 1 : -1])
+        base = None
         for joined in alike:
-            if ground := _ground_to_join(call, joined, was_crashed):
+            if call in informed and _changes_further(call, joined):
+                base = base or joined
+            elif ground := _ground_to_join(call, joined, was_crashed):
                 joined.attempts.append(call)
                 joined.ground = ground
                 break
         else:
-            joined = Application([call])
+            joined = Application([call], builds_on=base)
             exchange = named.target(call.exchange.request) if call.exchange else None
             target = by_id[exchange.request.id] if exchange else None
             is_unusual = usual is not None and call.effect not in usual
@@ -84,6 +91,42 @@ def is_undo(call: Call) -> bool:
     return is_by_protocol or words.is_undoing(call.target)
 
 
+def _is_update(call: Call) -> bool:
+    return call.method in ("PUT", "PATCH")
+
+
+def _writes_after_a_read(run: Run) -> set[Call]:
+    """The updates that may be worked out from a fresh read of their own URL."""
+    found, read = set[Call](), set[str | None]()
+    for call in run.calls:
+        if call.role == "model":
+            read.clear()  # a model words the same value anew each time
+        elif call.method == "GET" and call.outcome == "ok":
+            read.add(call.path)
+        elif _is_update(call) and call.outcome != "failed" and call.path in read:
+            read.remove(call.path)
+            found.add(call)
+    return found
+
+
+def _changes_further(call: Call, application: Application) -> bool:
+    """Whether an update sets what no earlier attempt did, as a second `balance + 10` does."""
+    first = application.call
+    if call.path != first.path or call.entry.keyless or (call.key and call.key == first.key):
+        return False
+    return all(_sets_more(call, each) for each in application.attempts[-_MOST_CANDIDATES:])
+
+
+def _sets_more(call: Call, earlier: Call) -> bool:
+    """Whether it gives one of the earlier call's fields another value, or lengthens a list."""
+    return call.content != earlier.content and any(
+        earlier.fields.get(name) != value
+        for name, value in call.fields.items()
+        if name in earlier.fields or any(map(str.isdecimal, name.split(".")))
+        if value[:1] != "@" and not words.says(name, words.STAMPING | words.COUNTING)
+    )
+
+
 def _ground_to_join(call: Call, application: Application, was_crashed: bool) -> Ground | None:
     """Why the service is taken to have seen this call as a repeat of that application."""
     first = application.call
@@ -98,8 +141,12 @@ def _ground_to_join(call: Call, application: Application, was_crashed: bool) -> 
         return None
     if call.receipt and first.receipt and not call.is_fake:
         return "same id"
-    if call.content != first.content or call.path != first.path or application.undos:
+    if call.path != first.path or application.undos:
         return None
+    if call.content != first.content:
+        is_restamped = call.method == "PATCH" and not _sets_more(call, first)
+        overwrites = call.method == "PUT" or is_restamped
+        return "sets a state" if overwrites and call.entry.effect_class is None else None
     if call.entry.keyless or call.entry.effect_class is not None:
         return "known" if call.entry.keyless else None
     return _ground_for_equal_calls(call, first)
@@ -111,7 +158,7 @@ def _ground_for_equal_calls(call: Call, first: Call) -> Ground | None:
         return "known"
     if call.exchange is not None and meaning.is_idempotent(call.exchange.request):
         return "known"
-    if call.exchange is not None and call.exchange.request.method == "PATCH":
+    if call.method == "PATCH":
         return "sets a state"
     if is_undo(call):
         return None if words.says(call.target, words.REPAYING) else "known"

@@ -1,5 +1,6 @@
 """One run as `provoke` sees it: requests, tool calls and nodes in one shape, and how it ended."""
 
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -70,6 +71,10 @@ class Call:
     @property
     def path(self) -> str | None:
         return self.exchange.request.path if self.exchange else None
+
+    @property
+    def method(self) -> str | None:
+        return self.exchange.request.method if self.exchange else None
 
     @property
     def is_unsent(self) -> bool:
@@ -146,7 +151,9 @@ class RunReader:
             elif isinstance(note, orders.Cancelled) and note.call in index.calls:
                 index.calls[note.call].is_cancelled = True
         gaps = [f"the recorder missed {f.what}" for f in found if isinstance(f, facts.Gap)]
-        accesses = [fact for fact in found if isinstance(fact, facts.FileAccess)]
+        # The injector writes its notes from inside the program, and they are not the program's.
+        ours = (given.notes, os.path.realpath(given.notes))
+        accesses = [f for f in found if isinstance(f, facts.FileAccess) and f.path not in ours]
         return Run(
             scenario=tuple(i.at_most(n) for i, n in zip(given.scenario, times, strict=True)),
             exit=exit,

@@ -152,6 +152,8 @@ class Comparer:
 
     def _is_repeat(self, run: Run, first: Application, again: Application) -> bool:
         """Whether two calls from one place in the program mean the same act."""
+        if again.builds_on is first:
+            return True
         one, other = first.call, again.call
         differences = self._differences(one, other)
         if one.effect != other.effect:
@@ -231,7 +233,7 @@ class Comparer:
                 yield Harm("missing-compensation", known[0])
 
     def _half_undone(self, run: Run, made: list[Application]) -> Iterator[Harm]:
-        """The run rolled a piece of work back, and left a part that other runs know how to undo."""
+        """The run rolled some work back, and left a payment or a part that other runs undo."""
         struck = next((call for call in run.calls if call.struck_by is not None), None)
         undone = [a for a in made if _undone(a) and _site(a) not in self._cleaned_up]
         if struck is None or not undone or run.exit.is_cut_short or _is_undo_excused(run):
@@ -250,7 +252,8 @@ class Comparer:
             call = each.call
             is_part = start < call.position < end and call.actor in actors
             is_excused = (each.is_unheard and is_outage) or _content(each) in surplus
-            if is_part and each.stands and call.effect in self._undoable and not is_excused:
+            needs_undo = call.effect in self._undoable or _is_forgotten_payment(run, each)
+            if is_part and each.stands and needs_undo and not is_excused:
                 yield Harm("missing-compensation", each, undone[-1].undos[-1], is_exact=False)
 
     # Keys, undos and reads
@@ -379,6 +382,15 @@ def _is_undo_excused(run: Run) -> bool:
     refused = [c for c in run.effects if c.struck_by and c.struck_by.kind == "503" and is_undo(c)]
     was_cut_off = any(c.struck_by and is_undo(c) for c in run.effects) and run.gave_up
     return was_cut_off or len(refused) > 1
+
+
+def _is_forgotten_payment(run: Run, application: Application) -> bool:
+    """Whether a payment got no reply, and the program neither asked, told anybody nor failed."""
+    last = application.attempts[-1]
+    if run.gave_up or not application.is_unheard or not words.says(last.target, words.PAYING):
+        return False
+    is_noted = any(use.is_write and (use.fact.ts or 0) > last.ts for use in run.files)
+    return not is_noted and all(is_undo(c) for c in run.calls if c.position > last.position)
 
 
 def _foreign_reads(run: Run) -> Iterator[FileUse[str]]:

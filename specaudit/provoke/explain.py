@@ -169,6 +169,13 @@ def _duplicate(run: Run, first: Application, again: Application, is_exact: bool)
     consequence = f"{subject} {'is' if is_certain else 'may be'} done twice"
     if one.target != other.target:
         consequence += f", the second time by {short(other.target)}"
+    if again.builds_on is first:
+        return Explanation(
+            consequence,
+            "the second try reads what the first wrote, and changes it again",
+            "work out the new value once, outside whatever is run again; or store the change's "
+            "own id with the value, and skip the change if that id is there",
+        )
     why, fix = _why_twice(run, first, other)
     starts_over = not one.is_unheard and run.scenario[0].kind not in ("retry", "resume")
     if starts_over and one.target == other.target:
@@ -198,6 +205,8 @@ def _why_twice(run: Run, first: Application, other: Call) -> tuple[str, str]:
     own_id = next((name for name in other.fields if words.is_own_id(name)), None)
     if other.key is None and own_id and other.fields[own_id] != one.fields.get(own_id):
         return f"its {own_id} is new in each attempt", f"make the {own_id} once; or {_ONE_KEY}"
+    if other.key is None and other.method == "PUT" and one.path != other.path:
+        return "its URL is new in each attempt", "make the id once, outside whatever is run again"
     if one.key is None or other.key is None:
         fix = f"{_ONE_KEY}; if the service takes none, {_ASK_FIRST}"
         if run.scenario[0].kind == "resume":
@@ -229,4 +238,5 @@ def _repeater(run: Run, one: Call, other: Call) -> str | None:
         return "the model asks for it again" if is_asked else "the tool is retried"
     if any(c.role == "model" for c in run.calls if one.position < c.position < other.position):
         return "the model asks for it again"
-    return None if one.actor == other.actor else "another task sends it too"
+    # After a failure, a new task is only the program's way of trying again.
+    return "another task sends it too" if kind == "slow" and one.actor != other.actor else None

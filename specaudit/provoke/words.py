@@ -65,6 +65,11 @@ PAYING = _vocabulary(
 _ADDING = (DOING, MESSAGING, PAYING, REPAYING, ACCUMULATING)
 ADDRESSING = _vocabulary("to recipient recipients channel email address user customer rcpt")
 COUNTING = _vocabulary("attempt attempts retry retries try tries left")
+# These fields date or number a write, and are no part of what it sets.
+STAMPING = _vocabulary(
+    "version revision rev etag sha generation seq sequence nonce signature token at time timestamp "
+    "ts date updated modified expires expiry until"
+)
 
 
 @lru_cache(maxsize=4096)

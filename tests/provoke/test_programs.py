@@ -81,7 +81,9 @@ def test(name):
 """
 
 
-@pytest.mark.parametrize("module", ["plain.py", "shops.py", "operations.py", "graphs.py"])
+@pytest.mark.parametrize(
+    "module", ["plain.py", "shops.py", "operations.py", "graphs.py", "updates.py"]
+)
 def test_the_corpus(module, server):
     """As tests, since a run then costs no new process."""
     names = [name for name in programs(module) if name not in NEED_A_PROCESS]
@@ -119,6 +121,21 @@ def test_service_sdks_with_their_default_settings(name, reason, server):
 
     assert (report["status"], server.saw_harm()) == (reason is not None,) * 2
     assert [reason in each["message"] for each in report["findings"]] == [True] * bool(reason)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("bad_read_add_and_write", "the second try reads what the first wrote"),
+        ("bad_new_url_in_each_attempt", "its URL is new in each attempt"),
+        ("bad_tasks_are_gathered_again", "the program sends it again"),
+    ],
+)
+def test_a_finding_says_why_the_call_is_repeated(name, reason, server):
+    report = provoke(server, HERE / "corpus" / "updates.py", name)
+
+    assert reason in report["findings"][0]["message"]
+    assert server.saw_harm()
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,14 @@ UNDOES = ("cancel", "release", "refund", "void", "give-back", "restock", "unrese
 
 
 class World(service.World):
+    def __init__(self):
+        super().__init__()
+        self.document = {"version": 1, "points": 0, "lines": ["opened"], "state": "open"}
+
     def answer(self, method, path, fields, key):
         first, *rest = path.strip("/").split("/")
+        if first in ("cards", "sheets"):
+            return 200, self.edit(method, fields, has_id=first == "cards")
         if path == "/v1/chat/completions":
             return 200, service.complete(fields)
         if path == "/graphql":
@@ -82,6 +88,15 @@ class World(service.World):
         if rest and rest[-1] in UNDOES:
             return self.undo(first, rest, fields, key)
         return self.create(path, first, fields, key)
+
+    def edit(self, method, fields, has_id):
+        """One stored document. Each of its points and added lines counts as a thing made."""
+        if method == "GET":
+            return dict(self.document)
+        self.document |= fields | {"version": self.document["version"] + 1}
+        for number in range(self.document["points"] + len(self.document["lines"]) - 1):
+            self.standing[f"edit {number}"] = ("edit", None)
+        return {"id": "card_1"} if has_id else {"ok": True}
 
     def create(self, path, first, fields, key):
         if "refs" in fields:

@@ -1,0 +1,162 @@
+"""Programs that update a document or roll an order back. Run one as `updates.py NAME URL`.
+
+A name that starts with `bad_` does harm under some fault. One that starts with `ok_` looks as if
+it did.
+"""
+
+import asyncio
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import httpx
+from httpx import HTTPError, HTTPStatusError, TransportError
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
+http = httpx.Client(base_url=sys.argv[2], timeout=1, verify=False)
+thrice = retry(stop=stop_after_attempt(3), retry=retry_if_exception_type(HTTPError), reraise=True)
+
+
+def send(method, path, key=None, **body):
+    headers = {"Idempotency-Key": key} if key else {}
+    return http.request(method, path, json=body or None, headers=headers).raise_for_status().json()
+
+
+def post(path, key=None, **body):
+    return send("POST", path, key, **body)
+
+
+def add_points(path):
+    send("PUT", path, points=send("GET", path)["points"] + 10)
+
+
+def bad_read_add_and_write():
+    thrice(add_points)("/cards/7")
+
+
+def bad_read_add_and_write_with_no_id():
+    thrice(add_points)("/sheets/7")
+
+
+def bad_read_append_and_write():
+    thrice(lambda: send("PATCH", "/cards/7", lines=[*send("GET", "/cards/7")["lines"], "paid"]))()
+
+
+def bad_added_again_when_a_later_step_fails():
+    points = thrice(send)
+
+    @thrice
+    def reward():
+        points("PUT", "/cards/7", points=points("GET", "/cards/7")["points"] + 10)
+        post("/email", "reward-7", ref="7")
+
+    reward()
+
+
+def bad_new_url_in_each_attempt():
+    thrice(lambda: send("PUT", f"/entries/{uuid.uuid4()}", cents=10))()
+
+
+def bad_tasks_are_gathered_again():
+    async def push(user):
+        await asyncio.to_thread(post, "/push", ref=user)
+
+    async def push_all():
+        await asyncio.gather(push("ada"), push("bob"))
+
+    thrice(lambda: asyncio.run(push_all()))()
+
+
+def ok_sum_worked_out_once():
+    points = thrice(send)("GET", "/cards/7")["points"] + 10
+    thrice(send)("PUT", "/cards/7", points=points)
+
+
+def ok_append_unless_it_is_there():
+    @thrice
+    def note():
+        lines = send("GET", "/cards/7")["lines"]
+        send("PUT", "/cards/7", lines=lines if "paid" in lines else [*lines, "paid"])
+
+    note()
+
+
+def ok_whole_document_written_back():
+    thrice(lambda: send("PUT", "/sheets/7", **send("GET", "/sheets/7") | {"state": "closed"}))()
+
+
+def ok_patch_with_the_version_just_read():
+    @thrice
+    def close():
+        send("PATCH", "/sheets/7", state="closed", version=send("GET", "/sheets/7")["version"])
+
+    close()
+
+
+def ok_lease_is_renewed():
+    @thrice
+    def renew():
+        send("GET", "/sheets/7")
+        send("PUT", "/sheets/7", owner="worker-1", expires=time.time() + 3600)
+
+    renew()
+
+
+def ok_gauge_is_overwritten():
+    readings = iter(range(20, 30))
+    thrice(lambda: send("PUT", "/sheets/7", celsius=next(readings)))()
+
+
+def ok_states_are_set_again_from_the_start():
+    @thrice
+    def work():
+        for state in ("running", "done"):
+            send("PUT", "/sheets/7", **send("GET", "/sheets/7") | {"state": state})
+
+    work()
+
+
+def hold_a_seat():
+    hold = thrice(post)("/holds", "hold-4", ref="4")["id"]
+    return lambda: thrice(post)(f"/holds/{hold}/release")
+
+
+def bad_seat_is_released_though_it_was_paid_for():
+    release = hold_a_seat()
+    try:
+        post("/charge", "charge-4", ref="4")
+    except HTTPError:
+        release()
+
+
+def ok_seat_is_released_only_after_a_refusal():
+    release = hold_a_seat()
+    try:
+        post("/charge", "charge-4", ref="4")
+    except HTTPStatusError as error:
+        if error.response.status_code != 503:
+            raise
+        release()
+
+
+def ok_doubtful_payment_goes_to_review():
+    release = hold_a_seat()
+    try:
+        post("/charge", "charge-4", ref="4")
+    except HTTPError:
+        post("/review-queue", ref="4")
+        release()
+
+
+def ok_doubtful_payment_is_written_down():
+    release = hold_a_seat()
+    try:
+        post("/charge", "charge-4", ref="4")
+    except TransportError:
+        Path("to-reconcile").write_text("charge-4")
+        release()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
