@@ -265,7 +265,11 @@ def test_an_interrupt_leaves_no_child_behind(how):
         "open('new', 'w').write(str([os.getpid(), *pids])); os.rename('new', 'pids')\n"
         "time.sleep(60)"
     )
-    command = subprocess.Popen([*COMMAND, "provoke", "app.py"], stderr=subprocess.DEVNULL)
+    command = subprocess.Popen(
+        [*COMMAND, "provoke", "app.py"],
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(how, signal.SIG_DFL),  # a background job ignores SIGINT
+    )
     while not os.path.exists("pids"):
         assert command.poll() is None
         time.sleep(0.02)
