@@ -128,7 +128,8 @@ def read_lines(
     except OSError as error:
         report(_unreadable(path, error))
     except UnicodeError as error:
-        report(Problem(display_name(path), number, f"the text is damaged from here on: {error}"))
+        message = f"from here on this is damaged, or is binary (such as protobuf): {error}"
+        report(Problem(display_name(path), number, message))
 
 
 class _Content(io.RawIOBase):

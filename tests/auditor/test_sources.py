@@ -101,6 +101,12 @@ def test_a_damaged_jsonl_file_is_an_error_and_not_skipped():
     assert [error.file for error in specaudit.audit("runs").errors] == ["runs/torn.jsonl"]
 
 
+def test_a_collectors_protobuf_file_is_called_binary():
+    Path("spans.pb").write_bytes(b"\0\0\0\x14\n\x12\n\x10\n\x0e\n\x0cservice.name")
+    [error] = specaudit.audit("spans.pb").errors
+    assert "protobuf" in error.message
+
+
 def test_a_journal_is_not_taken_for_what_its_args_hold():
     events = duplicate(args={"resourceSpans": [], "fact": "opened"})
     path = Path("run.jsonl")
