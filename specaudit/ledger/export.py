@@ -16,6 +16,7 @@ from specaudit.adapters.common.json_files import documents
 from specaudit.config.policy import LedgerPolicy
 from specaudit.errors import Problem, UsageError
 from specaudit.files import display_name, read_head, read_lines
+from specaudit.journal.spelling import letters
 from specaudit.redact import text, valid
 from specaudit.text import clip
 
@@ -214,7 +215,7 @@ def comparable(value: str, decimal_mark: str = ".") -> str:
 
 @lru_cache(maxsize=1 << 10)
 def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).casefold()
+    return letters(unicodedata.normalize("NFKC", name)).casefold()
 
 
 def _is_footer(cells: list[str]) -> bool:
