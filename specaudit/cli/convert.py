@@ -16,7 +16,7 @@ from specaudit.cli.output import (
 )
 from specaudit.inputs import find_inputs
 from specaudit.journal.events import Defer, Effect, Event
-from specaudit.redact import keyed_digest, plain
+from specaudit.redact import keyed_digest, redacted
 
 _encode = msgspec.json.Encoder().encode
 
@@ -53,5 +53,5 @@ def convert(
 def _without_secrets(event: Event) -> Event:
     """Its args, as the recorder would have kept them."""
     if isinstance(event, Effect | Defer):
-        event.args = plain(event.args)
+        event.args = redacted(event.args)
     return event

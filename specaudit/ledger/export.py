@@ -17,7 +17,7 @@ from specaudit.config.policy import LedgerPolicy
 from specaudit.errors import Problem, UsageError
 from specaudit.files import display_name, read_head, read_lines
 from specaudit.journal.spelling import letters
-from specaudit.redact import text, valid
+from specaudit.redact import as_text, encodable
 from specaudit.text import clip
 
 # A call that is `cancelled` was applied if the journal undid it, and otherwise never was.
@@ -90,7 +90,7 @@ class Export:
             receipt, key, time, status, *args = map(str.strip, cells)
             if not (receipt or key or any(args)):
                 continue
-            if not all(map(str.isascii, cells)) and valid(joined := "".join(cells)) != joined:
+            if not all(map(str.isascii, cells)) and encodable(joined := "".join(cells)) != joined:
                 self.refuse(line, "the bytes are not UTF-8 text; save the file as UTF-8")
             if status not in seen_statuses:
                 self._check_status(line, status)
@@ -236,4 +236,4 @@ def _cell(row: dict[str, Any], path: tuple[str, ...]) -> str:
     value: Any = row if path else None
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
-    return "" if value is None else text(value)
+    return "" if value is None else as_text(value)

@@ -12,7 +12,7 @@ from specaudit.graph.slices import Slice, time_span
 from specaudit.journal.events import Outcome, seconds
 from specaudit.ledger.export import Entry, Export, comparable
 from specaudit.ledger.times import DAY, Clock
-from specaudit.redact import text
+from specaudit.redact import as_text
 from specaudit.text import counted
 
 _SLACK = 300  # seconds by which a row may lie outside the journal's time, and still match by args
@@ -299,7 +299,7 @@ def _values(args: bytes | None, names: list[str]) -> tuple[str, ...] | None:
             value = value.get(part) if isinstance(value, dict) else None
         if value is None:
             return None
-        values.append(comparable(text(value)))
+        values.append(comparable(as_text(value)))
     return tuple(values)
 
 

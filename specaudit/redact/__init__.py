@@ -1,7 +1,7 @@
 """What may be kept of a user's values, and what may be shown.
 
-- To write a value to a record, use `plain`. A secret becomes a keyed digest, and the key is not in
-  the record.
+- To write a value to a record, use `redacted`. A secret becomes a keyed digest, and the key is not
+  in the record.
 - To write a journal's args, use `digest_args`, or `as_given` where the user chose what to log.
 - To compare values in memory, use `comparable`.
 - To show a text or a result, use `mask` or `masked`. Secrets and digests become `[secret]`.
@@ -12,24 +12,29 @@ A `digest` has no key, so whoever sees one can guess a short value from it. It i
 from specaudit.redact.digests import (
     DIGEST,
     KEY_VARIABLE,
+    as_text,
     digest,
-    key,
+    digest_key,
+    encodable,
     key_id,
     keyed_digest,
-    text,
-    valid,
 )
-from specaudit.redact.secrets import cut, is_secret, mask, masked
-from specaudit.redact.values import as_given, comparable, digest_args, fields_of, plain, shown
+from specaudit.redact.secrets import is_secret, mask, masked, safe_prefix
+from specaudit.redact.values import as_given, comparable, digest_args, fields_of, redacted, shown
+
+text, valid, key, plain, cut = as_text, encodable, digest_key, redacted, safe_prefix
 
 __all__ = [
     "DIGEST",
     "KEY_VARIABLE",
     "as_given",
+    "as_text",
     "comparable",
     "cut",
     "digest",
     "digest_args",
+    "digest_key",
+    "encodable",
     "fields_of",
     "is_secret",
     "key",
@@ -38,6 +43,8 @@ __all__ = [
     "mask",
     "masked",
     "plain",
+    "redacted",
+    "safe_prefix",
     "shown",
     "text",
     "valid",

@@ -15,12 +15,12 @@ DIGEST = re.compile(r"(?:(?:sha256|hmac):[0-9a-f]{16}|(?<=args )[0-9a-f]{12})\b"
 encode = msgspec.json.Encoder(order="sorted").encode
 
 
-def text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """Plain data as text. A number is its digits, so 5 and "5" are one name."""
     return value if isinstance(value, str) else encode(value).decode()
 
 
-def valid(string: str) -> str:
+def encodable(string: str) -> str:
     """The text, with any lone surrogate spelled out: JSON encoders refuse them."""
     return string if string.isascii() else string.encode(errors="backslashreplace").decode()
 
@@ -58,11 +58,11 @@ def _hashlib() -> Any:
 @cache
 def _keyed() -> Any:
     blake2b = _hashlib().blake2b
-    return blake2b(key=blake2b(key()).digest(), digest_size=8)
+    return blake2b(key=blake2b(digest_key()).digest(), digest_size=8)
 
 
 @cache
-def key() -> bytes:
+def digest_key() -> bytes:
     """One key for all of a user's processes and runs, so that a resumed run's calls compare."""
     if not os.environ.get(KEY_VARIABLE):
         with suppress(OSError, RuntimeError):

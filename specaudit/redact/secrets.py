@@ -221,7 +221,7 @@ def mask(text: str) -> str:
     return replace_secrets(text, lambda _: MASK)
 
 
-def cut(text: str, length: int) -> str:
+def safe_prefix(text: str, length: int) -> str:
     """The start of a text, without its last word: `mask` would not know half of a secret."""
     start = text[:length].rstrip(_TOKEN_CHARACTERS).rstrip("0123456789 -")
     return start or mask(text[: 2 * length])[:length]

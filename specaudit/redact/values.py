@@ -16,7 +16,7 @@ from uuid import UUID
 
 import msgspec
 
-from specaudit.redact.digests import DIGEST, digest, encode, keyed_digest, text, valid
+from specaudit.redact.digests import DIGEST, as_text, digest, encodable, encode, keyed_digest
 from specaudit.redact.secrets import MASK, is_card_number, is_secret, mask, replace_secrets
 
 MAX_TEXT = 512  # characters of a text, past which only its digest is kept
@@ -26,7 +26,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _SMALLEST_CARD = 10**13
 
 
-def plain(value: Any, secrets: list[str] | None = None) -> Any:
+def redacted(value: Any, secrets: list[str] | None = None) -> Any:
     """`value` as JSON data that is safe to write to a record.
 
     `secrets` gathers the hidden texts, and hides echoes of them: give one list to a call's args
@@ -36,7 +36,7 @@ def plain(value: Any, secrets: list[str] | None = None) -> Any:
 
 
 def comparable(value: Any, secrets: list[str] | None = None) -> Any:
-    """As `plain`, for what is only held in memory. It is quicker, and needs no key."""
+    """As `redacted`, for what is only held in memory. It is quicker, and needs no key."""
     return _Flattener(digest, [] if secrets is None else secrets).flatten(value)
 
 
@@ -131,7 +131,7 @@ class _Flattener:
             self._inside.remove(id(value))
 
     def _text(self, value: str) -> Any:
-        value = valid(value)
+        value = encodable(value)
         # Tools pass and return JSON as text, and a policy needs to reach into it.
         if value.startswith(("{", "[")):
             with suppress(msgspec.DecodeError, RecursionError):
@@ -154,7 +154,7 @@ class _Flattener:
         if isinstance(value, list | tuple | deque | set | frozenset):
             items = [self.flatten(item) for item in value]
             if isinstance(value, set | frozenset):
-                items.sort(key=text)
+                items.sort(key=as_text)
             return items if len(items) <= MAX_ITEMS else self._digest(items)
         return self._other(value)
 
@@ -165,7 +165,7 @@ class _Flattener:
         return type(name) is str and name.isascii() and not is_secret(name) and mask(name) == name
 
     def _name(self, name: object) -> str:
-        return valid(str(name))
+        return encodable(str(name))
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, Enum):
@@ -180,7 +180,7 @@ class _Flattener:
             return self._digest(value)
         if hasattr(type(value), "get_secret_value"):
             return self._hide(value.get_secret_value())
-        return f"{type(value).__name__} {self._digest(valid(_ADDRESS.sub('', repr(value))))}"
+        return f"{type(value).__name__} {self._digest(encodable(_ADDRESS.sub('', repr(value))))}"
 
     def _hide(self, value: Any) -> str | None:
         if value is None:
@@ -190,8 +190,8 @@ class _Flattener:
         # A shorter text would turn up inside others by chance.
         is_new = value not in self._secrets
         if is_new and 6 <= len(value) <= MAX_TEXT and len(self._secrets) < MAX_ITEMS:
-            self._secrets.append(valid(value))
-        return self._digest(valid(value))
+            self._secrets.append(encodable(value))
+        return self._digest(encodable(value))
 
 
 class _Redactor(_Flattener):
@@ -221,7 +221,7 @@ class _Masker(_Redactor):
     """Leaves each text whole, for a person to read."""
 
     def _text(self, value: str) -> str:
-        return self._short_text(valid(value))
+        return self._short_text(encodable(value))
 
 
 def _announces_secret(item: object, length: int) -> bool:

@@ -9,16 +9,16 @@ import sys
 
 import pytest
 
-from specaudit.redact import comparable, digest_args, mask, plain, shown
+from specaudit.redact import comparable, digest_args, mask, redacted, shown
 from tests.redact.planted import PLANTED, leaked
 
 
 @pytest.mark.parametrize("kind", PLANTED)
 def test_a_secret_is_known_by_its_shape_and_still_compares(kind):
     text, secret = PLANTED[kind]
-    kept = plain([text])
+    kept = redacted([text])
     assert leaked(json.dumps(kept) + mask(text) + mask(json.dumps(text)) + shown(text)) == []
-    assert kept == plain([text]) != plain([text.replace(secret, secret[:-1] + "_")])
+    assert kept == redacted([text]) != redacted([text.replace(secret, secret[:-1] + "_")])
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_a_secret_is_known_by_its_shape_and_still_compares(kind):
     ids=str,
 )
 def test_a_secret_is_known_by_its_name_or_its_place(value):
-    assert leaked(json.dumps(plain(value)) + shown(value)) == []
+    assert leaked(json.dumps(redacted(value)) + shown(value)) == []
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_secret_is_known_by_its_name_or_its_place(value):
     ],
 )
 def test_ordinary_text_is_left_as_it_is(text):
-    assert (mask(text), plain(text)) == (text, text)
+    assert (mask(text), redacted(text)) == (text, text)
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_long_hostile_text_is_got_through(piece):
 
 def test_a_short_secret_leaves_no_digest_that_can_be_guessed():
     guess = hashlib.sha256(b"1234").hexdigest()[:12]
-    assert guess not in json.dumps(plain({"pin": "1234"}))
-    assert guess not in json.dumps(plain(comparable({"pin": "123456", "log": "tried 123456"})))
+    assert guess not in json.dumps(redacted({"pin": "1234"}))
+    assert guess not in json.dumps(redacted(comparable({"pin": "123456", "log": "tried 123456"})))
     assert guess not in mask(json.dumps(comparable({"pin": "1234"})))
 
 
@@ -86,7 +86,7 @@ def test_a_short_secret_leaves_no_digest_that_can_be_guessed():
 def test_the_key_is_the_users_own_and_the_same_in_each_process(tmp_path):
     def kept(**variables):
         env = {k: v for k, v in os.environ.items() if k != "SPECAUDIT_KEY"} | variables
-        script = "from specaudit.redact import *; print(plain({'pin': 1234}), key_id())"
+        script = "from specaudit.redact import *; print(redacted({'pin': 1234}), key_id())"
         return subprocess.check_output([sys.executable, "-c", script], env=env)
 
     one, other = str(tmp_path / "one"), str(tmp_path / "other")
