@@ -15,7 +15,7 @@ from specaudit.graph.model import Branch, Graph, Note, Step, Unit
 from specaudit.graph.resources import Resources
 from specaudit.journal import events
 from specaudit.journal.history import History
-from specaudit.redact import cut
+from specaudit.redact import safe_prefix
 
 _NOTE_LENGTH = 200  # characters of a note that are kept: it may be a whole model reply
 
@@ -148,7 +148,7 @@ class GraphBuilder:
 def _note(position: int, line: events.Note, actor: Branch) -> Note:
     text = line.text
     if text is not None and len(text) > _NOTE_LENGTH:
-        text = cut(text, _NOTE_LENGTH)
+        text = safe_prefix(text, _NOTE_LENGTH)
     return Note(position, actor, text and sys.intern(text))
 
 

@@ -8,7 +8,7 @@ from specaudit.auditor.run import collector_paused
 from specaudit.errors import Problem, UsageError, unknown
 from specaudit.files import display_name
 from specaudit.inputs import InputOptions, Inputs, Paths, Source, find_inputs
-from specaudit.redact import masked, text
+from specaudit.redact import as_text, masked
 from specaudit.trace.story import TraceStep, tell
 from specaudit.trace.subjects import (
     BranchSubject,
@@ -54,7 +54,7 @@ def trace_steps(
     **options: Unpack[InputOptions],
 ) -> Trace:
     """What `specaudit trace` tells. A subject that no history has raises `UsageError`."""
-    values = [(name, text(value)) for name, value in (args or {}).items()]
+    values = [(name, as_text(value)) for name, value in (args or {}).items()]
     question = Question(line, key, resource, branch, unit, effect, values)
     with collector_paused():
         return trace_of(find_inputs(paths, **options), question, show_args=show_args)
