@@ -25,7 +25,7 @@ from specaudit.recorder import loops, source
 from specaudit.recorder.facts import Act, Actor, ActorKind, AnyCall, End, Request, RetryAttempt
 from specaudit.recorder.failures import errors_of
 from specaudit.recorder.log import log
-from specaudit.redact import valid
+from specaudit.redact import encodable
 
 _DEEPEST = 24  # a task that always starts the next must not make an endless line of parents
 _MOST_LINES = 60
@@ -275,7 +275,7 @@ def _running_as(who: LiveActor) -> Iterator[None]:
 @contextmanager
 def acting_as(kind: ActorKind, name: str = "") -> Iterator[None]:
     """Run code as an actor of its own, such as a test."""
-    with _running_as(current().start(kind, name=valid(name))):
+    with _running_as(current().start(kind, name=encodable(name))):
         yield
 
 

@@ -95,9 +95,9 @@ def _is_recording() -> bool:
 
 
 def _name(given: object) -> str:
-    from specaudit.redact import mask, valid
+    from specaudit.redact import encodable, mask
 
-    return mask(valid(str(given)))
+    return mask(encodable(str(given)))
 
 
 def _several(given: object) -> Iterable[object]:

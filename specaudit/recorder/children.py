@@ -19,7 +19,7 @@ from specaudit.recorder import actors, source
 from specaudit.recorder.actors import Origin
 from specaudit.recorder.facts import Child
 from specaudit.recorder.log import log
-from specaudit.redact import KEY_VARIABLE, key, valid
+from specaudit.redact import KEY_VARIABLE, digest_key, encodable
 
 _RECORD = "SPECAUDIT_RECORD"
 ORIGIN = "SPECAUDIT_ORIGIN"
@@ -43,7 +43,7 @@ class _Handover(msgspec.Struct):
 def environment(path: str | os.PathLike[str], digest_key: str | None = None) -> dict[str, str]:
     """The environment in which a Python program records itself into the record at `path`."""
     paths = [*(file.real_path for file in log.files), os.path.realpath(path)]
-    secret = digest_key or os.fsdecode(key())
+    secret = digest_key or os.fsdecode(digest_key())
     return {**os.environ, **_variables(os.environ, _Handover(paths, os.getcwd()), secret)}
 
 
@@ -58,7 +58,7 @@ def _variables(given: Mapping[str, str], handover: _Handover, secret: str) -> di
 
 def _current_variables(given: Mapping[str, str]) -> dict[str, str]:
     handover = _Handover([file.real_path for file in log.files], source.home)
-    return _variables(given, handover, os.fsdecode(key()))
+    return _variables(given, handover, os.fsdecode(digest_key()))
 
 
 def environment_for(child: Child, given: Mapping[str, str]) -> dict[str, str]:
@@ -120,7 +120,7 @@ def describe(argv: list[str], env: Mapping[str, str]) -> Child:
         with suppress(ValueError, IndexError):
             return describe(shlex.split(argv[2]), env)
     python = bool(PYTHON.fullmatch(name)) or _is_script(argv[0], env.get("PATH", os.defpath))
-    return Child(id=log.new_id(), program=valid(name), python=python)
+    return Child(id=log.new_id(), program=encodable(name), python=python)
 
 
 @lru_cache(maxsize=256)

@@ -62,6 +62,11 @@ class LiveExchange:
         return self.fault.kind if self.fault else None
 
     @property
+    def status(self) -> int:
+        """What an `unavailable` service answers."""
+        return self.fault.status if self.fault else 0
+
+    @property
     def is_held(self) -> bool:
         """Whether the tap must read the reply, and then call `strike`, before it hands it over."""
         return bool(self.fault and not self.fault.comes_first)
@@ -100,8 +105,6 @@ class LiveExchange:
             return
         self._is_answered = True
         unsent = unsent or self.kind == "unavailable"
-        if self.fault:
-            self.fault.status = status
         with log.guard("a reply"):
             hidden = self.kind in ("timeout", "reset", "gateway")
             log.write(Reply(of=request.id, status=status, unsent=unsent, hidden=hidden))
@@ -198,9 +201,10 @@ def seconds(timeout: Any) -> float | None:
     return float(timeout) if isinstance(timeout, int | float) else None
 
 
-def unavailable_socket() -> Any:
-    """A socket that sends nothing, and answers 503."""
+def unavailable_socket(status: int) -> Any:
+    """A socket that sends nothing, and answers with this status."""
     import socket
+    from http import HTTPStatus
 
     class Unavailable(socket.socket):
         def send(self, data: Any, *_: Any) -> int:
@@ -214,8 +218,9 @@ def unavailable_socket() -> Any:
 
     ours, service = socket.socketpair()
     service.send(
-        b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\n"
-        b"Connection: close\r\nContent-Length: %d\r\n\r\n%b" % (len(UNAVAILABLE), UNAVAILABLE)
+        b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\n"
+        b"Connection: close\r\nContent-Length: %d\r\n\r\n%b"
+        % (status, HTTPStatus(status).phrase.encode(), len(UNAVAILABLE), UNAVAILABLE)
     )
     unavailable = Unavailable(fileno=ours.detach())
     weakref.finalize(unavailable, service.close)

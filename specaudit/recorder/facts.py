@@ -192,6 +192,7 @@ class FileAccess(Act, tag="file", kw_only=True):
     op: FileOperation
     path: str
     version: str | None = None  # a digest of the file as it was found, or `ABSENT`
+    size: int | None = None  # of a file that is about to be appended to
     by: str | None = None  # the program, if it was a child that is not Python
 
 

@@ -22,7 +22,7 @@ from specaudit.recorder.facts import ABSENT, Child, FileAccess, FileOperation
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
 from specaudit.recorder.strace import Tracer
-from specaudit.redact import valid
+from specaudit.redact import encodable
 
 _MOST_FOLLOWED = 10_000
 _CHANGE_FACT = re.compile(rb'^\{"fact":"file".*"op":"(?:write|edit|append|delete)".*', re.MULTILINE)
@@ -216,6 +216,8 @@ class _Tap:
                 fact.version = None if os.path.lexists(path) else ABSENT
             elif op != "list":
                 fact.version = disk.version(path)
+            if op == "append" and fact.version:
+                fact.size = 0 if fact.version == ABSENT else os.lstat(path).st_size
             if fact.version or op in ("probe", "list"):
                 self._write(fact)
 
@@ -225,7 +227,7 @@ class _Tap:
         probe = (fact.path, fact.version, fact.actor, fact.branch) if fact.op == "probe" else ()
         if not probe or probe != self._last_probe:  # a loop that waits for a file adds one fact
             self._last_probe = probe
-            fact.path = valid(fact.path.removeprefix(os.path.join(source.home, "")))
+            fact.path = encodable(fact.path.removeprefix(os.path.join(source.home, "")))
             log.write(fact)
 
     def _follow(self, path: str, block: str | None) -> None:

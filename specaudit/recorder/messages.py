@@ -15,7 +15,7 @@ import msgspec
 from specaudit.recorder import seam
 from specaudit.recorder.facts import Receipt, Request
 from specaudit.recorder.log import log
-from specaudit.redact import is_secret, valid
+from specaudit.redact import encodable, is_secret
 from specaudit.redact.secrets import replace_secrets
 
 MOST_BYTES = 256 << 10  # of a body whose fields are looked at
@@ -86,7 +86,7 @@ def describe_request(
     """A request's fact, and the values in it. `headers` has lower-case names."""
     path, _, query = target.partition("?")
     route = _route(path)
-    host, method = valid(host.lower()), valid(method.upper())
+    host, method = encodable(host.lower()), encodable(method.upper())
     fact = Request(id=log.new_id(), effect=f"{method} {host}{route.name}", method=method, host=host)
     fact.path, fact.last, fact.path_ids = route.path, route.last, route.ids
     fact.before_last = route.before_last
@@ -265,7 +265,7 @@ def _name_operation(
         if chosen[3] or chosen[4]:
             fact.protocol = "graphql"
             operation = f"{chosen[1] or 'query'} {chosen[2] or chosen[3] or chosen[4]}"
-    fact.operation = valid(operation[:_LONGEST_NAME]) if operation else None
+    fact.operation = encodable(operation[:_LONGEST_NAME]) if operation else None
     return in_body
 
 
@@ -330,7 +330,7 @@ def describe_reply(request: Request, sent: set[str], location: str | None, body:
 
 def _kept(text: str) -> str:
     """A key or an id, with a digest in place of any secret in it, such as a card's number."""
-    return replace_secrets(valid(text), log.digest)
+    return replace_secrets(encodable(text), log.digest)
 
 
 @lru_cache(maxsize=1024)

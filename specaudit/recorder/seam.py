@@ -32,7 +32,7 @@ class Fault:
     seconds: float = 0
     # Called when the true reply has been recorded. What it returns takes this fault's place.
     then: "Callable[[], Fault | None] | None" = None
-    status: int | None = None  # of the true reply, for `then`
+    status: int = 503  # with which an HTTP service is `unavailable`
 
     @property
     def comes_first(self) -> bool:

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
-from specaudit.redact import valid
+from specaudit.redact import encodable
 
 _MOST_LINES = 40
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -101,9 +101,9 @@ def _classify(path: str) -> tuple[_Kind, str]:
     elif path.startswith((_STANDARD, _LAUNCHERS)):
         kind = "plumbing"
     elif path.startswith("<") and not path.startswith(("<stdin", "<ipython", "<python-input")):
-        return "installed", valid(path)  # generated code, or that of `python -c`
+        return "installed", encodable(path)  # generated code, or that of `python -c`
     if kind != "own" and package in _CLIENTS:
         kind = "client"
-    return kind, valid(
+    return kind, encodable(
         inside if is_installed else os.path.normpath(path).removeprefix(home + os.sep)
     )

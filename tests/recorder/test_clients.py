@@ -381,6 +381,13 @@ def test_each_fault_is_the_clients_own_failure(name, web, inject):
     _fault_outcomes(post, timeout, broken, inject, partial(len, web.received))
 
 
+@each_client
+def test_a_refusal_can_have_another_status(name, web, inject):
+    inject(Fault("unavailable", status=402))
+    assert (CLIENTS[name][0](f"{web.url}/charges")[0], web.received) == (402, [])
+    assert [(reply.status, reply.unsent) for reply in facts(Reply)] == [(402, True)]
+
+
 @pytest.mark.parametrize("mock", ["responses", "respx", "MockTransport", "async MockTransport"])
 def test_a_mocks_answers_count_too(mock, inject):
     calls, url = [], "https://pay.invalid/charges"

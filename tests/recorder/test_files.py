@@ -347,6 +347,13 @@ def test_the_record_holds_no_content_and_nothing_from_outside_a_fork():
     assert "secret" not in text
 
 
+def test_an_append_says_where_it_begins():
+    with finding():
+        race(lambda: append("rows"), lambda: append("rows"))
+    lines = map(json.loads, read("../run.jsonl").splitlines())
+    assert [line["size"] for line in lines if line.get("op") == "append"] == [0, 5]
+
+
 def test_the_program_gets_its_own_errors_and_its_own_functions_back():
     stat = os.stat
 

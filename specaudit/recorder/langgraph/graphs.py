@@ -27,7 +27,7 @@ from specaudit.recorder.langgraph.sketch import sketch
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
 from specaudit.recorder.source import defined_at
-from specaudit.redact import comparable, fields_of, keyed_digest, valid
+from specaudit.redact import comparable, encodable, fields_of, keyed_digest
 
 _SEND = "__pregel_send"  # in a node's config: the function that writes to the state
 _FRESH_STEP = -2  # the step of the empty checkpoint that a new thread starts from
@@ -121,7 +121,7 @@ class _LoopTaps:
             given = [fields_of(update[0]) or {} for step in supersteps for update in step]
             where = reached["configurable"]
             update = Update(
-                thread=valid(str(where["thread_id"])),
+                thread=encodable(str(where["thread_id"])),
                 id=where["checkpoint_id"],
                 parent=config.get("configurable", {}).get("checkpoint_id"),
                 nested=bool(where.get("checkpoint_ns")),
@@ -138,7 +138,9 @@ class _LoopTaps:
             is_fresh = loop.checkpoint_metadata.get("step") == _FRESH_STEP
             announcement = Run(
                 id=run.id,
-                thread=None if given.get("thread_id") is None else valid(str(given["thread_id"])),
+                thread=None
+                if given.get("thread_id") is None
+                else encodable(str(given["thread_id"])),
                 start=None if is_fresh else loop.checkpoint["id"],
                 saver=type(loop.checkpointer).__name__ if loop.checkpointer else None,
                 addressed=bool(given.get("checkpoint_id") or given.get("checkpoint_map")),
@@ -171,7 +173,7 @@ class _LoopTaps:
         # Not `getattr`: a runnable that wraps another may do anything in its `__getattr__`.
         parts = getattr(node, "__dict__", {})
         function = function or parts.get("func") or parts.get("afunc")
-        fact = Try(id="", run=run.id, task=task.id, node=valid(task.name), after=after)
+        fact = Try(id="", run=run.id, task=task.id, node=encodable(task.name), after=after)
         fact.retries = _retries(task.retry_policy or loop.retry_policy)
         # A ToolNode's parallel calls are no fan-out of the app's, and its input is the whole state.
         if inspect.getattr_static(node, "tools_by_name", None) is None and task.name != START:
@@ -237,7 +239,7 @@ def _writers(tasks: list[Any]) -> dict[str, set[str]]:
         for channel, value in task.writes:
             if isinstance(value, Send) or channel.startswith(("branch:", "join:")):
                 name = value.node if isinstance(value, Send) else channel
-                writers.setdefault(name, set()).add(valid(task.name))
+                writers.setdefault(name, set()).add(encodable(task.name))
     return writers
 
 

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 
-from specaudit.redact import fields_of, plain
+from specaudit.redact import fields_of, redacted
 
 _DEPTH = 4
 _ITEMS = 32
@@ -27,7 +27,7 @@ def keep_out(secrets: list[str]) -> None:
 def sketch(value: Any) -> Any:
     """The small parts of a value, in a time that does not depend on its size."""
     small = _small_parts(value, _DEPTH)
-    return None if small is _LEFT_OUT else plain(small)
+    return None if small is _LEFT_OUT else redacted(small)
 
 
 def _small_parts(value: Any, depth: int) -> Any:

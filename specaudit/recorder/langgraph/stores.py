@@ -15,7 +15,7 @@ from specaudit.recorder import actors
 from specaudit.recorder.facts import ABSENT, StoreAccess
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
-from specaudit.redact import keyed_digest, plain, valid
+from specaudit.redact import encodable, keyed_digest, redacted
 
 # A store's methods call one another, and only the outermost call is the app's.
 _in_store: ContextVar[BaseStore | None] = ContextVar("specaudit_in_store", default=None)
@@ -133,10 +133,10 @@ def _read(op: GetOp | SearchOp, result: Any) -> StoreAccess:
         return StoreAccess(items=[_item(op.namespace, op.key, result and result.value)])
     access = StoreAccess(items=[_item(found.namespace, found.key, found.value) for found in result])
     if not (op.filter or op.query or op.offset) and len(result) < op.limit:
-        access.listed = list(map(valid, op.namespace_prefix))
+        access.listed = list(map(encodable, op.namespace_prefix))
     return access
 
 
 def _item(namespace: tuple[str, ...], key: object, value: Any) -> tuple[list[str], str, str]:
-    version = ABSENT if value is None else keyed_digest(plain(value))
-    return [valid(str(label)) for label in namespace], valid(str(key)), version
+    version = ABSENT if value is None else keyed_digest(redacted(value))
+    return [encodable(str(label)) for label in namespace], encodable(str(key)), version

@@ -22,7 +22,7 @@ from specaudit.recorder.langgraph.sketch import keep_out
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
 from specaudit.recorder.source import defined_at
-from specaudit.redact import fields_of, is_secret, plain, valid
+from specaudit.redact import encodable, fields_of, is_secret, redacted
 
 _MESSAGES_SEARCHED = 200
 # Bytecode that only moves values about: nothing outside the function can notice it.
@@ -72,7 +72,7 @@ class _LiveToolCall:
         self._frame = LiveFrame(log.new_id(), loop=actors.graph_loop())
         self._secrets: list[str] = []
         fact = None
-        with log.guard(f"a call of {valid(tool.name)}"):
+        with log.guard(f"a call of {encodable(tool.name)}"):
             fact = self._describe(given, call_id)
         if fact:
             self.fault = seam.offer(fact)
@@ -80,13 +80,13 @@ class _LiveToolCall:
                 log.write(fact)
 
     def _describe(self, given: Any, call_id: str | None) -> ToolCall:
-        args = plain(_arguments(self._tool, given), self._secrets)
+        args = redacted(_arguments(self._tool, given), self._secrets)
         keep_out(self._secrets)
-        fact = actors.stamp(ToolCall(id=self._frame.id, tool=valid(self._tool.name), args=args))
+        fact = actors.stamp(ToolCall(id=self._frame.id, tool=encodable(self._tool.name), args=args))
         fact.called_at, fact.at = fact.at, defined_at(_function(self._tool))
         fact.adrift = fact.frame is None and actors.is_adrift()
         if call_id is not None:
-            fact.call_id = valid(str(call_id))
+            fact.call_id = encodable(str(call_id))
             _read_conversation(fact, _messages(self._frame.loop), call_id)
         return fact
 
@@ -118,9 +118,9 @@ class _LiveToolCall:
             case [{"type": "text", "text": str(only)}]:  # as MCP tools answer
                 output = only
         name = self._tool.name
-        end.result = plain(output, self._secrets)
+        end.result = redacted(output, self._secrets)
         if is_secret(name) and isinstance(end.result, str):
-            end.result = plain({name: output}, self._secrets)[valid(name)]
+            end.result = redacted({name: output}, self._secrets)[encodable(name)]
         keep_out(self._secrets)
         return end
 
@@ -162,7 +162,7 @@ def _read_conversation(fact: ToolCall, channels: Iterator[Sequence[Any]], call_i
             if calls := getattr(message, "tool_calls", None):
                 # Some providers reuse call ids, so an id means one call only with its message.
                 if any(call["id"] == call_id for call in calls):
-                    fact.message = valid(message.id) if message.id else None
+                    fact.message = encodable(message.id) if message.id else None
                     _read_earlier(fact, list(recent))
                 return
             if isinstance(message, ToolMessage) and message.tool_call_id == call_id:
@@ -180,7 +180,7 @@ def _read_earlier(fact: ToolCall, newest_first: list[Any]) -> None:
     for message in newest_first:
         is_result = isinstance(message, ToolMessage)
         if is_result and (message.tool_call_id in asked or message.name == fact.tool):
-            seen.append(valid(message.tool_call_id))
+            seen.append(encodable(message.tool_call_id))
         elif not seen:
             is_prompt = getattr(message, "type", None) in ("human", "system")
             fact.prompted |= is_prompt or (is_result and message.status == "error")

@@ -58,7 +58,9 @@ async def _connect(
                 raise aiohttp.ClientConnectorError(req.connection_key, refusal)
             if exchange.kind == "unavailable":
                 loop = asyncio.get_running_loop()
-                made = await loop.create_connection(connector._factory, sock=unavailable_socket())
+                made = await loop.create_connection(
+                    connector._factory, sock=unavailable_socket(exchange.status)
+                )
                 connection = aiohttp.connector.Connection(
                     connector, req.connection_key, made[1], loop
                 )

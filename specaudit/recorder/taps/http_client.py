@@ -93,7 +93,7 @@ def _end_headers(original: Any, connection: Any, message_body: Any = None, **opt
         if exchange.kind == "unavailable":
             if connection.sock is not None:
                 connection.sock.close()
-            connection.sock = unavailable_socket()
+            connection.sock = unavailable_socket(exchange.status)
         return original(connection, message_body, **options)
     except BaseException as error:
         exchange.failed(error, unsent=connection.sock is None)

@@ -118,7 +118,7 @@ class _Transports:
     def _in_place_of(self, exchange: LiveExchange) -> Any:
         if exchange.kind == "refuse":
             raise self._httpx.ConnectError(seam.REFUSAL)
-        return self._made_up(503) if exchange.kind == "unavailable" else None
+        return self._made_up(exchange.status) if exchange.kind == "unavailable" else None
 
     def _made_up(self, status: int) -> Any:
         stream = self._httpx.ByteStream(UNAVAILABLE)

@@ -113,7 +113,7 @@ def _answer(
     with LiveExchange(partial(_describe, request, timeout)) as exchange:
         if exchange.kind == "refuse":
             raise errors["refuse"]()
-        response = made_up(503) if exchange.kind == "unavailable" else answer()
+        response = made_up(exchange.status) if exchange.kind == "unavailable" else answer()
     if response is None:  # moto leaves it to the network
         exchange.failed(LookupError(), unsent=True)
         return None

@@ -13,7 +13,7 @@ from specaudit.recorder.facts import Request
 from specaudit.recorder.log import log
 from specaudit.recorder.messages import set_content
 from specaudit.recorder.patches import Patches
-from specaudit.redact import valid
+from specaudit.redact import encodable
 
 # Kept on a connection, from one of its methods to the next.
 _SERVER = "_specaudit_server"
@@ -49,7 +49,7 @@ def tap(patches: Patches, smtplib: ModuleType) -> None:
 
 def _describe(smtp: Any, content: Any) -> tuple[Request, set[str]]:
     host, port = vars(smtp).get(_SERVER) or (smtp._host, None)
-    host = valid(host.lower())
+    host = encodable(host.lower())
     fact = Request(id=log.new_id(), effect=f"SMTP {host}", method="SMTP", host=host, port=port)
     fact.timeout = seconds(smtp.timeout)
     # The date, the Message-ID and the parts' boundaries are made afresh for a second sending.

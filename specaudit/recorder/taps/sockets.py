@@ -9,7 +9,7 @@ from specaudit.recorder import actors, seam, source
 from specaudit.recorder.facts import Connection, Listener
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
-from specaudit.redact import valid
+from specaudit.redact import encodable
 
 _POSTGRES_PORT = 5432
 
@@ -17,8 +17,8 @@ _POSTGRES_PORT = 5432
 def _place(address: Any) -> dict[str, Any]:
     if isinstance(address, tuple):
         port = int(address[1]) if str(address[1]).isdecimal() else None
-        return {"host": valid(os.fsdecode(address[0] or "")), "port": port}
-    return {"host": valid(os.fsdecode(address)).replace("\0", "@")}
+        return {"host": encodable(os.fsdecode(address[0] or "")), "port": port}
+    return {"host": encodable(os.fsdecode(address)).replace("\0", "@")}
 
 
 def connecting(address: Any, client: str | None = None) -> None:
