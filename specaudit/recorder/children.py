@@ -40,10 +40,10 @@ class _Handover(msgspec.Struct):
     home: str
 
 
-def environment(path: str | os.PathLike[str], digest_key: str | None = None) -> dict[str, str]:
+def environment(path: str | os.PathLike[str], key: str | None = None) -> dict[str, str]:
     """The environment in which a Python program records itself into the record at `path`."""
     paths = [*(file.real_path for file in log.files), os.path.realpath(path)]
-    secret = digest_key or os.fsdecode(digest_key())
+    secret = key or os.fsdecode(digest_key())
     return {**os.environ, **_variables(os.environ, _Handover(paths, os.getcwd()), secret)}
 
 
