@@ -62,7 +62,7 @@ class Inventory:
         seen.lacks_args |= not isinstance(call.args, dict)
         seen.is_request |= "request" in call.ids
         seen.has_key |= call.key is not None
-        seen.was_repeated |= call.repeat is not None and call.repeat.verdict == "unexplained"
+        seen.was_repeated |= call.verdict == "unexplained"
         if call.tool.matters:
             seen.assumed = call.tool.entry
         if call.ending is not None and not call.ending.unsent:

@@ -8,7 +8,7 @@ from specaudit.adapters.common.templates import UnresolvedError, fill, paths
 from specaudit.adapters.common.transcript import Branch, Decision, Place, Start, Transcript
 from specaudit.config.policy import ALL_COMPLETED, FIRST_COMPLETED
 from specaudit.errors import Problem
-from specaudit.redact import text
+from specaudit.redact import as_text
 
 
 class FanOuts:
@@ -55,7 +55,7 @@ class FanOut:
     def name_for(self, place: Place, known: Mapping[str, Any], default: str) -> str:
         """What the policy calls the candidate with this input."""
         try:
-            return text(fill(self.entry.branch, known)) if self.entry.branch else default
+            return as_text(fill(self.entry.branch, known)) if self.entry.branch else default
         except UnresolvedError as error:
             self._complain(place, f"branch = {self.entry.branch!r} does not resolve: {error}")
             return default
@@ -96,11 +96,11 @@ class FanOut:
                 self._why_undecided = str(error)
             return None
         named = [] if value is None else value if isinstance(value, list) else [value]
-        winners = [text(name) for name in named]
+        winners = [as_text(name) for name in named]
         if all(name in self.candidates for name in winners):
             return winners
         self._why_undecided = (
-            f"it gives {text(value)[:60]!r}, and the candidates are named "
+            f"it gives {as_text(value)[:60]!r}, and the candidates are named "
             f"{', '.join(list(self.candidates)[:12])}; set branch so that the two agree"
         )
         return None

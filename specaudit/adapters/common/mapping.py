@@ -6,8 +6,10 @@ from itertools import count
 from operator import attrgetter
 from typing import Any
 
+from msgspec.structs import replace
+
 from specaudit.adapters.common.fan_outs import check_unused_tables
-from specaudit.adapters.common.templates import Unreadable, UnresolvedError, fill, paths
+from specaudit.adapters.common.templates import Unreadable, UnresolvedError, paths
 from specaudit.adapters.common.tools import Tool
 from specaudit.adapters.common.transcript import (
     Access,
@@ -33,16 +35,16 @@ from specaudit.journal.events import (
     Fork,
     Header,
     Merge,
-    Outcome,
     Read,
     Register,
     Result,
     Write,
 )
 from specaudit.journal.history import Entry
-from specaudit.redact import digest, text
+from specaudit.redact import as_text, digest
 
 _ONE_SHOT = (None, EffectClass.IRREVERSIBLE)  # no key or undo makes a second call harmless
+_IN_DOUBT = ("unexplained", "reworded")
 
 
 def journal(transcript: Transcript) -> Iterator[Entry | Problem]:
@@ -79,7 +81,11 @@ class _Mapper:
         handlers: dict[type, Callable[[Any], None]] = {
             Call: self._call,
             Return: self._return,
-            Access: self._access,
+            Access: lambda use: self._emit(
+                use.place,
+                use.actor,
+                (Write if use.is_write else Read)(resource=use.resource, version=use.version),
+            ),
             Start: lambda start: self._fork(*start),
             Decision: self._decide,
             Verbatim: lambda line: self._emit(*line),
@@ -88,7 +94,7 @@ class _Mapper:
             handlers[type(act)](act)
         for unit, place in self._last_seen.items():
             if unit not in self._merged:
-                self._merge(place._replace(origin=f"the end of {unit.name}", at=None), unit)
+                self._merge(replace(place, origin=f"the end of {unit.name}", at=None), unit)
         for name, calls in self._unmatched.items():
             self._transcript.add_blind_spot(
                 f"what {calls:,} of the calls of {name} undid: no earlier call matches their args"
@@ -104,7 +110,7 @@ class _Mapper:
 
     def _call(self, call: Call) -> None:
         tool, entry, outcome = call.tool, call.tool.entry, call.outcome
-        place = call.place if outcome == "ok" else _with_fate(call, outcome)
+        place = call.place if outcome == "ok" else _with_fate(call)
         if tool.is_effect:
             if tool.effect not in self._registered:
                 self._register(place, tool)
@@ -118,76 +124,64 @@ class _Mapper:
                 undo = Compensate(of=self._id(target), key=key, outcome=outcome, receipt=receipt)
                 self._emit(place, call.actor, undo)
             else:
-                self._effect(place, call, key, outcome, receipt)
+                line = Effect(effect=tool.effect, key=key, outcome=outcome, receipt=receipt)
+                self._effect(place, call, line)
         if entry.writes is not None and outcome != "failed":
             if entry.reads is not None:  # an edit reads before it writes
-                self._declared_access(place, call, "reads", None)
-            self._declared_access(place, call, "writes", self._version(call))
+                self._access(place, call, "reads", None)
+            self._access(place, call, "writes", self._version(call))
 
-    def _effect(
-        self, place: Place, call: Call, key: str | None, outcome: Outcome, receipt: str | None
-    ) -> None:
-        tool, actor = call.tool, call.actor
-        line = Effect(
-            effect=tool.effect, intent=call.identity, key=key, outcome=outcome, receipt=receipt
-        )
+    def _effect(self, place: Place, call: Call, line: Effect) -> None:
+        tool, entry, actor = call.tool, call.tool.entry, call.actor
+        line.intent = call.identity
         if tool.matters:
-            self._give_intent(call, line)
+            if entry.once_per != "history":
+                self._give_intent(call, line)
             if not isinstance(call.args, Unreadable):
                 line.args = call.args
-            elif tool.entry.keyless:
+            elif entry.keyless:
                 line.args = line.intent
-            is_in_doubt = call.repeat is not None and call.repeat.verdict != "meant"
-            if call.cause or is_in_doubt or call.rerun_by or (actor and actor.cause):
+            if call.cause or call.verdict in _IN_DOUBT or call.rerun_by or (actor and actor.cause):
                 line.cause = self._cause(call)
         self._lines[call] = line
-        if tool.entry.compensator is not None:
+        if entry.compensator is not None:
             self._id(call)
-            self._undoable[tool.entry.compensator].add(call, receipt, key)
-            if outcome == "ok":  # a race with its undo makes it matter when it landed
+            self._undoable[entry.compensator].add(call, line.receipt, line.key)
+            if line.outcome == "ok":  # a race with its undo makes it matter when it landed
                 self._unsettled.add(call)
                 line.outcome = "unknown"
         if tool.effect in self._undoable:
             self._unmatched[tool.effect] += 1
-        if actor and actor.heir and tool.entry.effect_class is not EffectClass.COMPENSABLE:
+        if actor and actor.heir and entry.effect_class is not EffectClass.COMPENSABLE:
             actor = actor.heir
         self._emit(place, actor, line)
 
     def _give_intent(self, call: Call, line: Effect) -> None:
-        entry, repeat = call.tool.entry, call.repeat
-        if entry.once_per == "history":
-            return
-        scope = _scope(call)
-        if repeat and self._is_same_act(call) and (earlier := self._lines.get(repeat.earlier)):
-            line.intent, shared = earlier.intent, earlier.scope or _scope(repeat.earlier)
+        """A repeat that nobody meant has the earlier call's intent. Any other has its own."""
+        scope, is_same_act = _scope(call), _is_same_act(call)
+        if is_same_act and call.earlier and (earlier := self._lines.get(call.earlier)):
+            line.intent, shared = earlier.intent, earlier.scope or _scope(call.earlier)
             line.scope = None if shared == scope else shared
             return
         intent = call.identity
         if call.nth or call.lane:
             intent += (f", call {call.nth + 1}" if call.nth else "") + call.lane
-        if repeat and not self._is_same_act(call) and (scope, line.effect, intent) in self._intents:
+        if call.verdict and not is_same_act and (scope, line.effect, intent) in self._intents:
             intent += f" ({len(self._intents)})"
         self._intents.add((scope, line.effect, intent))
-        if line.key is not None and entry.effect_class not in _ONE_SHOT:
+        if line.key is not None and call.tool.entry.effect_class not in _ONE_SHOT:
             # To repeat a call under its key is to ask for the same thing, not for a second one.
             same_request = scope, line.effect, call.identity, line.key
             intent = self._intents_by_key.setdefault(same_request, intent)
         line.intent = intent
 
-    @staticmethod
-    def _is_same_act(call: Call) -> bool:
-        verdict = call.repeat and call.repeat.verdict
-        return verdict == "unmeant" or (verdict == "reworded" and not call.tool.entry.repeatable)
-
     def _cause(self, call: Call) -> Cause | None:
-        entry, repeat = call.tool.entry, call.repeat
         why, remedy = call.cause or (call.actor and call.actor.cause) or (None, None)
         cause = Cause(why=why or None, remedy=remedy, rerun_by=call.rerun_by)
-        if repeat and repeat.earlier in self._lines:
-            if repeat.verdict == "reworded" and self._is_same_act(call):
-                cause.reworded = True
-            elif repeat.verdict == "unexplained" and entry.effect_class in _ONE_SHOT:
-                cause.repeats = self._id(repeat.earlier)
+        if call.earlier and call.earlier in self._lines:
+            cause.reworded = call.verdict == "reworded" and _is_same_act(call)
+            if call.verdict == "unexplained" and call.tool.entry.effect_class in _ONE_SHOT:
+                cause.repeats = self._id(call.earlier)
         return None if cause == Cause() else cause
 
     def _id(self, call: Call) -> str:
@@ -207,17 +201,14 @@ class _Mapper:
                 self._emit(place, call.actor, result)
         entry = call.tool.entry
         if entry.reads is not None and entry.writes is None and call.outcome == "ok":
-            self._declared_access(place, call, "reads", self._version(call))
+            self._access(place, call, "reads", self._version(call))
 
-    def _declared_access(self, place: Place, call: Call, field: str, version: str | None) -> None:
+    def _access(self, place: Place, call: Call, field: str, version: str | None) -> None:
+        """Add the line for what a tool's `reads` or `writes` names."""
         if (resource := self._name(call, field)) is not None:
             actor = call.accessor or (call.actor and (call.actor.heir or call.actor))
-            self._access(Access(place, actor, field == "writes", resource, version))
-
-    def _access(self, access: Access) -> None:
-        kind = Write if access.is_write else Read
-        line = kind(resource=access.resource, version=access.version)
-        self._emit(access.place, access.actor, line)
+            kind = Write if field == "writes" else Read
+            self._emit(place, actor, kind(resource=resource, version=version))
 
     def _version(self, call: Call) -> str | None:
         version = self._name(call, "version")
@@ -236,19 +227,13 @@ class _Mapper:
                 f"the key of {call.tool.name}: the policy asserts that it is {template}, "
                 "and the record does not show it"
             )
-        known = {
-            **call.ids,
-            "args": call.args,
-            "result": call.ending and call.ending.result,
-            "branch": call.actor and call.actor.name,
-        }
         try:
-            value = fill(template, known)
+            value = call.fill(template)
         except UnresolvedError as error:
             where = f"[effects.{call.tool.name}]: {field} = {template!r}"
             self._transcript.complain(call.place, f"{where} does not resolve: {error}")
             return None
-        return None if value in (None, "") and field in ("key", "receipt") else text(value)
+        return None if value in (None, "") and field in ("key", "receipt") else as_text(value)
 
     def _register(self, place: Place, tool: Tool) -> None:
         entry = (tool if tool.name == tool.effect else self._transcript.tool(tool.effect)).entry
@@ -274,8 +259,12 @@ class _Mapper:
 
     def _emit(self, place: Place, actor: Branch | None, event: Event) -> None:
         if actor is not None:
-            self._fork(place, actor)
-            event.unit, event.branch = actor.unit.name, actor.name
+            unit = actor.unit
+            if unit.parent or (unit, actor.name) not in self._forked:
+                self._fork(place, actor)
+            elif not unit.speculative:
+                self._last_seen[unit] = place
+            event.unit, event.branch = unit.name, actor.name
         event.at = place.at
         self._append(place, event)
 
@@ -316,20 +305,26 @@ def _has_result(call: Call) -> bool:
     return has_returned and call.outcome == call.tool.outcome(call.ending) == "ok"
 
 
+def _is_same_act(call: Call) -> bool:
+    if call.verdict == "reworded":
+        return not call.tool.entry.repeatable
+    return call.verdict == "unmeant"
+
+
 def _scope(call: Call) -> str | None:
     return call.actor.unit.scope if call.actor else None
 
 
-def _with_fate(call: Call, outcome: Outcome) -> Place:
+def _with_fate(call: Call) -> Place:
     """The place of a call that did not plainly succeed, with what became of it."""
     ending, fate = call.ending, None
     if ending is None:
         fate = "no end is recorded"
-    elif ending.how == "interrupted" and outcome == "unknown":
+    elif ending.how == "interrupted" and call.outcome == "unknown":
         fate = 'it was interrupted; if that comes first, set interrupts = "before"'
     elif ending.how == "raised" and ending.errors:
         error = ending.errors[0].rpartition(".")[2]
         fate = f"its status was {error}" if error.isdecimal() else f"it raised {error}"
     elif ending.how == "cancelled":
         fate = "it was cancelled in flight"
-    return call.place._replace(origin=f"{call.place.origin}: {fate}") if fate else call.place
+    return call.place.noting(f": {fate}") if fate else call.place

@@ -12,14 +12,13 @@ whose state was rewound, retried or resumed has forgotten the first call, and ta
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from specaudit.adapters.common.transcript import Call, Cause, Repeat, Verdict
+from specaudit.adapters.common.transcript import Call, Cause, Verdict
 from specaudit.redact import DIGEST, is_secret
 
 # Remedies. A rule's fix speaks of journals, and these say the same in a framework's own terms.
@@ -35,7 +34,7 @@ Context = TypeVar("Context")
 
 def judge(call: Call, verdict: Verdict, earlier: Call, cause: Cause | None = None) -> None:
     """Say how a call stands to an earlier one. A later verdict replaces this one."""
-    call.repeat = Repeat(verdict, earlier)
+    call.verdict, call.earlier = verdict, earlier
     if cause is not None:
         entry = earlier.tool.entry
         # Where a key could be the cure, the rule's own fix is the better one.
@@ -55,9 +54,9 @@ class Repeats(Generic[Context]):
     """The latest call of each kind, in each scope that the source names."""
 
     def __init__(self) -> None:
-        self._by_number: dict[Hashable, tuple[Call, Context]] = {}
-        self._by_args: dict[Hashable, tuple[Call, Context]] = {}
-        self._by_step: defaultdict[Hashable, _Step[Context]] = defaultdict(_Step)
+        self._latest: dict[Hashable, tuple[Call, Context]] = {}  # by scope, effect and identity
+        self._by_number: dict[Hashable, tuple[Call, Context]] = {}  # those before the latest
+        self._steps: dict[Hashable, _Step[Context]] = {}
 
     def add(self, call: Call, context: Context, scope: Hashable) -> Earlier[Context] | None:
         """Note a numbered call, and return the equal call that it follows.
@@ -67,16 +66,14 @@ class Repeats(Generic[Context]):
         if not call.tool.matters:
             return None
         equal = scope, call.tool.effect, call.identity
-        numbered = equal, call.lane, call.nth
-        forgotten, latest = self._by_number.get(numbered), self._by_args.get(equal)
-        self._by_number[numbered] = self._by_args[equal] = call, context
-        if forgotten is not None:
-            call.repeat = Repeat("unmeant", forgotten[0])
-            return Earlier(*forgotten, True)
-        if latest is not None:
-            call.repeat = Repeat("unexplained", latest[0])
-            return Earlier(*latest, False)
-        return None
+        latest, self._latest[equal] = self._latest.get(equal), (call, context)
+        if latest is None:
+            return None
+        self._by_number[equal, latest[0].lane, latest[0].nth] = latest
+        forgotten = self._by_number.get((equal, call.lane, call.nth))
+        earlier = Earlier(*(forgotten or latest), forgotten is not None)
+        judge(call, "unmeant" if forgotten else "unexplained", earlier.call)
+        return earlier
 
     def reworded(
         self,
@@ -94,39 +91,30 @@ class Repeats(Generic[Context]):
         entry = call.tool.entry
         if not call.tool.matters or entry.identity is not None or entry.keyless:
             return None
-        found = self._by_step[step, call.tool.effect].twin(call, context, run, memory)
-        if found is None or (call.repeat and call.repeat.verdict == "unmeant"):
+        key = step, call.tool.effect
+        calls = self._steps.get(key) or self._steps.setdefault(key, _Step(run))
+        if run != calls.run:
+            older = islice(calls.unmatched.items(), _TWINS_TRIED)
+            calls = self._steps[key] = _Step(run, {}, calls.made | dict(older))
+        calls.made[call] = context
+        if not calls.unmatched:  # as in a step's first run
             return None
-        call.repeat = Repeat("reworded", found[0])
-        return Earlier(*found, True)
-
-
-class _Step(Generic[Context]):
-    """The calls of one effect that the runs of one step have made."""
-
-    def __init__(self) -> None:
-        self._run: Hashable = None
-        self._current: list[tuple[Call, Context]] = []
-        self._unmatched: dict[Call, Context] = {}  # the last run's first, and then older ones
-
-    def twin(
-        self, call: Call, context: Context, run: Hashable, memory: "Memory | None"
-    ) -> tuple[Call, Context] | None:
-        """Note a call, and pair it with one of an earlier run that differs only in wording."""
-        if run != self._run:
-            older = islice(self._unmatched.items(), _TWINS_TRIED)
-            self._unmatched = dict([*self._current, *older])
-            self._run, self._current = run, []
-        self._current.append((call, context))
-        if call.repeat and call.repeat.verdict == "unmeant":
-            self._unmatched.pop(call.repeat.earlier, None)
+        if call.earlier and call.verdict == "unmeant":
+            calls.unmatched.pop(call.earlier, None)
             return None
-        if not self._unmatched:  # as in a step's first run
-            return None
-        for earlier in islice(self._unmatched, _TWINS_TRIED):
+        for earlier in islice(calls.unmatched, _TWINS_TRIED):
             if not (memory and memory.knows(earlier)) and differ_in_wording(earlier, call):
-                return earlier, self._unmatched.pop(earlier)
+                judge(call, "reworded", earlier)
+                return Earlier(earlier, calls.unmatched.pop(earlier), True)
         return None
+
+
+class _Step(Struct, Generic[Context]):
+    """The calls of one effect that a step has made in its latest run, and in earlier ones."""
+
+    run: Hashable
+    made: dict[Call, Context] = {}
+    unmatched: dict[Call, Context] = {}  # not made again so far; the last run's come first
 
 
 _TWINS_TRIED = 50  # a step makes its calls in much the same order each time
@@ -216,22 +204,21 @@ class Turn:
             self._lowest[call.call_key] = min(call.nth, self._lowest[call.call_key])
 
 
-class Memory:
+class Memory(Struct, eq=False):
     """The successes that a task, a checkpoint or a workflow knows of."""
 
-    __slots__ = ("_claims", "_known", "_lane", "_learned", "_recent", "_start")
-
-    def __init__(self, known: Any = None, lane: str = "") -> None:
-        self._start = self._known = known  # a map that its copies share; see `_put`
-        self._lane = lane
-        # Most memories learn nothing, so these three are made only when they are needed.
-        self._recent: dict[_CallKey, _Done] | None = None  # what `_known` does not hold yet
-        self._learned: list[tuple[_CallKey, int]] | None = None
-        self._claims: dict[Call, Turn] | None = None
+    _known: Any = None  # a map that its copies share; see `_put`
+    _start: Any = None  # that map, as it was when this memory was made
+    _lane: str = ""
+    _recent: dict[_CallKey, _Done] = {}  # what the map does not hold yet
+    _learned: list[tuple[_CallKey, int]] = []
+    _claims: dict[Call, Turn] = {}
 
     def copy(self) -> "Memory":
         """A memory that starts from this one and goes its own way."""
-        return Memory(self._shared(), self._lane)
+        while self._recent:
+            self._known = _put(self._known, *self._recent.popitem())
+        return Memory(self._known, self._known, self._lane)
 
     def number(self, call: Call, turn: Turn | None = None, call_id: str | None = None) -> None:
         """Give a call its number."""
@@ -241,16 +228,15 @@ class Memory:
         call.nth = done[0]
         if turn is not None and call_id is not None:
             call.nth = turn.claim(call_key, call_id, done)
-            self._claims = self._claims or {}
             self._claims[call] = turn
 
     def inside(self, call: Call) -> "Memory":
         """The memory of the calls that this call makes."""
+        inner = self.copy()
         if call.nth and call.nth > self._done(call.call_key)[0]:
             # Neither of two equal calls in one turn has forgotten what the other one does.
-            lane = f"{self._lane} in call {call.nth + 1} of {call.tool.name}"
-            return Memory(self._shared(), lane)
-        return self.copy()
+            inner._lane += f" in call {call.nth + 1} of {call.tool.name}"
+        return inner
 
     def knows(self, call: Call) -> bool:
         """Whether it has learned that this call succeeded."""
@@ -261,7 +247,7 @@ class Memory:
         """Take note of how a call ended."""
         if call.outcome == "ok":
             self._learn(call.call_key, call.nth)
-        elif self._claims and call in self._claims:
+        elif call in self._claims:
             self._claims.pop(call).release(call)
 
     def assume(self, call: Call) -> None:
@@ -272,15 +258,12 @@ class Memory:
         """Learn what the other learned since it was copied."""
         if other._learned and other._start is self._known and not self._recent:
             # This one has learned nothing since, so it can take over the other's map.
-            self._known, self._recent = other._known, dict(other._recent or ())
-            self._learned = self._learned or []
+            self._known, self._recent = other._known, other._recent.copy()
             self._learned += other._learned
         else:
-            for call_key, number in other._learned or ():
+            for call_key, number in other._learned:
                 self._learn(call_key, number)
-        if other._claims:
-            self._claims = self._claims or {}
-            self._claims.update(other._claims)
+        self._claims.update(other._claims)
 
     def discard(self) -> None:
         """The work that this memory belongs to was thrown away."""
@@ -289,9 +272,7 @@ class Memory:
             turn.release(call)
 
     def _learn(self, call_key: _CallKey, number: int) -> None:
-        self._learned = self._learned or []
         self._learned.append((call_key, number))
-        self._recent = self._recent or {}
         floor, others = self._done(call_key)
         if number == floor and not others:
             self._recent[call_key] = floor + 1, others
@@ -303,15 +284,7 @@ class Memory:
             self._recent[call_key] = floor, frozenset(numbers)
 
     def _done(self, call_key: _CallKey) -> _Done:
-        return (self._recent and self._recent.get(call_key)) or _get(self._known, call_key)
-
-    def _shared(self) -> Any:
-        """All that it knows, as a map that never changes."""
-        if self._recent:
-            for call_key, done in self._recent.items():
-                self._known = _put(self._known, call_key, done)
-            self._recent = None
-        return self._known
+        return self._recent.get(call_key) or _get(self._known, call_key)
 
 
 # Any checkpoint can be returned to, so each keeps its own map. They share all but what changed:
@@ -321,8 +294,9 @@ _NO_CHILDREN: list[Any] = [None] * 16
 
 def _get(root: Any, call_key: _CallKey) -> _Done:
     code = hash(call_key)
-    leaf = root and (node := root[code & 15]) and (node := node[code >> 4 & 15])
-    leaf = leaf and node[code >> 8 & 15]
+    middle = root and root[code & 15]
+    last = middle and middle[code >> 4 & 15]
+    leaf = last and last[code >> 8 & 15]
     return leaf.get(call_key, _NOTHING) if leaf else _NOTHING
 
 

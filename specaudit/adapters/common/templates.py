@@ -1,10 +1,11 @@
 """Fills a policy's templates, such as `kv/{args.key}`, from what a record says."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from specaudit.config.policy import PLACEHOLDER
-from specaudit.redact import text
+from specaudit.redact import as_text
 
 
 class UnresolvedError(LookupError):
@@ -15,16 +16,17 @@ class Unreadable(str):
     """Stands for a value that the record lacks or hides. Its text says why, and what to do."""
 
 
-def paths(template: str | None) -> list[str]:
+@lru_cache(maxsize=1024)
+def paths(template: str | None) -> tuple[str, ...]:
     """The dotted paths that a template mentions."""
-    return [path.strip() for path in PLACEHOLDER.findall(template or "")]
+    return tuple(path.strip() for path in PLACEHOLDER.findall(template or ""))
 
 
 def fill(template: str, known: Mapping[str, Any]) -> Any:
     """The value itself for a lone placeholder, and else text."""
     if lone := PLACEHOLDER.fullmatch(template):
         return look_up(lone[1], known)
-    return PLACEHOLDER.sub(lambda found: text(look_up(found[1], known)), template)
+    return PLACEHOLDER.sub(lambda found: as_text(look_up(found[1], known)), template)
 
 
 def look_up(path: str, known: Mapping[str, Any]) -> Any:

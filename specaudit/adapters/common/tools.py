@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct, structs
@@ -14,7 +13,7 @@ from specaudit.config import EffectPolicy, Policy
 from specaudit.journal.events import EffectClass, Outcome
 from specaudit.recorder.facts import How
 from specaudit.recorder.failures import errors_in
-from specaudit.redact import digest, is_secret, text
+from specaudit.redact import as_text, digest, is_secret
 
 Args = dict[str, Any] | Unreadable
 
@@ -41,7 +40,7 @@ _FAILED_STATUS = re.compile(r"(?i)error|failed|failure|timeout|timed_out|5\d\d")
 _WRAPPERS = ("result", "output", "content", "text")  # what frameworks put a plain result under
 
 
-class Ending(Struct, frozen=True):
+class Ending(Struct, frozen=True, gc=False):
     """How a call, or a try of a node, ended."""
 
     how: How
@@ -67,17 +66,20 @@ class Tool:
         self.matters = self.is_effect and not self.is_pure  # a repeat of it could do harm
         # When a call ended matters only to an undo that may race with it, or to what it read.
         self.needs_end_time = entry.compensator is not None or entry.reads is not None
-        self._refusals = set(map(text, entry.failed_on))
+        templates = entry.key, entry.reads, entry.writes, entry.version
+        self.has_templates = any(templates) or entry.receipt is not None
+        self._refusals = set(map(as_text, entry.failed_on))
         self._reads_status = entry.status is not None or bool(entry.ok_on)
         keys = {name for name in _arg_names(entry.key) if _MAY_BE_KEY.search(name)}
         self._ignored = {*(entry.ignore_args or ()), *keys}
         self._mentioned = {name.partition(".")[0] for name in entry.identity or ()}.union(
-            *map(_arg_names, (entry.key, entry.reads, entry.writes, entry.version))
+            *map(_arg_names, templates)
         )
+        self._essential: set[str] = set()  # the names of args that have counted so far
 
     def name_args(self, args: Args) -> Args:
         """Gives the policy's names to arguments that were recorded by position."""
-        if isinstance(args, Unreadable) or "0" not in args:
+        if isinstance(args, Unreadable):
             return args
         names = self.entry.params
         if names is None and len(args) == len(self._mentioned) == 1:
@@ -86,13 +88,12 @@ class Tool:
         args = {named.get(position, position): value for position, value in args.items()}
         return {name: digest(value) if is_secret(name) else value for name, value in args.items()}
 
-    def essence(self, args: Mapping[str, Any]) -> dict[str, Any]:
+    def essence(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
         """The arguments that say what is to be done."""
-        return {
-            name: value
-            for name, value in args.items()
-            if name not in self._ignored and not _is_key(name)
-        }
+        if not self._essential.issuperset(args):
+            args = {n: v for n, v in args.items() if not (n in self._ignored or KEY_NAME.search(n))}
+            self._essential.update(args)
+        return args
 
     def identity(self, args: Args) -> str:
         """A name that equal acts share. It shows only the values that the policy singles out."""
@@ -100,7 +101,7 @@ class Tool:
             if isinstance(args, Unreadable):
                 raise UnresolvedError(args)
             return f"args {digest(self.essence(args))}"
-        values = [text(look_up(f"args.{name}", {"args": args})) for name in self.entry.identity]
+        values = [as_text(look_up(f"args.{name}", {"args": args})) for name in self.entry.identity]
         shown = [digest(v) if len(v) > _SHOWN_LENGTH or ", " in v else v for v in values]
         return ", ".join(shown) or self.effect
 
@@ -120,8 +121,8 @@ class Tool:
             return "ok"
         if self._reads_status:
             with suppress(UnresolvedError):
-                status = text(fill(self.entry.status or "{result}", {"result": result}))
-                if any(fnmatchcase(status, text(glob)) for glob in self.entry.ok_on):
+                status = as_text(fill(self.entry.status or "{result}", {"result": result}))
+                if any(fnmatchcase(status, as_text(glob)) for glob in self.entry.ok_on):
                     return "ok"
                 if self._refuses(status) or any(fnmatchcase(status, g) for g in self._refusals):
                     return "failed"
@@ -154,13 +155,13 @@ def error_in(result: Any) -> str | None:
     if not isinstance(result, dict):
         return None
     if errors := [result[name] for name in _ERROR_FIELDS if result.get(name)]:
-        return text(result if errors[0] is True else errors[0])
+        return as_text(result if errors[0] is True else errors[0])
     if (
         any(_FAILED_STATUS.fullmatch(str(result[n])) for n in _STATUS_FIELDS if n in result)
         or result.get("ok") is False
         or result.get("success") is False
     ):
-        return text(result)
+        return as_text(result)
     inner = [result[name] for name in _WRAPPERS if name in result]
     is_wrapper = len(result) <= 2 or result.get("type") == "text"  # the second is MCP's
     return error_in(inner[0]) if inner and is_wrapper else None
@@ -171,11 +172,6 @@ def by_position(values: list[Any]) -> dict[str, Any]:
     if len(values) == 1 and isinstance(values[0], dict):
         return values[0]
     return {str(position): value for position, value in enumerate(values)}
-
-
-@lru_cache(maxsize=4096)
-def _is_key(name: str) -> bool:
-    return bool(KEY_NAME.search(name))
 
 
 def _arg_names(template: str | None) -> set[str]:

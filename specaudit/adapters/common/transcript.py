@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, structs
 
-from specaudit.adapters.common.templates import Unreadable, UnresolvedError
+from specaudit.adapters.common.templates import Unreadable, UnresolvedError, fill
 from specaudit.adapters.common.tools import Args, Ending, Tool
 from specaudit.config import Policy
 from specaudit.errors import Problem
@@ -16,7 +16,7 @@ MAX_NESTING = 500  # of spans, or of tasks and calls
 TOO_DEEP = f"work is nested deeper than the limit of {MAX_NESTING} levels, so reading stopped here"
 
 
-class Place(NamedTuple):
+class Place(Struct, frozen=True, gc=False):
     """Where in the record something happened, and where that is in the framework's words."""
 
     file: str
@@ -25,6 +25,10 @@ class Place(NamedTuple):
     origin: str = ""
     at: str | None = None  # the program's own file and line
     order: int = 0  # acts are put in this order; those that tie stay as they were added
+
+    def noting(self, detail: str) -> "Place":
+        """The same place, with this added to its origin."""
+        return structs.replace(self, origin=self.origin + detail)
 
 
 class Cause(NamedTuple):
@@ -79,15 +83,7 @@ class Branch:
 Verdict = Literal["meant", "unmeant", "unexplained", "reworded"]
 
 
-class Repeat(Struct):
-    """How a call stands to an earlier one. `repeats.py` explains the verdicts."""
-
-    verdict: Verdict
-    earlier: "Call"
-
-
-@dataclass(eq=False, slots=True)
-class Call:
+class Call(Struct, eq=False):
     """One attempt to call a tool, or one request."""
 
     place: Place
@@ -98,13 +94,14 @@ class Call:
     identity: str
     nth: int = 0  # how many equal calls its caller knew to have succeeded
     lane: str = ""  # which of several equal calls in one turn it was made inside
-    ending: Ending | None = None
+    ending: Ending | None = None  # set by `end`
+    outcome: Outcome = "unknown"  # the same, but a source may overrule it by what the wire showed
+    earlier: "Call | None" = None  # the call that it follows, and may repeat
+    verdict: Verdict | None = None  # on that; `repeats.py` explains them
     cause: Cause | None = None
-    repeat: Repeat | None = None
     rerun_by: str | None = None  # what would make it again, such as "a resume of the node pay"
     key: str | None = None  # an idempotency key that the record shows, which needs no template
     receipt: str | None = None  # the same, for the service's id of what it did
-    observed: Outcome | None = None  # what the wire showed, which outranks how the tool ended
     undoes: "Call | None" = None  # the call that it names, where the record shows that
     accessor: Branch | None = None  # the branch of its reads and writes, if not its actor
 
@@ -118,10 +115,20 @@ class Call:
         """Whether the record lacks its args, and the policy has no other way to identify it."""
         return isinstance(self.args, Unreadable) and self.tool.entry.identity is None
 
-    @property
-    def outcome(self) -> Outcome:
-        """What can be said of its effect."""
-        return self.observed or self.tool.outcome(self.ending)
+    def end(self, ending: Ending | None) -> None:
+        """Note how it ended, and so what can be said of its effect."""
+        self.ending, self.outcome = ending, self.tool.outcome(ending)
+
+    def again(self, place: Place, ending: Ending | None) -> "Call":
+        """Another attempt of the same call, on which no verdict has been passed."""
+        attempt = structs.replace(self, place=place, earlier=None, verdict=None, cause=None)
+        attempt.end(ending)
+        return attempt
+
+    def fill(self, template: str) -> Any:
+        """What one of the policy's templates gives for this call."""
+        result, branch = self.ending and self.ending.result, self.actor and self.actor.name
+        return fill(template, {**self.ids, "args": self.args, "result": result, "branch": branch})
 
 
 class Return(NamedTuple):
@@ -262,7 +269,8 @@ class Transcript:
     ) -> Call:
         """A call that is not yet added. `stand_in` identifies it if its arguments are unknown."""
         tool = self.tool(name)
-        args = tool.name_args(args)
+        if "0" in args:
+            args = tool.name_args(args)
         try:
             identity = tool.identity(args)
         except UnresolvedError as error:
@@ -287,6 +295,6 @@ class Transcript:
 
     def end(self, call: Call, place: Place, ending: Ending) -> None:
         """Note how and where a call ended."""
-        call.ending = ending
+        call.end(ending)
         if call.tool.needs_end_time:
             self.acts.append(Return(place, call))

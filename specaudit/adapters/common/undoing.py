@@ -5,13 +5,13 @@ of callers. An undo takes the best clue that matches, and then the narrowest gro
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from specaudit.adapters.common.templates import Unreadable, UnresolvedError, look_up
 from specaudit.adapters.common.transcript import Call
-from specaudit.redact import text
+from specaudit.redact import as_text
 
 _Names = tuple[str, ...]
 
@@ -73,7 +73,7 @@ class Undoable:
     def _clues(self, undo: Call) -> Iterator[object]:
         """What may tie an undo to a call, the most telling first."""
         args = undo.tool.essence(_args(undo))
-        scalars = [text(value) for value in _args(undo).values() if isinstance(value, str | int)]
+        scalars = [as_text(value) for value in _args(undo).values() if isinstance(value, str | int)]
         yield from (("handle", value) for value in scalars)
         for sample in self._shapes.values():
             shared = tuple(sorted(args.keys() & sample.tool.essence(_args(sample)).keys()))
@@ -111,13 +111,13 @@ def _args(call: Call) -> dict[str, Any]:
     return {} if isinstance(call.args, Unreadable) else call.args
 
 
-def _named(args: dict[str, Any]) -> set[str]:
+def _named(args: Mapping[str, Any]) -> set[str]:
     return {name for name in args if not name.isdecimal()}
 
 
 def _values(call: Call, names: _Names) -> object:
     with suppress(UnresolvedError):
-        return names, tuple(text(look_up(name, _args(call))) for name in names)
+        return names, tuple(as_text(look_up(name, _args(call))) for name in names)
     return None
 
 
@@ -126,7 +126,7 @@ def _sole_value(call: Call) -> str | None:
     if identity := call.tool.entry.identity:
         return call.identity if len(identity) == 1 else None
     values = list(call.tool.essence(_args(call)).values())
-    return text(values[0]) if len(values) == 1 else None
+    return as_text(values[0]) if len(values) == 1 else None
 
 
 def _ids_returned(call: Call) -> list[str]:
@@ -136,5 +136,5 @@ def _ids_returned(call: Call) -> list[str]:
         found = [value for name, value in result.items() if name.lower().endswith("id")]
     else:
         found = [] if isinstance(result, Unreadable) else [result]
-    given = set(map(text, _args(call).values()))
-    return [text(v) for v in found if type(v) in (str, int) and text(v) not in given]
+    given = set(map(as_text, _args(call).values()))
+    return [as_text(v) for v in found if type(v) in (str, int) and as_text(v) not in given]

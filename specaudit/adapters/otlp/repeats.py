@@ -6,9 +6,9 @@ the verdicts, and what it means for a call to be forgotten.
 
 import re
 from collections import Counter
-from dataclasses import replace
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from specaudit.adapters.common import repeats
 from specaudit.adapters.common.repeats import Earlier, Memory, Repeats, judge
@@ -100,7 +100,7 @@ class Comparisons:
 
     def _in_other_words(self, later: TracedCall, call: Call) -> None:
         """Look for the call, reworded, among those of an earlier run of the same work."""
-        context, verdict_so_far = later.context, call.repeat
+        context, verdict_so_far = later.context, (call.verdict, call.earlier)
         session, task, last_try = context.session, context.task, context.run.last_try
         if last_try and last_try.retry:  # CrewAI began the task again, inside the same span
             is_of_last_try = last_try.times_asked(call.tool.name, attributes.input_of(context.span))
@@ -112,7 +112,8 @@ class Comparisons:
             run = later.restarts, session.unknown_outcomes.get(call.tool.effect)
             twin = self._repeats.reworded(call, later, (session, context.run.prompt), run)
             if twin and twin.context.restarts == later.restarts and twin.call.outcome != "unknown":
-                twin, call.repeat = None, verdict_so_far  # the unanswered call was a third one
+                twin = None  # the unanswered call was a third one
+                call.verdict, call.earlier = verdict_so_far
         if twin:
             earlier = twin.context
             is_forgotten = earlier.context.run is not context.run or twin.call.outcome != "ok"

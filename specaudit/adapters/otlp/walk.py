@@ -6,7 +6,6 @@ making that call again is a repeat that nobody meant.
 """
 
 from collections import Counter
-from dataclasses import replace
 from itertools import pairwise
 
 from specaudit.adapters.common.repeats import OUT_OF_THE_RETRY, Memory, judge
@@ -129,10 +128,10 @@ class Walk:
         call = self._transcript.call(
             place, context.actor, attempt.tool, attempt.args, ids, stand_in
         )
-        call.ending = attempt.ending
+        call.end(attempt.ending)
         calls = [call]
         for inner, ending in attempt.earlier_tries:
-            calls.insert(-1, replace(call, place=self._place(context, inner), ending=ending))
+            calls.insert(-1, call.again(self._place(context, inner), ending))
         traced = TracedCall(call, attempt, context, context.run.turn, context.session.restarts)
         if call.tool.matters:
             context.has_calls = True

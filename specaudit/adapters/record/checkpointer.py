@@ -36,7 +36,7 @@ from specaudit.files import display_name
 from specaudit.journal.events import Note
 from specaudit.recorder.facts import Checkpoint, End, Fact, How, Run, ToolCall, Try
 from specaudit.recorder.failures import errors_in
-from specaudit.redact import comparable, digest, text
+from specaudit.redact import as_text, comparable, digest
 
 NOTHING_TO_AUDIT = (
     "the checkpoints hold no message of a model or a tool, so there is nothing to audit; "
@@ -438,7 +438,7 @@ class _Reader:
             tool, args = request["name"], comparable(unpacked(request["args"]), secrets)
             call = ToolCall(id=next(self._ids), tool=tool, args=args, frame=frame)
             call.call_id, call.message = request["id"], asked_in
-            called = start.thread, f"{tool} {text(args)}"
+            called = start.thread, f"{tool} {as_text(args)}"
             if called in self._tools_called and self._transcript.tool(tool).matters:
                 states = map(self._messages.in_value, self._channels(start).values())
                 add_what_the_model_saw(call, [*chain.from_iterable(states), *among])

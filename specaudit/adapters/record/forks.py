@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from specaudit.adapters.common.transcript import (
     Access,
     Branch,
@@ -288,7 +290,7 @@ class _FileLines:
 
     def _emit(self, use: Use, loser: Branch | None) -> None:
         origin = _ORIGINS[use.fact.op] + (f" by {use.fact.by}" if use.fact.by else "")
-        place = self._places[use.position]._replace(at=use.fact.at, origin=origin)
+        place = replace(self._places[use.position], at=use.fact.at, origin=origin)
         acts, source = self._transcript.acts, use.source
         if loser is None and use.is_undo and all(self.is_lost(w.actor) for w in use.reverts):
             loser = self._loser(use.reverts[0].actor)

@@ -146,6 +146,7 @@ class Frame(Struct, eq=False):
     is_try: bool = False
     is_rejected: bool = False  # a person refused this call, or one around it
     is_unwound: bool = False  # the function that made this call went on to raise
+    is_unanswered: bool = False  # it is a request that may have been applied, or its last was
     call: Call | None = None
     exchange: Exchange | None = None  # a request's
     client: str | None = None  # the package that sent it, or its latest request

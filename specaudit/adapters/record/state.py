@@ -13,7 +13,7 @@ from specaudit.adapters.common.templates import UnresolvedError, fill
 from specaudit.adapters.common.transcript import Access, Branch, Cause, Place, Transcript, Unit
 from specaudit.adapters.record.model import Frame
 from specaudit.recorder.facts import ABSENT, RetryAttempt, StoreAccess
-from specaudit.redact import text
+from specaudit.redact import as_text
 
 
 class Operation(NamedTuple):
@@ -76,7 +76,7 @@ def _declared_accesses(frame: Frame) -> Iterator[_Use]:
     for template, is_write in ((call.tool.entry.reads, False), (call.tool.entry.writes, True)):
         with suppress(UnresolvedError):  # which is reported when the journal is written
             if template is not None:
-                resource = text(fill(template, known))
+                resource = as_text(fill(template, known))
                 yield _Use(frame, Access(call.place, call.actor, is_write, resource, call.identity))
 
 

@@ -58,7 +58,7 @@ class Verdicts:
                 if twin := self._repeats.reworded(call, frame, step, run, memory):
                     why, remedy = causes.ran_again(twin.context, frame)
                     judge(call, "reworded", twin.call, Cause(f"{why}, in other words", remedy))
-            if frame.task and call.repeat is None:
+            if frame.task and call.verdict is None:
                 self._judge_join(call, frame, frame.task)
             if self._unanswered or call.outcome == "unknown":
                 self._judge_after_silence(call, frame)
@@ -67,10 +67,10 @@ class Verdicts:
 
     def _excuse_series(self, call: Call) -> None:
         """A series that goes on after a success was no retry, even if it began with a failure."""
-        while call in self._perhaps_regular and call.repeat:
+        while call in self._perhaps_regular and call.earlier:
             self._perhaps_regular.remove(call)
-            judge(call, "meant", call.repeat.earlier)
-            call.cause, call = None, call.repeat.earlier
+            judge(call, "meant", call.earlier)
+            call.cause, call = None, call.earlier
 
     def _reruns(self, frame: Frame) -> Iterator[tuple[Hashable, Hashable, Memory | None]]:
         """The work around a call that ran more than once: a node, a retry loop or a whole graph.
@@ -108,7 +108,7 @@ class Verdicts:
         """The call after one that got no answer may be that one again, though it is not equal."""
         kind = frame.scope, type(frame.fact)
         earlier = self._unanswered.pop(kind, None)
-        why = _in_disguise(earlier, frame) if earlier and call.repeat is None else None
+        why = _in_disguise(earlier, frame) if earlier and call.verdict is None else None
         if earlier and earlier.call and why:
             if call.tool.effect != earlier.call.tool.effect:
                 call.tool, call.key = earlier.call.tool, None
@@ -188,7 +188,7 @@ def _in_disguise(earlier: Frame, later: Frame) -> str | None:
             return "it got no answer, and was sent again with a fresh time, nonce or count"
     # An error that the service or the tool raised on purpose makes a model try something else.
     errors = earlier.end.errors if earlier.end else ()
-    got_no_answer = first.observed == "unknown" or any(map(_NO_ANSWER.search, errors))
+    got_no_answer = earlier.is_unanswered or any(map(_NO_ANSWER.search, errors))
     by_a_model = earlier.model_calls < later.model_calls or later.asked[0] != earlier.asked[0]
     is_asked_again = got_no_answer and by_a_model and first.tool.effect == again.tool.effect
     if is_asked_again and repeats.differ_in_wording(first, again, or_in_ids=False):
@@ -228,7 +228,7 @@ def _innermost_try(frame: Frame) -> Frame | None:
 
 def _is_regular(frame: Frame) -> bool:
     """Whether the call is one of a series that is known to be meant."""
-    return bool(frame.call and frame.call.repeat and frame.call.repeat.verdict == "meant")
+    return bool(frame.call and frame.call.verdict == "meant")
 
 
 def _may_repeat(frame: Frame) -> bool:

@@ -6,7 +6,6 @@ outcome, key and receipt.
 """
 
 from collections import Counter, defaultdict
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
@@ -67,11 +66,12 @@ class Wire:
             call = self._write(request, tool, place, actor)
             call.receipt = exchange.receipt.receipt if exchange.receipt else None
             self._writes.append((frame, call, exchange))
-        call.ending, call.observed = _ending(exchange), exchange.outcome
-        if call.observed == "unknown" and call.ending:  # the policy may know it for a refusal
+        call.ending, call.outcome = _ending(exchange), exchange.outcome
+        if call.outcome == "unknown" and call.ending:  # the policy may know it for a refusal
             judges = [tool, sender] if sender else [tool]
             if any(one.outcome(call.ending) == "failed" for one in judges):
-                call.observed = "failed"
+                call.outcome = "failed"
+        frame.is_unanswered = call.outcome == "unknown"
         if owner and sender and tool.matters and not sender.is_pure:
             self._sent_by[owner].append(call)
             owner.client = request.client
@@ -138,7 +138,8 @@ class Wire:
         """Overrule a tool's result if none of its requests succeeded, or its last is in doubt."""
         outcomes = [request.outcome for request in self._sent_by.get(frame, ())]
         if outcomes and (outcomes[-1] == "unknown" or "ok" not in outcomes):
-            call.observed = outcomes[-1]
+            call.outcome = outcomes[-1]
+            frame.is_unanswered = call.outcome == "unknown"
 
     def excuse_tools(self, tools: list[Frame], out_of_sight: set[Frame], hosts: set[Frame]) -> None:
         """Stop counting tools as effects where the record shows all that they did.
@@ -162,7 +163,7 @@ class Wire:
             if (name in explained and not is_declared) or (is_quiet and _writes_only_state(frame)):
                 call.tool = _no_effect(name)
             elif name in senders and is_quiet and not frame.succeeded:
-                call.observed = "failed"
+                call.outcome = "failed"
 
     def class_tools(self, tools: list[Frame], *, every_one: bool) -> None:
         """Make a tool with no class, like a request, a finding only if speculated or repeated.
@@ -267,27 +268,27 @@ class Wire:
             elif request.outcome != "failed":
                 firsts.append(request)
         if not firsts and is_out_of_sight:
-            call.observed = None
+            call.end(call.ending)
             return
         earlier = _applied_before(call, even_if_failed=True)
         if firsts:
             self._take_from_wire(call, firsts)
         else:  # a repeat that returns with nothing sent has found the work done
             is_done = earlier and frame.succeeded and not requests
-            call.observed = "ok" if is_done else "failed"
+            call.outcome = "ok" if is_done else "failed"
         if is_out_of_sight:
             return
         applied = self._applied[call] = self._applied.get(earlier, {})
-        if earlier and earlier in self._applied and call.observed != "failed":
+        if earlier and earlier in self._applied and call.outcome != "failed":
             _compare(call, earlier, firsts, applied)
         kinds = Counter(effect for effect, _ in {(r.tool.effect, r.identity) for r in requests})
         applied.update({r.tool.effect: r for r in firsts if kinds[r.tool.effect] == 1})
 
     def _take_from_wire(self, call: Call, requests: list[Call]) -> None:
         """`requests` are those of the tool's that may have been applied, without their retries."""
-        call.observed = "ok" if any(r.outcome == "ok" for r in requests) else "unknown"
+        call.outcome = "ok" if any(r.outcome == "ok" for r in requests) else "unknown"
         names = series(dict.fromkeys(request.tool.name for request in requests))
-        call.place = call.place._replace(origin=f"{call.place.origin}, by {names}")
+        call.place = call.place.noting(f", by {names}")
         if len(requests) == 1:
             call.receipt = requests[0].receipt
         if all(request.key for request in requests):
@@ -300,12 +301,13 @@ class Wire:
 
     def _add_attempt(self, call: Call, request: Call) -> None:
         """A request that is sent again inside one call of a tool is another attempt of the tool."""
-        attempt = replace(call, place=request.place, repeat=None, cause=None, rerun_by=None)
-        attempt.observed, attempt.key = request.outcome, request.key
+        attempt = call.again(request.place, call.ending)
+        attempt.rerun_by = None
+        attempt.outcome, attempt.key = request.outcome, request.key
         attempt.receipt = request.receipt
         if attempt.receipt is None and call.tool.entry.receipt is not None:
             attempt.receipt = f"of line {request.place.line}"  # the tool's result is the call's
-        judge(attempt, request.repeat.verdict if request.repeat else "unmeant", call, request.cause)
+        judge(attempt, request.verdict or "unmeant", call, request.cause)
         self._transcript.acts += attempt, Return(attempt.place, attempt)
 
     def _class_speculated(self) -> None:
@@ -381,17 +383,17 @@ def _share_intents(keyed: list[Call]) -> None:
     firsts: dict[tuple[str, str | None, str], Call] = {}
     for call in keyed:
         first = firsts.setdefault((call.tool.effect, call.key, call.identity), call)
-        is_judged = call.repeat is not None and call.repeat.verdict == "unmeant"
+        is_judged = call.verdict == "unmeant"
         if first is not call and not is_judged and not _may_lose(call.actor):
             judge(call, "unmeant", first, Cause("it was sent again under its key"))
 
 
 def _applied_before(call: Call, *, even_if_failed: bool = False) -> Call | None:
     """The latest call that this one repeats, not on purpose, and that may have been applied."""
-    if call.repeat is None or (call.outcome == "failed" and not even_if_failed):
+    if call.outcome == "failed" and not even_if_failed:
         return None
-    while call.repeat is not None and call.repeat.verdict != "meant":
-        call = call.repeat.earlier
+    while call.earlier is not None and call.verdict != "meant":
+        call = call.earlier
         if call.outcome != "failed":
             return call
     return None

@@ -154,7 +154,7 @@ def _judge_unreadable(
     `twin` had the same position in an earlier run, and `latest` is the last activity of its name.
     """
     call = activity.attempts[0]
-    call.repeat, sign = None, None
+    call.verdict = call.earlier = sign = None
     is_local = call.args is NO_INPUT  # no export can show its args, so an error would not help
     if twin is not None and twin.lineage.root == activity.lineage.root:
         cause = _why_again(twin, activity)

@@ -227,7 +227,8 @@ class Walk:
         """Add a call for each attempt of an activity. `work.call` is the pattern for them."""
         pattern, scheduled = work.call, work.scheduled
         assert pattern is not None
-        last, _, pattern.ending = attempts[-1]
+        last = attempts[-1].number
+        pattern.end(attempts[-1].ending)
         if closed is not None and closed.id <= self._last_copied:
             return
         if pattern.tool.matters:
@@ -245,7 +246,7 @@ class Walk:
             call = Call(
                 place, pattern.actor, pattern.tool, pattern.args, ids, pattern.identity, pattern.nth
             )
-            call.ending = ending
+            call.end(ending)
             scheduled.attempts.append(call)
             self._transcript.acts.append(call)
         if closed is not None and call.ending is not None:
