@@ -20,7 +20,15 @@ from specaudit.redact.digests import (
     keyed_digest,
 )
 from specaudit.redact.secrets import is_secret, mask, masked, safe_prefix
-from specaudit.redact.values import as_given, comparable, digest_args, fields_of, redacted, shown
+from specaudit.redact.values import (
+    as_given,
+    comparable,
+    digest_args,
+    fields_of,
+    leaves,
+    redacted,
+    shown,
+)
 
 text, valid, key, plain, cut = as_text, encodable, digest_key, redacted, safe_prefix
 
@@ -40,6 +48,7 @@ __all__ = [
     "key",
     "key_id",
     "keyed_digest",
+    "leaves",
     "mask",
     "masked",
     "plain",

@@ -33,7 +33,7 @@ def digest(value: Any) -> str:
 def keyed_digest(value: Any) -> str:
     """A name for plain data or bytes that gives nothing away to those who lack the user's key."""
     state = _keyed().copy()
-    state.update(_bytes(value))
+    state.update(value.encode(errors="surrogatepass") if type(value) is str else _bytes(value))
     return f"hmac:{state.hexdigest()}"
 
 

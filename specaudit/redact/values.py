@@ -103,6 +103,19 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
     return dict(value) if hasattr(type(value), "model_fields") else None
 
 
+def leaves(value: Any, name: str = "") -> list[tuple[str, Any]]:
+    """JSON data as its innermost values, each with a dotted name such as `items.0.id`."""
+    if not (isinstance(value, (dict, list)) and value):
+        return [(name, value)]
+    found, prefix = [], f"{name}." if name else ""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, (dict, list)):
+            found += leaves(item, f"{prefix}{key}")
+        else:
+            found.append((f"{prefix}{key}", item))
+    return found
+
+
 class _Flattener:
     """Makes JSON data, with a digest in place of each value that is named like a secret."""
 
