@@ -9,11 +9,11 @@ import re
 import stat
 import sys
 import zlib
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from io import FileIO
-from itertools import chain, islice
+from itertools import chain, tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
@@ -35,6 +35,8 @@ _HEAD = 1 << 16
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _ARCHIVE_ERRORS = (gzip.BadGzipFile, zlib.error, zstd.ZstdError)
 _TOOL_FOLDERS = (".git", "node_modules", "__pycache__")
+
+_unread: dict[str, Iterator[bytes]] = {}  # all of each pipe whose head has been looked at
 
 OnProblem = Callable[[Problem], None]
 OnProgress = Callable[[int], None]  # takes how many more bytes of the file were read
@@ -71,7 +73,7 @@ def folder_contents(path: str, report: OnProblem) -> list[str] | None:
                 return None
             return [filesystem.unstrip_protocol(file) for file in sorted(filesystem.find(inner))]
     except OSError as error:
-        report(_unreadable(path, error))
+        report(unreadable(path, error))
         return []
 
 
@@ -87,9 +89,17 @@ def is_stream(path: str) -> bool:
 
 def read_head(path: str) -> str:
     """The first 64 KiB of a file's text. A pipe keeps them for whoever reads it next."""
-    with ExitStack() as stack:
-        head = io.BufferedReader(_open(path, stack, None, peek=True)).read(_HEAD)
+    pieces = _unread.pop(path, None) or _stored(path, block_size=_HEAD)
+    kept, pieces = tee(pieces)
+    head = io.BufferedReader(_Content(_unpacked(pieces))).read(_HEAD)
+    if is_stream(path):
+        _unread[path] = kept
     return head.decode(json.detect_encoding(head[:4]), errors="replace")
+
+
+def read_text(path: str) -> Iterator[str]:
+    """As much of a file as can be read, in pieces that end where a line does. For searching."""
+    return ("\n".join(lines) for _, lines in read_lines(path, lambda _: None, max_length=1 << 29))
 
 
 def read_lines(
@@ -100,33 +110,28 @@ def read_lines(
 ) -> Iterator[tuple[int, list[str]]]:
     """Runs of lines, each with the number of its first. What precedes any damage is still read."""
     number = 1
+    pieces = _unread.pop(path, None) or _stored(path)
+    content = _Content(_unpacked(_counted(pieces, progress) if progress else pieces))
     try:
-        with ExitStack() as stack:
-            content = _open(path, stack, progress)
-            buffered = io.BufferedReader(content, _CHUNK)
-            encoding = json.detect_encoding(buffered.peek(4)[:4])
-            text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
-            while chunk := text.read(_CHUNK):
-                lines = chunk.split("\n")
-                rest = text.readline(max_length + 1)
-                if rest or lines[-1]:
-                    lines[-1] += rest.removesuffix("\n")
-                else:
-                    lines.pop()
-                if len(lines[-1]) > max_length:
-                    yield number, lines[:-1]
-                    message = (
-                        f"the line is longer than the limit of {max_length >> 20} MiB, so reading "
-                        "stopped here; log a digest in place of a large value"
-                    )
-                    report(Problem(display_name(path), number + len(lines) - 1, message))
-                    return
-                yield number, lines
-                number += len(lines)
-            if content.damage:
-                report(Problem(display_name(path), None, content.damage))
+        buffered = io.BufferedReader(content, _CHUNK)
+        encoding = json.detect_encoding(buffered.peek(4)[:4])
+        text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
+        while chunk := text.read(_CHUNK):
+            lines = (chunk + text.readline(max_length + 1)).removesuffix("\n").split("\n")
+            if len(lines[-1]) > max_length:
+                yield number, lines[:-1]
+                message = (
+                    f"the line is longer than the limit of {max_length >> 20} MiB, so reading "
+                    "stopped here; log a digest in place of a large value"
+                )
+                report(Problem(display_name(path), number + len(lines) - 1, message))
+                return
+            yield number, lines
+            number += len(lines)
+        if content.damage:
+            report(Problem(display_name(path), None, content.damage))
     except OSError as error:
-        report(_unreadable(path, error))
+        report(unreadable(path, error))
     except UnicodeError as error:
         message = f"from here on this is damaged, or is binary (such as protobuf): {error}"
         report(Problem(display_name(path), number, message))
@@ -155,38 +160,23 @@ class _Content(io.RawIOBase):
         return self._piece.readinto(buffer)
 
 
-_unread: dict[str, Iterator[bytes]] = {}  # of each pipe whose head has been looked at
-
-
-def _open(
-    path: str, stack: ExitStack, progress: OnProgress | None, *, peek: bool = False
-) -> _Content:
-    """A file's bytes, unpacked. With `peek`, a pipe's next reader gets the same bytes again."""
-    pieces = _unread.pop(path, None) or _stored(path, small_blocks=peek)
-    if peek and is_stream(path):
-        first = list(islice(pieces, 2 * _HEAD // _CHUNK))
-        _unread[path], pieces = chain(first, pieces), iter(first)
-    elif isinstance(pieces, Generator):
-        stack.callback(pieces.close)
-    return _Content(_unpacked(_counted(pieces, progress) if progress else pieces))
-
-
-def _stored(path: str, *, small_blocks: bool) -> Iterator[bytes]:
+def _stored(path: str, block_size: int | None = None) -> Iterator[bytes]:
     """The bytes as they are stored, on disk, behind a URL or in PostgreSQL."""
-    if is_postgres_url(path):
+    if path == STDIN:
+        yield from _pieces(sys.stdin.buffer.read)
+    elif is_postgres_url(path):
         yield from journal_bytes(path)
-        return
-    with ExitStack() as stack:
-        if path == STDIN:
-            stream = sys.stdin.buffer
-        elif is_url(path):
-            filesystem, inner = _filesystem(path)
-            stack.enter_context(_store_errors())
-            block_size = _HEAD if small_blocks else None
-            stream = stack.enter_context(filesystem.open(inner, "rb", block_size=block_size))
-        else:
-            stream = stack.enter_context(open(path, "rb"))
-        yield from iter(partial(stream.read, _CHUNK), b"")
+    elif is_url(path):
+        filesystem, inner = _filesystem(path)
+        with _store_errors(), filesystem.open(inner, "rb", block_size=block_size) as stream:
+            yield from _pieces(stream.read)
+    else:
+        with open(path, "rb") as stream:
+            yield from _pieces(stream.read)
+
+
+def _pieces(read: Callable[[int], bytes]) -> Iterator[bytes]:
+    return iter(partial(read, _CHUNK), b"")
 
 
 def _counted(pieces: Iterator[bytes], progress: OnProgress) -> Iterator[bytes]:
@@ -202,7 +192,7 @@ def _unpacked(pieces: Iterator[bytes]) -> Iterator[bytes]:
     if start.startswith((_GZIP, _ZSTD)):
         unpack: Any = gzip.open if start.startswith(_GZIP) else zstd.open
         with unpack(io.BufferedReader(_Content(pieces))) as archive:
-            yield from iter(partial(archive.read1, _CHUNK), b"")
+            yield from _pieces(archive.read1)
     elif start.startswith(_ZSTD, 4):
         # The OpenTelemetry Collector writes each batch as its length and then a zstd frame.
         stream = io.BufferedReader(_Content(pieces))
@@ -220,7 +210,7 @@ def _walk(folder: str, visited: set[str], report: OnProblem) -> list[str]:
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
-        report(_unreadable(folder, error))
+        report(unreadable(folder, error))
         return []
     files = []
     for entry in entries:
@@ -261,7 +251,7 @@ def _store_errors() -> Iterator[None]:
         raise OSError(errno.EIO, f"{type(error).__name__}: {reason}") from None
 
 
-def _unreadable(path: str, error: OSError) -> Problem:
+def unreadable(path: str, error: OSError) -> Problem:
     return Problem(display_name(path), None, f"cannot read it: {error.strerror or error}")
 
 

@@ -1,4 +1,4 @@
-"""Tells from the head of a file which tool wrote it."""
+"""Tells from a file's content which tool wrote it."""
 
 import mmap
 import os
@@ -6,16 +6,17 @@ import re
 from contextlib import suppress
 
 from specaudit.adapters import FORMATS
-from specaudit.files import read_head
+from specaudit.files import is_stream, read_head, read_text
 from specaudit.journal.decoding import decode_plain
 from specaudit.journal.events import Note
 from specaudit.journal.reader import Journal
+from specaudit.journal.wrappers import EVENT_SIGN
 
 JOURNAL = "journal"
 TOOL_LIST = "mcp"
 _SQLITE = "SQLite format 3\0"
 _TOOL_LIST = r'"tools"\s*:\s*\[|"input_?[sS]chema"\s*:'
-_LOG_NAME = r"(?i)(\.(jsonl|ndjson|log|out|txt)([._-][\d._-]+)?|^[^.]*)(\.gz|\.zst)?$"
+_LOG_NAME = r"(?i)(\.(jsonl|ndjson|log|out|txt|csv)([._-][\d._-]+)?|^[^.]*)(\.gz|\.zst)?$"
 
 
 def recognise(file: str, head: str, *, is_named: bool = True) -> str | None:
@@ -23,33 +24,45 @@ def recognise(file: str, head: str, *, is_named: bool = True) -> str | None:
 
     It takes more to recognise a file that was only found in a folder, and not named by the user.
     """
+    with suppress(ValueError, RecursionError):
+        # The usual case, and much the quicker.
+        if not isinstance(decode_plain(head.partition("\n")[0]), Note):
+            return JOURNAL
     if head.startswith(_SQLITE):
         marks = {name: each.database for name, each in FORMATS.items() if each.database}
         known = (name for name, mark in marks.items() if is_named or _database_holds(file, mark))
         return next(known, None)
     # A document or a program may quote a journal or a trace. Only a log has text before its data.
-    is_log = is_named or re.search(_LOG_NAME, os.path.basename(file))
+    is_log = is_named or bool(re.search(_LOG_NAME, os.path.basename(file)))
     if not (is_log or head.lstrip().startswith(("{", "["))):
         return None
-    with suppress(ValueError, RecursionError):
-        # The usual case, and much the quicker.
-        if not isinstance(decode_plain(head.partition("\n")[0]), Note):
-            return JOURNAL
-    if re.search(r'"type\\?"', head) and _holds_events(head):
+    if EVENT_SIGN.search(head) and _holds_events(Journal.from_text(head)):
         return JOURNAL
-    found = {name: re.search(each.signature, head) for name, each in FORMATS.items()}
+    if (signed := _first_signature(head)) or is_stream(file):
+        return signed
+    # Any amount of other output may come first.
+    for text in read_text(file):
+        if EVENT_SIGN.search(text):
+            return JOURNAL if _holds_events(Journal.from_file(file)) else None
+        if is_log and (signed := _first_signature(text)):
+            return signed
+    return None
+
+
+def _first_signature(text: str) -> str | None:
+    found = {name: re.search(each.signature, text) for name, each in FORMATS.items()}
     return min(((at.start(), name) for name, at in found.items() if at), default=(0, None))[1]
 
 
-def _holds_events(head: str) -> bool:
+def _holds_events(journal: Journal) -> bool:
     """Other data has items of the type "note" too, so beside other types a note is no evidence."""
-    journal = Journal.from_text(head)
     has_notes = False
     for _, event in journal:
         if not isinstance(event, Note):
             return True
         has_notes = True
-    return has_notes and not any("unknown type" in each.message for each in journal.problems)
+    complaints = (each.message for each in journal.problems)
+    return has_notes and not any(re.search("unknown type|other output", c) for c in complaints)
 
 
 def kind_of(file: str) -> str | None:

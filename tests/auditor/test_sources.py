@@ -14,7 +14,7 @@ import pytest
 
 import specaudit
 from specaudit.files import zstd
-from specaudit.inputs import find_sources
+from specaudit.inputs import find_inputs
 from tests.faulty_journals import clean, duplicate
 from tests.support import COMMAND, ROOT, SAMPLES, line, run, write_journal
 
@@ -38,9 +38,8 @@ def rules(audit):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["case"])
 def test_each_real_recording_is_told_by_its_content(case):
-    problems = []
-    sources = find_sources([str(RECORDS / case["case"])], problems.append, None, one_history=False)
-    assert ({source.format for source in sources}, problems) == ({case["from"]}, [])
+    inputs = find_inputs(RECORDS / case["case"], config=specaudit.Config())
+    assert ({source.format for source in inputs.sources}, inputs.errors) == ({case["from"]}, [])
 
 
 def test_a_folder_may_mix_sources():
@@ -316,3 +315,37 @@ print(dropped(), gc.isenabled(), gc.get_freeze_count())
 """
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert (said, Path("in a cycle").read_text()) == ("None True 0\nfinalised\n", "kept")
+
+
+NOISE = [f"loading plugin {number}" for number in range(8000)]  # far more than 64 KiB
+LOGS = {
+    "app.log": "\n".join,
+    "compose.log": lambda lines: "\n".join(f"web-1  | {line}" for line in lines),
+    "3fa8-json.log": lambda lines: "\n".join(json.dumps({"log": f"{x}\n"}) for x in lines),
+    "export.json": lambda lines: json.dumps({"events": [{"message": x} for x in lines]}, indent=1),
+    "export.csv": lambda lines: (
+        "timestamp,message\n" + "".join('1,"{}"\n'.format(x.replace('"', '""')) for x in lines)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_log_whose_first_event_comes_late_is_audited(name):
+    journal("runs/clean.jsonl", clean())
+    Path("runs", name).write_text(LOGS[name](NOISE))
+    assert specaudit.audit("runs").skipped == [f"runs/{name}"]
+    Path("runs", name).write_text(LOGS[name]([*NOISE, *map(json.dumps, duplicate())]))
+    audit = specaudit.audit("runs")
+    assert {finding.rule for finding in audit.findings} == {"duplicate-effect"}
+    assert ["8,000 lines of other output" in error.message for error in audit.errors] == [True]
+
+
+def test_a_trace_that_starts_late_in_a_log_is_not_skipped():
+    journal("runs/clean.jsonl", clean())
+    Path("runs/app.log").write_text("\n".join([*NOISE, TRACE.read_text()]))
+    assert [error.file for error in specaudit.audit("runs").errors] == ["runs/app.log"]
+
+
+def test_a_misspelt_option_of_the_api_is_refused():
+    with pytest.raises(TypeError, match="ledger"):
+        specaudit.plan_repairs(journal("run.jsonl", clean()), ledger="charge=export.csv")
