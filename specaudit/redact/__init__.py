@@ -19,7 +19,7 @@ from specaudit.redact.digests import (
     key_id,
     keyed_digest,
 )
-from specaudit.redact.secrets import is_secret, mask, masked, safe_prefix
+from specaudit.redact.secrets import is_secret, map_texts, mask, masked, safe_prefix
 from specaudit.redact.values import (
     as_given,
     comparable,
@@ -49,6 +49,7 @@ __all__ = [
     "key_id",
     "keyed_digest",
     "leaves",
+    "map_texts",
     "mask",
     "masked",
     "plain",

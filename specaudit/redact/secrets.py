@@ -64,7 +64,7 @@ def _is_random(found: re.Match[str]) -> bool:
 
 def _is_issued(found: re.Match[str]) -> bool:
     """Unlike a name such as `sk-learn-model-2030`."""
-    return _has_token(found[0])
+    return _has_token(found[0].encode())
 
 
 def _is_no_word(found: re.Match[str]) -> bool:
@@ -88,20 +88,13 @@ _AS_CASE = bytes.maketrans(string.ascii_letters.encode(), b"a" * 26 + b"A" * 26)
 _AS_DIGIT = bytes.maketrans(string.digits.encode(), b"0" * 10)
 
 
-def _has_token(text: str) -> bool:
+def _has_token(data: bytes) -> bool:
     """Whether this has a long unbroken piece, or mixed case. A UUID or a path has neither."""
-    data = text.encode(errors="replace")
     return b"a" * 14 in data.translate(_AS_ALPHANUMERIC) or b"aA" in data.translate(_AS_CASE)
-
-
-def _has_long_number(text: str) -> bool:
-    return b"0" * 9 in text.encode(errors="replace").translate(_AS_DIGIT, b" -")
 
 
 def _has_secret_name(text: str) -> bool:
     """Whether a word before any `=` or `:` is named like a secret."""
-    if "=" not in text and ":" not in text:
-        return False
     before = text.replace("=", ":").split(":")[:-1]
     return any(is_secret(piece.rstrip(" \"'\\")[-64:].rpartition(" ")[2]) for piece in before)
 
@@ -175,38 +168,44 @@ _NUMBERS = (
     _Shape(r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?\b", _is_iban),
     _Shape(r"(?<![\w-])[0-8]\d\d-\d\d-\d{4}(?![\w-])"),  # a US social security number
 )
-_TELLING_WORD = r"(?:earer|asic|assword|ASSWORD|pin|PIN|OTP|CVV|cvv|ied by|IED BY) |code\b"
-# Patterns are slow, so each group has a quick test that every text with a match passes.
-_SHAPES: tuple[tuple[Callable[[str], object], tuple[_Shape, ...]], ...] = (
-    (_has_token, _TOKENS),
-    (re.compile("://").search, _IN_URLS),
-    (re.compile("[ -]-").search, _AFTER_DASHES),
-    (_has_secret_name, _AFTER_NAMES),
-    (re.compile(_TELLING_WORD).search, _AFTER_WORDS),
-    (re.compile("</").search, _IN_XML),
-    (_has_long_number, _NUMBERS),
-)
+_TELLING_WORD = re.compile(r"(?:bearer|basic|password|pin|otp|cvv|identified by) |code\b")
 _compiled = cache(re.compile)  # on first use, since most audits need few of them
 
 
-def _spans(text: str) -> list[tuple[int, int]]:
-    return [
-        found.span(found.re.groups)
-        for may_match, shapes in _SHAPES
-        if may_match(text)
-        for pattern, confirm in shapes
-        for found in _compiled(pattern).finditer(text)
-        if confirm is None or confirm(found)
-    ]
+def _likely_shapes(text: str) -> list[_Shape]:
+    """Patterns are slow, so each group has a quick test that every text with a match passes."""
+    shapes: list[_Shape] = []
+    data = text.encode(errors="replace")
+    if _has_token(data):
+        shapes += _TOKENS
+    if "://" in text:
+        shapes += _IN_URLS
+    if "--" in text or " -" in text:
+        shapes += _AFTER_DASHES
+    if ("=" in text or ":" in text) and _has_secret_name(text):
+        shapes += _AFTER_NAMES
+    if " " in text and _TELLING_WORD.search(text.lower()):
+        shapes += _AFTER_WORDS
+    if "</" in text:
+        shapes += _IN_XML
+    if b"000000000" in data.translate(_AS_DIGIT, b" -"):
+        shapes += _NUMBERS
+    return shapes
 
 
 def replace_secrets(text: str, replacement: Callable[[str], str]) -> str:
     """The text, with each secret that its shape or the name before it gives away replaced."""
-    if not (spans := _spans(text)):
+    if not (shapes := _likely_shapes(text)):
         return text
+    spans = [
+        found.span(found.re.groups)
+        for pattern, confirm in shapes
+        for found in _compiled(pattern).finditer(text)
+        if confirm is None or confirm(found)
+    ]
     pieces, done = [], 0
     for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
-        if end > done:
+        if end > done and not (end <= start + len(MASK) and text.startswith(MASK, start)):
             start = max(start, done)
             pieces += [text[done:start], replacement(text[start:end])]
             done = end
@@ -228,22 +227,29 @@ def safe_prefix(text: str, length: int) -> str:
 
 
 def masked(data: Data) -> Data:
-    """A copy of JSON data, structs or named tuples, with each text masked."""
-    return cast(Data, _masked(data))
+    """A copy of JSON data, structs, dataclasses or named tuples, with each text masked."""
+    return map_texts(data, mask)
 
 
-def _masked(data: Any) -> Any:
-    if isinstance(data, str):
-        return data if (safe := mask(data)) == data else safe  # an enum stays one
-    if isinstance(data, msgspec.Struct):
-        changed = {
-            name: safe
-            for name, old in zip(data.__struct_fields__, astuple(data), strict=True)
-            if old and type(old) is not int and (safe := _masked(old)) != old
-        }
-        return replace(data, **changed) if changed else data
-    if isinstance(data, dict):
-        return {_masked(name): _masked(value) for name, value in data.items()}
-    if isinstance(data, list | tuple):
-        return getattr(data, "_make", type(data))(map(_masked, data))
-    return data
+def map_texts(data: Data, change: Callable[[str], str]) -> Data:
+    """A copy of JSON data, structs, dataclasses or named tuples, with each text changed."""
+
+    def changed(data: Any) -> Any:
+        if isinstance(data, str):
+            return data if (new := change(data)) == data else new  # an enum stays one
+        if isinstance(data, msgspec.Struct):
+            fields = {
+                name: new
+                for name, old in zip(data.__struct_fields__, astuple(data), strict=True)
+                if old and type(old) is not int and (new := changed(old)) != old
+            }
+            return replace(data, **fields) if fields else data
+        if isinstance(data, dict):
+            return {changed(name): changed(value) for name, value in data.items()}
+        if isinstance(data, list | tuple):
+            return getattr(data, "_make", type(data))(map(changed, data))
+        if names := getattr(data, "__dataclass_fields__", None):
+            return type(data)(**{name: changed(getattr(data, name)) for name in names})
+        return data
+
+    return cast(Data, changed(data))

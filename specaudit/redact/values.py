@@ -119,6 +119,8 @@ def leaves(value: Any, name: str = "") -> list[tuple[str, Any]]:
 class _Flattener:
     """Makes JSON data, with a digest in place of each value that is named like a secret."""
 
+    _knows_shapes = False
+
     def __init__(self, hide: Callable[[Any], str], secrets: list[str]) -> None:
         self._digest = hide
         self._secrets = secrets
@@ -137,11 +139,24 @@ class _Flattener:
             return self.flatten(int(value)) if value.is_integer() else value
         if id(value) in self._inside or len(self._inside) >= MAX_DEPTH:
             return "..."
+        if kind is dict and not self._secrets and self._stays_as_it_is(value):  # as most args do
+            return value.copy()
         self._inside.add(id(value))
         try:
             return self._composite(value)
         finally:
             self._inside.remove(id(value))
+
+    def _stays_as_it_is(self, fields: dict[Any, Any]) -> bool:
+        for name, item in fields.items():
+            if type(item) is str:
+                is_plain = len(item) <= MAX_TEXT and item.isascii() and item[:1] not in "{["
+                is_plain = is_plain and not (self._knows_shapes and mask(item) != item)
+            else:
+                is_plain = type(item) is int and item < _SMALLEST_CARD
+            if not (is_plain and _is_ordinary(name)):
+                return False
+        return "value" not in fields  # the `name` beside it may call it a secret
 
     def _text(self, value: str) -> Any:
         value = encodable(value)
@@ -159,7 +174,7 @@ class _Flattener:
 
     def _composite(self, value: Any) -> Any:
         if (fields := value if type(value) is dict else fields_of(value)) is not None:
-            if all(map(self._is_ordinary, fields)):  # as most are
+            if all(map(_is_ordinary, fields)):  # as most are
                 return {name: self.flatten(item) for name, item in fields.items()}
             named = {self._name(name): item for name, item in fields.items()}
             hidden = {name: self._hide(item) for name, item in named.items() if is_secret(name)}
@@ -170,12 +185,6 @@ class _Flattener:
                 items.sort(key=as_text)
             return items if len(items) <= MAX_ITEMS else self._digest(items)
         return self._other(value)
-
-    @staticmethod
-    @lru_cache(maxsize=4096, typed=True)
-    def _is_ordinary(name: object) -> bool:
-        """Whether a name stays as it is, and says nothing of its value."""
-        return type(name) is str and name.isascii() and not is_secret(name) and mask(name) == name
 
     def _name(self, name: object) -> str:
         return encodable(str(name))
@@ -210,6 +219,8 @@ class _Flattener:
 class _Redactor(_Flattener):
     """Also finds secrets by their shape, inside any text, and by their place in a list."""
 
+    _knows_shapes = True
+
     def _short_text(self, value: str) -> str:
         if "sha256:" in value:  # from `comparable`
             value = DIGEST.sub(lambda found: self._digest(found[0]), value)
@@ -235,6 +246,12 @@ class _Masker(_Redactor):
 
     def _text(self, value: str) -> str:
         return self._short_text(encodable(value))
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _is_ordinary(name: object) -> bool:
+    """Whether a name stays as it is, and says nothing of its value."""
+    return type(name) is str and name.isascii() and not is_secret(name) and mask(name) == name
 
 
 def _announces_secret(item: object, length: int) -> bool:

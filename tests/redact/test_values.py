@@ -105,3 +105,14 @@ def test_a_guards_digests_are_those_of_the_first_release():
         "cents": "d8494c721d35192f",
         "tags": "095c8ac8a39460e2",
     }
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_masking_twice_changes_nothing_more(name):
+    once = mask(str(PLANTED[name][0]))
+    assert mask(once) == once
+
+
+@pytest.mark.parametrize("text", ["Pin 4821", "Otp is 482193", "VERIFICATION CODE 482193"])
+def test_the_word_before_a_secret_may_have_any_letter_case(text):
+    assert "4821" not in mask(text)
