@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from itertools import chain
-from typing import Any, Literal, cast
+from itertools import chain, islice
+from typing import Any, Literal, Unpack, cast
 
 from specaudit.auditor.baseline import open_baseline
-from specaudit.auditor.fleet import audit_sources
+from specaudit.auditor.fleet import audit_inputs
 from specaudit.auditor.gate import Gate
 from specaudit.auditor.outcome import Audit
 from specaudit.auditor.run import AuditOptions, audit_history, collector_paused
 from specaudit.config import Config, FailOn, load_config
-from specaudit.errors import Problem, UsageError
-from specaudit.inputs import Duration, Evidence, Ledgers, find_sources
+from specaudit.errors import UsageError
+from specaudit.inputs import Duration, Evidence, InputOptions, Ledgers, find_inputs
 from specaudit.journal.events import Event
 from specaudit.journal.reader import Journal
 from specaudit.rules import choose_rules
@@ -55,35 +55,36 @@ def audit(
         require_fork=require_fork,
         partial=partial,
     )
-    options = options._replace(keep_graphs=True, evidence=Evidence(config, live, ledgers))
     with collector_paused():
-        return gate.apply(find(source, options, source_format, together=together))
+        found = find(
+            source,
+            options._replace(keep_graphs=True),
+            source_format=source_format,
+            together=together,
+            live=live,
+            ledgers=ledgers,
+        )
+        return gate.apply(found)
 
 
 def find(
     source: Path | Iterable[Path] | Iterable[Event | Mapping[str, Any]],
     options: AuditOptions,
-    source_format: str | None = None,
-    *,
-    together: bool = False,
+    **how: Unpack[InputOptions],
 ) -> Audit:
     """Every finding, before the gate hides any."""
-    items = iter([source] if isinstance(source, str | os.PathLike | Mapping) else source)
-    head = [item] if (item := next(items, None)) is not None else []
+    how["config"] = options.policy
+    is_one = isinstance(source, str | os.PathLike | Mapping)
+    items = iter(cast(Iterable[Any], [source] if is_one else source))
+    head = list(islice(items, 1))
     if head and _is_path(head[0]):
-        problems: list[Problem] = []
-        paths = [os.fspath(cast(Path, path)) for path in chain(head, items)]
-        skipped: list[str] = []
-        sources = find_sources(
-            paths, problems.append, source_format, one_history=together, skip=skipped.append
-        )
-        return audit_sources(sources, options, problems, skipped=skipped)
-    if source_format is not None:
+        return audit_inputs(find_inputs(chain(head, items), **how), options)
+    if how.get("source_format") is not None:
         raise UsageError("source_format needs paths: events are taken for journal lines")
+    evidence = Evidence(options.policy, how.get("live"), how.get("ledgers", ()))
     with collector_paused():
-        return audit_history(
-            Journal.from_events(cast(Iterable[Event], chain(head, items))), options
-        )
+        journal = Journal.from_events(chain(head, items))
+        return audit_history(journal, options._replace(evidence=evidence))
 
 
 def options_for(
@@ -94,23 +95,17 @@ def options_for(
     show_args: bool,
     any_winner: bool,
 ) -> AuditOptions:
-    """What the configuration asks for, with the caller's options."""
-    return AuditOptions(
-        policy=config,
-        rules=rules_to_run(config, select, ignore),
-        show_args=show_args,
-        any_winner=any_winner or config.any_winner,
-    )
-
-
-def rules_to_run(
-    config: Config, select: Iterable[str] | None, ignore: Iterable[str] | None
-) -> list[str]:
-    """The configured rules, unless `select` or `ignore` overrides them."""
+    """What the configuration asks for, unless the caller's options override it."""
     if ignore is None:
         # A rule that is asked for by name must run, whatever the configuration ignores.
         ignore = config.ignored_rules if select is None else ()
-    return [rule.name for rule in choose_rules(config.select if select is None else select, ignore)]
+    rules = choose_rules(config.select if select is None else select, ignore)
+    return AuditOptions(
+        policy=config,
+        rules=[rule.name for rule in rules],
+        show_args=show_args,
+        any_winner=any_winner or config.any_winner,
+    )
 
 
 def _is_path(item: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from specaudit import __version__
+from specaudit.cli.options import with_groups
 from specaudit.cli.output import COULD_NOT_AUDIT, complain, write_output
 from specaudit.errors import UsageError
 
@@ -55,7 +56,7 @@ def build_app(*commands: str) -> typer.Typer:
     for name in commands:
         module = import_module(f"specaudit.cli.{name}")
         settings = getattr(module, "CONTEXT_SETTINGS", None)
-        app.command(name, context_settings=settings)(getattr(module, name))
+        app.command(name, context_settings=settings)(with_groups(getattr(module, name)))
     return app
 
 

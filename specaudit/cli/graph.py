@@ -4,38 +4,26 @@ from typing import Annotated
 
 import typer
 
-from specaudit.cli import options
-from specaudit.cli.inputs import open_inputs, require_format
+from specaudit.cli.inputs import Histories
+from specaudit.cli.options import Output, option, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, STDOUT, complain, complain_of, write_output
 from specaudit.errors import unknown
 from specaudit.graph.export import Network, network_of
 from specaudit.inputs import Inputs, Source
 from specaudit.journal.history import History
-from specaudit.redact import mask, masked
 from specaudit.report.diagram import FORMATS, MERMAID_CHARACTERS, MERMAID_EDGES
 
 _BY_SUFFIX = {".dot": "dot", ".gv": "dot", ".graphml": "graphml"}
+_FORMAT_HELP = f"{', '.join(FORMATS)}. [default: by the ending of -o, else mermaid]"
 
 
 def graph(
-    paths: options.Paths,
+    given: Histories,
     unit: Annotated[
-        str | None,
-        typer.Option("--unit", metavar="UNIT", help="Only this unit, and what lies under it."),
+        str | None, option("--unit", "UNIT", "Only this unit, and what lies under it.")
     ] = None,
-    source_format: options.From = None,
-    together: options.Together = False,
-    graph_format: Annotated[
-        str | None,
-        typer.Option(
-            "--format",
-            metavar="FORMAT",
-            help=f"{', '.join(FORMATS)}. [default: by the ending of -o, else mermaid]",
-            autocompletion=lambda: list(FORMATS),
-        ),
-    ] = None,
-    output: options.Output = None,
-    config_file: options.ConfigFile = None,
+    graph_format: Annotated[str | None, option("--format", "FORMAT", _FORMAT_HELP, FORMATS)] = None,
+    output: Output = None,
 ) -> None:
     """Export the speculation graph. It has units, branches, their fates, and who read from whom.
 
@@ -47,9 +35,9 @@ def graph(
     if graph_format is None:
         graph_format = _BY_SUFFIX.get((output or STDOUT).suffix.lower(), "mermaid")
     require_format(graph_format, FORMATS)
-    with open_inputs(paths, source_format, together, config_file, output) as inputs:
+    with given.open(output) as inputs:
         network = _network(inputs, unit)
-    pieces = list(FORMATS[graph_format](_masked(network)))
+    pieces = list(FORMATS[graph_format](network))
     if len(network.nodes) > len(inputs.sources) or not inputs.errors:
         write_output(pieces, output)
     if output in (None, STDOUT):
@@ -58,13 +46,6 @@ def graph(
     if graph_format == "mermaid" and too_large:
         complain("this is more than Mermaid draws by default; try --unit, or --format dot", "note")
     raise typer.Exit(COULD_NOT_AUDIT if inputs.errors else 0)
-
-
-def _masked(network: Network) -> Network:
-    # Two names may differ only in a secret.
-    ids = {id: id if mask(id) == id else f"{mask(id)} {n}" for n, id in enumerate(network.nodes)}
-    nodes = {ids[id]: masked(data) for id, data in network.nodes.items()}
-    return Network(nodes, [(ids[a], ids[b], masked(data)) for a, b, data in network.edges])
 
 
 def _network(inputs: Inputs, unit: str | None) -> Network:

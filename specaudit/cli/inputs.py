@@ -1,95 +1,110 @@
-"""What the commands share in opening their input: progress, and what bad input does."""
+"""The options that say what a command reads, and what it does about bad input."""
 
 import gc
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Annotated, Any
 
-from specaudit.cli.output import STDOUT, complain, complain_of, refuse_to_overwrite
-from specaudit.errors import UsageError, did_you_mean
-from specaudit.files import OnProgress
-from specaudit.inputs import Inputs, Source, find_inputs
+import typer
+
+from specaudit.cli import options
+from specaudit.cli.options import flag, option
+from specaudit.cli.output import STDOUT, complain, complain_of, progress_bar, refuse_to_overwrite
+from specaudit.errors import UsageError
+from specaudit.inputs import Inputs, find_inputs
 from specaudit.text import series
 
 _QUIET_SECONDS = 0.5
 
 
-def require_format(name: str, formats: Collection[str]) -> None:
-    if name not in formats:
-        hint = did_you_mean(name, formats)
-        raise UsageError(f"unknown format {name!r}{hint}; use {', '.join(formats)}")
+@dataclass
+class Files:
+    """Each field, here and in the subclasses, is an argument of `find_inputs`."""
+
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PATH",
+            help="Files (also .gz and .zst), folders, URLs, or - for standard input.",
+            show_default=False,
+        ),
+    ]
+    config: options.ConfigFile = None
+    source_format: options.From = None
+
+    def find(self, **overrides: Any) -> Inputs:
+        return find_inputs(**vars(self) | overrides)
+
+    @contextmanager
+    def open(self, output: Path | None, **overrides: Any) -> Iterator[Inputs]:
+        """The input of a command whose output has no place for what was skipped or joined."""
+        inputs = self.find(**overrides)
+        if inputs.skipped:
+            complain(f"{series(inputs.skipped)}: no journal or record", "skipped")
+        for note in filter(None, (source.note for source in inputs.sources)):
+            complain(note, "note")
+        refuse_to_overwrite(output, inputs.files)
+        try:
+            with reading(inputs) as inputs:
+                yield inputs
+        except UsageError:
+            complain_of(inputs.errors)  # they may well be why a name is unknown
+            raise
+        if output not in (None, STDOUT):
+            complain_of(inputs.errors)
 
 
-def announce(inputs: Inputs) -> None:
-    """Say what was skipped or joined, for a command whose output has no place for that."""
-    if inputs.skipped:
-        complain(f"{series(inputs.skipped)}: no journal or record", "skipped")
-    for note in filter(None, (source.note for source in inputs.sources)):
-        complain(note, "note")
+@dataclass
+class Histories(Files):
+    together: Annotated[
+        bool, flag("--together", "Take the files for one history, interleaved by time.")
+    ] = False
+
+
+@dataclass
+class HistoriesWithEvidence(Histories):
+    live: Annotated[
+        str | None,
+        option(
+            "--live",
+            "DURATION",
+            "This is a slice of a running system, in which no work pauses for longer, as in 5m.",
+        ),
+    ] = None
+    ledgers: Annotated[
+        list[str] | None,
+        option(
+            "--ledger",
+            "EFFECT=FILE",
+            "Check an effect against the service's CSV or JSON export. May be repeated.",
+        ),
+    ] = None
 
 
 @contextmanager
-def open_inputs(
-    paths: list[str],
-    source_format: str | None,
-    together: bool,
-    config_file: Path | None,
-    output: Path | None,
-    live: str | None = None,
-    ledgers: list[str] | None = None,
-) -> Iterator[Inputs]:
-    """The input of `plan`, `trace` or `graph`. Its errors are told where the output hides them."""
-    inputs = find_inputs(
-        paths,
-        config=config_file,
-        source_format=source_format,
-        together=together,
-        live=live,
-        ledgers=ledgers or (),
-    )
-    announce(inputs)
-    refuse_to_overwrite(output, inputs.files)
+def reading(inputs: Inputs) -> Iterator[Inputs]:
+    """The inputs, with a bar on a terminal if reading them takes a while."""
     gc.disable()  # for good: the process ends before a collection could pay off
-    try:
-        with progress_bar(inputs.sources) as progress:
-            yield inputs._replace(progress=progress)
-    except UsageError:
-        complain_of(inputs.errors)  # they may well be why a name is unknown
-        raise
-    if output not in (None, STDOUT):
-        complain_of(inputs.errors)
+    due, done = time.monotonic() + _QUIET_SECONDS, 0
 
+    @cache
+    def bar() -> Callable[[int], None]:
+        from rich.progress import DownloadColumn
 
-@contextmanager
-def progress_bar(sources: Sequence[Source]) -> Iterator[OnProgress | None]:
-    """Gives what to call as bytes are read. The bar appears only if the work takes a while."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    due = time.monotonic() + _QUIET_SECONDS
-    done = 0
-    show: OnProgress | None = None
+        total = sum(source.size for source in inputs.sources) or None
+        update = stack.enter_context(progress_bar("auditing", DownloadColumn()))
+        return lambda done: update(completed=done, total=total)
 
     def advance(count: int) -> None:
-        nonlocal done, show
+        nonlocal done
         done += count
-        if show is None and time.monotonic() >= due:
-            show = stack.enter_context(_bar(sum(source.size for source in sources) or None))
-        if show is not None:
-            show(done)
+        if time.monotonic() >= due:
+            bar()(done)
 
     with ExitStack() as stack:
-        yield advance
-
-
-@contextmanager
-def _bar(total: int | None) -> Iterator[OnProgress]:
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
-
-    columns = ("auditing", BarColumn(), DownloadColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("", total=total)
-        yield lambda done: progress.update(task, completed=done)
+        yield inputs._replace(progress=advance if sys.stderr.isatty() else None)

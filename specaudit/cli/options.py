@@ -1,104 +1,71 @@
-"""Options that several commands share."""
+"""Options that several commands share, alone or as a group."""
 
-from enum import StrEnum
+from collections.abc import Callable, Collection
+from dataclasses import fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from specaudit import adapters, report
+from specaudit import adapters
 from specaudit.cli.output import Color
-from specaudit.rules import FAMILIES, RULES
+from specaudit.errors import UsageError, did_you_mean
+
+
+def option(name: str, metavar: str, help: str, choices: Collection[str] = ()) -> Any:
+    """An option that takes a value. The shell completes it from `choices`."""
+    complete = (lambda: list(choices)) if choices else None
+    return typer.Option(name, metavar=metavar, help=help, autocompletion=complete)
+
+
+def flag(name: str, help: str) -> Any:
+    """An option that takes no value."""
+    return typer.Option(name, help=help)
+
+
+def require_format(name: str, formats: Collection[str]) -> None:
+    if name not in formats:
+        hint = did_you_mean(name, formats)
+        raise UsageError(f"unknown format {name!r}{hint}; use {', '.join(formats)}")
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer needs it. A parameter that is a dataclass stands for all its fields."""
+    own = signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+
+    @wraps(command, assigned=("__name__", "__doc__"))
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    flat: list[Parameter] = []
+    for each in own:
+        flat += signature(each.annotation).parameters.values() if each.name in groups else [each]
+    vars(run)["__signature__"] = Signature([p.replace(kind=Parameter.KEYWORD_ONLY) for p in flat])
+    return run
+
 
 _SOURCES = ["journal", *adapters.ALIASES, *adapters.FORMATS]
+_FROM_HELP = f"Read only this source: {', '.join(_SOURCES)}. [default: each file tells its own]"
 
-
-class Threshold(StrEnum):
-    HAZARD = "hazard"
-    HARM = "harm"
-
-
-def _rules_option(help: str) -> Any:
-    return typer.Option(metavar="RULE,...", help=help, autocompletion=lambda: [*RULES, *FAMILIES])
-
-
-Paths = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="PATH",
-        help="Files (also .gz and .zst), folders, URLs, or - for standard input.",
-        show_default=False,
-    ),
-]
-From = Annotated[
-    str | None,
-    typer.Option(
-        "--from",
-        metavar="SOURCE",
-        help=f"Read only this source: {', '.join(_SOURCES)}. [default: each file tells its own]",
-        autocompletion=lambda: _SOURCES,
-    ),
-]
-Together = Annotated[
-    bool, typer.Option("--together", help="Take the files for one history, interleaved by time.")
-]
-Live = Annotated[
-    str | None,
-    typer.Option(
-        "--live",
-        metavar="DURATION",
-        help="This is a slice of a running system, in which no work pauses for longer, as in 5m.",
-    ),
-]
-Ledgers = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--ledger",
-        metavar="EFFECT=FILE",
-        help="Check an effect against the service's CSV or JSON export. May be repeated.",
-    ),
-]
+From = Annotated[str | None, option("--from", "SOURCE", _FROM_HELP, _SOURCES)]
 ConfigFile = Annotated[
     Path | None,
-    typer.Option(
-        "--config", metavar="FILE", help="Use this configuration, not the nearest specaudit.toml."
-    ),
+    option("--config", "FILE", "Use this configuration, not the nearest specaudit.toml."),
 ]
 Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
 ]
-ShowArgs = Annotated[
-    bool, typer.Option("--show-args", help="Show the values of args, which may be private.")
-]
+TextOrJson = Annotated[str, option("--format", "FORMAT", "text, json.")]
+ShowArgs = Annotated[bool, flag("--show-args", "Show the values of args, which may be private.")]
 ColorOption = Annotated[
     Color,
     typer.Option(
         "--color", case_sensitive=False, help="auto colours a terminal, unless NO_COLOR is set."
     ),
-]
-Formats = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--format",
-        metavar="NAME[=FILE]",
-        help=f"{', '.join(report.FORMATS)}. Repeat it to write several. [default: text]",
-        autocompletion=lambda: list(report.FORMATS),
-    ),
-]
-Select = Annotated[list[str] | None, _rules_option("Run only these rules or families.")]
-Ignore = Annotated[list[str] | None, _rules_option("Leave out these rules or families.")]
-BaselineFile = Annotated[
-    Path | None,
-    typer.Option("--baseline", metavar="FILE", help="Let the faults that it lists pass."),
-]
-UpdateBaseline = Annotated[
-    bool, typer.Option("--update-baseline", help="Write this run's faults to the baseline.")
-]
-NoBaseline = Annotated[
-    bool, typer.Option("--no-baseline", help="Show what the baseline would hide.")
-]
-FailOn = Annotated[
-    Threshold | None,
-    typer.Option(case_sensitive=False, help="The least that fails. [default: hazard]"),
 ]

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from enum import StrEnum
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from specaudit.errors import Problem, UsageError
 from specaudit.files import replacing
@@ -65,6 +66,25 @@ def complain(message: str, label: str = "error") -> None:
         print(f"{label}: {printable(message)}", file=sys.stderr, flush=True)
 
 
+def complain_of(errors: list[Problem]) -> None:
+    for error in errors[:_MOST_ERRORS]:
+        complain(str(error))
+    if len(errors) > _MOST_ERRORS:
+        complain(f"{len(errors):,} errors in all; `specaudit check --format concise` lists them")
+
+
+@contextmanager
+def progress_bar(title: str, amount: Any) -> Iterator[Callable[..., None]]:
+    """Gives what takes `completed`, `total` and `description`. `amount` is a column of rich's."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    description = TextColumn("{task.description}", markup=False)
+    columns = (title, BarColumn(20), amount, TimeElapsedColumn(), description)
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        yield partial(progress.update, progress.add_task("", total=None))
+
+
 def _same_file(output: Path, file: str) -> bool:
     if os.path.exists(output) and os.path.exists(file):
         return output.is_file() and output.samefile(file)
@@ -77,13 +97,6 @@ def _is_shared(output: Path) -> bool:
         return True
     descriptor = str(output.parent) in ("/dev", "/dev/fd", "/proc/self/fd") and output.exists()
     return descriptor or str(output) == os.getenv("GITHUB_STEP_SUMMARY")
-
-
-def complain_of(errors: list[Problem]) -> None:
-    for error in errors[:_MOST_ERRORS]:
-        complain(str(error))
-    if len(errors) > _MOST_ERRORS:
-        complain(f"{len(errors):,} errors in all; `specaudit check --format concise` lists them")
 
 
 def _write_stdout(pieces: Iterable[str]) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from specaudit.cli import options
-from specaudit.cli.inputs import open_inputs, require_format
+from specaudit.cli.inputs import HistoriesWithEvidence
+from specaudit.cli.options import flag, option, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, Color, layout_of, write_output
 from specaudit.errors import UsageError
 from specaudit.plan.api import compare_candidates, plan_of
@@ -14,31 +15,23 @@ from specaudit.report.plan import comparison_json, comparison_text, plan_json, p
 
 
 def plan(
-    paths: options.Paths,
+    given: HistoriesWithEvidence,
     units: Annotated[
         list[str] | None,
-        typer.Option(
+        option(
             "--unit",
-            metavar="UNIT",
-            help="Ask what if this unit were decided anew. Alone, it compares every candidate.",
+            "UNIT",
+            "Ask what if this unit were decided anew. Alone, it compares every candidate.",
         ),
     ] = None,
     winners: Annotated[
-        list[str] | None,
-        typer.Option("--winner", metavar="BRANCH", help="Suppose that it wins. May be repeated."),
+        list[str] | None, option("--winner", "BRANCH", "Suppose that it wins. May be repeated.")
     ] = None,
     no_winner: Annotated[
-        bool, typer.Option("--no-winner", help="Suppose that no branch of the unit wins.")
+        bool, flag("--no-winner", "Suppose that no branch of the unit wins.")
     ] = False,
-    source_format: options.From = None,
-    together: options.Together = False,
-    live: options.Live = None,
-    ledgers: options.Ledgers = None,
-    report_format: Annotated[
-        str, typer.Option("--format", metavar="FORMAT", help="text, json.")
-    ] = "text",
+    report_format: options.TextOrJson = "text",
     output: options.Output = None,
-    config_file: options.ConfigFile = None,
     show_args: options.ShowArgs = False,
     color: options.ColorOption = Color.AUTO,
 ) -> None:
@@ -53,7 +46,7 @@ def plan(
     require_format(report_format, ("text", "json"))
     as_json, layout = report_format == "json", layout_of(output, color)
     choice = _choice(units or [], winners or [], no_winner)
-    with open_inputs(paths, source_format, together, config_file, output, live, ledgers) as inputs:
+    with given.open(output) as inputs:
         errors, owes = inputs.errors, False
         if choice and not (winners or no_winner):
             table = compare_candidates(inputs, *choice)

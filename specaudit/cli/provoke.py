@@ -14,14 +14,10 @@ from typing import Annotated
 
 import typer
 
-from specaudit import report
-from specaudit.auditor.api import options_for
-from specaudit.auditor.baseline import open_baseline
-from specaudit.auditor.gate import Gate
 from specaudit.cli import options
-from specaudit.cli.destinations import conclude, destinations
-from specaudit.cli.output import Color, refuse_to_overwrite
+from specaudit.cli.output import progress_bar
 from specaudit.cli.record import python_command
+from specaudit.cli.reporting import Reporting
 from specaudit.config import load_config
 from specaudit.errors import UsageError
 from specaudit.provoke.command import Command
@@ -65,16 +61,9 @@ def provoke(
     run_limit: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="Stop a run after this long.")
     ] = RUN_SECONDS,
-    formats: options.Formats = None,
-    output: options.Output = None,
-    select: options.Select = None,
-    ignore: options.Ignore = None,
-    baseline_file: options.BaselineFile = None,
-    update_baseline: options.UpdateBaseline = False,
-    no_baseline: options.NoBaseline = False,
-    fail_on: options.FailOn = None,
     config_file: options.ConfigFile = None,
-    color: options.ColorOption = Color.AUTO,
+    *,
+    reporting: Reporting,
 ) -> None:
     """Run a Python program under lost replies, refusals, delays and crashes, and audit each run.
 
@@ -86,18 +75,11 @@ def provoke(
       specaudit provoke --disposable localhost:8000 --reset 'rm -f state.db' -- app.py --once
       specaudit provoke --fault 'timeout POST 127.0.0.1/charge' -- checkout.py
     """
-    reports = destinations(formats or (), output)
     config = load_config(config_file)
-    for each in reports:
-        inputs = (config.path, config.baseline, baseline_file, command[0])
-        refuse_to_overwrite(each.output, [str(file) for file in inputs if file])
-    if no_baseline and update_baseline:
-        raise UsageError("--no-baseline and --update-baseline cannot be used together")
-    baseline = None if no_baseline else open_baseline(config, baseline_file, create=update_baseline)
+    reporting.protect(config, command[:1])
     # Other programs, and `check`, share the configuration: nothing here shows an entry to be stale.
-    gate = Gate(config, baseline=baseline, fail_on=fail_on.value if fail_on else None, partial=True)
-    audit_options = options_for(config, select, ignore, show_args=False, any_winner=False)
-    keep_graphs = any(each.format in report.NEEDS_GRAPHS for each in reports)
+    gate = reporting.gate(config, partial=True)
+    audit_options = reporting.audit_options(config)
     given = {
         "--disposable": disposable or [],
         "--allow-reads": allow_reads or [],
@@ -118,7 +100,7 @@ def provoke(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up too
     with tempfile.TemporaryDirectory(prefix="specaudit-") as folder, _progress_bar() as show:
         settings = Settings(
-            options=audit_options._replace(keep_graphs=keep_graphs),
+            options=audit_options,
             disposable=places,
             allow_reads=(*config.allow_reads, *(allow_reads or ())),
             deadline=time.monotonic() + budget,
@@ -126,7 +108,7 @@ def provoke(
             show_progress=show,
         )
         found = Sweep(program, settings, folder).audit()
-    conclude(found, gate, reports, color, update_baseline=update_baseline)
+    reporting.conclude(found, gate)
 
 
 def _guardable(command: list[str], disposable: tuple[str, ...]) -> list[str]:
@@ -155,13 +137,9 @@ def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     if not sys.stderr.isatty():
         yield lambda doing, done, total: None
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.progress import MofNCompleteColumn
 
-    doing_column = TextColumn("{task.description}", markup=False)
-    columns = ("provoking", BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), doing_column)
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("", total=None)
-        yield lambda doing, done, total: progress.update(
-            task, description=printable(doing), completed=done, total=total or None
+    with progress_bar("provoking", MofNCompleteColumn()) as update:
+        yield lambda doing, done, total: update(
+            description=printable(doing), completed=done, total=total or None
         )

@@ -1,44 +1,36 @@
 """`specaudit trace`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from specaudit.cli import options
-from specaudit.cli.inputs import open_inputs, require_format
+from specaudit.cli.inputs import HistoriesWithEvidence
+from specaudit.cli.options import option, require_format
 from specaudit.cli.output import COULD_NOT_AUDIT, Color, layout_of, write_output
 from specaudit.errors import UsageError
 from specaudit.report.trace import trace_json, trace_text
 from specaudit.trace.api import Question, trace_of
 
 
-def _option(name: str, metavar: str, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help)
-
-
 def trace(
-    paths: options.Paths,
-    line: Annotated[str | None, _option("--line", "[FILE:]N", "One line.")] = None,
-    key: Annotated[str | None, _option("--key", "KEY", "An idempotency key.")] = None,
+    given: HistoriesWithEvidence,
+    line: Annotated[str | None, option("--line", "[FILE:]N", "One line.")] = None,
+    key: Annotated[str | None, option("--key", "KEY", "An idempotency key.")] = None,
     resource: Annotated[
-        str | None, _option("--resource", "NAME", "A resource, or a folder if it ends in /.")
+        str | None, option("--resource", "NAME", "A resource, or a folder if it ends in /.")
     ] = None,
     branch: Annotated[
-        str | None, _option("--branch", "NAME", "The branches of this name; narrow with --unit.")
+        str | None, option("--branch", "NAME", "The branches of this name; narrow with --unit.")
     ] = None,
-    unit: Annotated[str | None, _option("--unit", "UNIT", "A unit and its branches.")] = None,
-    effect: Annotated[str | None, _option("--effect", "NAME", "The calls of an effect.")] = None,
+    unit: Annotated[str | None, option("--unit", "UNIT", "A unit and its branches.")] = None,
+    effect: Annotated[str | None, option("--effect", "NAME", "The calls of an effect.")] = None,
     args: Annotated[
         list[str] | None,
-        _option("--arg", "NAME=VALUE", "Only calls with this arg. May be repeated."),
+        option("--arg", "NAME=VALUE", "Only calls with this arg. May be repeated."),
     ] = None,
-    source_format: options.From = None,
-    together: options.Together = False,
-    live: options.Live = None,
-    ledgers: options.Ledgers = None,
-    report_format: Annotated[str, _option("--format", "FORMAT", "text, json.")] = "text",
+    report_format: options.TextOrJson = "text",
     output: options.Output = None,
-    config_file: options.ConfigFile = None,
     show_args: options.ShowArgs = False,
     color: options.ColorOption = Color.AUTO,
 ) -> None:
@@ -52,7 +44,7 @@ def trace(
     """
     require_format(report_format, ("text", "json"))
     question = Question(line, key, resource, branch, unit, effect, list(map(_arg, args or ())))
-    with open_inputs(paths, source_format, together, config_file, output, live, ledgers) as inputs:
+    with given.open(output) as inputs:
         story = trace_of(inputs, question, show_args=show_args)
     layout = layout_of(output, color)
     write_output(

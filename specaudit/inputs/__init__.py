@@ -1,7 +1,7 @@
 """Which histories a set of paths amounts to, and how each is opened."""
 
 from specaudit.adapters.recognition import JOURNAL
-from specaudit.inputs.discovery import InputOptions, Paths, find_inputs, find_sources
+from specaudit.inputs.discovery import InputOptions, Paths, find_inputs
 from specaudit.inputs.evidence import Duration, Evidence, Ledgers
 from specaudit.inputs.sources import Answer, Inputs, LoadedHistory, Source, problems_of
 
@@ -17,6 +17,5 @@ __all__ = [
     "Paths",
     "Source",
     "find_inputs",
-    "find_sources",
     "problems_of",
 ]

@@ -5,17 +5,28 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from specaudit.adapters import Format
 from specaudit.adapters.recognition import is_sqlite
-from specaudit.files import is_stream, read_lines
-from specaudit.journal.events import Effect, Event, Fork, Merge, Note, Rollback, seconds
+from specaudit.files import is_stream, read_text
+from specaudit.journal.events import (
+    GUARD_SOURCE,
+    Effect,
+    Event,
+    Fork,
+    Merge,
+    Note,
+    Rollback,
+    seconds,
+)
 from specaudit.journal.reader import Journal
 
 _TAKEOVER = r"takes over (.+?) from worker"  # in a guard's note; the group is a unit
 _MOST_FORKS = 8  # that are compared, from the head of each journal
+_SMALL = 4096  # characters
 _MOST_EVENTS = 10_000  # that are read of each journal, to see whose lines it holds
 _MOST_COMPARED = 64  # earlier parts that a further part must agree with
 _CLOCK_TIME = 1e9  # a smaller `ts` counts from the start of its own run
@@ -44,43 +55,54 @@ def record_parts(files: Sequence[str], source: Format) -> list[list[str]]:
 def _ids_in(file: str, *patterns: str) -> list[set[str]]:
     """What each pattern finds in a file."""
     found: list[set[str]] = [set() for _ in patterns]
-    for _, lines in read_lines(file, lambda _: None, max_length=1 << 30):
-        text = "\n".join(lines)
+    for text in read_text(file):
         for ids, pattern in zip(found, patterns, strict=True):
             ids.update(re.findall(pattern, text))
     return found
 
 
-def units_in(head: str) -> list[str]:
-    """The first units that the head of a journal forks."""
-    lines = (line for line in head.split("\n") if "fork" in line.lower())
-    text = "\n".join(islice(lines, 4 * _MOST_FORKS)) if head.startswith('{"') else head
-    units = (event.unit for _, event in Journal.from_text(text) if isinstance(event, Fork))
-    return list(dict.fromkeys(islice(units, _MOST_FORKS)))
+class JournalHead(NamedTuple):
+    """What the start of a journal shows."""
+
+    writer: str | None = None  # the `source` in its header
+    units: Sequence[str] = ()  # the first that it forks
+    text: str | None = None  # all of a small journal, to save reading it again
+
+    @classmethod
+    def of(cls, head: str) -> "JournalHead":
+        writer = re.match(r'.*?"source"\s*:\s*"([^"]*)"', head)
+        lines = (line for line in head.split("\n") if "fork" in line.lower())
+        forks = "\n".join(islice(lines, 4 * _MOST_FORKS)) if head.startswith('{"') else head
+        units = (event.unit for _, event in Journal.from_text(forks) if isinstance(event, Fork))
+        return cls(
+            writer and writer[1],
+            list(dict.fromkeys(islice(units, _MOST_FORKS))),
+            head.rstrip() if len(head) < _SMALL else None,
+        )
 
 
-def journal_parts(
-    units: Mapping[str, Sequence[str]], guarded: Sequence[str]
-) -> tuple[list[list[str]], dict[str, set[str]]]:
+def journal_parts(heads: Mapping[str, JournalHead]) -> tuple[list[list[str]], dict[str, set[str]]]:
     """The journals in groups, where they hold the same fork and different branches' lines.
 
-    `units` gives those that each file forks, and `guarded` the files that a guard wrote. The second
-    result gives the units whose fork each file shares.
+    The second result gives the units whose fork each file shares.
     """
-    forkers = Counter(name for names in units.values() for name in names)
+    # A pipe cannot be read again, to be compared with others.
+    files = {file: head for file, head in heads.items() if not is_stream(file)}
+    forkers = Counter(name for head in files.values() for name in head.units)
     views: defaultdict[str, list[_View]] = defaultdict(list)
-    for file, names in units.items():
-        if common := [name for name in names if forkers[name] > 1]:
-            for name, view in _partial_views(file, common).items():
+    for file, head in files.items():
+        if common := [name for name in head.units if forkers[name] > 1]:
+            journal = Journal.from_text(head.text) if head.text else Journal.from_file(file)
+            for name, view in _partial_views(file, journal, common).items():
                 views[name].append(view)
-    links = list(_failovers(guarded))
+    links = list(_failovers([file for file, head in files.items() if head.writer == GUARD_SOURCE]))
     shared: defaultdict[str, set[str]] = defaultdict(set)
     for name, each in views.items():
         for group in _views_of_one_run(each):
             links.append([view.file for view in group])
             for view in group:
                 shared[view.file].add(name)
-    return _grouped(list(units), links), shared
+    return _grouped(list(heads), links), shared
 
 
 def _failovers(files: Sequence[str]) -> Iterator[list[str]]:
@@ -169,12 +191,12 @@ def _differ(one: object, other: object) -> bool:
     return one is not None and other is not None and one != other
 
 
-def _partial_views(file: str, units: Sequence[str]) -> dict[str, _View]:
+def _partial_views(file: str, journal: Journal, units: Sequence[str]) -> dict[str, _View]:
     """What a file shows of each of these units, unless it shows the whole unit."""
     views: dict[str, _View] = {}
     pending = set(units)
     trunk_calls = False
-    for _, event in islice(Journal.from_file(file), _MOST_EVENTS):
+    for _, event in islice(journal, _MOST_EVENTS):
         if isinstance(event, Fork) and event.unit in pending and event.unit not in views:
             start = None if event.ts is None else seconds(event.ts)
             views[event.unit] = _View(file, event.checkpoint, start)
@@ -189,11 +211,9 @@ def _partial_views(file: str, units: Sequence[str]) -> dict[str, _View]:
                 pending.remove(name)
         if not pending:
             break
-    return {
-        name: replace(view, trunk_calls=trunk_calls)
-        for name, view in views.items()
-        if not view.is_whole
-    }
+    for view in views.values():
+        view.trunk_calls = trunk_calls
+    return {name: view for name, view in views.items() if not view.is_whole}
 
 
 def _views_of_one_run(views: list[_View]) -> list[list[_View]]:

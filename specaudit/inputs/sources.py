@@ -163,7 +163,7 @@ class Inputs(NamedTuple):
     """The histories to ask. `errors` gathers what could not be read."""
 
     sources: Sequence[Source]
-    policy: Config
+    policy: Policy
     evidence: Evidence
     errors: list[Problem]
     skipped: Sequence[str] = ()  # files in a folder that are no known source
@@ -173,7 +173,8 @@ class Inputs(NamedTuple):
     def files(self) -> list[str]:
         """Every file that is read: the histories, the ledgers and the configuration."""
         files = [file for source in self.sources for file in source.files]
-        return [*files, *self.evidence.files.values(), *filter(None, [self.policy.path])]
+        config = self.policy.path if isinstance(self.policy, Config) else None
+        return [*files, *self.evidence.files.values(), *filter(None, [config])]
 
     def ask(self, question: Callable[[Source, History], Answer]) -> Iterator[Answer]:
         """Each history's answer. None may keep the graph, so that only one is in memory."""

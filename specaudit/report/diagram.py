@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from specaudit.graph.export import Network
+from specaudit.redact import mask, masked
 from specaudit.text import clip, printable, series
 
 # Past these, Mermaid refuses to draw unless its `maxEdges` and `maxTextSize` are raised.
@@ -118,9 +119,13 @@ def graphml(network: Network) -> Iterator[str]:
     import networkx as nx
 
     graph: nx.MultiDiGraph[str] = nx.MultiDiGraph()
-    graph.add_nodes_from((_xml_text(node), _graphml_data(d)) for node, d in network.nodes.items())
+    # Two names may differ only in a secret.
+    ids = {id: id if mask(id) == id else f"{mask(id)} {n}" for n, id in enumerate(network.nodes)}
+    for node, data in network.nodes.items():
+        graph.add_node(_xml_text(ids[node]), **_graphml_data(data))
     for number, (tail, head, data) in enumerate(network.edges):
-        graph.add_edge(_xml_text(tail), _xml_text(head), f"e{number}", **_graphml_data(data))
+        ends = _xml_text(ids[tail]), _xml_text(ids[head])
+        graph.add_edge(*ends, f"e{number}", **_graphml_data(data))
     stream = io.BytesIO()
     nx.write_graphml_xml(graph, stream)
     # As references, which mean the same in XML, no character can drive a terminal or a CI log.
@@ -128,7 +133,7 @@ def graphml(network: Network) -> Iterator[str]:
 
 
 def _graphml_data(data: dict[str, Any]) -> dict[str, Any]:
-    texts = {n: orjson.dumps(v).decode() if type(v) is list else v for n, v in data.items()}
+    texts = {n: orjson.dumps(v).decode() if type(v) is list else v for n, v in masked(data).items()}
     return {name: _xml_text(v) if type(v) is str else v for name, v in texts.items()}
 
 
