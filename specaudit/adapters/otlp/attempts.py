@@ -8,16 +8,18 @@ a client or a step may have retried inside one.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import islice, pairwise
 from typing import Any
 
-from msgspec import Struct
-
+from specaudit.adapters.common.repeats import judge
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.tools import Args, Ending, by_position, error_in
-from specaudit.adapters.common.transcript import Cause
-from specaudit.adapters.otlp import attributes, frameworks, messages
-from specaudit.adapters.otlp.spans import Span
-from specaudit.adapters.otlp.trees import CRASH, Forest, Tree
+from specaudit.adapters.common.transcript import Call, Cause, Place
+from specaudit.adapters.otlp import attributes
+from specaudit.adapters.otlp.frameworks import is_built_in, pattern
+from specaudit.adapters.otlp.sessions import Session
+from specaudit.adapters.otlp.spans import CANCELLED, CRASH, Span
+from specaudit.adapters.otlp.trees import Forest, Tree
 from specaudit.config import EffectPolicy
 from specaudit.recorder.failures import errors_in
 from specaudit.recorder.meaning import may_write, outcome_of
@@ -25,6 +27,7 @@ from specaudit.redact import comparable
 
 _WRAPPER_DEPTH = 8  # the most spans that may lie between two tool spans of one call
 _RETURNED = Ending("returned")
+_CUT_OFF = Ending("cancelled")
 _PAUSE = Ending("interrupted", unsent=True)
 _NOT_CONNECTED = re.compile(r"Connect(Error|Timeout)$|ConnectionRefused|NewConnection|PoolTimeout")
 _RESENT = Cause(
@@ -35,203 +38,196 @@ _STEP_RETRIED = Cause("DBOS retried the step", "set retries_allowed=False on the
 _RECOVERED = Cause("DBOS recovered the workflow from a crash, which may have come inside this step")
 
 
-class Attempt(Struct, gc=False):
-    """A tool span that may have reached a service."""
-
-    tool: str
-    args: Args
-    ending: Ending
-    call_id: str | None
-    asked_in: Span | None = None  # the model's span that asked for this call id
-    earlier_tries: tuple[tuple[Span, Ending], ...] = ()  # retries that happened inside the span
-    retry_cause: Cause | None = None
-
-
 class Attempts:
-    """Reads each tool span as an attempt, in the light of the spans around it."""
+    """Reads each tool span in the light of the spans around it."""
 
     def __init__(self, forest: Forest) -> None:
-        self._forest = forest
         self._transcript = forest.transcript
-        # By session and call id: the model's span that asked for the call, and the args it gave.
-        self._requests: dict[tuple[str, str | None], tuple[Span, Any]] = {}
-        self._wrappers: dict[Span, Span] = {}  # the next outer span of the same call
+        self._wrappers: dict[Span, list[Span]] = {}  # a call's outer spans, from the nearest
         self._skipped: set[Span] = set()  # wrappers, tools that only delegate, and replayed steps
         self._paused: set[Span] = set()
-        self._resume_ids: dict[Span, str | None] = {}  # all resumes of one pause share an id
         self._recovered: set[Span] = set()  # steps that a crash may have cut short
+        calls = [call for tree in forest.trees for call in tree.calls]
+        self._find_wrappers_and_delegates([call for call in calls if call.children])
+        self._find_pauses([call for call in calls if call.run.models or call.run.steps])
+        self._find_replays(forest.trees)
 
-        calls = [call for tree in forest.trees.values() for call in tree.calls]
-        if with_children := [call for call in calls if call.children]:
-            self._wrappers = {call: outer for call in calls if (outer := _wrapper_of(call))}
-            self._skipped.update(self._wrappers.values())
-            self._find_delegates(with_children)
-        if len(forest.trees) > 1 or len(set(forest.runs.values())) > 1:
-            self._find_pauses()
-            self._find_replays()
+    def is_call(self, span: Span) -> bool:
+        """A framework's own tool is no call, unless the policy names it."""
+        return not is_built_in(span.tool) or span.tool in self._transcript.policy.effects
 
-    def note_requests(self, session: str, model: Span) -> None:
-        """Remember the calls that a model asked for."""
-        for request in messages.requests(model) or ():
-            if request.id:
-                self._requests[session, request.id] = model, request.args
-
-    def read(self, span: Span, session: str) -> Attempt | None:
-        """The attempt that a tool span stands for, or None if it sent nothing of its own."""
+    def made_by(self, span: Span) -> list[Call]:
+        """The attempts that a tool span stands for, in order. It may have sent nothing."""
         if span in self._skipped:
-            return None
-        name, call_id, given = span.tool, attributes.call_id(span), self._input(span)
-        outermost, wrappers = span, []
-        while outermost in self._wrappers:  # a wrapper may say what the inner span does not
-            outermost = self._wrappers[outermost]
-            wrappers.append(outermost)
-            name = outermost.tool if self._transcript.policy.effect(outermost.tool) else name
-            call_id = call_id or attributes.call_id(outermost)
-            given = self._input(outermost) if given is None else given
-        if call_id is None:
-            call_id = self._resume_ids.get(outermost) or (outermost.id if wrappers else None)
+            return []
+        transcript, tree = self._transcript, span.tree
+        name, entry, outermost = span.tool, transcript.tool(span.tool).entry, span
+        given, wrappers = _input(span, entry), self._wrappers.get(span, ())
+        for outermost in wrappers:  # a wrapper may say what the inner span does not
+            name = outermost.tool if transcript.policy.effect(outermost.tool) else name
+            span.call_id = span.call_id or outermost.call_id
+            given = _input(outermost, self._entry(outermost)) if given is None else given
+        if wrappers and span.call_id is None:
+            span.call_id = outermost.id
 
-        asked_in, asked_args = self._requests.get((session, call_id), (None, None))
+        span.asked_in, asked_args = tree.session.requests.get(span.call_id, (span.turn, None))
         if type(asked_args) is dict and type(given) is not dict:
             given = asked_args  # the model's request has the name that a lone argument lacks
         secrets: list[str] = []
-        args = attributes.missing_args(outermost) if given is None else _as_args(given, secrets)
+        args = _args(outermost, given, secrets)
 
-        ending = self._ending(span, given, secrets)
+        ending = self._ending(span, entry, given, secrets)
         for wrapper in wrappers:
-            outer_ending = self._ending(wrapper, given, secrets)
+            outer_ending = self._ending(wrapper, self._entry(wrapper), given, secrets)
             if outer_ending is None or ending is _RETURNED:
                 ending = outer_ending
         if ending is None:
-            return None
+            return []
 
-        attempt = Attempt(name, args, ending, call_id, asked_in)
-        if span.children or span.events:
-            _add_retries(attempt, span)
-        if span in self._recovered:
-            attempt.earlier_tries = ((span, Ending("cancelled")), *attempt.earlier_tries)
-            attempt.retry_cause = _RECOVERED
-        return attempt
+        call = transcript.call(span.place(), span.actor, name, args, {}, f"call {span.order}")
+        if call.tool.has_templates:
+            id = tree.conversation or span.trace
+            call.ids.update(call_id=span.call_id, session_id=id, thread_id=id, trace_id=span.trace)
+        call.end(ending)
+        if span.children or span.events or span in self._recovered:
+            return self._with_retries(span, call, ending)
+        return [call]
 
     def _entry(self, span: Span) -> EffectPolicy:
         return self._transcript.tool(span.tool).entry
 
-    def _input(self, span: Span) -> Any:
-        source = self._entry(span).args_from
-        if source is None:
-            return attributes.input_of(span)
-        if isinstance(source, str):
-            return attributes.parsed(span.attributes.get(source))
-        present = [key for key in source if key in span.attributes]
-        return {key.rpartition(".")[2]: span.attributes[key] for key in present} or None
-
-    def _ending(self, span: Span, given: Any, secrets: list[str]) -> Ending | None:
+    def _ending(
+        self, span: Span, entry: EffectPolicy, given: Any, secrets: list[str]
+    ) -> Ending | None:
         """How a span says that its call ended. None if the tool never ran."""
         if span in self._paused:
             return _PAUSE
-        key = self._entry(span).result_from
+        if span.failure is CRASH:
+            return _CUT_OFF
+        key = entry.result_from
         result = attributes.parsed(span.attributes.get(key)) if key else attributes.output_of(span)
         if status := attributes.status_text(span, result):
-            if attributes.matches("paused", status):
+            if pattern("paused").search(status):
                 return _PAUSE
-            if attributes.matches("refused", status, span.tool):
+            if _was_refused(span, status, given):
                 return None
-            if attributes.matches("timed_out", status):
+            if pattern("timed_out").search(status):
                 return Ending("raised", errors=("TimeoutError",))
         if span.failure:
-            if frameworks.OPENAI_REDACTED_ERROR in span.failure.text and _are_invalid(given, span):
-                return None
             errors = (*span.failure.errors, *errors_in(error_in(result) or ""))
             return Ending("raised", errors=errors)
         if span.events and not span.is_marked_ok and (caught := attributes.exceptions(span)):
             return Ending("raised", errors=(caught[-1],))  # the tool recorded it, and went on
         if result is not None:
             return Ending("returned", comparable(result, secrets))
-        was_cancelled = self._forest.runs[span].span.failure is attributes.CANCELLED
-        return Ending("cancelled") if was_cancelled else _RETURNED
+        return _CUT_OFF if span.run.span.failure is CANCELLED else _RETURNED
 
-    def _find_delegates(self, calls: list[Span]) -> None:
-        """Skip the spans of tools that only run a sub-agent, whose own calls are audited.
+    def _with_retries(self, span: Span, last: Call, ending: Ending) -> list[Call]:
+        """Add the tries inside a span before its last: a step's retries, or an HTTP client's."""
+        tries: list[tuple[Place, Ending]] = [(last.place, one) for one in _failed_tries(span)]
+        cause = _STEP_RETRIED
+        by_url: defaultdict[str, list[Span]] = defaultdict(list)
+        for url, request in () if tries else _writes(span):
+            by_url[url].append(request)
+        if by_url and ending is _PAUSE:
+            last.end(Ending("interrupted"))  # it sent something before it paused
+        elif by_url and ending.how == "raised":
+            unsent = all(_request_ending(requests[-1]).unsent for requests in by_url.values())
+            last.end(Ending("raised", errors=ending.errors, unsent=unsent))
+        # Only a failed request counts as a try: two that succeed probably had different bodies.
+        for requests in by_url.values():
+            if failed := [request for request in requests[:-1] if request.failure]:
+                tries = [(one.place(span.order), _request_ending(one)) for one in failed]
+                cause = _RESENT
+        if span in self._recovered:
+            tries, cause = [(last.place, _CUT_OFF), *tries], _RECOVERED
+        calls = [*(last.again(*one) for one in tries), last]
+        for earlier, again in pairwise(calls) if last.tool.matters else ():
+            judge(again, "unmeant", earlier, cause)
+        return calls
+
+    def _find_wrappers_and_delegates(self, calls: list[Span]) -> None:
+        """Skip the outer spans of one call, and tools that only run a sub-agent.
 
         A tool that the policy gives a class is taken for an effect, unless its sub-agent has tools.
         """
-        runs = self._forest.runs
         with_agents: list[Span] = []
         with_tools: set[str] = set()
         for call in calls:
-            inner = list(_descendants(call))
-            calls_tools = any(span.tool for span in inner)
-            if calls_tools and call not in self._skipped:
+            inside = list(_descendants(call))
+            tools = [span for span in inside if span.tool]
+            for inner in tools:
+                if _is_same_call(call, inner):
+                    self._wrappers[inner] = [call, *self._wrappers.get(call, ())]
+                    self._skipped.add(call)
+            if tools and call not in self._skipped:
                 self._transcript.survey.callers.add(call.tool)
-            if any(runs[span] is not runs[call] for span in inner) and not any(_writes(call)):
+            if any(span.run is not call.run for span in inside) and not any(_writes(call)):
                 with_agents.append(call)
-                if calls_tools:
+                if tools:
                     with_tools.add(call.tool)
         for call in with_agents:
             entry = self._entry(call)
             if entry.key or entry.compensator or entry.reads or entry.writes:
                 continue
-            if entry.effect_class is None:
+            if entry.effect_class is None or call.tool in with_tools:
                 self._skipped.add(call)
-            elif call.tool in with_tools:
-                self._skipped.add(call)
-                if self._transcript.tool(call.tool).matters:
+                if entry.effect_class and self._transcript.tool(call.tool).matters:
                     self._transcript.add_blind_spot(
                         f"what {call.tool} does beside running a sub-agent, whose calls are audited"
                     )
 
-    def _find_pauses(self) -> None:
+    def _find_pauses(self, calls: list[Span]) -> None:
         """Find the pauses for approval that no attribute marks.
 
         Such a pause is a span with no result at the end of a run. It is known for a pause once a
         later run begins with the same call, before it has asked its model anything.
         """
-        waiting: defaultdict[tuple[str, str], list[Span]] = defaultdict(list)
-        last_pause: dict[tuple[str, str], str] = {}
-        trees = self._forest.trees.values()
-        for tree, call in ((one, span) for one in trees for span in one.calls):
+        waiting: defaultdict[tuple[Session, str], list[Span]] = defaultdict(list)
+        last_pause: dict[tuple[Session, str], str] = {}
+        for call in calls:
             if call.keys.metadata or call in self._wrappers:
                 continue  # LangGraph marks its pauses, and a wrapper answers for its inner span
-            run, call_id = self._forest.runs[call], attributes.call_id(call)
-            key = tree.session, call_id or call.tool
+            run, key = call.run, (call.tree.session, call.call_id or call.tool)
             if run.is_before_first_turn(call):
                 if paused := waiting.pop(key, None):
                     self._paused.update(paused)
                     last_pause[key] = paused[-1].id
+                # All the resumes of one pause share an id, so that they are known for one call.
                 asked = run.history.requests if run.history else []
                 ids = (request.id for request in reversed(asked) if request.tool == call.tool)
-                self._resume_ids[call] = last_pause.get(key) or next(ids, None)
-            elif not call.failure and not tree.has_failed:
+                call.call_id = call.call_id or last_pause.get(key) or next(ids, None)
+            elif not call.failure and not call.tree.has_failed:
                 has_no_result = run.is_after_last_turn(call) and attributes.output_of(call) is None
-                if has_no_result or (call_id or "").startswith(frameworks.ADK_CALL_ID):
+                if has_no_result or pattern("confirmed_id").match(call.call_id or ""):
                     waiting[key].append(call)
         for *_, call in waiting.values():
-            if self._transcript.tool(call.tool).matters and attributes.call_id(call) is None:
+            has_no_id = call.call_id is None and call.run.span.parent and self.is_call(call)
+            if has_no_id and self._transcript.tool(call.tool).matters:
                 self._transcript.add_blind_spot(
                     f"what followed if {call.tool} paused for approval; OpenAI Agents traces a "
                     "resume only inside `with trace(...)`"
                 )
 
-    def _find_replays(self) -> None:
+    def _find_replays(self, trees: list[Tree]) -> None:
         """Skip the steps that a recovered DBOS workflow only replays, though they have spans.
 
         The step that a crash cut short has no span, so the first new step may have run before.
         """
         done: Counter[tuple[str | None, str]] = Counter()  # by workflow id and step
-        crashed: set[str] = set()  # sessions
-        for tree in self._forest.trees.values():
+        crashed: set[Session] = set()
+        for tree in trees:
             is_workflow, has_crashed = tree.root.role == "workflow", tree.root.failure is CRASH
             if not (is_workflow or has_crashed):
                 continue
             seen: Counter[tuple[str | None, str]] = Counter()
             for call in tree.calls:
-                workflow_id = attributes.session_id(call)
-                step = workflow_id, call.tool
+                step = call.conversation, call.tool
                 seen[step] += 1
                 if is_workflow and seen[step] <= done[step]:
                     self._skipped.add(call)
                     continue
-                if workflow_id is not None:
+                if call.conversation is not None:
                     done[step] += 1
                 if is_workflow and tree.session in crashed:
                     crashed.remove(tree.session)
@@ -240,21 +236,29 @@ class Attempts:
                 crashed.add(tree.session)
 
 
-def in_flight(tree: Tree) -> Iterator[Attempt]:
-    """The calls that a run may have been making when it crashed: asked for, but with no span."""
-    if tree.last_run is None:
-        return
-    last_turn = tree.last_run.models[-1]
-    spans_left = Counter(call.tool for call in tree.calls if call.start >= last_turn.start)
-    ids = set(map(attributes.call_id, tree.calls)) - {None}
-    for request in sorted(messages.requests(last_turn) or (), key=lambda one: one.id not in ids):
-        spans_left[request.tool] -= 1
-        if spans_left[request.tool] < 0 and not attributes.is_built_in(request.tool):
-            yield Attempt(request.tool, _as_args(request.args, []), Ending("cancelled"), request.id)
+def _input(span: Span, entry: EffectPolicy) -> Any:
+    source = entry.args_from
+    if source is None:
+        return attributes.input_of(span)
+    if isinstance(source, str):
+        return attributes.parsed(span.attributes.get(source))
+    present = [key for key in source if key in span.attributes]
+    return {key.rpartition(".")[2]: span.attributes[key] for key in present} or None
 
 
-def _as_args(given: Any, secrets: list[str]) -> Args:
+def _args(span: Span, given: Any, secrets: list[str]) -> Args:
+    if given is None:
+        switch = attributes.RAISE_LIMIT if span.lost_attributes else span.keys.capture
+        return Unreadable(f"its span holds no arguments; {switch}")
     return given if isinstance(given, Unreadable) else by_position([comparable(given, secrets)])
+
+
+def _was_refused(span: Span, status: str, args: Any) -> bool:
+    """Whether the framework turned a call down, and not one that the tool made in its turn."""
+    for found in pattern("refused").finditer(status):
+        if set(found.groupdict().values()) <= {None, span.tool}:
+            return True
+    return bool(span.failure and pattern("unclear").search(status)) and _are_invalid(args, span)
 
 
 def _are_invalid(args: Any, span: Span) -> bool:
@@ -277,19 +281,14 @@ def _is_invalid(value: Any, schema: dict[str, Any]) -> bool:
     return is_word and schema.get("type") in ("integer", "number")
 
 
-def _wrapper_of(span: Span) -> Span | None:
-    """The nearest tool span around this one, if both are spans of one call."""
-    outer = span.parent
-    for _ in range(_WRAPPER_DEPTH):
-        if outer is None or outer.role in ("agent", "model"):
-            break
-        if outer.tool:
-            # An MCP client may put its server's name in front of the tool's.
-            is_prefixed = outer.tool.endswith(tuple(mark + span.tool for mark in "_./-"))
-            is_mcp = frameworks.MCP_METHOD in span.attributes
-            return outer if outer.tool == span.tool or (is_prefixed and is_mcp) else None
-        outer = outer.parent
-    return None
+def _is_same_call(outer: Span, inner: Span) -> bool:
+    """Whether a tool span and the nearest one around it are both spans of one call."""
+    # An MCP client may put its server's name in front of the tool's.
+    is_prefixed = outer.tool.endswith(tuple(mark + inner.tool for mark in "_./-"))
+    if outer.tool != inner.tool and not (is_prefixed and inner.keys.is_mcp):
+        return False
+    around = islice(inner.ancestors(), _WRAPPER_DEPTH)
+    return next((one for one in around if one.role in ("tool", "agent", "model")), None) is outer
 
 
 def _descendants(call: Span) -> Iterator[Span]:
@@ -315,27 +314,12 @@ def _writes(span: Span) -> Iterator[tuple[str, Span]]:
                 yield url, child
 
 
-def _add_retries(attempt: Attempt, span: Span) -> None:
-    """Add the tries inside a span, before its last: DBOS's events, or an HTTP client's spans."""
-    if failed := [event for event in span.events if frameworks.DBOS_RETRY.fullmatch(event.name)]:
-        if gave_up := span.failure and frameworks.DBOS_GAVE_UP.search(span.failure.text):
-            failed = failed[: int(gave_up[1]) - 1]  # some versions give the last try an event too
-        errors = (errors_in(str(event.attributes.get("error"))) for event in failed)
-        attempt.earlier_tries = tuple((span, Ending("raised", errors=own)) for own in errors)
-        attempt.retry_cause = _STEP_RETRIED
-        return
-    by_url: defaultdict[str, list[Span]] = defaultdict(list)
-    for url, request in _writes(span):
-        by_url[url].append(request)
-    if by_url and attempt.ending is _PAUSE:
-        attempt.ending = Ending("interrupted")  # it sent something before it paused
-    elif by_url and attempt.ending.how == "raised":
-        unsent = all(_request_ending(requests[-1]).unsent for requests in by_url.values())
-        attempt.ending = Ending("raised", errors=attempt.ending.errors, unsent=unsent)
-    # Only a failed request counts as a try: two that succeed probably had different bodies.
-    for requests in by_url.values():
-        if resent := tuple((one, _request_ending(one)) for one in requests[:-1] if one.failure):
-            attempt.earlier_tries, attempt.retry_cause = resent, _RESENT
+def _failed_tries(step: Span) -> list[Ending]:
+    """How each try of a step ended, but for the last, as the events on its span show."""
+    failed = [event for event in step.events if pattern("failed_try").match(event.name)]
+    if gave_up := step.failure and pattern("gave_up").search(step.failure.text):
+        failed = failed[: int(gave_up[1]) - 1]  # some versions give the last try an event too
+    return [Ending("raised", errors=errors_in(str(one.attributes.get("error")))) for one in failed]
 
 
 def _request_ending(request: Span) -> Ending:

@@ -6,72 +6,32 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from typing import Any
 
 import orjson
 
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.tools import error_in
-from specaudit.adapters.otlp.frameworks import FRAMEWORKS
-from specaudit.adapters.otlp.spans import Failure, Role, Span
+from specaudit.adapters.otlp.frameworks import keys_for, pattern, role_by_name
+from specaudit.adapters.otlp.spans import CANCELLED, Event, Span
 from specaudit.config import Policy
 from specaudit.journal.decoding import mend_escapes
 
+RAISE_LIMIT = "raise OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_ATTRIBUTE_COUNT_LIMIT"
+CUT_METADATA = {"cut": True}  # stands for metadata that a limit on its length left unreadable
 _HIDDEN = (None, "__REDACTED__", "<not specified>", "<not serializable>")
-_CAPTURE = "turn on the instrumentation's capture of content, or give args_from in the policy"
 _TOOL_IN_NAME = re.compile(r"^(execute_tool |(MCP send )?tools/call )")
-_BUILT_IN = re.compile("|".join(one.built_in for one in FRAMEWORKS if one.built_in))
 _OBJECT_ADDRESS = re.compile(r"<[\w.]+ object at 0x\w+>")
+# The start of an object, in a text that did not parse. A whole `repr` may fail to parse too.
+_CUT_OBJECT = re.compile(r"""(?s)\{"|\{'(?!.*\}\Z)""")
 _CALL_PARTS = {"args", "kwargs", "sanitize_inputs_outputs"}
 _SDK_ATTRIBUTE_LIMIT = 128
-_CUT_METADATA = {"cut": True}  # stands for metadata that did not parse
-RAISE_LIMIT = "raise OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_ATTRIBUTE_COUNT_LIMIT"
-CANCELLED = Failure(("CancelledError",))
-_PATTERNS = {
-    kind: [re.compile(f"(?m)^(?:{p})") for one in FRAMEWORKS if (p := getattr(one, kind))]
-    for kind in ("refused", "paused", "timed_out", "discarded")
-}
-
-
-class Keys:
-    """The keys from the table that a span has, by what they hold.
-
-    A file's spans have only a few different sets of attribute names, so the table is searched once
-    for each set.
-    """
-
-    def __init__(self, attributes: tuple[str, ...], has_events: bool) -> None:
-        names = set(attributes)
-
-        def present(field: str) -> list[str]:
-            listed = [key for one in FRAMEWORKS for key in getattr(one, field)]
-            found = [key for key in listed if _is_among(key, names, has_events)]
-            return sorted(found, key=lambda key: "/" in key)  # a span's own attributes come first
-
-        marked = [one for one in FRAMEWORKS if one.marker in names]
-        self.roles = [pair for one in FRAMEWORKS for pair in one.roles.items() if pair[0] in names]
-        self.tool, self.call_id, self.session = map(present, ("tool", "call_id", "session"))
-        self.args, self.result, self.status = map(present, ("args", "result", "status"))
-        self.prompt, self.reply, self.metadata = map(present, ("prompt", "reply", "metadata"))
-        self.envelopes = [keys for one in marked for keys in one.envelopes]
-        self.blanks = [one.blank for one in marked if one.blank]
-        self.capture = marked[0].capture if marked else _CAPTURE
-        lacks_result = bool(self.args) and not any(key in names for key in self.result)
-        self.never_returned = lacks_result and any(one.records_every_result for one in marked)
-        self.cancelled = [
-            (k, v) for one in FRAMEWORKS for k, v in one.cancelled.items() if k in names
-        ]
-        self.has_source = "code.file.path" in names or "code.filepath" in names
-
-
-_keys_for = lru_cache(maxsize=4096)(Keys)
 
 
 def classify(span: Span, policy: Policy) -> None:
-    """Set a span's `keys`, `role` and `tool`, and a `failure` that its status does not show."""
+    """Set the fields that say what a span is, and a `failure` that its status does not show."""
     attributes = span.attributes
-    keys = span.keys = _keys_for(tuple(attributes), bool(span.events))
+    keys = span.keys = keys_for(tuple(attributes), bool(span.events))
     for blank in keys.blanks:
         if blank.items() <= attributes.items():
             attributes.update(dict.fromkeys(blank))
@@ -82,44 +42,48 @@ def classify(span: Span, policy: Policy) -> None:
         span.failure = CANCELLED
     if keys.metadata:
         attributes["metadata"] = _read_metadata(span)
-    role = _role_by_name(span.name)
+    if keys.session or keys.metadata:
+        named = first_of(span, keys.session) or metadata(span).get("thread_id")
+        span.conversation = str(named) if named else None
+
+    role = role_by_name(span.name)
     for key, roles in keys.roles:
         role = role or roles.get(str(attributes[key]).lower())
-    if role == "agent" and "tool.name" in attributes:
-        role = "tool"  # OpenInference takes any LangChain run with "agent" in its name for one
     if policy.names_spans and (effect := policy.effect_of_span(span.name)):
-        span.role, span.tool = "tool", effect
-    elif role == "tool":
-        span.role = role
+        span.tool = effect
+    # OpenInference takes any LangChain run with "agent" in its name for an agent.
+    elif role == "tool" or (role == "agent" and "tool.name" in attributes):
         span.tool = str(first_of(span, keys.tool) or _TOOL_IN_NAME.sub("", span.name))
-    elif not (role == "request" and span.is_server):
-        span.role = role
-
-
-@lru_cache(maxsize=4096)
-def is_built_in(tool: str) -> bool:
-    """Whether this is a framework's own tool, such as a handoff."""
-    return bool(_BUILT_IN.fullmatch(tool))
+    else:
+        span.role = None if role == "request" and span.is_server else role
+        return
+    call_id = first_of(span, keys.call_id) or _call_id_in_langchain(span)
+    span.role, span.call_id = "tool", str(call_id) if call_id else None
 
 
 def first_of(span: Span, keys: list[str]) -> Any:
     """The value of the first of these keys that the span does not hide."""
     for key in keys:
-        if "/" in key:
+        value = span.attributes.get(key)
+        if value is None and "/" in key:
             value = next((value for _, value in in_events(span, key)), None)
-        else:
-            value = span.attributes.get(key)
         if value not in _HIDDEN:
             return value
     return None
 
 
-def in_events(span: Span, key: str) -> Iterator[tuple[str, Any]]:
-    """The name and the value of each event that an `EVENT/NAME` key matches."""
+def in_events(span: Span, key: str) -> Iterator[tuple[Event, Any]]:
+    """Each event that an `EVENT/NAME` key matches, with the value of that attribute."""
     glob, _, name = key.partition("/")
     for event in span.events:
         if name in event.attributes and fnmatchcase(event.name, glob):
-            yield event.name, event.attributes[name]
+            yield event, event.attributes[name]
+
+
+def with_prefix(span: Span, key: str) -> list[tuple[str, Any]]:
+    """The attributes that a `PREFIX.*` key matches, each under the rest of its name."""
+    prefix = key.removesuffix("*")
+    return [(k[len(prefix) :], v) for k, v in span.attributes.items() if k.startswith(prefix)]
 
 
 def metadata(span: Span) -> dict[str, Any]:
@@ -133,48 +97,14 @@ def may_lack_attributes(span: Span) -> bool:
     return span.lost_attributes or len(span.attributes) == _SDK_ATTRIBUTE_LIMIT
 
 
-def has_cut_metadata(span: Span) -> bool:
-    """Whether a limit on the length of attributes left LangChain's metadata unreadable."""
-    return metadata(span) is _CUT_METADATA
-
-
-def session_id(span: Span) -> str | None:
-    """The conversation that a span says that it belongs to."""
-    named = first_of(span, span.keys.session) or metadata(span).get("thread_id")
-    return str(named) if named else None
-
-
-def call_id(span: Span) -> str | None:
-    """The id that the model gave this call."""
-    named = first_of(span, span.keys.call_id)
-    if not named and span.keys.metadata:
-        message = _tool_message(_unwrapped(span, span.keys.result))
-        named = metadata(span).get("lc_tool_call_id") or message.get("tool_call_id")
-    return str(named) if named else None
-
-
-def source_line(span: Span) -> str | None:
-    """Where the code is, if the span says."""
-    path = first_of(span, ["code.file.path", "code.filepath"])
-    line = first_of(span, ["code.line.number", "code.lineno"])
-    return f"{path}:{line}" if path and line else None
-
-
 def input_of(span: Span) -> Any:
     """A span's args or input, or None. A lone argument may have lost its name."""
     value = _unwrapped(span, span.keys.args)
-    if type(value) is str and _is_cut(value):
+    if type(value) is str and _CUT_OBJECT.match(value):
         return Unreadable(f"its args are cut short; {RAISE_LIMIT}")
     if type(value) is dict and "kwargs" in value and value.keys() <= _CALL_PARTS:
         return _by_name(span, value)
     return value
-
-
-def missing_args(span: Span) -> Unreadable:
-    """Says that a span has no args, and how to have them recorded."""
-    return Unreadable(
-        f"its span holds no arguments; {RAISE_LIMIT if span.lost_attributes else span.keys.capture}"
-    )
 
 
 def output_of(span: Span) -> Any:
@@ -183,12 +113,12 @@ def output_of(span: Span) -> Any:
     if type(value) is not dict:
         return value
     if message := _tool_message(value):
-        content = parsed(message["content"])
-        return {"error": content or "failed"} if message.get("status") == "error" else content
-    if "raw_output" in value and "is_error" in value:  # LlamaIndex's `ToolOutput`
-        output = value["raw_output"]
-        return {"error": output or "failed"} if value["is_error"] else output
-    return value
+        value, is_error = parsed(message["content"]), message.get("status") == "error"
+    elif "raw_output" in value and "is_error" in value:  # LlamaIndex's `ToolOutput`
+        value, is_error = value["raw_output"], value["is_error"]
+    else:
+        return value
+    return {"error": value or "failed"} if is_error else value
 
 
 def exceptions(span: Span) -> list[str]:
@@ -214,14 +144,8 @@ def status_text(span: Span, result: Any = None) -> str:
 
 def is_paused(span: Span) -> bool:
     """Whether a span ended because its work waits for a person."""
-    may_say_so = span.failure or span.events or span.keys.status
-    return bool(may_say_so) and matches("paused", status_text(span))
-
-
-def matches(kind: str, status: str, tool: str = "") -> bool:
-    """Whether a status text has one of the table's patterns of this kind."""
-    found = (match for pattern in _PATTERNS[kind] for match in pattern.finditer(status))
-    return any(match.groupdict().get("tool") in (None, tool) for match in found)
+    status = status_text(span)
+    return bool(status and pattern("paused").search(status))
 
 
 def parsed(value: Any) -> Any:
@@ -240,29 +164,14 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def _is_among(key: str, names: set[str], has_events: bool) -> bool:
-    if "/" in key:
-        return has_events
-    return any(name.startswith(key[:-1]) for name in names) if key[-1] == "*" else key in names
-
-
-@lru_cache(maxsize=4096)
-def _role_by_name(name: str) -> Role | None:
-    listed = (pair for one in FRAMEWORKS for pair in one.names.items())
-    return next((role for pattern, role in listed if re.fullmatch(pattern, name)), None)
-
-
 def _read_metadata(span: Span) -> dict[str, Any]:
     key = span.keys.metadata[0]
     if key.endswith("*"):
-        own = (
-            (name, value) for name, value in span.attributes.items() if name.startswith(key[:-1])
-        )
-        return {name[len(key) - 1 :]: parsed(value) for name, value in own}
+        return {name: parsed(value) for name, value in with_prefix(span, key)}
     value = parsed(span.attributes[key])
     if isinstance(value, dict):
         return value
-    return _CUT_METADATA if str(value).startswith("{") else {}
+    return CUT_METADATA if str(value).startswith("{") else {}
 
 
 def _unwrapped(span: Span, keys: list[str]) -> Any:
@@ -274,11 +183,6 @@ def _unwrapped(span: Span, keys: list[str]) -> Any:
         if fits and (value[envelope[0]] is not None or "input_str" not in value):
             return parsed(value[envelope[0]])
     return value
-
-
-def _is_cut(value: str) -> bool:
-    """Whether a text that did not parse is the start of an object."""
-    return value.startswith('{"') or (value.startswith("{'") and not value.endswith("}"))
 
 
 def _by_name(span: Span, call: dict[str, Any]) -> Any:
@@ -307,10 +211,17 @@ def _parameters(span: Span) -> dict[str, Any]:
 def _tool_message(value: Any) -> dict[str, Any]:
     """The fields of a LangChain `ToolMessage`, if that is what this is."""
     match value:
-        case {"type": "tool", "data": {"content": _} as message}:
+        case (
+            {"type": "tool", "data": {"content": _} as message}
+            | {"type": "constructor", "kwargs": {"type": "tool", "content": _} as message}
+            | ({"type": "tool", "content": _} as message)
+        ):
             return dict(message)
-        case {"type": "constructor", "kwargs": {"type": "tool", "content": _} as message}:
-            return dict(message)
-        case {"type": "tool", "content": _}:
-            return dict(value)
     return {}
+
+
+def _call_id_in_langchain(span: Span) -> Any:
+    if not span.keys.metadata:
+        return None
+    message = _tool_message(_unwrapped(span, span.keys.result))
+    return metadata(span).get("lc_tool_call_id") or message.get("tool_call_id")

@@ -6,21 +6,11 @@ of several entries, the earlier entry wins. To support a new framework, add an e
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from functools import cache, lru_cache
+from itertools import count
+from typing import Literal, NamedTuple
 
-from specaudit.adapters.otlp.spans import Role
-
-# Marks of behaviour that takes code to follow, and so has no column in the table.
-ADK_CALL_ID = "adk-"  # ADK runs a call with such an id again only after a person confirmed it
-CREWAI_TASK = "task_key"  # on a task's span, which holds all of the task's tries
-DBOS_FORK_QUEUE = "_dbos_internal_queue"  # forks run on it, as do resumed and scheduled workflows
-DBOS_RETRY = re.compile(r"Step attempt \d+ failed")  # an event on a step's span
-DBOS_GAVE_UP = re.compile(r"exceeded its maximum of (\d+) retries")
-MCP_METHOD = "mcp.method.name"
-OPENAI_AGENT = "graph.node.id"  # on an agent's span
-OPENAI_OUTPUT_GUARDRAIL = "Tool output ("  # starts the name of a span inside a tool's
-OPENAI_REDACTED_ERROR = "details are redacted"  # a tool's error and bad args both read like this
-PYDANTIC_APPROVED = "pydantic_ai.approval.approved"  # on an event
+Role = Literal["tool", "model", "agent", "step", "workflow", "request"]
 
 
 class Framework(NamedTuple):
@@ -45,6 +35,9 @@ class Framework(NamedTuple):
     reply: tuple[str, ...] = ()  # what the model said
     metadata: tuple[str, ...] = ()  # LangChain's, which names LangGraph's tasks
     status: tuple[str, ...] = ()  # more that says how it ended, read as `NAME=VALUE`
+    task: tuple[str, ...] = ()  # names the task on a span that holds all of the task's tries
+    approval: tuple[str, ...] = ()  # on an event: whether a person approved a call
+    late_start: tuple[str, ...] = ()  # on an agent's span that starts after its approved calls
     # The keys of an object that it wraps args or results in. The first holds the value.
     envelopes: tuple[tuple[str, ...], ...] = ()
     blank: Mapping[str, str] = {}  # what it writes in place of content that is not captured
@@ -58,6 +51,14 @@ class Framework(NamedTuple):
     paused: str = ""  # it waits for a person, and will be run again
     timed_out: str = ""  # a timeout that leaves the span's status OK
     discarded: str = ""  # a guardrail threw the run away
+    unclear: str = ""  # a tool's own error and rejected args both read like this
+    gave_up: str = ""  # it ran out of retries; a group holds the number of tries
+
+    # Patterns for the start of other texts.
+    failed_try: str = ""  # the name of the event that a retry leaves on a step's span
+    result_guard: str = ""  # the name of a span that may keep a tool's result from the model
+    confirmed_id: str = ""  # a call with such an id runs again only after a person confirmed it
+    fork_queue: str = ""  # an attribute's value on a workflow that may be a fork
 
     # Patterns for a prompt that the framework wrote itself, each with what that means.
     retry_prompts: Mapping[str, str] = {}
@@ -68,10 +69,13 @@ FRAMEWORKS = (
         "OpenAI Agents",
         names={"turn": "step"},
         built_in=r"handoff( to .*)?",
+        late_start=("graph.node.id",),
         refused=r".*was manually rejected by user|Tool execution was not approved"
         r"|.*Invalid JSON input for tool|An error occurred while parsing tool arguments",
         timed_out=r"Tool '.*' timed out after",
         discarded=r"Guardrail tripwire triggered",
+        unclear=r".*details are redacted",
+        result_guard=r"Tool output \(",
     ),
     Framework(
         "Pydantic AI",
@@ -82,6 +86,7 @@ FRAMEWORKS = (
         args=("tool_arguments",),
         result=("tool_response",),
         status=("pydantic_ai.tool.failure_stage", "pydantic_ai.tool.deferral.name"),
+        approval=("*/pydantic_ai.approval.approved",),
         refused=r"pydantic_ai.tool.failure_stage=validation|\d+ validation errors?:$",
         paused=r"pydantic_ai.tool.deferral.name=|\S*\b(ApprovalRequired|CallDeferred)$",
         retry_prompts={
@@ -108,11 +113,13 @@ FRAMEWORKS = (
         refused=r"Invoking `.*` failed (as the following mandatory|due to argument validation)"
         r"|This tool call is rejected|(ValueError: )?Tool '(?P<tool>.*)' not found",
         paused=r"This tool call requires confirmation",
+        confirmed_id=r"adk-",
         retry_prompts={r"^For context:": "the workflow agent ran it again"},
     ),
     Framework(
         "CrewAI",
         built_in=r"(?i:delegate.work.to.coworker|ask.question.to.coworker)",
+        task=("task_key",),
         refused=r"Tool '(?P<tool>.*)' arguments validation failed|Tool not found$",
         discarded=r".*Task failed .*validation after \d+ retries",
         retry_prompts={
@@ -155,6 +162,9 @@ FRAMEWORKS = (
         },
         built_in=r"DBOS\..*",
         session=("operationUUID", "dbos.operation.workflow_id"),
+        gave_up=r".*exceeded its maximum of (\d+) retries",
+        failed_try=r"Step attempt \d+ failed$",
+        fork_queue=r"_dbos_internal_queue$",
     ),
     Framework(
         "Vercel AI SDK",
@@ -251,7 +261,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "MCP",
-        roles={MCP_METHOD: {"tools/call": "tool"}},
+        roles={"mcp.method.name": {"tools/call": "tool"}},
         refused=r"(\S+: )?(Input validation error: |Unknown tool: )"
         r"|.*validation errors? for (?P<tool>\w+)Arguments$",
     ),
@@ -298,3 +308,64 @@ FRAMEWORKS = (
         reply=("gen_ai.output.messages", "gen_ai.client.*/gen_ai.output.messages"),
     ),
 )
+
+_NAMES = [(re.compile(name), role) for one in FRAMEWORKS for name, role in one.names.items()]
+_CAPTURE = "turn on the instrumentation's capture of content, or give args_from in the policy"
+_SOURCES = (("code.file.path", "code.line.number"), ("code.filepath", "code.lineno"))
+
+
+class Keys:
+    """The keys from the table that a span has, by what they hold."""
+
+    def __init__(self, attributes: tuple[str, ...], has_events: bool) -> None:
+        names, lines = set(attributes), "\n".join(("", *attributes))
+
+        def present(column: str) -> list[str]:
+            listed = _column(column)
+            own = [k for k in listed if k in names or (k[-1] == "*" and f"\n{k[:-1]}" in lines)]
+            return own + [key for key in listed if has_events and "/" in key]
+
+        self.tool, self.call_id, self.session = map(present, ("tool", "call_id", "session"))
+        self.args, self.result, self.status = map(present, ("args", "result", "status"))
+        self.prompt, self.reply, self.metadata = map(present, ("prompt", "reply", "metadata"))
+        self.task, self.approval, self.late_start = map(present, ("task", "approval", "late_start"))
+        self.roles = [pair for one in FRAMEWORKS for pair in one.roles.items() if pair[0] in names]
+        self.cancelled = [p for one in FRAMEWORKS for p in one.cancelled.items() if p[0] in names]
+        self.source = next(filter(names.issuperset, _SOURCES), None)
+        self.is_mcp = "mcp.method.name" in names
+
+        marked = [one for one in FRAMEWORKS if one.marker in names]
+        self.envelopes = [keys for one in marked for keys in one.envelopes]
+        self.blanks = [one.blank for one in marked if one.blank]
+        self.capture = marked[0].capture if marked else _CAPTURE
+        lacks_result = bool(self.args) and names.isdisjoint(self.result)
+        self.never_returned = lacks_result and any(one.records_every_result for one in marked)
+
+
+# A file's spans have few different sets of attribute names, so the table is searched once for each.
+keys_for = lru_cache(maxsize=4096)(Keys)
+
+
+@lru_cache(maxsize=4096)
+def role_by_name(name: str) -> Role | None:
+    """The role that a span's name alone gives it."""
+    return next((role for known, role in _NAMES if known.fullmatch(name)), None)
+
+
+@lru_cache(maxsize=4096)
+def is_built_in(tool: str) -> bool:
+    """Whether this is a framework's own tool, such as a handoff."""
+    return bool(pattern("built_in").fullmatch(tool))
+
+
+@cache
+def pattern(column: str) -> re.Pattern[str]:
+    """Finds a line that starts with any framework's pattern in this column of the table."""
+    numbers = count()  # no two groups of a pattern may have one name
+    choices = "|".join(filter(None, (getattr(one, column) for one in FRAMEWORKS)))
+    return re.compile("(?m)^(?:" + re.sub("<tool>", lambda _: f"<t{next(numbers)}>", choices) + ")")
+
+
+@cache
+def _column(name: str) -> list[str]:
+    return [key for one in FRAMEWORKS for key in getattr(one, name)]

@@ -1,12 +1,15 @@
 """What a model was told and what it asked for, in whichever form a framework records messages."""
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
-from specaudit.adapters.otlp.attributes import first_of, in_events, may_lack_attributes, parsed
+from specaudit.adapters.otlp import attributes
+from specaudit.adapters.otlp.attributes import parsed
 from specaudit.adapters.otlp.frameworks import FRAMEWORKS
 from specaudit.adapters.otlp.spans import Span
+
+_Found = TypeVar("_Found")
 
 _USER_ROLES = ("user", "human")
 _MODEL_ROLES = ("assistant", "ai", "model", "tool-call")
@@ -34,7 +37,7 @@ class History(NamedTuple):
     @property
     def requests(self) -> list[Request]:
         """The calls that the model had asked for."""
-        return list(_requests(self.replies))
+        return _requests(self.replies)
 
     def times_asked(self, tool: str, args: Any) -> int:
         """How many of the model's messages asked for this call, be it as data, text or code."""
@@ -50,9 +53,10 @@ class History(NamedTuple):
 
 def history(span: Span, keys: list[str] | None = None) -> History | None:
     """What a model's span was given, if it holds that whole."""
-    if may_lack_attributes(span):
-        keys = [key for key in keys or span.keys.prompt if not key.endswith("*")]
-    messages = list(_messages(_content(span, span.keys.prompt if keys is None else keys)))
+    keys = keys or span.keys.prompt
+    if attributes.may_lack_attributes(span):
+        keys = [key for key in keys if not key.endswith("*")]
+    messages = _find(_content(span, keys), _message)
     prompts, retry = [], None
     for role, message in messages:
         if role in _USER_ROLES and (said := text_of(message)):
@@ -65,7 +69,7 @@ def history(span: Span, keys: list[str] | None = None) -> History | None:
 def requests(span: Span) -> list[Request] | None:
     """The calls that a model's span asks for. None if it does not hold the model's reply."""
     reply = _content(span, span.keys.reply)
-    return list(_requests(reply)) if reply else None
+    return _requests(reply) if reply else None
 
 
 def reply_text(span: Span) -> str:
@@ -75,37 +79,29 @@ def reply_text(span: Span) -> str:
 
 def text_of(content: Any) -> str:
     """The words of a message. A tool's result may be part of one, and is left out."""
-
-    def is_result(part: dict[str, Any]) -> bool:
-        return bool(part.keys() & _RESULT_PARTS) or "tool" in str(part.get("type"))
-
-    def words(part: dict[str, Any]) -> str | None:
-        return next((part[k] for k in ("content", "text") if isinstance(part.get(k), str)), None)
-
-    parts = _objects(content, lambda part: is_result(part) or words(part))
-    return "\n".join(str(words(part)) for part in parts if not is_result(part))
+    return "\n".join(filter(None, _find(content, _words)))
 
 
 def _content(span: Span, keys: list[str]) -> Any:
     for key in keys:
         if "/" in key:  # the event's name may be all that gives a message's role
-            events = ((name.split("."), parsed(value)) for name, value in in_events(span, key))
+            events = ((e.name.split("."), parsed(v)) for e, v in attributes.in_events(span, key))
             found = [{"role": n[1], "content": v} if n[-1] == "message" else v for n, v in events]
         elif key.endswith("*"):
-            found = _unflattened(span.attributes, key[:-1])
+            found = _unflattened(attributes.with_prefix(span, key))
         else:
-            found = parsed(first_of(span, [key]))
+            found = parsed(attributes.first_of(span, [key]))
         if found:
             return found
     return None
 
 
-def _unflattened(attributes: dict[str, Any], prefix: str) -> Any:
-    """OpenInference's `PREFIX.0.message.role` and the like, as nested objects."""
+def _unflattened(flat: list[tuple[str, Any]]) -> Any:
+    """OpenInference's `0.message.role` and the like, as nested objects."""
     tree: dict[str, Any] = {}
-    for name, value in attributes.items():
-        if name.startswith(prefix) and value != "__REDACTED__":
-            *path, last = name[len(prefix) :].split(".")
+    for name, value in flat:
+        if value != "__REDACTED__":
+            *path, last = name.split(".")
             holder = tree
             for step in path:
                 if not isinstance(holder.get(step), dict):
@@ -115,44 +111,50 @@ def _unflattened(attributes: dict[str, Any], prefix: str) -> Any:
     return tree
 
 
-def _objects(value: Any, is_wanted: Any) -> Iterator[dict[str, Any]]:
-    """The outermost objects in a value that pass a test, in order."""
-    waiting = [value]
+def _find(content: Any, read: Callable[[dict[str, Any]], _Found | None]) -> list[_Found]:
+    """What `read` makes of each object, in order. Where it gives None, look inside the object."""
+    found, waiting = [], [content]
     while waiting:
         value = waiting.pop()
-        if isinstance(value, dict) and is_wanted(value):
-            yield value
-        elif isinstance(value, dict | list):
-            waiting += reversed(value.values() if isinstance(value, dict) else value)
+        if type(value) is list:
+            waiting += reversed(value)
+        elif type(value) is dict:
+            if (item := read(value)) is None:
+                waiting += reversed(value.values())
+            else:
+                found.append(item)
+    return found
 
 
-def _role(message: dict[str, Any]) -> str | None:
+def _words(part: dict[str, Any]) -> str | None:
+    if not _RESULT_PARTS.isdisjoint(part) or "tool" in str(part.get("type")):
+        return ""
+    return next((part[k] for k in ("content", "text") if isinstance(part.get(k), str)), "") or None
+
+
+def _message(message: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
     role = message.get("role") or message.get("type")
     if role == "function_call":  # an item of OpenAI's Responses API
-        return "assistant"
-    return str(role) if "role" in message or role in ("human", "ai") else None
-
-
-def _messages(content: Any) -> Iterator[tuple[str | None, dict[str, Any]]]:
-    return ((_role(message), message) for message in _objects(content, _role))
+        return "assistant", message
+    return (str(role), message) if "role" in message or role in ("human", "ai") else None
 
 
 def _request(value: dict[str, Any]) -> Request | None:
-    inner = value["function"] if isinstance(value.get("function"), dict) else value
+    inner = value["function"] if type(value.get("function")) is dict else value
     name = inner.get("name") or inner.get("toolName")
-    args = next((key for key in ("arguments", "args", "input") if key in inner), None)
-    if not isinstance(name, str) or args is None:
+    if not isinstance(name, str):
         return None
-    ids = (value.get(key) for key in ("call_id", "toolCallId", "toolUseId", "id"))
-    return Request(next((str(one) for one in ids if one), None), name, parsed(inner[args]))
+    args = next((key for key in ("arguments", "args", "input") if key in inner), None)
+    id = (
+        value.get("call_id") or value.get("toolCallId") or value.get("toolUseId") or value.get("id")
+    )
+    return Request(str(id) if id else None, name, parsed(inner[args])) if args else None
 
 
-def _requests(content: Any) -> Iterator[Request]:
-    seen = set()  # LangChain's messages hold each call twice
-    for request in filter(None, map(_request, _objects(content, _request))):
-        if request.id is None or request.id not in seen:
-            seen.add(request.id)
-            yield request
-    for message in _objects(content, lambda one: isinstance(one.get("content"), str)):
-        for tool, args in _REACT_ACTION.findall(message["content"]):
-            yield Request(None, tool, parsed(args))
+def _requests(content: Any) -> list[Request]:
+    if found := _find(content, _request):
+        # LangChain's messages hold each call twice.
+        return list({one.id or position: one for position, one in enumerate(found)}.values())
+    # A model that has no tool calls of its own writes them as text.
+    actions = _REACT_ACTION.findall(text_of(content))
+    return [Request(None, tool, parsed(args)) for tool, args in actions]

@@ -7,8 +7,16 @@ a link, such as the id of a queue's message or of a call.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
-from specaudit.adapters.otlp import attributes, frameworks, messages
+from msgspec import Struct
+
+from specaudit.adapters.common.repeats import Memory
+from specaudit.adapters.common.transcript import Branch
+from specaudit.adapters.otlp import attributes, messages
+from specaudit.adapters.otlp.frameworks import pattern
+from specaudit.adapters.otlp.langgraph import Thread
+from specaudit.adapters.otlp.spans import Span
 from specaudit.adapters.otlp.trees import Forest, Tree
 
 _Link = tuple[str, str]  # a kind of evidence, and its value
@@ -19,6 +27,21 @@ _RANDOM = re.compile(r"(?=[A-Za-z]{0,7}\d|[a-f]{8})[A-Za-z\d]{8}")
 _RERUNS = {"message": "a redelivery of the job", "workflow": "fork_workflow"}
 
 
+class Session(Struct, eq=False):
+    """A conversation, or the traces of one job."""
+
+    name: str
+    branch: Branch
+
+    # The walk keeps these up to date.
+    thread: Thread
+    failure: Span | None = None  # the span that failed last
+    restarts: int = 0  # how often work that had made calls was begun again
+    # By call id: the model's span that asked for the call, and the args that it gave.
+    requests: dict[str | None, tuple[Span, Any]] = {}
+    unanswered: dict[str, Span] = {}  # by effect: the latest call whose outcome is unknown
+
+
 def is_random(call_id: str) -> bool:
     """Whether an id is too unlikely to recur by chance. Fake models reuse ids such as `c1`."""
     return bool(_RANDOM.search(call_id))
@@ -26,29 +49,35 @@ def is_random(call_id: str) -> bool:
 
 def assign(forest: Forest) -> None:
     """Set each tree's `session`, `rerun_by` and `was_rewound`."""
-    trees = list(forest.trees.values())
-    for tree in trees:
-        named = tree.conversation
-        tree.session = f"session {named}" if named else f"trace {tree.root.trace}"
-    if len(trees) > 1:
-        _join(trees, forest)
-    if len(trees) > 2 and not forest.nodes:  # LangGraph's step numbers show its rewinds
-        _find_rewinds(trees)
+    by_name: defaultdict[str, list[Tree]] = defaultdict(list)
+    for tree, name in _session_names(forest.trees).items():
+        by_name[name].append(tree)
+    for name, trees in by_name.items():
+        session = Session(name, Branch.kept(forest.transcript.unit(name)), Thread({"": Memory()}))
+        for tree in trees:
+            tree.session = session
+        if len(trees) > 2:
+            _find_rewinds(trees)
 
 
-def _join(trees: list[Tree], forest: Forest) -> None:
-    """Move each tree into the session of an earlier one that it has a link to."""
-    sessions: dict[_Link, str] = {}
+def _session_names(trees: list[Tree]) -> dict[Tree, str]:
+    """Each tree has a session of its own, unless it has a link to an earlier tree."""
+    names: dict[Tree, str] = {}
+    links: dict[_Link, str] = {}
     forked_from = _find_forks(trees)
     for tree in trees:
         tree.has_failed = tree.has_failed or _got_no_reply(tree)
-        if link := next(filter(sessions.__contains__, _links_back(tree, forest)), None):
+        name = f"session {tree.conversation}" if tree.conversation else f"trace {tree.root.trace}"
+        if links and (link := next(filter(links.__contains__, _links_back(tree)), None)):
             # A failure has one retry, which leaves a link of its own if it fails too.
-            tree.session = sessions.pop(link) if link[0] == "failed" else sessions[link]
+            name = links.pop(link) if link[0] == "failed" else links[link]
             tree.rerun_by = _RERUNS.get(link[0])
         elif tree in forked_from:
-            tree.session = forked_from[tree].session
-        sessions.update(dict.fromkeys(_links_on(tree), tree.session))
+            name = names.get(forked_from[tree], name)
+        names[tree] = name
+        if tree is not trees[-1]:
+            links.update(dict.fromkeys(_links_on(tree), name))
+    return names
 
 
 def _find_forks(trees: list[Tree]) -> dict[Tree, Tree]:
@@ -72,14 +101,12 @@ def _got_no_reply(tree: Tree) -> bool:
     """Whether the last request to the model failed, which older OpenAI Agents marks on no span."""
     if tree.last_run is None:
         return False
-    models = tree.last_run.models
-    if attributes.may_lack_attributes(models[-1]):
-        return False
-    records_replies = messages.requests(models[0]) is not None
-    return records_replies and messages.requests(models[-1]) is None
+    first, last = tree.last_run.models[0], tree.last_run.models[-1]
+    is_missing = first.requests is not None and last.requests is None
+    return is_missing and not attributes.may_lack_attributes(last)
 
 
-def _links_back(tree: Tree, forest: Forest) -> Iterator[_Link]:
+def _links_back(tree: Tree) -> Iterator[_Link]:
     """What may tie a tree to an earlier one, the most telling first."""
     root = tree.root
     if message := root.attributes.get("messaging.message.id"):
@@ -87,16 +114,17 @@ def _links_back(tree: Tree, forest: Forest) -> Iterator[_Link]:
     if not tree.is_anonymous:
         return
     yield "trace", root.trace
-    if root.role == "workflow" and frameworks.DBOS_FORK_QUEUE in root.attributes.values():
+    values = map(str, root.attributes.values())
+    if root.role == "workflow" and any(map(pattern("fork_queue").match, values)):
         yield "workflow", root.name
     for call in tree.calls:
         # An id that this run's own model gave is no link: tests replay recorded replies.
-        run, call_id = forest.runs[call], attributes.call_id(call)
-        if call_id and (run.is_before_first_turn(call) or (is_random(call_id) and not run.models)):
-            yield "call", call_id
+        run, id = call.run, call.call_id
+        if id and (run.is_before_first_turn(call) or (not run.models and is_random(id))):
+            yield "call", id
     if tree.run and tree.run.history:
         ids = (request.id for request in reversed(tree.run.history.requests))
-        yield from (("call", one) for one in ids if one and is_random(one))
+        yield from (("call", id) for id in ids if id and is_random(id))
     if tree.prompt:
         yield "failed", tree.prompt
 
@@ -108,32 +136,32 @@ def _links_on(tree: Tree) -> Iterator[_Link]:
         yield "message", str(message)
     if root.role == "workflow":
         yield "workflow", root.name
-    yield from (("call", one) for one in map(attributes.call_id, tree.calls) if one)
+    yield from (("call", call.call_id) for call in tree.calls if call.call_id)
     if run and run.models:
-        asked = messages.requests(run.models[-1]) or []
-        asked += run.history.requests if tree.is_resume and run.history else []
+        resumed = run.history.requests if tree.is_resume and run.history else ()
+        asked = (*(run.models[-1].requests or ()), *resumed)
         yield from (("call", request.id) for request in asked if request.id)
     if tree.is_anonymous:
         yield "trace", root.trace
-        if (tree.has_failed or any(call.failure for call in tree.calls)) and tree.prompt:
+        if tree.prompt and (tree.has_failed or any(call.failure for call in tree.calls)):
             yield "failed", tree.prompt
 
 
 def _find_rewinds(trees: list[Tree]) -> None:
-    """Mark the turns that a later turn's messages leave out, though they hold earlier ones.
+    """Mark the turns of a session that a later turn's messages leave out.
 
-    Trimming a conversation drops its oldest turns, and is no rewind.
+    Those messages must hold the turns before: trimming a conversation drops its oldest turns, and
+    is no rewind. LangGraph needs none of this, since its step numbers show its rewinds.
     """
-    sessions: defaultdict[str, list[_Turn]] = defaultdict(list)
+    turns: list[_Turn] = []
     seen = set()
     for tree in trees:
-        if tree.run and (history := tree.run.history):
-            turns = sessions[tree.session]
-            if (tree.session, history.prompts[:-1]) in seen:
+        if tree.run and not tree.has_tasks and (history := tree.run.history):
+            if history.prompts[:-1] in seen:
                 for _ in range(_turns_dropped(turns, history)):
                     turns.pop()[0].was_rewound = True
             turns.append((tree, history))
-            seen.add((tree.session, history.prompts))
+            seen.add(history.prompts)
 
 
 def _turns_dropped(turns: list[_Turn], now: messages.History) -> int:

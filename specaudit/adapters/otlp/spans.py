@@ -1,31 +1,20 @@
-"""Reads spans from OTLP/JSON, Jaeger's and Tempo's exports, and the Python SDK's console."""
+"""The span. Each stage of reading fills in its own group of a span's fields."""
 
-import base64
-import re
 from collections.abc import Iterator, Sequence
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
-from specaudit.adapters.common.json_files import Document, damage, documents
-from specaudit.adapters.common.transcript import Place
-from specaudit.errors import Problem
-from specaudit.files import OnProblem, display_name
-from specaudit.journal.events import seconds
-from specaudit.recorder.failures import errors_in
+from specaudit.adapters.common.repeats import Memory
+from specaudit.adapters.common.transcript import MAX_NESTING, Branch, Call, Place
+from specaudit.adapters.otlp.frameworks import Keys, Role
 
-Role = Literal["tool", "model", "agent", "step", "workflow", "request"]
+if TYPE_CHECKING:
+    from specaudit.adapters.otlp.langgraph import Task
+    from specaudit.adapters.otlp.messages import Request
+    from specaudit.adapters.otlp.trees import Run, Tree
 
-_SPAN_ID = re.compile(r'"span(?:Id|ID|_id)"\s*:\s*"([^"]*)"')
-_ERROR_CODES = {2, "2", "STATUS_CODE_ERROR", "ERROR", "Error"}
-_OK_CODES = {1, "1", "STATUS_CODE_OK", "OK", "Ok"}
-_SERVER_KINDS = {2, "2", "SPAN_KIND_SERVER", "SpanKind.SERVER", "server"}
-_OTHER_SIGNALS = {"resourceLogs", "resourceMetrics", "resource_logs", "resource_metrics"}
-_MILLISECOND = 1_000_000
-_DAMAGE = (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
+LATER: Any = None  # stands in a field until a later stage sets it
 
 
 class Event(NamedTuple):
@@ -42,9 +31,14 @@ class Failure(NamedTuple):
     text: str = ""
 
 
+CANCELLED = Failure(("CancelledError",))
+CRASH = Failure((), "the process ended before its spans did")
+
+
 class Span(Struct, eq=False):
     """A span. Times are in nanoseconds."""
 
+    # From `exports`: what the file says.
     file: str
     line: int
     trace: str
@@ -54,276 +48,68 @@ class Span(Struct, eq=False):
     start: int
     end: int
     attributes: dict[str, Any]
-    events: Sequence[Event] = ()
-    failure: Failure | None = None
-    is_marked_ok: bool = False  # most spans that succeed leave their status unset
     is_server: bool = False
     lost_attributes: bool = False  # the SDK dropped some, at its limit
+    is_marked_ok: bool = False  # most spans that succeed leave their status unset
+    events: Sequence[Event] = ()
+    failure: Failure | None = None
 
-    # Worked out once all the spans are read.
+    # From `attributes`: what it is.
+    keys: Keys = LATER
     role: Role | None = None
     tool: str = ""  # the name of the tool that it calls
-    keys: Any = None  # its `attributes.Keys`
+    call_id: str | None = None  # the id that a model gave that call
+    conversation: str | None = None  # the session id in its attributes
+
+    # From `trees`: where it is.
     parent: "Span | None" = None
     children: list["Span"] = []
+    tree: "Tree" = LATER
+    run: "Run" = LATER
+    own_task: "Task | None" = None  # the LangGraph task that it is a try of
+    task: "Task | None" = None  # the same, or else the innermost one around it
+    requests: "list[Request] | None" = None  # the calls that a model's reply asks for, if recorded
+
+    # From `walk`: how things stood when it ran.
+    order: int = 0  # of its start, among all starts and ends
+    end_order: int = 0
+    actor: Branch = LATER
+    memory: Memory = LATER  # the successes that its work knows of
+    has_calls: bool = False  # whether an effect was called inside it
+    call: Call = LATER  # the last attempt, if it is a call
+    numbered: Call | None = None  # what stands for that call in a `Memory`
+    turn: "Span | None" = None  # the request to a model that came last before the call
+    asked_in: "Span | None" = None  # the request whose reply had the call's id, or else `turn`
+    restarts: int = 0  # how often the session's work had been begun again by then
 
     @property
-    def place(self) -> Place:
-        """Where the span is in its file."""
-        return Place(self.file, self.line)
+    def label(self) -> str:
+        """What a policy or a report calls it."""
+        return self.own_task.node if self.own_task else self.tool or self.name
 
-
-# OTLP/JSON, as far as it is read. Other formats are converted to it.
-
-
-class _Value(Struct, rename="camel", gc=False):
-    string_value: Any = None
-    int_value: int | None = None
-    double_value: float | None = None
-    bool_value: bool | None = None
-    bytes_value: bytes | None = None
-    array_value: "_Array | None" = None
-    kvlist_value: "_Map | None" = None
-
-
-class _Attribute(Struct, gc=False):
-    key: str
-    value: _Value | None = None
-
-
-class _Array(Struct, gc=False):
-    values: tuple[_Value | None, ...] = ()
-
-
-class _Map(Struct, gc=False):
-    values: tuple[_Attribute, ...] = ()
-
-
-class _Event(Struct, gc=False):
-    name: str = ""
-    attributes: tuple[_Attribute, ...] = ()
-
-
-class _Status(Struct, gc=False):
-    code: int | str = 0
-    message: str | None = None
-
-
-class _Span(Struct, rename="camel", gc=False):
-    trace_id: str
-    span_id: str
-    start_time_unix_nano: int | float  # a tool such as jq may have rewritten it as 1.8e+18
-    end_time_unix_nano: int | float
-    name: str = ""
-    kind: int | str = 0
-    parent_span_id: str | None = None
-    attributes: tuple[_Attribute, ...] = ()
-    dropped_attributes_count: int = 0
-    events: tuple[_Event, ...] = ()
-    status: _Status | None = None
-
-
-class _Scope(Struct, gc=False):
-    spans: tuple[_Span, ...] = ()
-
-
-class _Resource(Struct, rename="camel", gc=False):
-    scope_spans: tuple[_Scope, ...]
-
-
-class _Batch(Struct, rename="camel", gc=False):
-    resource_spans: tuple[_Resource, ...]
-
-
-def spans_in(path: str, report: OnProblem) -> Iterator[Span]:
-    """Every span of a file. Batches of logs or metrics among them are passed over."""
-    name = display_name(path)
-    decoder = msgspec.json.Decoder(_Batch, strict=False)
-    for number, document in enumerate(documents(path, report, decoder)):
-        try:
-            if type(document.value) is _Batch:
-                for resource in document.value.resource_spans:
-                    for scope in resource.scope_spans:
-                        for raw in scope.spans:
-                            yield _span(name, document.line, raw)
-            else:
-                yield from _converted(name, document, report)
-        except _DAMAGE:
-            message = "this is no batch of spans from OTLP/JSON ('resourceSpans'), Jaeger or Tempo"
-            report(Problem(name, document.line, message))
-            if number == 0:
+    def ancestors(self) -> Iterator["Span"]:
+        """The spans around it, from its parent outwards."""
+        outer = self.parent
+        for _ in range(MAX_NESTING):  # in a damaged file, parents may form a loop
+            if outer is None:
                 return
+            yield outer
+            outer = outer.parent
 
+    def tool_around(self) -> "Span | None":
+        """The nearest tool span around it."""
+        return next((outer for outer in self.ancestors() if outer.tool), None)
 
-def _converted(name: str, document: Document, report: OnProblem) -> Iterator[Span]:
-    """The spans of another format, or of OTLP/JSON that is indented or has a damaged span."""
-    if reason := _why_incomplete(document.value):
-        message = f"the server did not return all the spans ({reason}); export whole traces"
-        report(Problem(name, document.line, message))
-        return
-    lines: dict[str, int] = {}
-    for span_id, line in document.find(_SPAN_ID) if "\n" in document.text else ():
-        lines.setdefault(span_id, line)
-    for raw in _in_otlp_terms(document.value):
-        line = lines.get(str(raw.get("spanId")), document.line)
-        try:
-            yield _span(name, line, msgspec.convert(raw, _Span, strict=False))
-        except _DAMAGE as error:
-            report(Problem(name, line, f"a span is damaged: {damage(error)}"))
-
-
-def _why_incomplete(export: Any) -> str | None:
-    """Tempo's or Jaeger's own words, if it says that it left spans out."""
-    match export:
-        case {"trace": _, "status": "PARTIAL" | 1}:
-            return str(export.get("message") or "its status is PARTIAL")
-        case {"data": _, "errors": [{"msg": message}, *_]}:
-            return str(message)
-    return None
-
-
-def _in_otlp_terms(value: Any) -> Iterator[dict[str, Any]]:
-    """Each span of an export, with OTLP's fields. Raises one of `_DAMAGE` on an unknown format."""
-    match value:
-        case [*parts] | {"data": [*parts]}:
-            for part in parts:
-                yield from _in_otlp_terms({**part})
-        case {"trace": dict(inner)} | {"result": dict(inner)} | {"data": dict(inner)}:
-            yield from _in_otlp_terms(inner)
-        case {"context": _}:
-            yield _from_console(value)
-        case {"traceID": _, "spans": spans}:
-            yield from map(_from_jaeger, spans)
-        case {"resource_spans": _}:
-            yield from _in_otlp_terms(_in_camel_case(value))
-        case {"resourceSpans": resources} | {"batches": resources}:
-            for resource in resources:
-                older = resource.get("instrumentationLibrarySpans", [])
-                for scope in resource.get("scopeSpans", older):
-                    yield from ({**raw} for raw in scope.get("spans", []))
-        case _ if value.keys() and not value.keys() & _OTHER_SIGNALS:
-            raise ValueError
-
-
-def _from_console(span: dict[str, Any]) -> dict[str, Any]:
-    def nanoseconds(time: str) -> int:
-        return round(seconds(datetime.fromisoformat(time)) * 1e6) * 1000
-
-    status = span["status"]
-    return {
-        "traceId": span["context"]["trace_id"],
-        "spanId": span["context"]["span_id"],
-        "parentSpanId": span["parent_id"],
-        "name": span["name"],
-        "kind": span.get("kind", 0),
-        "startTimeUnixNano": nanoseconds(span["start_time"]),
-        "endTimeUnixNano": nanoseconds(span["end_time"]),
-        "attributes": _listed(span["attributes"]),
-        "events": [
-            {"name": e["name"], "attributes": _listed(e["attributes"])} for e in span["events"]
-        ],
-        "status": {"code": status["status_code"], "message": status.get("description")},
-    }
-
-
-def _from_jaeger(span: dict[str, Any]) -> dict[str, Any]:
-    def by_key(fields: Any) -> dict[str, Any]:
-        return {field["key"]: field.get("value") for field in fields or ()}
-
-    tags = by_key(span.get("tags"))
-    logs = [by_key(log["fields"]) for log in span.get("logs") or ()]
-    # As Jaeger does, take a span that this one follows for its parent if it is no span's child.
-    references = sorted(span.get("references") or (), key=lambda one: one["refType"] != "CHILD_OF")
-    parents = [r["spanID"] for r in references if r.get("traceID") in (span["traceID"], None)]
-    code = "ERROR" if tags.get("error") in (True, "true") else tags.get("otel.status_code", 0)
-    return {
-        "traceId": span["traceID"],
-        "spanId": span["spanID"],
-        "parentSpanId": parents[0] if parents else span.get("parentSpanID"),
-        "name": span["operationName"],
-        "kind": tags.get("span.kind", 0),
-        "startTimeUnixNano": int(span["startTime"]) * 1000,
-        "endTimeUnixNano": (int(span["startTime"]) + int(span["duration"])) * 1000,
-        "attributes": _listed(tags),
-        "droppedAttributesCount": tags.get("otel.dropped_attributes_count", 0),
-        "events": [{"name": log.get("event", ""), "attributes": _listed(log)} for log in logs],
-        "status": {"code": code, "message": tags.get("otel.status_description")},
-    }
-
-
-def _listed(attributes: dict[str, Any] | None) -> list[dict[str, Any]]:
-    return [{"key": k, "value": {"stringValue": v}} for k, v in (attributes or {}).items()]
-
-
-def _in_camel_case(value: Any) -> Any:
-    """OTLP as protobuf prints it when it is told to keep its own field names."""
-    if isinstance(value, dict):
-        return {
-            re.sub("_(.)", lambda found: found[1].upper(), name): _in_camel_case(item)
-            for name, item in value.items()
-        }
-    return list(map(_in_camel_case, value)) if isinstance(value, list) else value
-
-
-def _span(file: str, line: int, raw: _Span) -> Span:
-    start, end = int(raw.start_time_unix_nano), int(raw.end_time_unix_nano)
-    parent = _recurring_hex(raw.parent_span_id or "")
-    if start % _MILLISECOND == 0:
-        # JavaScript rounds starts down and not ends, so work done in turn would seem to overlap.
-        end -= end % _MILLISECOND
-    span = Span(
-        file,
-        line,
-        _recurring_hex(raw.trace_id),
-        _hex(raw.span_id),
-        parent if parent.strip("0") else None,  # some exporters give a root a parent of zeros
-        raw.name,
-        start,
-        max(start, end),
-        _attributes(raw.attributes),
-        is_marked_ok=raw.status is not None and raw.status.code in _OK_CODES,
-        is_server=raw.kind in _SERVER_KINDS,
-        lost_attributes=raw.dropped_attributes_count > 0,
-    )
-    if raw.events:
-        span.events = [Event(event.name, _attributes(event.attributes)) for event in raw.events]
-    if (raw.status and raw.status.code in _ERROR_CODES) or "error.type" in span.attributes:
-        span.failure = _failure(span, (raw.status and raw.status.message) or "")
-    return span
-
-
-def _failure(span: Span, message: str) -> Failure:
-    exceptions = [event.attributes for event in span.events if event.name == "exception"]
-    thrown = exceptions[-1] if exceptions else {}
-    named = thrown.get("exception.type") or span.attributes.get("error.type")
-    code = span.attributes.get("http.response.status_code") or span.attributes.get(
-        "http.status_code"
-    )
-    said = (message, thrown.get("exception.message"), thrown.get("exception.stacktrace"))
-    text = "\n".join(str(part) for part in said if part)
-    errors = (*(str(one) for one in (named, code) if one), *errors_in(text.partition("\n")[0]))
-    return Failure(errors, text)
-
-
-def _hex(id: str) -> str:
-    """OTLP/JSON has ids in hex, but protobuf's own JSON printer writes them in base64."""
-    return base64.b64decode(id).hex() if id[-1:] == "=" else id.lower().removeprefix("0x")
-
-
-_recurring_hex = lru_cache(maxsize=256)(_hex)  # so that siblings share one string
-
-
-def _attributes(attributes: tuple[_Attribute, ...]) -> dict[str, Any]:
-    return {a.key: a.value and (a.value.string_value or _plain(a.value)) for a in attributes}
-
-
-def _plain(value: _Value | None) -> Any:
-    match value and next((v for v in msgspec.structs.astuple(value) if v is not None), None):
-        case _Array(items):
-            return list(map(_plain, items))
-        case _Map(items):
-            return _attributes(items)
-        case bytes(content):
-            return content.decode(errors="replace")
-        case scalar:
-            return scalar
+    def place(self, order: int = 0, *, at_end: bool = False) -> Place:
+        """Where and when it starts or ends. Give an `order` if the walk has not yet reached it."""
+        origin, session = f"trace {self.trace}, span {self.id}", self.tree.session.name
+        if not origin.startswith(session):
+            origin = f"{session}, {origin}"
+        if self.task:
+            origin += f", node {self.task.node}"
+        at = None
+        if source := self.keys.source:
+            at = ":".join(str(self.attributes[key]) for key in source)
+        if at_end:
+            return Place(self.file, self.line, self.end / 1e9, origin, at, self.end_order)
+        return Place(self.file, self.line, self.start / 1e9, origin, at, order or self.order)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.tools import Args, Ending
 from specaudit.adapters.temporal.histories import Event, arguments_in, errors_in, value_in
-from specaudit.redact import text
+from specaudit.redact import as_text
 
 MAX_ATTEMPTS = 1000  # of one activity; the earlier ones are left out
 NO_INPUT = Unreadable(
@@ -99,7 +99,7 @@ class LocalActivities:
         args = arguments_in(details["input"]) if "input" in details else NO_INPUT
         activity = Activity(name, str(about.get("activityid", marker.id)), args, marker, [])
         first, last = 1, about["attempt"] if isinstance(about.get("attempt"), int) else 1
-        waiting = self._backing_off[name, text(args), text(about.get("originalscheduletime"))]
+        waiting = self._backing_off[name, as_text(args), as_text(about.get("originalscheduletime"))]
         if earlier := next((each for each in waiting if each[1] < last), None):
             waiting.remove(earlier)
             activity, first = earlier[0], earlier[1] + 1
