@@ -73,11 +73,11 @@ def overhead(app):
     """The CPU time of a plain run, and of one under the recorder and the injector."""
     with serving() as server, tempfile.TemporaryDirectory() as folder:
         argv = [sys.executable, str(HERE / "apps" / app), "fixed", server.url]
-        command = Command(app, argv, ((), ()), reset=None, limit=60)
-        orders = Orders(notes=f"{folder}/notes", runner=0, disposable=("127.0.0.1",))
+        command = Command(app, argv, as_typed=argv)
+        orders = Orders(f"{folder}/run", runner=0, disposable=("127.0.0.1",))
         runs = (
             lambda: subprocess.run(argv, check=True, capture_output=True),
-            lambda: command.run(f"{folder}/run.jsonl", orders, afresh=True),
+            lambda: command.run(f"{folder}/run.jsonl", orders, limit=60),
         )
         plain, provoked = map(
             median, zip(*([*map(cpu_seconds, runs)] for _ in range(9)), strict=True)

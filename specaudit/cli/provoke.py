@@ -5,8 +5,7 @@ import re
 import signal
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
@@ -21,9 +20,15 @@ from specaudit.cli.reporting import Reporting
 from specaudit.config import load_config
 from specaudit.errors import UsageError
 from specaudit.provoke.command import Command
-from specaudit.provoke.sweep import BUDGET_SECONDS, RUN_SECONDS, Settings, Sweep
+from specaudit.provoke.sweep import (
+    BUDGET_SECONDS,
+    RUN_SECONDS,
+    Options,
+    Settings,
+    ShowProgress,
+    Sweep,
+)
 from specaudit.recorder.children import describe
-from specaudit.recorder.faults.orders import scenario_named
 from specaudit.recorder.faults.safety import names_program
 from specaudit.text import printable
 
@@ -79,35 +84,14 @@ def provoke(
     reporting.protect(config, command[:1])
     # Other programs, and `check`, share the configuration: nothing here shows an entry to be stale.
     gate = reporting.gate(config, partial=True)
-    audit_options = reporting.audit_options(config)
-    given = {
-        "--disposable": disposable or [],
-        "--allow-reads": allow_reads or [],
-        "--reset": [] if reset is None else [reset],
-        "--config": [] if config_file is None else [str(config_file)],
-        "--run-limit": [] if run_limit == RUN_SECONDS else [f"{run_limit:g}"],
-    }
-    repeated = [word for name, values in given.items() for each in values for word in (name, each)]
-    places = (*config.disposable, *(disposable or ()))
-    program = Command(
-        name=_name(command),
-        argv=_guardable(command, places),
-        replay_words=(["specaudit", "provoke", *repeated], command),
-        reset=config.reset if reset is None else reset,
-        limit=run_limit,
-        shows_output=fault is not None,
-    )
+    config_name = None if config_file is None else str(config_file)
+    given = Options(disposable, allow_reads, reset, config_name, run_limit, fault, budget)
+    settings = Settings(given, config, reporting.audit_options(config), prefix="--")
+    argv = _guardable(command, settings.disposable)
+    program = Command(_name(command), argv, as_typed=command, shows_output=fault is not None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up too
     with tempfile.TemporaryDirectory(prefix="specaudit-") as folder, _progress_bar() as show:
-        settings = Settings(
-            options=audit_options,
-            disposable=places,
-            allow_reads=(*config.allow_reads, *(allow_reads or ())),
-            deadline=time.monotonic() + budget,
-            only=() if fault is None else scenario_named(fault),
-            show_progress=show,
-        )
-        found = Sweep(program, settings, folder).audit()
+        found = Sweep(program, settings, folder, show).audit()
     reporting.conclude(found, gate)
 
 
@@ -133,7 +117,7 @@ def _name(command: list[str]) -> str:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+def _progress_bar() -> Iterator[ShowProgress]:
     if not sys.stderr.isatty():
         yield lambda doing, done, total: None
         return

@@ -1,6 +1,12 @@
-"""Runs a program again under one fault after another, and judges each run against a clean one.
+"""Runs a program again under one fault after another, and judges each run against clean ones.
 
-`sweep` drives the rest. `points` picks the faults, and `command` runs the program under one, which
-`recorder.faults` injects. `calls` reads the run, `applications` counts what it really did, and
-`compare` finds the harm. `findings` has the rules prove it, from the journal that `proof` writes.
+`sweep` drives the rest:
+
+1. `points` picks the faults, and `command` runs the program under one, which `recorder.faults`
+   injects;
+2. `runs` reads the run's record as a list of calls;
+3. `applications` counts what the services really did, and `words` guesses from names where the
+   record does not say;
+4. `compare` finds what the run left wrong, and `explain` says why;
+5. `proof` writes that as a journal, and `judge` has the rules make a finding of it.
 """

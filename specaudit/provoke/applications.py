@@ -4,14 +4,18 @@ from collections import defaultdict
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Literal
 
 from specaudit.provoke import words
-from specaudit.provoke.calls import Call, Run
+from specaudit.provoke.runs import Call, Run
 from specaudit.recorder import meaning
 
-# All but the first are presumed, and the report says so.
-Ground = Literal["known", "same id", "same answer", "own id", "sets a state"]
+# The grounds for taking two attempts for one. All but the first are presumed, and are reported.
+KNOWN = "the key or the protocol says so"
+SAME_ID = "the service returned the same id"
+_SAME_ANSWER = "the service made no id and gave the same answer"
+_OWN_ID = "it carries the same id of its own"
+_SETS_STATE = "it seems to set a state"
+
 _MOST_CANDIDATES = 20
 _MOST_UNDOABLE = 500  # how far back an undo that names no id is matched by its values
 
@@ -24,7 +28,7 @@ class Application:
     undos: "list[Application]" = field(default_factory=list)
     undoes: "Application | None" = None
     builds_on: "Application | None" = None  # it read what that one wrote, and changed it further
-    ground: Ground = "known"  # for taking its attempts for one
+    ground: str = KNOWN
     is_guess: bool = False  # it has no undoing verb, and is taken for an undo only to excuse a run
 
     @property
@@ -32,8 +36,22 @@ class Application:
         return self.attempts[0]
 
     @property
+    def content(self) -> Hashable:
+        """Equal for applications that were asked for in the same words."""
+        return self.call.effect, self.call.content
+
+    @property
+    def site(self) -> Hashable:
+        """Equal for applications of one effect that the program reached by the same lines."""
+        return self.call.effect, self.call.stack
+
+    @property
     def stands(self) -> bool:
         return not self.undos and self.undoes is None
+
+    @property
+    def sure_undos(self) -> "list[Application]":
+        return [undo for undo in self.undos if not undo.is_guess]
 
     @property
     def is_unheard(self) -> bool:
@@ -48,22 +66,14 @@ def applications(run: Run, usual: Container[str] | None = None) -> list[Applicat
     """
     counted = ("ok", "unknown") if usual is None else ("ok",)
     calls = [call for call in run.effects if call.outcome in counted]
+    informed = _writes_after_a_read(run)
     was_crashed = any(injection.kind == "crash" for injection in run.scenario)
     made: list[Application] = []
     by_mark: dict[Hashable, list[Application]] = defaultdict(list)
-    by_id: dict[str, Application] = {}
-    named = meaning.Undos()
-    has_compensators = any(call.entry.compensator for call in calls)
-    informed = _writes_after_a_read(run)
+    undos = _Undos(made, calls, usual)
     for call in calls:
-        written = call.path if _is_update(call) else None
-        shown = (call.key, call.receipt, call.content, written)
-        marks = [(call.effect, mark) for mark in shown if mark]
-        if call.is_fake and call.receipt:  # a constant would make every call a candidate
-            marks.remove((call.effect, call.receipt))
-        alike = (each for mark in marks for each in by_mark[mark][: -_MOST_CANDIDATES - 1 : -1])
-        base = None
-        for joined in alike:
+        marks, base = _marks(call), None
+        for joined in (each for mark in marks for each in by_mark[mark][-_MOST_CANDIDATES:][::-1]):
             if call in informed and _changes_further(call, joined):
                 base = base or joined
             elif ground := _ground_to_join(call, joined, was_crashed):
@@ -72,23 +82,71 @@ def applications(run: Run, usual: Container[str] | None = None) -> list[Applicat
                 break
         else:
             joined = Application([call], builds_on=base)
-            exchange = named.target(call.exchange.request) if call.exchange else None
-            target = by_id[exchange.request.id] if exchange else None
-            is_unusual = usual is not None and call.effect not in usual
-            if target or has_compensators or is_undo(call):
-                _aim(joined, target, made, calls, is_unusual)
+            undos.aim(joined)
             made.append(joined)
             for mark in marks:
                 by_mark[mark].append(joined)
-        by_id[call.id] = joined
-        if call.exchange and joined.undoes is None:
-            named.add(call.exchange)
+        undos.add(call, joined)
     return made
 
 
-def is_undo(call: Call) -> bool:
-    is_by_protocol = call.exchange is not None and meaning.is_undo(call.exchange.request)
-    return is_by_protocol or words.is_undoing(call.target)
+# Joining attempts
+
+
+def _marks(call: Call) -> list[Hashable]:
+    """A call can only be a repeat of one that shares one of these with it."""
+    receipt = None if call.is_fake else call.receipt  # a constant would match every call
+    written = call.path if _is_update(call) else None
+    return [(call.effect, mark) for mark in (call.key, receipt, call.content, written) if mark]
+
+
+def _ground_to_join(call: Call, application: Application, was_crashed: bool) -> str | None:
+    """Why the service is taken to have seen this call as a repeat of that application."""
+    first = application.call
+    has_same_key = call.key is not None and call.key == first.key
+    if call.receipt and first.receipt and call.receipt != first.receipt:
+        # A mock that dies with the program forgets its keys, as the real service would not.
+        is_excused = call.exchange is None or (was_crashed and call.dies_with_run)
+        return KNOWN if has_same_key and is_excused else None
+    if has_same_key:
+        return KNOWN if call.path == first.path else None
+    if _accumulates(call, first):
+        return None
+    if call.receipt and first.receipt and not call.is_fake:
+        return SAME_ID
+    if call.path != first.path or application.undos:
+        return None
+    if call.content != first.content:
+        is_restamped = call.method == "PATCH" and not _sets_more(call, first)
+        overwrites = call.method == "PUT" or is_restamped
+        return _SETS_STATE if overwrites and call.entry.effect_class is None else None
+    if call.entry.keyless or call.entry.effect_class is not None:
+        return KNOWN if call.entry.keyless else None
+    return _ground_for_equal_calls(call, first)
+
+
+def _ground_for_equal_calls(call: Call, first: Call) -> str | None:
+    """The same, for two equal calls that have no key, no receipts and no class to go by."""
+    if call.is_replay and not first.is_replay:
+        return KNOWN
+    if call.exchange is not None and meaning.is_idempotent(call.exchange.request):
+        return KNOWN
+    if call.method == "PATCH":
+        return _SETS_STATE
+    if is_undo(call):
+        return None if words.says(call.target, words.REPAYING) else KNOWN
+    if call.answer and call.answer == first.answer and not call.is_fake:
+        return _SAME_ANSWER
+    own_ids = [name for name in call.fields if words.is_own_id(name)]
+    if own_ids and all(call.fields[name] == first.fields.get(name) for name in own_ids):
+        return _OWN_ID
+    return _SETS_STATE if words.sets_state(call.target) else None
+
+
+def _accumulates(call: Call, first: Call) -> bool:
+    """Whether it adds to a balance, and the reply shows that it did so again."""
+    names = (words.verb(call.target), *call.fields)
+    return call.answer != first.answer and any(words.says(n, words.ACCUMULATING) for n in names)
 
 
 def _is_update(call: Call) -> bool:
@@ -121,92 +179,65 @@ def _sets_more(call: Call, earlier: Call) -> bool:
     """Whether it gives one of the earlier call's fields another value, or lengthens a list."""
     return call.content != earlier.content and any(
         earlier.fields.get(name) != value
-        for name, value in call.fields.items()
+        for name, value in call.steady_fields.items()
         if name in earlier.fields or any(map(str.isdecimal, name.split(".")))
-        if value[:1] != "@" and not words.says(name, words.STAMPING | words.COUNTING)
+        if not words.says(name, words.STAMPING | words.COUNTING)
     )
 
 
-def _ground_to_join(call: Call, application: Application, was_crashed: bool) -> Ground | None:
-    """Why the service is taken to have seen this call as a repeat of that application."""
-    first = application.call
-    has_same_key = call.key is not None and call.key == first.key
-    if call.receipt and first.receipt and call.receipt != first.receipt:
-        # A mock that dies with the program forgets its keys, as the real service would not.
-        is_excused = call.exchange is None or (was_crashed and call.dies_with_run)
-        return "known" if has_same_key and is_excused else None
-    if has_same_key:
-        return "known" if call.path == first.path else None
-    if _accumulates(call, first):
-        return None
-    if call.receipt and first.receipt and not call.is_fake:
-        return "same id"
-    if call.path != first.path or application.undos:
-        return None
-    if call.content != first.content:
-        is_restamped = call.method == "PATCH" and not _sets_more(call, first)
-        overwrites = call.method == "PUT" or is_restamped
-        return "sets a state" if overwrites and call.entry.effect_class is None else None
-    if call.entry.keyless or call.entry.effect_class is not None:
-        return "known" if call.entry.keyless else None
-    return _ground_for_equal_calls(call, first)
+# Undos
 
 
-def _ground_for_equal_calls(call: Call, first: Call) -> Ground | None:
-    """Two equal calls have no key, no receipts and no class to go by."""
-    if call.is_replay and not first.is_replay:
-        return "known"
-    if call.exchange is not None and meaning.is_idempotent(call.exchange.request):
-        return "known"
-    if call.method == "PATCH":
-        return "sets a state"
-    if is_undo(call):
-        return None if words.says(call.target, words.REPAYING) else "known"
-    if call.answer and call.answer == first.answer and not call.is_fake:
-        return "same answer"
-    own_ids = [name for name in call.fields if words.is_own_id(name)]
-    if own_ids and all(call.fields[name] == first.fields.get(name) for name in own_ids):
-        return "own id"
-    return "sets a state" if words.sets_state(call.target) else None
+def is_undo(call: Call) -> bool:
+    is_by_protocol = call.exchange is not None and meaning.is_undo(call.exchange.request)
+    return is_by_protocol or words.is_undoing(call.target)
 
 
-def _accumulates(call: Call, first: Call) -> bool:
-    """Whether it adds to a balance, and the reply shows that it did so again."""
-    names = (words.verb(call.target), *call.fields)
-    return call.answer != first.answer and any(words.says(n, words.ACCUMULATING) for n in names)
+class _Undos:
+    """Ties each undo to what it undoes, among the applications that have been `made` so far."""
 
+    def __init__(
+        self, made: list[Application], calls: list[Call], usual: Container[str] | None
+    ) -> None:
+        self._made, self._usual = made, usual
+        self._last = {call.effect: call.position for call in calls}
+        self._compensators = {call.entry.compensator or "" for call in calls}
+        self._ids = meaning.Undos()
+        self._by_call: dict[str, Application] = {}
 
-def _aim(
-    undo: Application,
-    target: Application | None,
-    made: list[Application],
-    calls: list[Call],
-    is_unusual: bool,
-) -> None:
-    """Mark what an application undoes, if anything. `target` is the one whose id it names."""
-    call = undo.call
-    recent = made[: -_MOST_UNDOABLE - 1 : -1]
-    others = [a for a in recent if a.undoes is None and a.call.effect != call.effect]
-    declared = [a for a in others if fnmatchcase(call.target, a.call.entry.compensator or "")]
-    if declared or is_undo(call):
-        if target is None:
-            # Shared values are weak evidence: a refund does not undo the mail about its order.
-            related = [a for a in others if is_unusual or _is_related(call, a.call)]
-            meant = [a for a in declared or related if _names(call, a.call)] or declared
-            meant.sort(key=lambda a: (not _is_related(call, a.call), not a.stands))
-            target = next(iter(meant), None)
-    elif target is not None and is_unusual and not words.says(call.target, words.ALERTING):
-        later = (each for each in calls if each.position > call.position)
-        undo.is_guess = any(each.effect == target.call.effect for each in later)
-        target = target if undo.is_guess else None
-    else:
-        target = None
-    if target is not None:
-        undo.undoes = target
-        target.undos.append(undo)
+    def add(self, call: Call, application: Application) -> None:
+        if call.exchange and application.undoes is None:
+            self._ids.add(call.exchange)
+            self._by_call[call.id] = application
+
+    def aim(self, undo: Application) -> None:
+        """Mark what a new application undoes, if anything."""
+        call = undo.call
+        named = self._ids.target(call.exchange.request) if call.exchange else None
+        target = self._by_call[named.request.id] if named else None
+        is_unusual = self._usual is not None and call.effect not in self._usual
+        if is_undo(call) or any(fnmatchcase(call.target, glob) for glob in self._compensators):
+            undo.undoes = target or self._by_values(call, is_unusual)
+        elif target and is_unusual and not words.says(call.target, words.ALERTING):
+            # Only a failure path makes it, it names an earlier call, and that call is made again.
+            undo.is_guess = self._last[target.call.effect] > call.position
+            undo.undoes = target if undo.is_guess else None
+        if undo.undoes is not None:
+            undo.undoes.undos.append(undo)
+
+    def _by_values(self, call: Call, is_unusual: bool) -> Application | None:
+        """The likeliest target of an undo that names no id which a service gave."""
+        recent = reversed(self._made[-_MOST_UNDOABLE:])
+        others = [a for a in recent if a.undoes is None and a.call.effect != call.effect]
+        declared = [a for a in others if fnmatchcase(call.target, a.call.entry.compensator or "")]
+        # Shared values are weak evidence: a refund does not undo the mail about its order.
+        related = [a for a in others if is_undo(call) and (is_unusual or _is_related(call, a.call))]
+        meant = [a for a in declared or related if _names(call, a.call)] or declared
+        return min(meant, key=lambda a: (not _is_related(call, a.call), not a.stands), default=None)
 
 
 def _is_related(undo: Call, made: Call) -> bool:
+    """Whether their names suggest one thing, as `cancel_booking` and `book_room` do."""
     if words.says(undo.target, words.REPAYING) and words.says(made.target, words.PAYING):
         return True
     stems = {word[:4] for word in words.words(made.target)}
@@ -222,5 +253,5 @@ def _names(undo: Call, made: Call) -> bool:
         own_path = made.exchange.request.path_ids if made.exchange else ()
         if path & {*own_path, *(value.lstrip("~@") for value in made.fields.values())}:
             return True
-    shared = [name for name in undo.fields if name in made.fields and undo.fields[name][:1] != "~"]
+    shared = [name for name in undo.fields if name in made.fields and not undo.is_prose(name)]
     return bool(shared) and all(undo.fields[name] == made.fields[name] for name in shared)

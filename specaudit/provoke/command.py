@@ -9,18 +9,22 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import IO
 
 import psutil
 
-from specaudit.provoke.calls import Exit
-from specaudit.provoke.sweep import NoVerdictError
-from specaudit.recorder import seam
+from specaudit.provoke.runs import Exit
+from specaudit.recorder import faults
 from specaudit.recorder.children import environment
 from specaudit.recorder.faults.orders import ORDERS_VARIABLE, Orders, Started
 from specaudit.recorder.faults.safety import session_members
 
 _OUTPUT_READ = 4096
+
+
+class NoVerdictError(Exception):
+    """The sweep cannot go on, and must not pass."""
 
 
 @dataclass
@@ -29,29 +33,23 @@ class Command:
 
     name: str
     argv: Sequence[str]
-    replay_words: tuple[Sequence[str], Sequence[str]]  # before and after `--fault NAME`
-    reset: str | None
-    limit: float
+    as_typed: Sequence[str]
     shows_output: bool = False  # of the faulted runs
     no_crash: str | None = None
 
-    def replay(self, fault: str) -> str:
-        before, after = self.replay_words
-        return shlex.join([*before, "--fault", fault, "--", *after])
+    def replay(self, options: list[tuple[str, str]]) -> str:
+        return shlex.join(["specaudit", "provoke", *chain(*options), "--", *self.as_typed])
 
-    def run(self, record: str, orders: Orders, *, afresh: bool) -> Exit:
-        if afresh and self.reset is not None:
-            run_reset(self.reset, self.limit)
+    def run(self, record: str, orders: Orders, limit: float) -> Exit:
         variables = environment(record) | {ORDERS_VARIABLE: orders.save()}
         with tempfile.TemporaryFile() as output:
             shown = 2 if self.shows_output and orders.scenario else output
             started = time.time()
             process = _start(self.argv, shown, variables)
             try:
-                status = _wait(process, self.limit)
+                exit = _wait(process, limit, output)
             finally:
-                _end(process, [n.pid for n in orders.read_notes() if type(n) is Started], started)
-            exit = _exit(status, self.limit, output)
+                _end(process, [note.pid for note in orders.read_notes(Started)], started)
         if not os.path.exists(record):
             raise NoVerdictError(
                 "the program did not load the recorder, so nothing was provoked; run it with the "
@@ -63,20 +61,14 @@ class Command:
 def run_reset(command: str, limit: float) -> None:
     """A server that it starts in the background is left running: the next run may need it."""
     with tempfile.TemporaryFile() as output:
-        # It is the user's own, and no part of the program: under pytest the guard must let it be.
-        injector, seam.injector = seam.injector, None
-        orders = os.environ.pop(ORDERS_VARIABLE, None)
+        # It is the user's own, and no part of the program, so under pytest nothing refuses it.
+        with faults.following(None):
+            process = _start(command, output)
         try:
-            process, status = _start(command, output), None
+            exit = _wait(process, limit, output)
         finally:
-            seam.injector = injector
-            os.environ.update({ORDERS_VARIABLE: orders} if orders else {})
-        try:
-            status = _wait(process, limit)
-        finally:
-            if status is None:
+            if process.returncode is None:
                 _end(process)
-        exit = _exit(status, limit, output)
     if exit.failure:
         said = f": {exit.output}" if exit.output else ""
         raise NoVerdictError(f"the reset command {exit.failure}{said}")
@@ -96,13 +88,20 @@ def _start(
     )
 
 
-def _wait(process: subprocess.Popen[bytes], limit: float) -> int | None:
-    """Its exit status, or None if it is still running at the limit."""
+def _wait(process: subprocess.Popen[bytes], limit: float, output: IO[bytes]) -> Exit:
     # `wait(limit)` would poll, and notice the end up to 50 ms late.
     waiter = threading.Thread(target=process.wait, daemon=True)
     waiter.start()
     waiter.join(limit)
-    return process.returncode
+    status = process.returncode
+    if status is None:
+        return Exit.at_limit(limit)
+    if status == 0:
+        return Exit()
+    output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_READ, 0))
+    last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+    how = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
+    return Exit(how, last_line)
 
 
 def _end(process: subprocess.Popen[bytes], pids: Sequence[int] = (), started: float = 0) -> None:
@@ -110,7 +109,7 @@ def _end(process: subprocess.Popen[bytes], pids: Sequence[int] = (), started: fl
     members = session_members(process.pid)
     for pid in {*pids, *([process.pid] if process.returncode is None else ())}:
         with suppress(psutil.Error):
-            if (member := psutil.Process(pid)).create_time() >= started - 2:
+            if (member := psutil.Process(pid)).create_time() >= started - 2:  # an id may be reused
                 members.append(member)
     for member in list(members):
         with suppress(psutil.Error):
@@ -119,14 +118,3 @@ def _end(process: subprocess.Popen[bytes], pids: Sequence[int] = (), started: fl
         with suppress(psutil.Error):
             member.kill()
     process.wait()
-
-
-def _exit(status: int | None, limit: float, output: IO[bytes]) -> Exit:
-    if status is None:
-        return Exit(f"was stopped after {limit:g} s", is_cut_short=True)
-    if status == 0:
-        return Exit()
-    output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_READ, 0))
-    last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-    how = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
-    return Exit(how, last_line)

@@ -7,29 +7,13 @@ from typing import NamedTuple
 
 from specaudit.adapters.record.files import FileUse
 from specaudit.provoke import words
-from specaudit.provoke.applications import Application, is_undo
-from specaudit.provoke.calls import Call, Run
+from specaudit.provoke.applications import KNOWN, SAME_ID, Application, is_undo
 from specaudit.provoke.compare import Harm
-from specaudit.recorder.faults.orders import Injection, Needed
+from specaudit.provoke.runs import Call, Run
+from specaudit.recorder.faults.orders import KINDS, Injection, Needed
 from specaudit.recorder.meaning import policy_line
 from specaudit.text import series
 
-_CONDITIONS = {
-    "timeout": "the reply to {} is lost",
-    "reset": "the connection drops after {} has applied",
-    "503": "{} is refused",
-    "504": "{} applies but a gateway answers 504",
-    "slow": "the reply to {} is slow",
-    "crash": "the program crashes after {} and is started again",
-    "retry": "the {} is retried",
-    "resume": "the {} is resumed",
-}
-_GROUNDS = {
-    "same id": "the service returned the same id",
-    "same answer": "the service made no id and gave the same answer",
-    "own id": "it carries the same id of its own",
-    "sets a state": "it seems to set a state",
-}
 _ACTS = {
     "read": "a read from {} was refused before it was sent",
     "write": "a request to {} was refused before it was sent",
@@ -47,26 +31,6 @@ class Explanation(NamedTuple):
     is_certain: bool = False
 
 
-def condition(run: Run) -> str:
-    """A run's faults, as in "if the reply to POST /charge (checkout.py:41) is lost"."""
-    if not run.scenario:
-        return "with no fault at all"
-    return "if " + ", and then ".join(_condition(run, each) for each in run.scenario)
-
-
-def _condition(run: Run, injection: Injection) -> str:
-    calls = (call for call in (*run.calls, *run.nodes) if call.struck_by is not None)
-    at = next((call.at for call in calls if call.target == injection.target), None)
-    named = short(injection.target) + (f" ({at})" if at else "")
-    times = f" {injection.times} times running" if injection.times > 1 else ""
-    return _CONDITIONS[injection.kind].format(named) + times
-
-
-def short(target: str) -> str:
-    """A call's name, without a host that says nothing."""
-    return re.sub(r" (127\.0\.0\.1|localhost|testserver)/", " /", target, count=1)
-
-
 def permission_request(needs: list[Needed], prefix: str) -> str:
     """One message with every option that the program has so far been seen to need."""
     written = {need.place for need in needs if need.what != "read"}
@@ -82,22 +46,38 @@ def permission_request(needs: list[Needed], prefix: str) -> str:
     )
 
 
-def presumed_reads(run: Run) -> Iterator[str]:
-    if names := {short(call.target): None for call in run.calls if call.role == "presumed read"}:
+def presumptions(clean: Run, made: list[Application]) -> Iterator[str]:
+    """Each guess that lets a call of a clean run, or a repeat among `made`, pass."""
+    if reads := {_short(call.target): None for call in clean.calls if call.role == "presumed read"}:
         yield (
-            f"taken by their names to change nothing: {series(names, 8)}; if one does, give it a "
+            f"taken by their names to change nothing: {series(reads, 8)}; if one does, give it a "
             "class in the policy"
         )
-
-
-def presumption(application: Application) -> str:
-    name, ground = application.call.target, application.ground
-    check = "a stub that gives every call one id would hide a duplicate"
-    if ground != "same id":
+    for name, ground in ((a.call.target, a.ground) for a in made if a.ground != KNOWN and a.stands):
         check = "if that is wrong, write " + policy_line(name, 'class = "irreversible"')
-    return (
-        f"a repeat of {short(name)} is taken to change nothing, since {_GROUNDS[ground]}; {check}"
-    )
+        if ground == SAME_ID:
+            check = "a stub that gives every call one id would hide a duplicate"
+        yield f"a repeat of {_short(name)} is taken to change nothing, since {ground}; {check}"
+
+
+def condition(run: Run) -> str:
+    """A run's faults, as in "if the reply to POST /charge (checkout.py:41) is lost"."""
+    if not run.scenario:
+        return "with no fault at all"
+    return "if " + ", and then ".join(_condition(run, each) for each in run.scenario)
+
+
+def _condition(run: Run, injection: Injection) -> str:
+    struck = (call for call in (*run.calls, *run.nodes) if call.struck_by is not None)
+    at = next((call.at for call in struck if call.target == injection.target), None)
+    named = _short(injection.target) + (f" ({at})" if at else "")
+    times = f" {injection.times} times running" if injection.times > 1 else ""
+    return KINDS[injection.kind].format(named) + times
+
+
+def _short(target: str) -> str:
+    """A call's name, without a host that says nothing."""
+    return re.sub(r" (127\.0\.0\.1|localhost|testserver)/", " /", target, count=1)
 
 
 def explain(run: Run, harm: Harm) -> Explanation:
@@ -109,15 +89,14 @@ def explain(run: Run, harm: Harm) -> Explanation:
             f"it reads what {subject.source.actor} wrote there",
             "give each task a folder of its own, and copy out only what the winner wrote",
         )
-    name = short(subject.call.target)
-    if harm.rule == "missing-compensation":
+    name = _short(subject.call.target)
+    if other is None or harm.rule == "missing-compensation":
         return _left_standing(run, subject, other)
-    assert other is not None
     if harm.rule == "duplicate-effect":
         return _duplicate(run, subject, other, harm.is_exact)
     if harm.rule == "orphaned-effect":
         return Explanation(
-            f"{name} may stand beside {short(other.call.target)}, though its task lost the race",
+            f"{name} may stand beside {_short(other.call.target)}, though its task lost the race",
             "cancelling a task does not take back what it sent",
             "race only the reads, and act once a winner is known; or undo what the losers did",
         )
@@ -128,13 +107,12 @@ def explain(run: Run, harm: Harm) -> Explanation:
             "make the key of what the call means, such as the payee and the period",
         )
     if harm.rule == "double-compensation":
-        is_certain = other.call.receipt is not None
+        undo = other.call
         return Explanation(
-            f"{name} {'is' if is_certain else 'may be'} undone twice",
-            f"{short(other.call.target)} is sent again "
-            + ("under another key" if other.call.key else "with no key"),
+            f"{name} {'is' if undo.receipt else 'may be'} undone twice",
+            f"{_short(undo.target)} is sent again {'under another' if undo.key else 'with no'} key",
             "give the undo an idempotency key, made of the id of what it undoes",
-            is_certain,
+            is_certain=undo.receipt is not None,
         )
     return Explanation(
         f"the program may go on with a {name} that it has undone",
@@ -144,9 +122,9 @@ def explain(run: Run, harm: Harm) -> Explanation:
 
 
 def _left_standing(run: Run, left: Application, undo: Application | None) -> Explanation:
-    name = short(left.call.target)
+    name = _short(left.call.target)
     why, fix = "this path skips the undo", "undo it in a `finally`, and retry an undo that fails"
-    if any(call.struck_by and call.outcome == "failed" and is_undo(call) for call in run.effects):
+    if any(call.outcome == "failed" and is_undo(call) for call in run.struck):
         why = "the program neither sends the undo again nor fails"
         fix = "check the undo's reply, and retry it or raise"
     elif left.is_unheard:
@@ -154,21 +132,19 @@ def _left_standing(run: Run, left: Application, undo: Application | None) -> Exp
         fix = "send it again under its key until it is answered, and only then undo it"
     if undo is None:
         return Explanation(f"{name} is never undone, as it is in a clean run", why, fix, True)
-    consequence = f"{short(undo.call.target)} rolls the work back, but {name} may still stand"
+    consequence = f"{_short(undo.call.target)} rolls the work back, but {name} may still stand"
     return Explanation(consequence, why, fix)
 
 
 def _duplicate(run: Run, first: Application, again: Application, is_exact: bool) -> Explanation:
     one, other = first.call, again.call
-    is_certain = is_exact and None not in (one.receipt, other.receipt)
-    is_certain = is_certain and one.receipt != other.receipt
-    subject = short(one.target)
+    is_certain = is_exact and len({one.receipt, other.receipt} - {None}) == 2
+    subject = _short(one.target)
     if one.target == run.scenario[-1].target:
-        is_struck = first.call.is_unheard
-        subject = "it" if is_struck else f"an earlier {subject}"
+        subject = "it" if one.is_unheard else f"an earlier {subject}"
     consequence = f"{subject} {'is' if is_certain else 'may be'} done twice"
     if one.target != other.target:
-        consequence += f", the second time by {short(other.target)}"
+        consequence += f", the second time by {_short(other.target)}"
     if again.builds_on is first:
         return Explanation(
             consequence,
@@ -177,7 +153,7 @@ def _duplicate(run: Run, first: Application, again: Application, is_exact: bool)
             "own id with the value, and skip the change if that id is there",
         )
     why, fix = _why_twice(run, first, other)
-    starts_over = not one.is_unheard and run.scenario[0].kind not in ("retry", "resume")
+    starts_over = not one.is_unheard and run.first_fault not in ("retry", "resume")
     if starts_over and one.target == other.target:
         fix = f"on a second try, skip or undo what is already done; or {fix}"
     if other.key is None and other.entry.effect_class is None:
@@ -186,20 +162,17 @@ def _duplicate(run: Run, first: Application, again: Application, is_exact: bool)
 
 
 def _why_twice(run: Run, first: Application, other: Call) -> tuple[str, str]:
+    """The reason and the fix."""
     one = first.attempts[-1]
     if one.target != other.target:
         if one.actor != other.actor and not one.actor.startswith(f"{other.actor}/"):
             return "each task acts before one has won", "race only the reads, and act afterwards"
-        return (
-            "the fallback runs although the first call may have applied",
-            f"fall back only after a refusal; otherwise {_ASK_FIRST}",
-        )
+        fix = f"fall back only after a refusal; otherwise {_ASK_FIRST}"
+        return "the fallback runs although the first call may have applied", fix
     if one.key is not None and one.key == other.key:
         if one.is_fake:
-            return (
-                "the mock ignores the key",
-                f"have it honour keys if the service does; else {_ASK_FIRST}",
-            )
+            fix = f"have it honour keys if the service does; else {_ASK_FIRST}"
+            return "the mock ignores the key", fix
         return "the service ignores the key", _ASK_FIRST
     repeater = _repeater(run, one, other)
     own_id = next((name for name in other.fields if words.is_own_id(name)), None)
@@ -209,7 +182,7 @@ def _why_twice(run: Run, first: Application, other: Call) -> tuple[str, str]:
         return "its URL is new in each attempt", "make the id once, outside whatever is run again"
     if one.key is None or other.key is None:
         fix = f"{_ONE_KEY}; if the service takes none, {_ASK_FIRST}"
-        if run.scenario[0].kind == "resume":
+        if run.first_fault == "resume":
             fix = f"move it after the interrupt, or into a @task; or {_ONE_KEY}"
         return f"{repeater or 'the program sends it again'}, with no key", fix
     fix = f"{_ONE_KEY}, such as the order's id, outside whatever is run again"
@@ -222,10 +195,9 @@ def _why_twice(run: Run, first: Application, other: Call) -> tuple[str, str]:
 
 def _repeater(run: Run, one: Call, other: Call) -> str | None:
     """Who makes the second call, where the record shows it."""
-    kind = run.scenario[0].kind
-    if kind == "crash":
+    if run.first_fault == "crash":
         return "the next start sends it again"
-    if kind in ("retry", "resume"):
+    if run.first_fault in ("retry", "resume"):
         return "the node runs again from its start"
     if one.exchange and other.exchange:
         sent, again = one.exchange.request, other.exchange.request
@@ -236,7 +208,8 @@ def _repeater(run: Run, one: Call, other: Call) -> str | None:
     if one.tool and other.tool and one.tool is not other.tool and other.tool.call_id:
         is_asked = one.tool.call_id != other.tool.call_id
         return "the model asks for it again" if is_asked else "the tool is retried"
-    if any(c.role == "model" for c in run.calls if one.position < c.position < other.position):
+    if run.asks_a_model_between(one, other):
         return "the model asks for it again"
     # After a failure, a new task is only the program's way of trying again.
-    return "another task sends it too" if kind == "slow" and one.actor != other.actor else None
+    is_race = run.first_fault == "slow" and one.actor != other.actor
+    return "another task sends it too" if is_race else None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from specaudit.provoke.calls import Call, Node, Run
+from specaudit.provoke.runs import Call, Run
 from specaudit.recorder.faults.orders import Injection, Kind, Scenario
 
 _CALLS_OF_A_LINE = 2  # a loop's first turn has nothing before it, and the rest are like its second
@@ -17,7 +17,7 @@ _FIRST, _SECOND, _THIRD, _DEEPER, _LAST = range(5)
 
 
 class Plan(NamedTuple):
-    """A scenario to run, and the call that its last injection aims at."""
+    """A scenario to run, and the line of the call that its last injection aims at."""
 
     rank: int
     scenario: Scenario
@@ -25,46 +25,52 @@ class Plan(NamedTuple):
     skipped: str | None = None  # why it is not to be run
 
 
+class _Point(NamedTuple):
+    """A call of one run, and how to find it in the next."""
+
+    call: Call
+    turn: int  # among the calls from its place in the program
+    number: int
+    actor: str | None
+    follows_effect: bool
+
+    def struck(self, kind: Kind) -> Injection:
+        times = _OUTAGE if kind == "reset" else 1
+        return Injection(kind, self.call.target, self.number, self.actor, times)
+
+
 class Planner:
     def __init__(self, clean: Sequence[Run]) -> None:
-        self._clean = clean
-        self._known = {(call.target, call.stack) for run in clean for call in run.calls}
+        self._first = clean[0]
+        self._counts = [Counter((call.target, call.stack) for call in run.calls) for run in clean]
+        self._known = {place for counts in self._counts for place in counts}
 
-    def first_plans(self, no_crash: str | None) -> list[Plan]:
+    def first_plans(self, no_crash: str | None) -> Iterator[Plan]:
         """`no_crash` says why a crash cannot be judged, if it cannot."""
-        run = self._clean[0]
-        counts = [Counter((call.target, call.stack) for call in each.calls) for each in self._clean]
+        run = self._first
         has_rivals = len({call.actor for call in run.calls}) > 1
-        plans = []
-        for call, turn, aim in _points(run.calls):
-            follows_effect = any(each.position < call.position for each in run.effects[:1])
-            # A tool that sends nothing has no deadline of a client's, and matters only in a race.
-            may_have_deadline = call.actor != "main" and call.exchange is not None
-            can_race = call.role != "model" and (has_rivals or may_have_deadline)
-            for rank, kind in _kinds(call, follows_effect, can_race):
-                skipped = no_crash if kind == "crash" else None
-                if call.outcome == "unknown" or call.is_unsent:
-                    skipped = "the call gets no answer in a clean run either"
-                if any(count[call.target, call.stack] <= turn for count in counts):
-                    skipped = "not every clean run makes this call"
+        for point in _points(run, run.calls):
+            call, skipped = point.call, None
+            if any(count[call.target, call.stack] <= point.turn for count in self._counts):
+                skipped = "not every clean run makes this call"
+            elif not call.is_answered:
+                skipped = "the call gets no answer in a clean run either"
+            for rank, kind in _kinds(point, has_rivals) if call.exchange or call.tool else ():
                 # The second turn of a loop matters most for a refusal, which restarts the loop.
-                rank = _THIRD if turn and kind != "503" else rank
-                plans.append(Plan(rank, (_injection(aim, kind),), call.at, skipped))
-        for node, _, aim in _points(run.nodes):
-            assert isinstance(node, Node)
-            if node.has_effect and (node.can_retry or node.was_interrupted):
-                kind = "retry" if node.can_retry else "resume"
-                plans.append(Plan(_FIRST, (_injection(aim, kind),), node.at))
-        return plans
+                rank = _THIRD if point.turn and kind != "503" else rank
+                why = skipped or (no_crash if kind == "crash" else None)
+                yield Plan(rank, (point.struck(kind),), call.at, why)
+        for point in _points(run, run.nodes):
+            if point.call.rerun:
+                yield Plan(_FIRST, (point.struck(point.call.rerun),), point.call.at)
 
     def next_plans(self, plan: Plan, run: Run) -> Iterator[Plan]:
         """What a harmless run makes worth trying."""
-        if len(run.scenario) > 1 or run.scenario[0].kind in ("crash", "resume"):
+        if len(run.scenario) > 1 or run.first_fault in ("crash", "resume"):
             return
         (injection,) = run.scenario
-        struck = next((call for call in run.calls if call.struck_by is not None), None)
-        if struck is not None and injection.kind == "503" and plan.scenario[0].times == 1:
-            later = [call for call in run.calls if call.position > struck.position]
+        if run.struck and injection.kind == "503" and plan.scenario[0].times == 1:
+            struck, later = run.struck[0], run.after(run.struck[0])
             if any(call.target == struck.target for call in later):
                 # It tries again, so see what it does once its tries are spent.
                 yield Plan(_SECOND, (replace(injection, times=_OUTAGE),), plan.at)
@@ -73,39 +79,38 @@ class Planner:
             elif struck.exchange and any(call.role == "effect" for call in later):
                 # It may take any 5xx for a refusal.
                 yield Plan(_THIRD, (replace(injection, kind="504"),), plan.at)
-        for call, _, aim in _points(run.calls):
-            is_after_effect = any(each.position < call.position for each in run.effects[:1])
-            is_answered = (
-                call.struck_by is None and call.outcome != "unknown" and not call.is_unsent
-            )
-            if is_answered and (call.target, call.stack) not in self._known:
-                self._known.add((call.target, call.stack))
-                kinds: list[Kind] = ["timeout", "reset"] if call.role == "effect" else ["503"]
-                for kind in kinds if call.role == "effect" or is_after_effect else ():
-                    yield Plan(_DEEPER, (injection, _injection(aim, kind)), call.at)
+        # Undos and fallbacks are seen only now.
+        for point in _points(run, run.calls):
+            call = point.call
+            if call.struck_by or not call.is_answered or (call.target, call.stack) in self._known:
+                continue
+            self._known.add((call.target, call.stack))
+            if call.role == "effect":
+                yield Plan(_DEEPER, (injection, point.struck("timeout")), call.at)
+                yield Plan(_DEEPER, (injection, point.struck("reset")), call.at)
+            elif point.follows_effect:
+                yield Plan(_DEEPER, (injection, point.struck("503")), call.at)
 
 
-def _kinds(call: Call, follows_effect: bool, can_race: bool) -> Iterator[tuple[int, Kind]]:
-    if isinstance(call, Node):
-        return
+def _kinds(point: _Point, has_rivals: bool) -> Iterator[tuple[int, Kind]]:
+    """The faults for a request or a tool call, each with its rank."""
+    call = point.call
     if call.role == "effect":
         yield _FIRST, "timeout"
         yield _FIRST, "crash"
         yield _SECOND, "reset"
         # With no effect before it, a refusal can only uncover a fallback.
-        yield _SECOND if follows_effect else _THIRD, "503"
-    elif follows_effect:
+        yield _SECOND if point.follows_effect else _THIRD, "503"
+    elif point.follows_effect:
         yield _SECOND, "503"
-    if can_race:
+    # A tool that sends nothing has no deadline of a client's, and matters only in a race.
+    may_have_deadline = call.actor != "main" and call.exchange is not None
+    if call.role != "model" and (has_rivals or may_have_deadline):
         yield _SECOND, "slow"
 
 
-def _injection(aim: Injection, kind: Kind) -> Injection:
-    return replace(aim, kind=kind, times=_OUTAGE if kind == "reset" else 1)
-
-
-def _points(calls: Sequence[Call]) -> Iterator[tuple[Call, int, Injection]]:
-    """The first calls from each place, each with its turn there and an injection aimed at it."""
+def _points(run: Run, calls: Sequence[Call]) -> Iterator[_Point]:
+    """The first of these calls from each place in the program."""
     actors = defaultdict(set)
     for call in calls:
         actors[call.target].add(call.actor)
@@ -117,4 +122,5 @@ def _points(calls: Sequence[Call]) -> Iterator[tuple[Call, int, Injection]]:
         turn = turns[call.target, call.stack]
         turns[call.target, call.stack] += 1
         if turn < _CALLS_OF_A_LINE:
-            yield call, turn, Injection("timeout", call.target, numbers[call.target, actor], actor)
+            follows_effect = any(each.position < call.position for each in run.effects[:1])
+            yield _Point(call, turn, numbers[call.target, actor], actor, follows_effect)

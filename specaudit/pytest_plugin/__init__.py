@@ -6,7 +6,7 @@ pytest loads this module on every run, so it imports the auditor only when it is
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,13 +19,19 @@ if TYPE_CHECKING:
 
 FIXTURES = ("specaudit_journal", "specaudit_langgraph", "specaudit_path")
 ATTACHMENT = "specaudit_audits"  # the attribute of a test's last report that holds its audits
-_OPTIONS_THAT_NEED_RECORDS = ("specaudit", "specaudit_journals", "specaudit_update_baseline")
+_OPTIONS_THAT_NEED_AUDITS = (
+    "specaudit",
+    "specaudit_journals",
+    "specaudit_update_baseline",
+    "specaudit_provoke",
+)
 _PLACES = {"action": "append", "default": [], "metavar": "HOST[:PORT]"}
 _PROVOKE_OPTIONS: dict[str, dict[str, Any]] = {
     "--specaudit-disposable": {**_PLACES, "help": "Effects may be repeated here."},
     "--specaudit-allow-reads": {**_PLACES, "help": "Reads and model calls may go here."},
     "--specaudit-reset": {"metavar": "COMMAND", "help": "Run this before each run of a test."},
     "--specaudit-fault": {"metavar": "NAME", "help": "Try only this fault."},
+    "--specaudit-run-limit": {"type": float, "metavar": "SECONDS", "help": "Then stop a run."},
     "--specaudit-budget": {"type": float, "metavar": "SECONDS", "help": "Then try no new fault."},
 }
 
@@ -54,16 +60,26 @@ def pytest_configure(config: pytest.Config) -> None:
         "how this test's journal is audited.",
     )
     config.pluginmanager.register(Session(config), "specaudit-session")
+    provokes = config.getoption("specaudit_provoke")
+    if not provokes and (given := [each for each in _PROVOKE_OPTIONS if config.getoption(each)]):
+        raise pytest.UsageError(f"{given[0]} needs --specaudit-provoke")
     if config.getoption("specaudit"):
         from specaudit.pytest_plugin.audits import SuiteHooks
 
-        config.pluginmanager.register(SuiteHooks(config), "specaudit-suite")
-    if config.getoption("specaudit_provoke"):
+        _register(SuiteHooks, config, "specaudit-suite")
+    if provokes:
         from specaudit.pytest_plugin.provoking import ProvokeHooks
 
-        config.pluginmanager.register(ProvokeHooks(config), "specaudit-provoke")
-    elif given := [option for option in _PROVOKE_OPTIONS if config.getoption(option)]:
-        raise pytest.UsageError(f"{given[0]} needs --specaudit-provoke")
+        _register(ProvokeHooks, config, "specaudit-provoke")
+
+
+def _register(hooks: Callable[[pytest.Config], object], config: pytest.Config, name: str) -> None:
+    from specaudit.errors import UsageError
+
+    try:
+        config.pluginmanager.register(hooks(config), name)
+    except UsageError as error:
+        raise pytest.UsageError(f"specaudit: {error}") from None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -89,9 +105,9 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture
 def specaudit_path(request: pytest.FixtureRequest) -> Iterator[Path]:
     """Where the test, or a program that it starts, must write a journal."""
-    from specaudit.pytest_plugin.audits import AuditHooks
+    from specaudit.pytest_plugin.audits import audited
 
-    with AuditHooks.of(request.config).audited(request.node) as path:
+    with audited(request.node) as path:
         yield path
 
 
@@ -107,9 +123,9 @@ def specaudit_journal(specaudit_path: Path) -> Iterator[JournalWriter]:
 @pytest.fixture
 def specaudit_langgraph(request: pytest.FixtureRequest) -> Iterator[Path]:
     """Records all that the test does, with LangGraph or without. Its value is the record's path."""
-    from specaudit.pytest_plugin.audits import AuditHooks
+    from specaudit.pytest_plugin.audits import recorded
 
-    with AuditHooks.of(request.config).recorded(request.node) as path:
+    with recorded(request.node) as path:
         yield path
 
 
@@ -123,14 +139,12 @@ class Session:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._audits: dict[str, list[str | None]] = {}  # by test, so that a rerun counts once
-        asked = any(map(config.getoption, _OPTIONS_THAT_NEED_RECORDS))
-        self._expected = asked and not config.getoption("specaudit_provoke")
-        self._deselected = False
+        self._uses_fixtures = self._deselected = False
         self._closing = ""
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         # If every such test is then skipped, the requirements must still be checked.
-        self._expected = self._expected or _uses_a_fixture(item)
+        self._uses_fixtures = self._uses_fixtures or _uses_a_fixture(item)
 
     def pytest_deselected(self) -> None:
         self._deselected = True
@@ -142,20 +156,15 @@ class Session:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = self._config
         dry_run = any(config.getoption(name, False) for name in ("collectonly", "setuponly"))
-        if not (self._audits or self._expected) or dry_run or hasattr(config, "workerinput"):
+        is_asked = self._uses_fixtures or any(map(config.getoption, _OPTIONS_THAT_NEED_AUDITS))
+        if not (self._audits or is_asked) or dry_run or hasattr(config, "workerinput"):
             return
-        from specaudit.pytest_plugin.totals import asks_for_every_test, close
+        from specaudit.pytest_plugin.totals import close
 
-        passed = session.exitstatus == pytest.ExitCode.OK
-        finished = session.exitstatus <= pytest.ExitCode.TESTS_FAILED and not session.shouldfail
-        self._closing, failed = close(
-            config,
-            [audit for audits in self._audits.values() for audit in audits],
-            whole=finished and not self._deselected and asks_for_every_test(config),
-            passed=passed,
+        audits = [audit for audits in self._audits.values() for audit in audits]
+        self._closing = close(
+            session, audits, uses_fixtures=self._uses_fixtures, deselected=self._deselected
         )
-        if failed and passed:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
         if self._closing:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Container, Generator, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,46 +19,20 @@ from specaudit.auditor.api import find, options_for
 from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.fingerprint import digest
 from specaudit.auditor.gate import Gate
+from specaudit.auditor.outcome import Trial
 from specaudit.auditor.run import AuditOptions
 from specaudit.config import FailOn, load_config
 from specaudit.errors import Problem, UsageError
 from specaudit.pytest_plugin import ATTACHMENT, FIXTURES
+from specaudit.recorder.faults.orders import Needed
 from specaudit.report.layout import Layout
 from specaudit.text import printable
 
 LAYOUT = Layout(width=100)
 _RECORDING_FIXTURE = "specaudit_langgraph"
 _ACT = re.compile(rb'^\{"fact":"(?!opened|closed|actor|listener)', re.MULTILINE)
+_SETTINGS = pytest.StashKey["Settings"]()
 _FILES = pytest.StashKey[list["AuditedFile"]]()
-
-
-class Settings:
-    """The run's configuration and baseline, found from the folder where pytest started."""
-
-    def __init__(self, run: pytest.Config) -> None:
-        started_in = run.invocation_params.dir
-
-        def path(option: str) -> Path | None:
-            given: str | None = run.getoption(option)
-            return None if given is None else started_in / Path(given).expanduser()
-
-        start = started_in if started_in.is_relative_to(run.rootpath) else run.rootpath
-        self.config = load_config(path("specaudit_config"), start)
-        self.updating: bool = run.getoption("specaudit_update_baseline")
-        self.baseline = open_baseline(self.config, path("specaudit_baseline"), create=self.updating)
-        self.fail_on: FailOn | None = run.getoption("specaudit_fail_on")
-        self.journals = path("specaudit_journals")
-
-
-class PackedAudit(msgspec.Struct):
-    """What the gate over the whole run needs of one test's audit."""
-
-    findings: list[Finding]
-    errors: list[Problem]
-    summary: Summary
-    files: list[str]  # none, if the test did nothing
-    is_settled: bool  # its findings failed the test, or the test's marker lets them pass
-    record: tuple[str, int] | None  # its path, and its size when it was audited
 
 
 class Marker(msgspec.Struct, forbid_unknown_fields=True):
@@ -72,17 +47,66 @@ class Marker(msgspec.Struct, forbid_unknown_fields=True):
     show_args: bool = False
 
 
+class Settings:
+    """The run's configuration and baseline, found from the folder where pytest started."""
+
+    def __init__(self, run: pytest.Config) -> None:
+        started_in = run.invocation_params.dir
+
+        def path(option: str) -> Path | None:
+            given: str | None = run.getoption(option)
+            return None if given is None else started_in / Path(given).expanduser()
+
+        start = started_in if started_in.is_relative_to(run.rootpath) else run.rootpath
+        self.config = load_config(path("specaudit_config"), start)
+        self.options = options_for(self.config, None, None, show_args=False, any_winner=False)
+        self.updating: bool = run.getoption("specaudit_update_baseline")
+        self.journals = path("specaudit_journals")
+        baseline = open_baseline(self.config, path("specaudit_baseline"), create=self.updating)
+        fail_on = run.getoption("specaudit_fail_on")
+        self.gate = partial(Gate, self.config, baseline=baseline, fail_on=fail_on, partial=True)
+
+    @classmethod
+    def of(cls, run: pytest.Config) -> "Settings":
+        if _SETTINGS not in run.stash:
+            run.stash[_SETTINGS] = cls(run)
+        return run.stash[_SETTINGS]
+
+
+class PackedAudit(msgspec.Struct):
+    """What the gate over the whole run needs of one test's audit, or of its faulted runs."""
+
+    findings: list[Finding]
+    errors: list[Problem]
+    files: list[str]  # none, if the test did nothing
+    is_settled: bool  # its findings failed the test, or the test's marker lets them pass
+    summary: Summary = msgspec.field(default_factory=Summary)
+    record: tuple[str, int] | None = None  # its path, and its size when it was audited
+    is_provoked: bool = False
+    trials: list[Trial] = []
+    notes: list[str] = []
+    needs: list[Needed] = []
+
+    def as_text(self) -> str:
+        """Only text on a test's report is sure to reach the main process under xdist."""
+        return msgspec.json.encode(self).decode()
+
+    def unpack(self) -> Audit:
+        audit = Audit(self.findings, self.errors, self.summary, files=self.files)
+        audit.trials, audit.notes = self.trials, self.notes
+        return audit
+
+
 class AuditedFile:
     """A journal that a test writes, or its record."""
 
-    def __init__(
-        self, path: Path, settings: Settings, marker: Marker, *, is_record: bool, may_be_empty: bool
-    ) -> None:
-        self.path = path
+    def __init__(self, item: pytest.Item, *, is_record: bool) -> None:
+        settings, marker = Settings.of(item.config), _marker(item)
+        self.path = _fresh_path(item, settings.journals, "langgraph" if is_record else "")
         self.found: Audit | None = None  # by the last audit, before the gate
         self.body_passed = False
         self._is_record = is_record
-        self._may_be_empty = may_be_empty
+        self._may_be_empty = is_record and not _asks_for_a_record(item)
         self._size = -1
         self._is_settled = marker.fail_on is not None
         self._updating = settings.updating
@@ -93,21 +117,17 @@ class AuditedFile:
             show_args=marker.show_args,
             any_winner=marker.any_winner,
         )
-        self._gate = Gate(
-            settings.config,
-            baseline=settings.baseline,
-            fail_on=marker.fail_on or settings.fail_on,
+        self._gate = settings.gate(
+            fail_on=marker.fail_on or item.config.getoption("specaudit_fail_on"),
             require_effects=marker.require_effects,
             require_fork=marker.require_fork,
-            partial=True,
         )
 
     def failure(self, *, is_final: bool) -> str:
         """The report of an audit that fails, or nothing. A file that has not grown is not read."""
         size = self.path.stat().st_size if self.path.exists() else 0
-        if size == self._size or (
-            self._is_record and self.found is not None and not has_acts(self.path, self._size)
-        ):
+        is_idle = self._is_record and self.found is not None and not has_acts(self.path, self._size)
+        if size == self._size or is_idle:
             self._size = size
             return ""
         found = (find_if_any if self._may_be_empty else find)(self.path, self._options)
@@ -132,14 +152,13 @@ class AuditedFile:
         return ""
 
     def pack(self) -> str | None:
-        """Its audit as text that any pytest report can carry. None stands for a test cut short."""
+        """None stands for a test that was cut short."""
         if (found := self.found) is None:
             return None
         record = (str(self.path), self._size) if self._is_record else None
-        packed = PackedAudit(
-            found.findings, found.errors, found.summary, found.files, self._is_settled, record
-        )
-        return msgspec.json.encode(packed).decode()
+        return PackedAudit(
+            found.findings, found.errors, found.files, self._is_settled, found.summary, record
+        ).as_text()
 
 
 def has_acts(record: Path, start: int = 0) -> bool:
@@ -158,43 +177,30 @@ def find_if_any(record: Path, options: AuditOptions) -> Audit:
     return found
 
 
+@contextmanager
+def audited(item: pytest.Item, *, is_record: bool = False) -> Iterator[Path]:
+    """A fresh path. What was written since the test's body ended is audited on the way out."""
+    plugins = item.config.pluginmanager
+    if not plugins.has_plugin("specaudit-audits"):
+        plugins.register(AuditHooks(), "specaudit-audits")
+    with _usage_errors():
+        file = AuditedFile(item, is_record=is_record)
+    item.stash.setdefault(_FILES, []).append(file)
+    yield file.path
+    if file.body_passed:
+        with _usage_errors():
+            _fail_if(file.failure(is_final=True))
+
+
+@contextmanager
+def recorded(item: pytest.Item) -> Iterator[Path]:
+    """The same, with the recorder writing there."""
+    with audited(item, is_record=True) as path, recorder.record(path):
+        yield path
+
+
 class AuditHooks:
     """The hooks that audit tests. They are registered when the first test needs them."""
-
-    _NAME = "specaudit-audits"
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    @classmethod
-    def of(cls, config: pytest.Config) -> "AuditHooks":
-        hooks: AuditHooks | None = config.pluginmanager.get_plugin(cls._NAME)
-        if hooks is None:
-            with _usage_errors():
-                hooks = cls(Settings(config))
-            config.pluginmanager.register(hooks, cls._NAME)
-        return hooks
-
-    @contextmanager
-    def audited(self, item: pytest.Item, *, is_record: bool = False) -> Iterator[Path]:
-        """A fresh path. What was written since the test's body ended is audited on the way out."""
-        path = self._fresh_path(item, "langgraph" if is_record else "")
-        may_be_empty = is_record and not _asks_for_a_record(item)
-        with _usage_errors():
-            file = AuditedFile(
-                path, self._settings, _marker(item), is_record=is_record, may_be_empty=may_be_empty
-            )
-        item.stash.setdefault(_FILES, []).append(file)
-        yield path
-        if file.body_passed:
-            with _usage_errors():
-                _fail_if(file.failure(is_final=True))
-
-    @contextmanager
-    def recorded(self, item: pytest.Item) -> Iterator[Path]:
-        """The same, with the recorder writing there."""
-        with self.audited(item, is_record=True) as path, recorder.record(path):
-            yield path
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -223,45 +229,38 @@ class AuditHooks:
             if outcome.skipped and not hasattr(outcome, "wasxfail"):
                 file.found = None  # unittest's skip is no exception, so it was audited
         if files and outcome.when == "teardown":
-            # On the report, because that is what reaches the main process under xdist.
-            packed = [each.pack() for each in files]
-            setattr(outcome, ATTACHMENT, packed)
+            setattr(outcome, ATTACHMENT, [each.pack() for each in files])
             del item.stash[_FILES]
         return outcome
-
-    def _fresh_path(self, item: pytest.Item, subfolder: str) -> Path:
-        folder = self._settings.journals
-        if folder is None:
-            factory: pytest.TempPathFactory = vars(item.config)["_tmp_path_factory"]
-            folder = factory.getbasetemp() / "specaudit"
-        name = re.sub(r"[^\w.]+", "-", item.nodeid, flags=re.ASCII)[-100:].strip("-.")
-        path = Path(folder, subfolder, f"{name}-{digest(item.nodeid)[:8]}.jsonl")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)  # writers append
-        return path
 
 
 class SuiteHooks:
     """`--specaudit`. Unlike a fixture, hooks also see the setup of a module's or a session's."""
 
     def __init__(self, config: pytest.Config) -> None:
-        try:
-            self._audits = AuditHooks.of(config)
-        except pytest.fail.Exception as error:
-            raise pytest.UsageError(error.msg) from None
+        Settings.of(config)  # so that a bad configuration stops the run, and not each test
         self._recording = ExitStack()
         config.add_cleanup(self._recording.close)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         if _RECORDING_FIXTURE not in getattr(item, "fixturenames", ()):
-            self._recording.enter_context(self._audits.recorded(item))
+            self._recording.enter_context(recorded(item))
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
         with self._recording:
             return (yield)
+
+
+def _fresh_path(item: pytest.Item, folder: Path | None, subfolder: str) -> Path:
+    folder = folder or vars(item.config)["_tmp_path_factory"].getbasetemp() / "specaudit"
+    name = re.sub(r"[^\w.]+", "-", item.nodeid, flags=re.ASCII)[-100:].strip("-.")
+    path = Path(folder, subfolder, f"{name}-{digest(item.nodeid)[:8]}.jsonl")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)  # writers append
+    return path
 
 
 def _asks_for_a_record(item: pytest.Item) -> bool:

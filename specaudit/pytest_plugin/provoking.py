@@ -6,51 +6,30 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import pytest
 from _pytest.runner import runtestprotocol
-from _pytest.terminal import TerminalReporter
 
 from specaudit import recorder
-from specaudit.auditor import Audit, Finding
-from specaudit.auditor.api import options_for
-from specaudit.auditor.gate import Gate
-from specaudit.auditor.outcome import Trial
+from specaudit.auditor import Audit
 from specaudit.errors import Problem, UsageError
 from specaudit.provoke import sweep
-from specaudit.provoke.calls import Exit
-from specaudit.provoke.command import run_reset
+from specaudit.provoke.command import NoVerdictError
 from specaudit.provoke.explain import permission_request
-from specaudit.provoke.sweep import NoVerdictError, Sweep
+from specaudit.provoke.runs import Exit
 from specaudit.pytest_plugin import ATTACHMENT
 from specaudit.pytest_plugin.audits import LAYOUT, PackedAudit, Settings
 from specaudit.recorder import actors, faults, seam
-from specaudit.recorder.faults.orders import Needed, Orders, scenario_named
-from specaudit.report.summary import change_remarks, remarks
+from specaudit.recorder.faults.orders import Needed, Orders
 from specaudit.report.text import errors_text, findings_text
-from specaudit.report.trials import trials_text
 
 _PREFIX = "--specaudit-"
-_RESULT = "specaudit_provoked"  # on a report, because that reaches the main process under xdist
-_REPEATED = ("disposable", "allow-reads", "reset", "config")  # the options that a replay needs
 _COULD_NOT_JUDGE = 2
-
-
-class _Result(msgspec.Struct):
-    """What the end of the session needs of one test's sweep."""
-
-    findings: list[Finding] = []
-    errors: list[Problem] = []
-    trials: list[Trial] = []
-    notes: list[str] = []
-    needs: list[Needed] = []
 
 
 class _Test:
@@ -58,44 +37,35 @@ class _Test:
 
     no_crash: str | None = "pytest would crash with it"
 
-    def __init__(self, item: pytest.Item, next_item: pytest.Item | None, reset: str | None) -> None:
+    def __init__(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
         self.name = str(item.nodeid)
-        self.reset = reset
         self.reports: list[pytest.TestReport] = []
         self._item, self._next_item = item, next_item
-        self._steps: dict[str, int] = {}
 
-    def replay(self, fault: str) -> str:
-        config = self._item.config
-        given = {name: config.getoption(f"{_PREFIX}{name}") or [] for name in _REPEATED}
-        options = [
-            f"{_PREFIX}{name}={value}"
-            for name, values in {**given, "fault": fault}.items()
-            for value in ([values] if isinstance(values, str) else values)
-        ]
+    def replay(self, options: list[tuple[str, str]]) -> str:
         test = f"{os.path.relpath(self._item.path)}::{self.name.partition('::')[2]}"
-        return shlex.join(["pytest", test, f"{_PREFIX}provoke", *options])
+        return shlex.join(["pytest", test, f"{_PREFIX}provoke", *map("=".join, options)])
 
-    def run(self, record: str, orders: Orders, *, afresh: bool) -> Exit:
+    def run(self, record: str, orders: Orders, limit: float) -> Exit:
         item = self._item
-        if self.reset is not None:
-            run_reset(self.reset, sweep.RUN_SECONDS)
         if self.reports and vars(item).pop("_instance", None) is not None:
             vars(item)["_obj"] = None  # so that a method gets a new instance of its class
-        self._record, self._orders, self._steps, self._is_late = record, orders, {}, False
+        self._record, self._orders, self._limit = record, orders, limit
+        self._steps, self._is_late = dict[str, int](), False
         self.reports = runtestprotocol(item, log=False, nextitem=self._next_item)
         Path(record).touch()
         if self._is_late:
-            return Exit(f"was stopped after {sweep.RUN_SECONDS:g} s", is_cut_short=True)
+            return Exit.at_limit(limit)
         failure = None if all(report.passed for report in self.reports) else "failed"
         return Exit(failure, steps=self._steps)
 
     @contextmanager
     def body(self) -> Iterator[None]:
         """Only the test's body is recorded and faulted: its fixtures are not the program."""
-        with recorder.record(self._record), faults.following(self._orders) as injector:
+        with recorder.record(self._record), faults.following(self._orders):
+            injector: Any = seam.injector
 
-            def offer(fact: Any) -> seam.Fault | None:
+            def offer(fact: object) -> Any:
                 self._steps[getattr(fact, "id", "")] = self._line()
                 return injector(fact)
 
@@ -125,7 +95,7 @@ class _Test:
             yield
             return
         before = signal.signal(signal.SIGALRM, stop)
-        signal.setitimer(signal.ITIMER_REAL, sweep.RUN_SECONDS)
+        signal.setitimer(signal.ITIMER_REAL, self._limit)
         try:
             yield
         finally:
@@ -148,37 +118,22 @@ def _journals_kept(reports: list[pytest.TestReport]) -> Iterator[None]:
 
 class ProvokeHooks:
     def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-        try:
-            given = self._given = Settings(config)
-            fault = config.getoption("specaudit_fault")
-            budget = config.getoption("specaudit_budget")
-            self._settings = sweep.Settings(
-                options_for(given.config, None, None, show_args=False, any_winner=False),
-                disposable=(*given.config.disposable, *config.getoption("specaudit_disposable")),
-                allow_reads=(*given.config.allow_reads, *config.getoption("specaudit_allow_reads")),
-                deadline=time.monotonic() + (sweep.BUDGET_SECONDS if budget is None else budget),
-                only=scenario_named(fault) if fault else (),
-                prefix=_PREFIX,
-            )
-        except UsageError as error:
-            raise pytest.UsageError(str(error)) from None
-        self._gate = Gate(
-            given.config, baseline=given.baseline, fail_on=given.fail_on, partial=True
+        self._given = given = Settings.of(config)
+        options = sweep.Options(
+            *(config.getoption(f"specaudit_{n}") for n in sweep.Options._fields)
         )
+        self._settings = sweep.Settings(options, given.config, given.options, _PREFIX)
         self._folder = tempfile.TemporaryDirectory(prefix="specaudit-", ignore_cleanup_errors=True)
         config.add_cleanup(self._folder.cleanup)
         self._test: _Test | None = None
         self._needs: list[Needed] = []  # once there is one, no test of this process runs again
-        self._results: list[_Result] = []
-        self._closing = ""
 
     @contextmanager
     def _guarded(self) -> Iterator[tuple[str, Orders]]:
         """Imports and fixtures get no faults, but the same refusals."""
         folder = tempfile.mkdtemp(dir=self._folder.name)
-        orders = self._settings.orders(os.path.join(folder, "fixtures.notes"))
-        with recorder.record(os.path.join(folder, "fixtures.jsonl")), faults.following(orders):
+        orders = self._settings.orders(os.path.join(folder, "fixtures"))
+        with recorder.record(f"{orders.stem}.jsonl"), faults.following(orders):
             yield folder, orders
 
     @pytest.hookimpl(wrapper=True)
@@ -191,29 +146,31 @@ class ProvokeHooks:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        reset = self._config.getoption("specaudit_reset") or self._given.config.reset
-        test = self._test = _Test(item, nextitem, reset)
+        test = self._test = _Test(item, nextitem)
         try:
             with self._guarded() as (folder, orders):
-                reports, found = self._provoke(test, Sweep(test, self._settings, folder), orders)
+                reports, found = self._provoke(test, folder, orders)
         except (NoVerdictError, UsageError) as error:
             pytest.exit(f"specaudit: {error}", _COULD_NOT_JUDGE)
-        audit = self._gate.apply(found)
-        if any(map(audit.fails, audit.findings)) and not self._given.updating:
+        audit = self._given.gate().apply(found)
+        fails = any(map(audit.fails, audit.findings)) and not self._given.updating
+        if fails:
             call = next(report for report in reports if report.when == "call")
-            call.outcome = "failed"
-            call.longrepr = "".join(findings_text(audit.findings, LAYOUT)).rstrip()
-        result = _Result(found.findings, found.errors, found.trials, found.notes, self._needs)
-        setattr(reports[-1], _RESULT, msgspec.json.encode(result).decode())
+            lines = (*findings_text(audit.findings, LAYOUT), *errors_text(audit.errors, LAYOUT))
+            call.outcome, call.longrepr = "failed", "".join(lines).rstrip()
+        packed = PackedAudit(found.findings, found.errors, found.files, fails, is_provoked=True)
+        packed.trials, packed.notes, packed.needs = found.trials, found.notes, self._needs
+        setattr(reports[-1], ATTACHMENT, [*getattr(reports[-1], ATTACHMENT, ()), packed.as_text()])
         for report in reports:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
     def _provoke(
-        self, test: _Test, runs: Sweep, of_fixtures: Orders
+        self, test: _Test, folder: str, of_fixtures: Orders
     ) -> tuple[list[pytest.TestReport], Audit]:
         """The reports of the test's first run, and what the others found."""
+        runs = sweep.Sweep(test, self._settings, folder)
         first = runs.first_run()
         reports, needs = test.reports, first.needs + of_fixtures.needs()
         # A program that a test starts is a risk only if the test runs again. A connection lasts.
@@ -223,7 +180,9 @@ class ProvokeHooks:
         with _journals_kept(reports):
             found = runs.audit()
         self._needs += runs.needs + of_fixtures.needs()
-        return reports, replace(found, errors=[] if self._needs else found.errors)
+        if self._needs:
+            found.errors = []  # one message for all the tests follows
+        return reports, found
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, object, object]:
@@ -231,39 +190,12 @@ class ProvokeHooks:
         with self._test.body():
             return (yield)
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if packed := getattr(report, _RESULT, None):
-            self._results.append(msgspec.json.decode(packed, type=_Result))
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if hasattr(self._config, "workerinput") or self._config.getoption("collectonly"):
-            return
-        found = Audit(rules=self._settings.options.rules)
-        for each in self._results:
-            found.add(Audit(each.findings, each.errors, trials=each.trials, notes=each.notes))
-        found.notes = list(dict.fromkeys(found.notes))
-        if needs := self._needs + [need for each in self._results for need in each.needs]:
+    def add_errors(self, session: pytest.Session, found: Audit, parts: list[PackedAudit]) -> None:
+        """When the run ends, add to all that was `found` why there is no verdict, if so."""
+        if needs := self._needs + [need for part in parts for need in part.needs]:
             found.errors.append(Problem("pytest", None, permission_request(needs, _PREFIX)))
         elif not found.errors and all(each.outcome == "not tried" for each in found.trials):
             message = "no fault was tried: no test that passed made a call that changes anything"
             found.errors.append(Problem("pytest", None, message))
-        lines = list(self._update_baseline(found))
-        audit = self._gate.apply(found)
-        lines += [*trials_text(audit, LAYOUT), *errors_text(audit.errors, LAYOUT)]
-        lines += [LAYOUT.labelled(remark.label, remark.text) for remark in remarks(audit)]
-        self._closing = "".join(lines)
-        if audit.errors and (needs or session.exitstatus == pytest.ExitCode.OK):
+        if needs or (found.errors and session.exitstatus == pytest.ExitCode.OK):
             session.exitstatus = _COULD_NOT_JUDGE
-
-    def _update_baseline(self, found: Audit) -> Iterator[str]:
-        if self._given.updating:
-            try:
-                for remark in change_remarks(self._gate.update_baseline(found)):
-                    yield LAYOUT.labelled(remark.label, remark.text)
-            except UsageError as error:
-                found.errors.append(Problem("pytest", None, str(error)))
-
-    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
-        if self._closing:
-            terminalreporter.section("specaudit provoke")
-            terminalreporter.write(self._closing)

@@ -3,18 +3,19 @@
 import os
 from collections.abc import Iterator
 from glob import glob
+from itertools import chain
 from pathlib import Path
 
 import msgspec
 import pytest
 
 from specaudit.auditor import Audit
-from specaudit.auditor.api import options_for
 from specaudit.auditor.gate import Gate
 from specaudit.errors import Problem, UsageError
 from specaudit.pytest_plugin.audits import LAYOUT, PackedAudit, Settings, find_if_any, has_acts
 from specaudit.report.summary import change_remarks, grounds_text, verdict_sentence
 from specaudit.report.text import errors_text, findings_text
+from specaudit.report.trials import trials_text
 
 _NO_EFFECTS = (
     "no test sent a request, called a tool or marked a fork, so there was nothing to audit; "
@@ -24,101 +25,93 @@ _FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "s
 
 
 def close(
-    run: pytest.Config, audits: list[str | None], *, whole: bool, passed: bool
-) -> tuple[str, bool]:
-    """The run's summary, and whether the run fails. `whole` says that every test was run."""
-    lines: list[str] = []
+    session: pytest.Session, packed: list[str | None], *, uses_fixtures: bool, deselected: bool
+) -> str:
+    """Fail the run for any reason that failed no test. Returns its summary."""
+    run, passed = session.config, session.exitstatus == pytest.ExitCode.OK
+    parts = [msgspec.json.decode(each, type=PackedAudit) for each in packed if each]
+    provoking = run.pluginmanager.get_plugin("specaudit-provoke")
+    # Provoking alone cannot show that a requirement is met, or that an entry is stale.
+    is_auditing = not provoking or uses_fixtures or not all(part.is_provoked for part in parts)
+    finished = session.exitstatus <= pytest.ExitCode.TESTS_FAILED and not session.shouldfail
+    audited_all = finished and not deselected and (passed or None not in packed)
+    whole = is_auditing and audited_all and _asks_for_every_test(run)
     try:
-        settings = Settings(run)
-        totals = _Totals(settings, audits, whole=whole and (passed or None not in audits))
-        if settings.updating:
-            lines += totals.update_baseline(passed=passed)
+        settings = Settings.of(run)
+        gate, found = settings.gate(partial=not whole), _total(parts, settings)
+        if provoking:
+            provoking.add_errors(session, found, parts)
+        lines = list(_update_baseline(gate, found, passed)) if settings.updating else []
     except UsageError as error:
-        return LAYOUT.labelled("error", str(error)), True
-    audit = totals.gated()
-    lines += totals.text(audit)
-    return "".join(lines), totals.fails(audit)
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        return LAYOUT.labelled("error", str(error))
+    audit = gate.apply(found)
+    if parts and not (found.files or provoking):
+        audit.errors.append(Problem("pytest", None, _NO_EFFECTS))
+
+    # What failed a test has been shown with that test.
+    settled = {file for part in parts if part.is_settled for file in part.files}
+    shown = {error for part in parts if part.is_settled for error in part.errors}
+    findings = [f for f in audit.findings if f.file not in settled or not audit.fails(f)]
+    errors = [error for error in audit.errors if error not in shown]
+    if errors or any(map(audit.fails, findings)):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+    lines += [*findings_text(findings, LAYOUT), *trials_text(audit, LAYOUT)]
+    lines += errors_text(errors, LAYOUT)
+    if found.files:
+        lines += [LAYOUT.labelled("audited", verdict_sentence(audit)), *grounds_text(audit, LAYOUT)]
+    config = settings.config
+    if is_auditing and not whole and (config.require_effects or config.require_fork):
+        text = "the configuration's requirements, because only some of the tests ran"
+        lines.append(LAYOUT.labelled("not checked", text))
+    return "".join(lines)
 
 
-class _Totals:
-    def __init__(self, settings: Settings, audits: list[str | None], *, whole: bool) -> None:
-        config = settings.config
-        self._options = options_for(config, None, None, show_args=False, any_winner=False)
-        self.found = Audit(rules=list(self._options.rules))
-        parts = [msgspec.json.decode(audit, type=PackedAudit) for audit in audits if audit]
-        for part in parts:
-            self.found.add(self._completed(part))
-        self._settled = {file for part in parts if part.is_settled for file in part.files}
-        self._shown = {error for part in parts for error in part.errors}  # with their tests
-        self._is_idle = bool(parts) and not self.found.files
-        self._unchecked = not whole and bool(config.require_effects or config.require_fork)
-        self._gate = Gate(
-            config, baseline=settings.baseline, fail_on=settings.fail_on, partial=not whole
-        )
-
-    def _completed(self, part: PackedAudit) -> Audit:
-        """A process that one test starts, such as a session's server, writes on to its record."""
-        found = Audit(part.findings, part.errors, part.summary, files=part.files)
+def _total(parts: list[PackedAudit], settings: Settings) -> Audit:
+    total = Audit(rules=settings.options.rules)
+    for part in parts:
+        found = part.unpack()
+        # A process that one test starts, such as a session's server, writes on to its record.
         if part.record is not None and os.path.exists(part.record[0]):
             path, size = Path(part.record[0]), part.record[1]
             if not part.is_settled and has_acts(path, size):
-                found = find_if_any(path, self._options)
+                found = find_if_any(path, settings.options)
             if not found.files:
                 path.unlink()  # `specaudit check` would refuse it
-        return found
-
-    def gated(self) -> Audit:
-        audit = self._gate.apply(self.found)
-        if self._is_idle:
-            audit.errors.append(Problem("pytest", None, _NO_EFFECTS))
-        return audit
-
-    def fails(self, audit: Audit) -> bool:
-        """Whether the run fails for a reason that failed no test."""
-        unsettled = (finding for finding in audit.findings if finding.file not in self._settled)
-        return any(map(audit.fails, unsettled)) or not self._shown.issuperset(audit.errors)
-
-    def update_baseline(self, *, passed: bool) -> Iterator[str]:
-        if not (passed and self.found.files):
-            cause = "no test was recorded" if passed else "the tests did not all pass"
-            raise UsageError(f"the baseline was not updated, because {cause}")
-        for remark in change_remarks(self._gate.update_baseline(self.found)):
-            yield LAYOUT.labelled(remark.label, remark.text)
-
-    def text(self, audit: Audit) -> Iterator[str]:
-        # What failed a test has been shown with that test.
-        findings = [f for f in audit.findings if f.file not in self._settled or not audit.fails(f)]
-        yield from findings_text(findings, LAYOUT)
-        yield from errors_text([e for e in audit.errors if e not in self._shown], LAYOUT)
-        if self.found.files:
-            yield LAYOUT.labelled("audited", verdict_sentence(audit))
-            yield from grounds_text(audit, LAYOUT)
-        if self._unchecked:
-            text = "the configuration's requirements, because only some of the tests ran"
-            yield LAYOUT.labelled("not checked", text)
+        total.add(found)
+    total.notes = list(dict.fromkeys(total.notes))
+    return total
 
 
-def asks_for_every_test(run: pytest.Config) -> bool:
+def _update_baseline(gate: Gate, found: Audit, passed: bool) -> Iterator[str]:
+    if not (passed and found.files):
+        cause = "no test was recorded" if passed else "the tests did not all pass"
+        raise UsageError(f"the baseline was not updated, because {cause}")
+    for remark in change_remarks(gate.update_baseline(found)):
+        yield LAYOUT.labelled(remark.label, remark.text)
+
+
+def _asks_for_every_test(run: pytest.Config) -> bool:
     """No option leaves a test out, and each test file is under one of the given paths."""
     if any(run.getoption(name, None) for name in _FILTERS):
         return False
     root = run.rootpath.resolve()
     given = [(run.invocation_params.dir / arg).resolve() for arg in run.args]
-    suites = [suite for each in run.getini("testpaths") for suite in _expand(root, each)]
-    return not any(True for suite in suites or [root] for _ in _left_out(suite, given, run))
+    found = (glob(each, root_dir=root, recursive=True) for each in run.getini("testpaths"))
+    suites = [(root / suite).resolve() for suite in chain(*found)] or [root]
+    return not any(_leaves_out(suite, given, run) for suite in suites)
 
 
-def _expand(root: Path, pattern: str) -> list[Path]:
-    return [(root / found).resolve() for found in glob(pattern, root_dir=root, recursive=True)]
-
-
-def _left_out(path: Path, given: list[Path], run: pytest.Config) -> Iterator[Path]:
+def _leaves_out(path: Path, given: list[Path], run: pytest.Config) -> bool:
+    """Whether this path is, or holds, a test file that is under none of those given."""
     if any(path.is_relative_to(each) for each in given):
-        return
+        return False
     if not os.path.isdir(path):
-        if any(map(path.match, run.getini("python_files"))):
-            yield path
-    elif os.access(path, os.R_OK | os.X_OK) and not (path / "pyvenv.cfg").exists():
-        for inner in path.iterdir():
-            if not (inner.is_symlink() or any(map(inner.match, run.getini("norecursedirs")))):
-                yield from _left_out(inner, given, run)
+        return any(map(path.match, run.getini("python_files")))
+    if not os.access(path, os.R_OK | os.X_OK) or (path / "pyvenv.cfg").exists():
+        return False
+    return any(
+        _leaves_out(inner, given, run)
+        for inner in path.iterdir()
+        if not (inner.is_symlink() or any(map(inner.match, run.getini("norecursedirs"))))
+    )

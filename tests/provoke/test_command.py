@@ -101,6 +101,17 @@ def test_the_policy_clears_a_call(provoke, setting):
     assert provoke(RETRYING + '    post("/email")')["status"] == 0
 
 
+def test_same_as_ties_a_fallback_that_shares_no_values_to_its_call(provoke):
+    source = "try:\n post('/sms')\nexcept TimeoutError:\n urlopen(URL + '/backup/send', b'n=1')"
+    assert provoke(source)["status"] == 0
+    Path("specaudit.toml").write_text(
+        '[effects."POST */backup/send"]\nsame_as = "POST */sms"\n'
+        '[effects."POST */sms"]\nclass = "irreversible"'
+    )
+    (finding,) = provoke(source)["findings"]
+    assert "the second time by POST /backup/send" in finding["message"]
+
+
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
@@ -401,6 +412,30 @@ def test_pytest_audits_a_tests_first_run_and_not_its_last():
     run_pytest("--specaudit", "--specaudit-journals=kept", "-k", "no_key")
     (record,) = Path("kept").rglob("*.jsonl")
     assert specaudit.audit(record).summary.calls == {"POST pay.invalid/charge": 1}
+
+
+def test_pytest_puts_audited_and_provoked_faults_into_one_baseline():
+    audited = """
+def test_audited(specaudit_journal):
+    for _ in range(2):
+        specaudit_journal.effect("notify", intent="c-41")
+"""
+    Path("test_shop.py").write_text(TESTS.replace('"x")', '"a")') + audited)
+    baseline = "--specaudit-baseline=known.json"
+
+    assert run_pytest(baseline, "--specaudit-update-baseline").returncode == 0
+
+    faults = json.loads(Path("known.json").read_text())["faults"]
+    assert {each["effect"] for each in faults} == {"POST pay.invalid/charge", "notify"}
+    again = run_pytest(baseline)
+    assert (again.returncode, "stale" in again.stdout) == (0, False)
+
+
+def test_pytest_stops_a_faulted_run_at_its_limit():
+    Path("test_shop.py").write_text(TESTS.replace("   pass", "   __import__('time').sleep(60)"))
+    options = ("--specaudit-run-limit=0.2", "--specaudit-fault=timeout POST pay.invalid/charge")
+    result = run_pytest("-k", "no_key", *options)
+    assert (result.returncode, "1 gave up" in result.stdout) == (0, True), result.stdout
 
 
 def test_pytest_with_no_effect_is_no_pass():

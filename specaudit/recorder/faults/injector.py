@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from specaudit.recorder import actors, seam
-from specaudit.recorder.facts import Child, Connection, Listener, Request, ToolCall, Try
+from specaudit.recorder import actors
+from specaudit.recorder.facts import Request, ToolCall, Try
 from specaudit.recorder.faults import delays
 from specaudit.recorder.faults.orders import Cancelled, Fired, Injection, Orders, target_of
 from specaudit.recorder.faults.safety import Safety, family
+from specaudit.recorder.meaning import is_read
 from specaudit.recorder.patches import Patches
 from specaudit.recorder.seam import Fault
 
@@ -43,7 +44,7 @@ class _Armed:
 
     def _identity(self, fact: Point) -> object:
         if isinstance(fact, Request):
-            if self.injection.kind == "503":
+            if self.injection.is_refusal:
                 return fact.masked
             # With no key, one lost reply has already done all the harm that it can.
             return fact.key or fact.id
@@ -68,9 +69,9 @@ class Injector:
             patches.when_imported("langgraph.pregel.main", self._tap_resumes)
 
     def __call__(self, fact: object) -> Fault | None:
-        if not self._is_safe(fact):
+        if not self._safety.allows(fact):
             return Fault("refuse")
-        if not isinstance(fact, Request | ToolCall | Try):
+        if not isinstance(fact, Point):
             return None
         actor = actors.name()
         with self._lock:
@@ -81,33 +82,22 @@ class Injector:
                 if struck[0].fired > 1:
                     self._hurried.add(actor)
                 return self._fault(struck[0], fact)
-        if isinstance(fact, Request) and not self._safety.is_read(fact):
+        if isinstance(fact, Request) and not is_read(fact, self._orders.policy):
             return Fault("slow")  # with no delay: so that the receipt is read, whoever else does
         return None
 
-    def _is_safe(self, fact: object) -> bool:
-        if isinstance(fact, Request):
-            return self._safety.allows_request(fact)
-        if isinstance(fact, Child):
-            return self._safety.allows_child(fact)
-        if isinstance(fact, Connection):
-            return seam.is_tapped() or self._safety.allows_connection(fact)
-        if isinstance(fact, Listener):
-            self._safety.listening(fact)
-        return True
-
     def _fired_elsewhere(self, armed: _Armed) -> bool:
-        notes = self._orders.read_notes()
-        return sum(isinstance(n, Fired) and n.index == armed.index for n in notes) > armed.fired
+        """Whether another process of the run has already injected it."""
+        return sum(n.index == armed.index for n in self._orders.read_notes(Fired)) > armed.fired
 
     def _fault(self, armed: _Armed, fact: Point) -> Fault | None:
         fired = Fired(armed.index, fact.id)
         kind = armed.injection.kind
         if isinstance(fact, Try):
             return self._node_fault(kind, fired)
-        if kind == "503":
+        if armed.injection.is_refusal:
             self._orders.note(fired)
-            return Fault("unavailable")
+            return Fault("unavailable", status=int(kind))
         if kind == "slow":  # a call that is cancelled before its reply has been slow enough
             self._orders.note(fired)
             return Fault("slow", then=partial(self._slow, fact))

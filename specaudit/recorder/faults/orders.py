@@ -2,11 +2,12 @@
 
 import os
 import re
-from typing import Literal, Self, cast, get_args
+from typing import Literal, Self, TypeVar, cast
 
 import msgspec
 from msgspec import Struct
 
+from specaudit.config.policy import Policy
 from specaudit.errors import UsageError
 from specaudit.recorder.facts import Request, ToolCall, Try
 from specaudit.recorder.meaning import effect_of
@@ -14,7 +15,17 @@ from specaudit.recorder.meaning import effect_of
 ORDERS_VARIABLE = "SPECAUDIT_PROVOKE"
 
 Kind = Literal["timeout", "reset", "503", "504", "slow", "crash", "retry", "resume"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+# What each does to a call, in the words of a finding.
+KINDS: dict[Kind, str] = {
+    "timeout": "the reply to {} is lost",
+    "reset": "the connection drops after {} has applied",
+    "503": "{} is refused",
+    "504": "{} applies but a gateway answers 504",
+    "slow": "the reply to {} is slow",
+    "crash": "the program crashes after {} and is started again",
+    "retry": "the {} is retried",
+    "resume": "the {} is resumed",
+}
 
 _NAME = re.compile(rf"({'|'.join(KINDS)})(?:\*([1-9]\d?))? (.+?)(?: #([1-9]\d*))?(?: @(main\S*))?")
 
@@ -33,6 +44,11 @@ class Injection(Struct, frozen=True, omit_defaults=True):
         number = f" #{self.number}" if self.number > 1 else ""
         actor = f" @{self.actor}" if self.actor else ""
         return f"{self.kind}{times} {self.target}{number}{actor}"
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the call that it strikes does not apply."""
+        return self.kind == "503"
 
     def at_most(self, times: int) -> Self:
         return msgspec.structs.replace(self, times=max(min(self.times, times), 1))
@@ -102,33 +118,44 @@ class Started(Struct, tag=True):
 
 
 Note = Fired | Cancelled | Needed | Owned | Started
+N = TypeVar("N", bound=Note)
 
 
-class Orders(Struct, frozen=True, kw_only=True):
+class Orders(Struct, frozen=True):
     """All that the processes of one run need to know."""
 
-    notes: str  # the file that they append their notes to
+    stem: str  # of the paths of the orders, and of the notes that the processes append to
     runner: int  # the process that they descend from
     disposable: tuple[str, ...] = ()
     allow_reads: tuple[str, ...] = ()
-    policy: msgspec.Raw = msgspec.Raw(b"{}")
+    policy: Policy = Policy()
     scenario: Scenario = ()
     is_first: bool = True  # only the first run may use what no tap can see into, as any run would
     clean_seconds: float = 0  # from the first call of a clean run to its last
     has_processes: bool = False  # a clean run has more than one
 
+    # The recorder sees both files being used. As logs, they are never taken for the program's work.
+
+    @property
+    def notes(self) -> str:
+        return f"{self.stem}.notes.log"
+
     def save(self) -> str:
         """Write them where other processes can read them. Returns the path."""
-        path = f"{self.notes}.orders"
+        path = f"{self.stem}.orders.log"
         with open(path, "wb") as stream:
             stream.write(msgspec.json.encode(self))
         return path
 
+    @classmethod
+    def load(cls, path: str) -> Self:
+        with open(path, "rb") as stream:
+            return msgspec.json.decode(stream.read(), type=cls)
+
     def needs(self) -> list[Needed]:
         """A program may knock at its own server's port before that server is up: that is none."""
-        notes = self.read_notes()
-        own = {note.place for note in notes if isinstance(note, Owned)}
-        return [note for note in notes if isinstance(note, Needed) and note.place not in own]
+        own = {note.place for note in self.read_notes(Owned)}
+        return [note for note in self.read_notes(Needed) if note.place not in own]
 
     def note(self, note: Note) -> None:
         descriptor = os.open(self.notes, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -137,8 +164,9 @@ class Orders(Struct, frozen=True, kw_only=True):
         finally:
             os.close(descriptor)
 
-    def read_notes(self) -> list[Note]:
+    def read_notes(self, kind: type[N]) -> list[N]:
         if not os.path.exists(self.notes):
             return []
         with open(self.notes, "rb") as stream:
-            return msgspec.json.Decoder(Note).decode_lines(stream.read())
+            notes = msgspec.json.Decoder(Note).decode_lines(stream.read())
+        return [note for note in notes if isinstance(note, kind)]

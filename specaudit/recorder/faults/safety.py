@@ -8,9 +8,6 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal
 
-import msgspec
-
-from specaudit.config.policy import Policy
 from specaudit.recorder import actors, seam
 from specaudit.recorder.facts import Child, Connection, Listener, Request
 from specaudit.recorder.faults.orders import Needed, Orders, Owned
@@ -25,11 +22,10 @@ _EVERY_ADDRESS = {"", "0.0.0.0", "::"}
 
 
 class Safety:
-    """Each method says whether the act may go ahead, and notes what it would take if not."""
+    """The rules for one process of a run."""
 
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
-        self._policy = msgspec.json.decode(orders.policy, type=Policy)
         self._own: set[str] = set()
 
     def guard_early_connections(self, patches: Patches) -> None:
@@ -58,17 +54,25 @@ class Safety:
             "smtplib", lambda m: patches.around(m.SMTP, "_get_socket", open_socket)
         )
 
-    def listening(self, listener: Listener) -> None:
-        self._own.add(place_name(listener.host, listener.port))
-        self._orders.note(Owned(place_name(listener.host, listener.port)))
+    def allows(self, act: object) -> bool:
+        """Whether an act may go ahead. If it needs an option, a note says which."""
+        if isinstance(act, Request):
+            return act.mocked or self._allows_request(act)
+        if isinstance(act, Listener):
+            self._adopt(act.host, act.port)
+        elif isinstance(act, Connection) and not seam.is_tapped():
+            named = self._orders.disposable
+            is_allowed = self._allows(act.host, act.port, named, "connection", act.at)
+            return is_allowed or self._orders.is_first
+        elif isinstance(act, Child):
+            if act.python or names_program(self._orders.disposable, act.program):
+                return True
+            self._orders.note(Needed(act.program, "program", act.at))
+            return self._orders.is_first
+        return True
 
-    def is_read(self, request: Request) -> bool:
-        return is_read(request, self._policy)
-
-    def allows_request(self, request: Request) -> bool:
-        if request.mocked:
-            return True
-        reads = self.is_read(request)
+    def _allows_request(self, request: Request) -> bool:
+        reads = is_read(request, self._orders.policy)
         named = self._orders.disposable + (self._orders.allow_reads if reads else ())
         # A proxy leads anywhere, and a URL may lead anywhere through one: both must be allowed.
         places = [(request.host, request.port)]
@@ -77,16 +81,6 @@ class Safety:
         what: Literal["read", "write"] = "read" if reads else "write"
         allowed = [self._allows(*place, named, what, request.at) for place in places]
         return all(allowed)
-
-    def allows_connection(self, connection: Connection) -> bool:
-        host, port, named = connection.host, connection.port, self._orders.disposable
-        return self._allows(host, port, named, "connection", connection.at) or self._orders.is_first
-
-    def allows_child(self, child: Child) -> bool:
-        if child.python or names_program(self._orders.disposable, child.program):
-            return True
-        self._orders.note(Needed(child.program, "program", child.at))
-        return self._orders.is_first
 
     def _allows(
         self,
@@ -112,9 +106,13 @@ class Safety:
         if place_name(host, port) in self._own:
             return True
         if (port is None or _is_loopback(host)) and _family_listens(self._orders, host, port):
-            self.listening(Listener(host=host, port=port))
+            self._adopt(host, port)
             return True
         return False
+
+    def _adopt(self, host: str, port: int | None) -> None:
+        self._own.add(place_name(host, port))
+        self._orders.note(Owned(place_name(host, port)))
 
 
 def names_program(entries: Iterable[str], program: str) -> bool:
