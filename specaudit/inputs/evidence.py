@@ -193,4 +193,4 @@ def _ledger(effect: str, file: str, policy: Policy) -> "Ledger":
     described = [name for name, other in policy.effects.items() if other.ledger]
     if entry is None and (hint := did_you_mean(effect, described)):
         raise UsageError(f"--ledger: the configuration has no [effects.{effect}.ledger]{hint}")
-    return Ledger(effect, Export(effect, file, (entry and entry.ledger) or _USUAL_COLUMNS))
+    return Ledger(Export(effect, file, (entry and entry.ledger) or _USUAL_COLUMNS))

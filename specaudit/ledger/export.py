@@ -15,7 +15,8 @@ from msgspec import Struct
 from specaudit.adapters.common.json_files import documents
 from specaudit.config.policy import LedgerPolicy
 from specaudit.errors import Problem, UsageError
-from specaudit.files import display_name, read_head, read_lines
+from specaudit.files import display_name, read_head, read_lines, unreadable
+from specaudit.journal.json_values import NOT_TEXT
 from specaudit.journal.spelling import letters
 from specaudit.redact import as_text, encodable
 from specaudit.text import clip
@@ -35,8 +36,9 @@ _STATUSES: dict[Status, str] = {
 }
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
+_LONGEST_ROW = 1 << 16  # of indented JSON, within which the next row is looked for
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+")
-_TOTAL = re.compile(r"(?i)(grand |sub)?totals?\b|sum\b")
+_TOTAL = re.compile(r"(?i)(?:(?:grand |sub)?totals?|sum)(?:\W*$|(?P<more>[\s:]))")
 _ID = re.compile(r"\S*\w\S*")
 _AMOUNTS = {
     ".": re.compile(r"[$€£¥]? ?(-?\d{1,3}(,\d{3})+|-?0|-?[1-9]\d*)(\.\d+)? ?[$€£¥]?"),
@@ -51,72 +53,84 @@ class Entry(Struct, eq=False, gc=False):
     receipt: str
     key: str
     time: str
-    status: str
+    status_word: str
+    status: Status
     args: tuple[str, ...]
+    is_taken: bool = False  # by a call of the journal
+
+    @property
+    def is_applied(self) -> bool:
+        return self.status == "applied"
 
 
 class Export:
     """The rows of one file, under the columns that the configuration names."""
 
     def __init__(self, effect: str, path: str, columns: LedgerPolicy) -> None:
+        self.effect = effect
         self.name = display_name(path)
         self.columns = columns
-        args = columns.args
-        self.arg_names = list(args)
-        self._effect = effect
-        self._wanted = [columns.receipt, columns.key, columns.time, columns.status]
-        self._wanted += args.values() if isinstance(args, dict) else args
+        self.entries: list[Entry] = []  # one for each receipt
+        self.by_receipt: dict[str, Entry] = {}
+        args = columns.args.values() if isinstance(columns.args, dict) else columns.args
+        self._wanted = [columns.receipt, columns.key, columns.time, columns.status, *args]
+        self._wanted_letters = {_letters(name) for name in self._wanted if name}
         self._decimal_mark = "."
-        self._statuses: dict[str, Status] = {"": "applied"}
-        for status, words in _STATUSES.items():
-            self._statuses.update(dict.fromkeys(words.split(), status))
-        self._statuses.update(dict.fromkeys(map(_letters, columns.applied), "applied"))
-        self._statuses.update(dict.fromkeys(map(_letters, columns.not_applied), "not applied"))
         try:
             is_json = read_head(path).lstrip().startswith(("{", "["))
         except OSError as error:
-            raise UsageError(f"{self.name}: cannot read it: {error.strerror}") from None
-        self.entries = list(self._entries(self._json(path) if is_json else self._csv(path)))
-
-    def status(self, entry: Entry) -> Status:
-        return self._statuses[_letters(entry.status)]
+            _raise(unreadable(path, error))
+        self._add(self._json(path) if is_json else self._csv(path))
 
     def refuse(self, line: int | None, message: str) -> NoReturn:
-        raise UsageError(str(Problem(self.name, line, message)))
+        _raise(Problem(self.name, line, message))
 
-    def _entries(self, rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Entry]:
-        seen_statuses: set[str] = set()
+    def _add(self, rows: Iterable[tuple[int, Sequence[str]]]) -> None:
+        statuses: dict[str, tuple[str, Status]] = {}
         for line, cells in rows:
-            receipt, key, time, status, *args = map(str.strip, cells)
+            receipt, key, time, word, *args = map(str.strip, cells)
             if not (receipt or key or any(args)):
                 continue
-            if not all(map(str.isascii, cells)) and encodable(joined := "".join(cells)) != joined:
-                self.refuse(line, "the bytes are not UTF-8 text; save the file as UTF-8")
-            if status not in seen_statuses:
-                self._check_status(line, status)
-                seen_statuses.add(status)
+            if not (joined := "".join(cells)).isascii() and encodable(joined) != joined:
+                self.refuse(line, NOT_TEXT)
             if "E+" in receipt and _ROUNDED.fullmatch(receipt):
                 self.refuse(line, f"a spreadsheet has rounded the id to {receipt}; export it again")
+            if word not in statuses:
+                statuses[word] = word, self._status(line, word)
+            word, status = statuses[word]  # one copy of the word, and not a million
             values = tuple([comparable(arg, self._decimal_mark) for arg in args]) if args else ()
-            yield Entry(line, receipt, key, time, status, values)
+            entry = Entry(line, receipt, key, time, word, status, values)
+            first = self.by_receipt.setdefault(receipt, entry) if receipt else entry
+            if first is entry:
+                self.entries.append(entry)
+            elif entry.is_applied or first.status == "pending":
+                # A mail has a row for each event: sent, delivered, opened.
+                first.status_word, first.status = word, status
 
-    def _check_status(self, line: int, status: str) -> None:
-        if _letters(status) not in self._statuses:
+    def _status(self, line: int, word: str) -> Status:
+        meanings: list[tuple[Status, list[str]]] = [
+            ("not applied", self.columns.not_applied),
+            ("applied", [*self.columns.applied, ""]),
+            *((status, words.split()) for status, words in _STATUSES.items()),
+        ]
+        fitting = [status for status, words in meanings if _letters(word) in map(_letters, words)]
+        if not fitting:
             self.refuse(
                 line,
-                f"is a call with the status {clip(status)!r} applied? List it under applied or "
-                f"not_applied in [effects.{self._effect}.ledger]",
+                f"is a call with the status {clip(word)!r} applied? List it under applied or "
+                f"not_applied in [effects.{self.effect}.ledger]",
             )
+        return fitting[0]
 
     def _csv(self, path: str) -> Iterator[tuple[int, Sequence[str]]]:
-        runs = read_lines(path, self._raise)
-        lines = (f"{line}\n" for _, run in runs for line in run)
+        lines = (f"{line}\n" for _, run in read_lines(path, _raise) for line in run)
         head = list(islice(lines, _MOST_TITLE_LINES))
         above, separator, header = self._header(head)
         if separator == ";":
             self._decimal_mark = ","
         # A column that is not named is read from an empty cell, added to each row.
-        pick = itemgetter(*(-1 if i is None else i for i in self._find(header)))
+        places = [-1 if place is None else place for place in self._find(header)]
+        pick, id_columns = itemgetter(*places), places[:2]
         reader = csv.reader(chain(head[above + 1 :], lines), delimiter=separator, strict=True)
         width, done = len(header), above + 1
         try:
@@ -126,7 +140,7 @@ class Export:
                     if any(cells[width:]):
                         self.refuse(line, f"the row has {len(cells)} cells, and the header {width}")
                     cells += [""] * (width - len(cells))
-                if cells != header and not _is_footer(cells):
+                if cells != header and not _is_footer(cells, id_columns):
                     cells.append("")
                     yield line, pick(cells)
         except csv.Error as error:
@@ -134,7 +148,6 @@ class Export:
 
     def _header(self, head: list[str]) -> tuple[int, str, list[str]]:
         """The line and separator that give most of the wanted columns, or else the most cells."""
-        wanted = {_letters(name) for name in self._wanted if name}
         tries = [
             (number, separator, next(csv.reader([line[:100_000]], delimiter=separator), []))
             for number, line in enumerate(head)
@@ -142,6 +155,7 @@ class Export:
         ]
         if not any(cells for *_, cells in tries):
             self.refuse(None, "the export is empty")
+        wanted = self._wanted_letters
         return max(tries, key=lambda t: (len(wanted & set(map(_letters, t[2]))), len(t[2])))
 
     def _find(self, header: Sequence[str]) -> list[int | None]:
@@ -156,32 +170,34 @@ class Export:
             if name and len(found) != 1:
                 listed = ", ".join(repr(clip(cell)) for cell in header[:100] if cell)
                 lack = "several columns are" if found else "no column is"
-                advice = f"name the columns in [effects.{self._effect}.ledger]"
+                advice = f"name the columns in [effects.{self.effect}.ledger]"
                 self.refuse(None, f"{lack} named {name!r}; it has {listed or 'none'}; {advice}")
             places.append(found[0] if found else None)
         return places
 
     def _json(self, path: str) -> Iterator[tuple[int, Sequence[str]]]:
-        objects = list(self._objects(path))
+        objects = self._objects(path)
         # An export leaves out empty fields, so any of its first rows may show a column.
-        paths = list(dict.fromkeys(p for _, row in objects[:1000] for p in _paths(row)))
-        places = self._find([".".join(path) for path in paths]) if objects else []
-        columns = [() if place is None else paths[place] for place in places]
-        return ((line, [_cell(row, column) for column in columns]) for line, row in objects)
+        head = list(islice(objects, 1000))
+        paths = list(dict.fromkeys(path for _, row in head for path in _paths(row)))
+        places = self._find([".".join(path) for path in paths]) if head else []
+        for line, row in chain(head, objects):
+            yield line, ["" if at is None else cell_at(row, paths[at]) or "" for at in places]
 
     def _objects(self, path: str) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each row with its line: of an array, of a page such as {"data": [...]}, or on its own."""
         has_more = False
-        for value, source, line in documents(path, self._raise):
+        for document in documents(path, _raise):
+            value, source, line = document.value, document.text, document.line
             rows = value if isinstance(value, list) else self._page(value)
             has_more = isinstance(value, dict) and value.get("has_more") is True
-            start = 0
+            start, is_spread = 0, "\n" in source
             for row in rows:
                 if not isinstance(row, dict):
                     self.refuse(line, "expected an object for each row")
-                if "\n" in source:
+                if is_spread:
                     mark = next((f'"{v}"' for v in row.values() if isinstance(v, str)), "{")
-                    found = max(source.find(mark, start), start)
+                    found = max(source.find(mark, start, start + _LONGEST_ROW), start)
                     line, start = line + source.count("\n", start, found), found + 1
                 yield line, row
         if has_more:
@@ -190,17 +206,15 @@ class Export:
     def _page(self, value: Any) -> list[Any]:
         if not isinstance(value, dict):
             return [value]
-        wanted = {_letters(name) for name in self._wanted if name}
         lists = [
             v for v in value.values() if isinstance(v, list) and isinstance([*v[:1], {}][0], dict)
         ]
-        if wanted <= {_letters(".".join(path)) for path in _paths(value)} or not lists:
-            return [value]
-        return max(lists, key=len)
+        is_row = self._wanted_letters <= {_letters(".".join(path)) for path in _paths(value)}
+        return [value] if is_row or not lists else max(lists, key=len)
 
-    @staticmethod
-    def _raise(problem: Problem) -> None:
-        raise UsageError(str(problem))
+
+def _raise(problem: Problem) -> NoReturn:
+    raise UsageError(str(problem))
 
 
 @lru_cache(maxsize=1 << 16)
@@ -218,10 +232,14 @@ def _letters(name: str) -> str:
     return letters(unicodedata.normalize("NFKC", name)).casefold()
 
 
-def _is_footer(cells: list[str]) -> bool:
+def _is_footer(cells: list[str], id_columns: list[int]) -> bool:
     """Whether this is a total, or a remark that has its row to itself."""
+    if total := _TOTAL.match(cells[0]):
+        # A real row may begin with a name such as "Total Fitness".
+        has_id = any(cells[column] for column in id_columns if column > 0)
+        return not total["more"] or ("" in cells and not has_id)
     is_alone = len(cells) > 1 and not (cells[1] or any(cells[2:]))
-    return bool(_TOTAL.match(cells[0]) or (is_alone and not _ID.fullmatch(cells[0].strip())))
+    return is_alone and not _ID.fullmatch(cells[0].strip())
 
 
 def _paths(row: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
@@ -232,8 +250,8 @@ def _paths(row: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[s
             yield (*above, name)
 
 
-def _cell(row: dict[str, Any], path: tuple[str, ...]) -> str:
-    value: Any = row if path else None
+def cell_at(value: Any, path: Iterable[str]) -> str | None:
+    """What nested objects hold under these names, as text."""
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
-    return "" if value is None else as_text(value)
+    return None if value is None else as_text(value)

@@ -1,24 +1,23 @@
 """Joins an export with the calls of one effect: it settles outcomes, and finds differences."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain, islice
+from operator import attrgetter
 
 import msgspec
 
 from specaudit.graph.model import Attempt, Difference, DifferenceKind, Graph, Row, Undo, position_of
 from specaudit.graph.slices import Slice, time_span
 from specaudit.journal.events import Outcome, seconds
-from specaudit.ledger.export import Entry, Export, comparable
-from specaudit.ledger.times import DAY, Clock
-from specaudit.redact import as_text
+from specaudit.ledger.export import Entry, Export, cell_at, comparable
+from specaudit.ledger.times import ALL_TIME, DAY, Clock, Span
 from specaudit.text import counted
 
-_SLACK = 300  # seconds by which a row may lie outside the journal's time, and still match by args
 _BEYOND = 3600  # seconds past an export's last row, from which it may simply have ended
 _SAMPLE = 50  # matched rows that set the export's clock
-_ORDER: dict[Outcome, int] = {"ok": 0, "unknown": 1, "failed": 2}
+_BEST_FIRST: tuple[Outcome, ...] = ("ok", "unknown", "failed")
 
 Sent = Attempt | Undo
 Clue = str | tuple[str, ...]  # a key, or the values of args
@@ -29,90 +28,64 @@ class _Claim(msgspec.Struct, eq=False, gc=False):
 
     sent: list[Sent]
     outcome: Outcome
-    key: str | None = None
-    args: tuple[str, ...] | None = None
+    key: str | None
+    args: tuple[str, ...] | None
     entry: Entry | None = None
+
+    def is_within(self, span: Span) -> bool:
+        return (ts := self.sent[0].ts) is None or span[0] <= seconds(ts) <= span[1]
 
 
 class Ledger:
     """One effect's export. It is joined with each history in turn, and then concluded."""
 
-    def __init__(self, effect: str, export: Export) -> None:
-        self._effect = effect
+    def __init__(self, export: Export) -> None:
         self._export = export
-        self._by_receipt: dict[str, Entry] = {}
-        self._entries = list(self._distinct(export.entries))
-        self._by_clue: dict[Clue, list[Entry]] = defaultdict(list)
-        for entry in self._entries:
-            if entry.key:
-                self._by_clue[entry.key].append(entry)
-            if entry.args:
-                self._by_clue[entry.args].append(entry)
-        self._taken: set[Entry] = set()
-        self._calls = 0
-        self._spans: list[tuple[float, float]] = []
-        self._is_timeless = not export.columns.time
-        self._clock: Clock | None = None
-        self._claims: list[_Claim] = []  # of the latest history
-        self._twins: dict[Clue, Entry | None] = {}  # what earlier histories logged
+        self._effect = export.effect
+        self._clock = Clock(export)
+        self._has_calls = self._has_matches = False
+        self._earlier: dict[Clue | None, Entry | None] = {}  # what earlier histories logged
+        # Of the latest history.
+        self._claims: list[_Claim] = []
         self._rows: dict[Entry, Row] = {}
-        self._free: dict[Clue, deque[Entry]] = {}
 
     def join(self, graph: Graph) -> None:
         """Correct the outcomes of a closed graph's calls, and add to its `differences`."""
-        self._twins.update((c, claim.entry) for claim in self._claims for c in _clues(claim))
-        self._rows, self._free = {}, {}
-        self._note_span(graph)
-        claims = self._claims = sorted(self._claims_of(graph), key=lambda c: _ORDER[c.outcome])
-        for claim in claims:
-            self._match_by_receipt(claim)
-        for claim in claims:
-            if claim.entry is None and claim.key is not None:
-                self._take(claim, claim.key)
-        self._set_clock(claims)
-        for claim in claims:
-            if claim.entry is None and claim.args is not None:
-                self._take(claim, claim.args)
-        self._judge(graph, claims)
-        self._calls += len(claims)
+        self._earlier.update((c, old.entry) for old in self._claims for c in (old.key, old.args))
+        self._rows = {}
+        self._clock.add_history(time_span(graph))
+        # Calls that are logged as ok have the first pick of the rows.
+        self._claims = sorted(self._claims_of(graph), key=lambda c: _BEST_FIRST.index(c.outcome))
+        self._has_calls |= bool(self._claims)
+        self._match()
+        self._judge(graph)
 
     def conclude(self, graph: Graph) -> None:
         """Add the rows that no history accounts for to the last one's `differences`."""
-        is_unmatched = self._calls and self._entries and not self._taken
-        if is_unmatched and all(self._is_inside(e, -DAY) is None for e in self._entries):
+        entries, is_inside = self._export.entries, self._clock.is_inside
+        is_unmatched = self._has_calls and entries and not self._has_matches
+        if is_unmatched and all(is_inside(entry, -DAY) is None for entry in entries):
             self._export.refuse(None, "no row lies near the journal's time; export that period")
-        left = [e for e in self._entries if e not in self._taken and self._is_applied(e)]
-        claims = {c: claim for claim in self._claims[::-1] for c in _clues(claim)} if left else {}
+        left = [entry for entry in entries if entry.is_applied and not entry.is_taken]
+        clues = {clue for entry in left for clue in (entry.key, entry.args) if clue}
+        claims: dict[Clue | None, _Claim] = {
+            clue: claim
+            for claim in reversed(self._claims if clues else [])
+            for clue in (claim.key, claim.args)
+            if clue in clues
+        }
         for entry in left:
-            if (certain := self._is_inside(entry, graph.live or 0)) is None:
+            if (certain := is_inside(entry, graph.live or 0)) is None:
                 continue
-            clue = next(
-                (c for c in (entry.key, entry.args) if c in claims or c in self._twins), None
+            known = (
+                c for c in (entry.key, entry.args) if c and (c in claims or c in self._earlier)
             )
-            if clue is None:
-                self._differ(graph, "unlogged", None, entry, certain=certain)
-                continue
-            claim = claims.get(clue)
-            twin = claim.entry if claim else self._twins[clue]
-            sent = claim.sent[0] if claim else None
-            self._differ(graph, "extra", sent, entry, certain=certain, twin=twin)
-
-    def _distinct(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        """One row for each receipt. A mail has a row for each event: sent, delivered, opened."""
-        for entry in entries:
-            first = self._by_receipt.setdefault(entry.receipt, entry) if entry.receipt else entry
-            if first is entry:
-                yield entry
-            elif self._is_applied(entry) or self._export.status(first) == "pending":
-                first.status = entry.status
-
-    def _note_span(self, graph: Graph) -> None:
-        span = None if self._is_timeless else time_span(graph)
-        if span is None:
-            self._is_timeless = True
-        else:
-            self._spans.append(span)
-            self._clock = self._clock or Clock(self._export, span)
+            if (clue := next(known, None)) is None:
+                self._differ(graph, "unlogged", None, entry, certain)
+            elif claim := claims.get(clue):
+                self._differ(graph, "extra", claim.sent[0], entry, certain, twin=claim.entry)
+            else:
+                self._differ(graph, "extra", None, entry, certain, twin=self._earlier[clue])
 
     def _claims_of(self, graph: Graph) -> Iterator[_Claim]:
         effect = self._effect
@@ -130,42 +103,60 @@ class Ledger:
                 target = undo.attempt.application or undo.attempt
                 retries[(target, undo.key) if is_retried else undo].append(undo)
         for undos in retries.values():
-            yield self._claim(undos, min((u.outcome for u in undos), key=_ORDER.__getitem__))
+            yield self._claim(undos, min((u.outcome for u in undos), key=_BEST_FIRST.index))
 
     def _claim(self, sent: list[Sent], outcome: Outcome) -> _Claim:
-        first, export = sent[0], self._export
-        key = first.key if export.columns.key else None
-        args = (first.attempt if isinstance(first, Undo) else first).args
-        return _Claim(
-            sent, outcome, key, _values(args, export.arg_names) if export.arg_names else None
-        )
+        first, columns, values = sent[0], self._export.columns, None
+        if columns.args and (args := (first.attempt if isinstance(first, Undo) else first).args):
+            given = msgspec.json.decode(args)
+            cells = [cell_at(given, name.split(".")) for name in columns.args]
+            values = None if None in cells else tuple(map(comparable, cells))
+        return _Claim(sent, outcome, first.key if columns.key else None, values)
 
-    def _match_by_receipt(self, claim: _Claim) -> None:
-        for sent in claim.sent:
-            entry = self._by_receipt.get(sent.receipt or "")
-            if entry is not None and not (claim.outcome == "failed" and entry in self._taken):
-                claim.entry = entry
-                self._taken.add(entry)
-                return
+    def _match(self) -> None:
+        """Give each claim a row: by its receipt, else by its key, else by its args."""
+        by_receipt = self._export.by_receipt
+        for claim in self._claims:
+            for sent in claim.sent:
+                entry = by_receipt.get(sent.receipt or "")
+                if entry is not None and not (claim.outcome == "failed" and entry.is_taken):
+                    self._give(claim, entry)
+                    break
+        unmatched = [claim for claim in self._claims if claim.entry is None]
+        for claim in unmatched:
+            if claim.key is not None:
+                self._give_next(claim, self._by_clue.get(claim.key, []))
+        self._set_clock()
+        near: dict[Clue, list[Entry]] = {}
+        for claim in unmatched:
+            if claim.entry is None and (args := claim.args) is not None:
+                if args not in near:
+                    near[args] = list(filter(self._clock.is_near, self._by_clue.get(args, ())))
+                self._give_next(claim, near[args])
 
-    def _take(self, claim: _Claim, clue: Clue) -> None:
-        """Give it the next free row with its key or args, at best one that was applied."""
-        rows = self._by_clue.get(clue)
-        if rows is None:
-            return
-        if clue not in self._free:
-            near = rows if isinstance(clue, str) else filter(self._is_near, rows)
-            self._free[clue] = deque(sorted(near, key=self._is_applied, reverse=True))
-        free = self._free[clue]
-        while free and free[0] in self._taken:
-            free.popleft()
-        if free and not (claim.key and free[0].key and claim.key != free[0].key):
-            claim.entry = free.popleft()
-            self._taken.add(claim.entry)
+    @cached_property
+    def _by_clue(self) -> dict[Clue, list[Entry]]:
+        """The rows that are still free. Each list ends with the earliest that was applied."""
+        free = [entry for entry in reversed(self._export.entries) if not entry.is_taken]
+        rows: dict[Clue, list[Entry]] = defaultdict(list)
+        for entry in sorted(free, key=attrgetter("is_applied")):
+            for clue in (entry.key, entry.args):
+                if clue:
+                    rows[clue].append(entry)
+        return rows
 
-    def _set_clock(self, claims: list[_Claim]) -> None:
-        if self._clock is None:
-            return
+    def _give_next(self, claim: _Claim, rows: list[Entry]) -> None:
+        while rows and rows[-1].is_taken:
+            rows.pop()
+        if rows and not (claim.key and rows[-1].key and claim.key != rows[-1].key):
+            self._give(claim, rows.pop())
+
+    def _give(self, claim: _Claim, entry: Entry) -> None:
+        claim.entry = entry
+        entry.is_taken = self._has_matches = True
+
+    def _set_clock(self) -> None:
+        claims = self._claims
         known = list(islice(((c.entry, c) for c in claims if c.entry), _SAMPLE))
         guessed = (
             (rows[0], c) for c in claims if len(rows := self._by_clue.get(c.args or "", [])) == 1
@@ -173,27 +164,27 @@ class Ledger:
         times = ((entry, c.sent[0].ts) for entry, c in known or islice(guessed, _SAMPLE))
         self._clock.set_by((entry, seconds(ts)) for entry, ts in times if ts is not None)
 
-    def _judge(self, graph: Graph, claims: list[_Claim]) -> None:
+    def _judge(self, graph: Graph) -> None:
         lacking = []
-        for claim in claims:
-            status = None if claim.entry is None else self._export.status(claim.entry)
-            if status == "applied" or (status == "cancelled" and _was_undone(claim)):
-                self._confirm(graph, claim)
-            elif status != "pending" and claim.outcome != "failed":
+        for claim in self._claims:
+            entry = claim.entry
+            if entry and (entry.is_applied or (entry.status == "cancelled" and _was_undone(claim))):
+                if claim.outcome != "ok" or len(claim.sent) > 1:  # else the two simply agree
+                    self._confirm(graph, claim, entry)
+            elif claim.outcome != "failed" and not (entry and entry.status == "pending"):
                 lacking.append(claim)
-        has_receipts, covered = bool(self._export.columns.receipt), self._covered(claims, lacking)
+        has_receipts, covered = bool(self._export.columns.receipt), self._covered(lacking)
         unjudged = 0
         for claim in lacking:
             # A call that never got its receipt can be found only by its key or its args.
-            has_clue = (
-                claim.key or claim.args or (has_receipts and any(s.receipt for s in claim.sent))
-            )
-            if claim.entry is None and not (has_clue and _is_within(claim, covered)):
+            has_receipt = has_receipts and any(sent.receipt for sent in claim.sent)
+            has_clue = claim.key or claim.args or has_receipt
+            if claim.entry is None and not (has_clue and claim.is_within(covered)):
                 unjudged += 1
             elif claim.outcome == "ok":
                 sent = next(s for s in claim.sent if s.outcome == "ok")
                 # An export that has none of the calls may well be the wrong one.
-                self._differ(graph, "missing", sent, claim.entry, certain=bool(self._taken))
+                self._differ(graph, "missing", sent, claim.entry, certain=self._has_matches)
             elif graph.live is None or not graph.ask(Slice).cuts_off(claim.sent):
                 for sent in claim.sent:
                     sent.outcome = "failed"
@@ -203,57 +194,33 @@ class Ledger:
                 "which lie outside its time, or have no receipt, key or args to match on"
             ] = None
 
-    def _confirm(self, graph: Graph, claim: _Claim) -> None:
-        assert claim.entry is not None
+    def _confirm(self, graph: Graph, claim: _Claim, entry: Entry) -> None:
         if claim.outcome == "failed":
-            self._differ(graph, "applied", claim.sent[0], claim.entry)
+            self._differ(graph, "applied", claim.sent[0], entry)
+        receipts = chain((sent.receipt for sent in claim.sent), [entry.receipt])
+        receipt = next(filter(None, receipts), None)
         for sent in claim.sent:
             if sent.outcome != "ok":
-                sent.receipt = next(
-                    (s.receipt for s in claim.sent if s.receipt), claim.entry.receipt or None
-                )
+                sent.receipt = receipt
             if claim.outcome != "ok":
                 sent.outcome = "ok"
                 if isinstance(sent, Attempt):
                     sent.ok_at = min(sent.ok_at, sent.position)
-                graph.settled_by[sent] = self._row(graph, claim.entry)
+                graph.settled_by[sent] = self._row(graph, entry)
 
-    def _covered(self, claims: list[_Claim], lacking: list[_Claim]) -> tuple[float, float] | None:
+    def _covered(self, lacking: list[_Claim]) -> Span:
         """The time that the export is known to span. One that matches nothing excuses nothing."""
-        matched = [claim.sent[0] for claim in claims if claim.entry]
-        if self._clock is None or not lacking or not matched:
-            return None
+        matched = [claim.sent[0] for claim in self._claims if claim.entry] if lacking else []
+        if not (matched and self._export.columns.time):
+            return ALL_TIME
         # It spans the calls that it matched, which mostly saves reading every row's time.
         first, last = min(matched, key=position_of).ts, max(matched, key=position_of).ts
         if first is not None and last is not None:
             span = seconds(first) - _BEYOND, seconds(last) + _BEYOND
-            if all(_is_within(claim, span) for claim in lacking):
+            if all(claim.is_within(span) for claim in lacking):
                 return span
-        times = list(filter(None, map(self._clock.time, self._entries)))
-        if not times:
-            return None
-        return min(times).start - _BEYOND, max(times).start + max(times).length + _BEYOND
-
-    def _is_applied(self, entry: Entry) -> bool:
-        return self._export.status(entry) == "applied"
-
-    def _is_near(self, entry: Entry) -> bool:
-        moment = None if self._clock is None or self._is_timeless else self._clock.time(entry)
-        if moment is None:
-            return True
-        start, end = self._spans[-1]
-        return start - _SLACK <= moment.start + moment.length and moment.start <= end + _SLACK
-
-    def _is_inside(self, entry: Entry, margin: float) -> bool | None:
-        """True if the row is in some history's time, False if it may be, and None if it is not."""
-        moment = None if self._clock is None or self._is_timeless else self._clock.time(entry)
-        if moment is None:
-            return True
-        low, high = moment.start, moment.start + moment.length
-        spans = [(start + margin, end - margin) for start, end in self._spans]
-        if any(start - 1 <= low and high <= end + 1 for start, end in spans):
-            return True
-        return False if any(low <= end and start < high for start, end in spans) else None
+        times = list(filter(None, map(self._clock.time, self._export.entries)))
+        return (min(times).start - _BEYOND, max(times).end + _BEYOND) if times else ALL_TIME
 
     def _differ(
         self,
@@ -261,7 +228,6 @@ class Ledger:
         kind: DifferenceKind,
         sent: Sent | None,
         entry: Entry | None,
-        *,
         certain: bool = True,
         twin: Entry | None = None,
     ) -> None:
@@ -270,7 +236,7 @@ class Ledger:
 
     def _row(self, graph: Graph, entry: Entry) -> Row:
         if entry not in self._rows:
-            moment = self._clock and self._clock.time(entry)
+            moment = self._clock.time(entry)
             self._rows[entry] = row = Row(
                 Row.FIRST_POSITION + len(graph.rows),
                 graph.trunk,
@@ -279,34 +245,13 @@ class Ledger:
                 self._effect,
                 entry.receipt or None,
                 entry.key or None,
-                entry.status or None,
+                entry.status_word or None,
                 moment.start if moment else None,
             )
             graph.rows.append(row)
         return self._rows[entry]
 
 
-def _clues(claim: _Claim) -> list[Clue]:
-    return [clue for clue in (claim.key, claim.args) if clue]
-
-
-def _values(args: bytes | None, names: list[str]) -> tuple[str, ...] | None:
-    """The values of these args, unless the call lacks one. A dot goes into a nested object."""
-    given, values = None if args is None else msgspec.json.decode(args), []
-    for name in names:
-        value: Any = given
-        for part in name.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-        if value is None:
-            return None
-        values.append(comparable(as_text(value)))
-    return tuple(values)
-
-
 def _was_undone(claim: _Claim) -> bool:
     first = claim.sent[0]
     return isinstance(first, Attempt) and bool(first.application and first.application.undos)
-
-
-def _is_within(claim: _Claim, span: tuple[float, float] | None) -> bool:
-    return span is None or (ts := claim.sent[0].ts) is None or span[0] <= seconds(ts) <= span[1]

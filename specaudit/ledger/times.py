@@ -1,5 +1,6 @@
 """The times of an export's rows, however they are spelled, on the journal's clock."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -12,7 +13,11 @@ from specaudit.journal.events import EARLIEST_DATE, seconds
 from specaudit.ledger.export import Entry, Export
 from specaudit.text import clip
 
+Span = tuple[float, float]
+
+ALL_TIME = -math.inf, math.inf
 DAY = 24 * 3600
+_SLACK = 300  # seconds by which a row may lie outside the journal's time, and still match by args
 _ZONE_STEP = 900  # every zone is a whole number of these seconds from UTC
 _DRIFT = 120  # seconds that a service may take, or its clock be off
 _SPREADSHEET_EPOCH = 25_569  # 1970 as a spreadsheet's count of days
@@ -21,41 +26,66 @@ _DAY_AND_MONTH = re.compile(r"\s*(\d\d?)[./-](\d\d?)[./-]\d+")
 
 
 class Moment(NamedTuple):
-    """A row's time lies in `start` to `start + length`, since exports drop seconds or hours."""
+    """A row's time lies in `start` to `end`, since exports drop seconds or hours."""
 
     start: float
     length: float
     has_zone: bool = True
 
+    @property
+    def end(self) -> float:
+        return self.start + self.length
+
 
 class Clock:
     """Reads a row's time only when it is needed, as most rows are matched without it."""
 
-    def __init__(self, export: Export, span: tuple[float, float]) -> None:
+    def __init__(self, export: Export) -> None:
         self._export = export
-        self._span = span
-        self.offset = 0  # of the zone that the export's times seem to be in, where they name none
+        self._span = ALL_TIME  # of the first history that has times
+        self._spans: list[Span] = []  # of each history so far
+        self._offset = 0  # of the zone that the export's times seem to be in, where they name none
+
+    def add_history(self, span: Span | None) -> None:
+        self._spans.append(span or ALL_TIME)
+        if self._span is ALL_TIME:
+            self._span = self._spans[-1]
 
     def time(self, entry: Entry) -> Moment | None:
         """None if the row has no time, or one that cannot be compared with the journal's."""
-        if not entry.time:
+        if not entry.time or self._span is ALL_TIME:
             return None
         moment = self._parse(entry)
         if (moment.start > EARLIEST_DATE) != (self._span[0] > EARLIEST_DATE):
             return None
-        return moment if moment.has_zone else moment._replace(start=moment.start - self.offset)
+        return moment if moment.has_zone else Moment(moment.start - self._offset, *moment[1:])
+
+    def is_near(self, entry: Entry) -> bool:
+        """Whether a row is close enough to the latest history's time to match by its args."""
+        (start, end), moment = self._spans[-1], self.time(entry)
+        return moment is None or (start - _SLACK <= moment.end and moment.start <= end + _SLACK)
+
+    def is_inside(self, entry: Entry, margin: float) -> bool | None:
+        """True if the row is in some history's time, False if it may be, and None if it is not."""
+        if (moment := self.time(entry)) is None:
+            return True
+        spans = [(start + margin, end - margin) for start, end in self._spans]
+        if any(start - 1 <= moment.start and moment.end <= end + 1 for start, end in spans):
+            return True
+        overlaps = any(moment.start <= end and start < moment.end for start, end in spans)
+        return False if overlaps else None
 
     def set_by(self, pairs: Iterable[tuple[Entry, float]]) -> None:
         """Work out the export's zone, from rows and the times of the calls that they match."""
         votes: Counter[int | None] = Counter()
         for entry, time in pairs:
             if (moment := self.time(entry)) and not moment.has_zone and moment.length < DAY:
-                ahead = moment.start + self.offset - time
+                ahead = moment.start + self._offset - time
                 zone = round(ahead / _ZONE_STEP) * _ZONE_STEP
                 votes[zone if abs(ahead - zone) <= _DRIFT and abs(zone) < DAY else None] += 1
         for offset, count in votes.most_common(1):
             if offset is not None and 2 * count > votes.total():
-                self.offset = offset
+                self._offset = offset
 
     def _parse(self, entry: Entry) -> Moment:
         text = entry.time
@@ -87,7 +117,8 @@ class Clock:
         export, (start, end) = self._export, self._span
         if export.columns.day_first is not None:
             return export.columns.day_first
-        dates = {d[0]: d for entry in export.entries if (d := _DAY_AND_MONTH.match(entry.time))}
+        times = dict.fromkeys(entry.time.partition(":")[0] for entry in export.entries)
+        dates = {d[0]: d for d in map(_DAY_AND_MONTH.match, times) if d}
         for date in dates.values():
             if max(int(date[1]), int(date[2])) > 12:
                 return int(date[1]) > 12

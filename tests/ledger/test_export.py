@@ -135,3 +135,9 @@ def test_a_missing_column_exits_2_and_lists_those_that_are_there(tmp_path, comma
     result = run(*words, cwd=tmp_path)
     assert result.returncode == 2
     assert "no column is named 'id'; it has 'Charge', 'Created (UTC)', 'Amount'" in result.stderr
+
+
+@pytest.mark.parametrize("first", ["Total Fitness", "total-7", "Sum Ting"])
+def test_a_row_that_only_starts_like_a_total_is_a_row(rules, first):
+    rows = [*([first, *row, ""] for row in ROWS), ["Total (9 rows)", "", "", "276.80"]]
+    assert rules(table(rows, ["Customer", *HEADER, "Remark"])) == FOUND
