@@ -1,6 +1,6 @@
-"""The run-time guard: it writes the journal, and asks the auditor before each decision.
+"""The run-time guard: it refuses what the auditor would report, and writes the journal as it goes.
 
 A program sees `api` and `handles`. Behind them, `admit` rules on each call and `send` makes it.
 `merge` forks and decides units, `state` keeps what branches share, and `settle` pays what is owed.
-All of them write through `journal`, which keeps its lines and values in a `storage`.
+Each of those works on a `scope`, which a `worker` owns and keeps in a `storage`.
 """

@@ -12,7 +12,6 @@ from specaudit.config import Policy
 from specaudit.errors import did_you_mean
 from specaudit.graph.declarations import Catalogue, Declaration
 from specaudit.graph.describe import undo_fault
-from specaudit.graph.model import NEVER
 from specaudit.guard.errors import SpeculationInvariantError
 from specaudit.guard.values import name_of, seconds_of
 from specaudit.journal.events import EffectClass, Register
@@ -135,23 +134,24 @@ NO_POLICY = Policy()
 
 
 class Registry:
-    """The effects that may be called now, and what was declared of each at any earlier line."""
+    """The effects that may be called now, and what the journal declared of each at any line."""
 
     def __init__(self) -> None:
         self._specs: dict[str, EffectSpec] = {}
         self.catalogue = Catalogue(NO_POLICY)
-        self._history: dict[str, list[tuple[int, Register]]] = defaultdict(list)
-        self._earlier: dict[object, Declaration] = {}  # by the lines that they come from
+        self._written: dict[str, Register] = {}  # the journal's latest line for each
+        self._history: dict[str, list[tuple[int, Declaration]]] = defaultdict(list)
         self.changed_at = 0  # the position of the latest declaration
         self.undeclared: dict[str, Register] = {}  # where the journal's latest is not this guard's
 
     def register(self, spec: EffectSpec) -> None:
-        line = spec.line()
+        line, undo = spec.line(), spec.compensator
         if line.effect in self._specs and self._specs[line.effect].line() != line:
             raise SpeculationInvariantError(f"{spec.name} is already registered, in another way")
-        self._require_safe_undo(spec)
-        if isinstance(spec.compensator, EffectSpec):
-            self.register(spec.compensator)
+        undo_spec = self._specs.get(undo) if isinstance(undo, str) else undo
+        _require_safe_undo(_declared(line, undo_spec.line() if undo_spec else None))
+        if isinstance(undo, EffectSpec):
+            self.register(undo)
         self.catalogue.register(line)
         self._specs[line.effect] = spec
         self._compare(line.effect)
@@ -159,9 +159,19 @@ class Registry:
     def remember(self, position: int, text: str) -> None:
         """Note the next `register` line of the journal."""
         line = msgspec.structs.replace(msgspec.json.decode(text, type=Register), ts=None)
-        self._history[line.effect].append((position, line))
-        self.changed_at = position
+        self._written[line.effect], self.changed_at = line, position
+        for each in self._written.values():
+            if line.effect in (each.effect, each.compensator):
+                undo = self._written.get(each.compensator or "")
+                self._history[each.effect].append((position, _declared(each, undo)))
         self._compare(line.effect)
+
+    def as_of(self, name: str, position: int) -> Declaration:
+        """An effect as the journal had it at a line. A call keeps what it was made under."""
+        for start, declaration in reversed(self._history[name]):
+            if start < position:
+                return declaration
+        return Declaration(name)
 
     def spec(self, name: str) -> EffectSpec:
         if name not in self._specs:
@@ -179,43 +189,48 @@ class Registry:
     def safe_to_reach(self) -> list[str]:
         return [name for name in self._specs if self.catalogue[name].safe_to_reach]
 
-    def declared_before(self, name: str, position: int) -> Declaration:
-        """An effect as the journal had it at a line. A call keeps what it was made under."""
-        line = self._latest(name, position)
-        undo = self._latest(line.compensator, position) if line and line.compensator else None
-        if (known := (name, id(line), id(undo))) not in self._earlier:
-            catalogue = Catalogue(NO_POLICY)
-            for each in filter(None, (line, undo)):
-                catalogue.register(each)
-            self._earlier[known] = catalogue[name]
-        return self._earlier[known]
+    def reachable(self, name: str) -> str:
+        """One entry of a fork's `reach`, checked."""
+        if not self.declaration(name).safe_to_reach:
+            raise SpeculationInvariantError(
+                f"speculative branches must not reach {name}, which cannot be undone; leave "
+                f"it out of reach, and let them queue it with branch.defer({name!r}, ...)"
+            )
+        return name
+
+    def wanted(self, wish: str | tuple[str, str | int]) -> str | tuple[str, str]:
+        """One entry of a fork's `wanted_by_all`, checked."""
+        name = wish if isinstance(wish, str) else wish[0]
+        declaration = self.declaration(name)
+        if not declaration.idempotent or declaration.once_per == "branch":
+            raise SpeculationInvariantError(
+                f"{name} cannot be wanted_by_all: that takes an idempotent effect that is once "
+                "per unit"
+            )
+        return name if isinstance(wish, str) else (name, name_of(wish[1], "an intent"))
 
     def _compare(self, name: str) -> None:
         self.undeclared.pop(name, None)
-        if name in self._specs and (line := self._specs[name].line()) != self._latest(name, NEVER):
+        if name in self._specs and (line := self._specs[name].line()) != self._written.get(name):
             self.undeclared[name] = line
 
-    def _latest(self, name: str, position: int) -> Register | None:
-        for start, line in reversed(self._history.get(name, ())):
-            if start < position:
-                return line
-        return None
 
-    def _require_safe_undo(self, spec: EffectSpec) -> None:
-        undo = spec.compensator
-        trial = Catalogue(NO_POLICY)
-        for each in spec, self._specs.get(undo) if isinstance(undo, str) else undo:
-            if each is not None:
-                trial.register(each.line())
-        declaration = trial[spec.line().effect]
-        if undo is not None and not (declaration.compensable or declaration.idempotent):
-            raise SpeculationInvariantError(
-                f"{spec.name} is {spec.effect_class}, so its compensator would never run; "
-                "register it as compensable, or leave the compensator out"
-            )
-        if (declaration.compensable or undo is not None) and not declaration.safely_undone:
-            raise SpeculationInvariantError(
-                f"{spec.name} {undo_fault(declaration.undo)}. An undo is retried after timeouts "
-                "and crashes, so give it compensator=EffectSpec(name, 'idempotent', function); "
-                "if there is no true undo, register it as deferred"
-            )
+def _declared(line: Register, undo: Register | None) -> Declaration:
+    catalogue = Catalogue(NO_POLICY)
+    for each in filter(None, (line, undo)):
+        catalogue.register(each)
+    return catalogue[line.effect]
+
+
+def _require_safe_undo(effect: Declaration) -> None:
+    if effect.undo and not (effect.compensable or effect.idempotent):
+        raise SpeculationInvariantError(
+            f"{effect.name} is {effect.effect_class}, so its compensator would never run; "
+            "register it as compensable, or leave the compensator out"
+        )
+    if (effect.compensable or effect.undo) and not effect.safely_undone:
+        raise SpeculationInvariantError(
+            f"{effect.name} {undo_fault(effect.undo)}. An undo is retried after timeouts "
+            "and crashes, so give it compensator=EffectSpec(name, 'idempotent', function); "
+            "if there is no true undo, register it as deferred"
+        )

@@ -91,6 +91,7 @@ class Debt:
     winner's queued call has not gone out. `restore`: a resource holds a loser's write.
 
     It is `in_progress` if a worker was at work on its scope when `guard.owed()` listed it.
+    `tries` is how often the call and its undo had gone out by then.
     """
 
     action: Literal["settle", "undo", "send", "restore"]
@@ -102,6 +103,7 @@ class Debt:
     reason: str = field(default="", compare=False)
     error: BaseException | None = field(default=None, compare=False, repr=False)
     in_progress: bool = field(default=False, compare=False)
+    tries: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         subject = self.resource or f"{self.effect} ({self.intent}), key {self.key},"

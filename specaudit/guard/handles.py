@@ -4,82 +4,67 @@ import asyncio
 import contextvars
 import logging
 import os
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 from specaudit.errors import did_you_mean
 from specaudit.graph import model
 from specaudit.graph.lineage import is_lost_now
-from specaudit.guard.admit import Ticket
-from specaudit.guard.engine import Engine
+from specaudit.guard import merge
+from specaudit.guard.admit import Ticket, admit, mention
 from specaudit.guard.errors import (
+    AlreadyMergedError,
     BranchLostError,
     JournalError,
     OutcomeUnknownError,
     SpeculationError,
     SpeculationInvariantError,
+    TakenOverError,
 )
-from specaudit.guard.merge import Names, UnitRef, Wanted
-from specaudit.guard.state import DELETE, Actor
-from specaudit.guard.steps import Invoke, Steps, Value, one_step, run
-from specaudit.guard.values import cost_of
+from specaudit.guard.methods import async_twin, blocking
+from specaudit.guard.scope import Actor, OpenUnit
+from specaudit.guard.settle import pay, try_to_pay
+from specaudit.guard.state import DELETE
+from specaudit.guard.steps import Invoke, Steps, run
+from specaudit.guard.values import cost_of, seconds_of, unit_or_branch
+from specaudit.guard.worker import Worker
 from specaudit.journal import events
-from specaudit.redact import valid
+from specaudit.redact import encodable
 
 logger = logging.getLogger(__name__)
 Work = Callable[["Branch"], Any]
 Resource = str | os.PathLike[str]
-Owner = TypeVar("Owner", bound="Agent | Unit")
-Arguments = ParamSpec("Arguments")
 _MAX_THREADS = 256
 _NOTHING: Any = object()
-
-
-def async_twin(
-    method: Callable[Concatenate[Owner, Arguments], Value],
-) -> Callable[Concatenate[Owner, Arguments], Coroutine[Any, Any, Value]]:
-    """A method to await in place of one that waits for nothing but the storage or the state."""
-
-    async def twin(self: Owner, /, *args: Arguments.args, **options: Arguments.kwargs) -> Value:
-        return await self._engine.journal.run_async(
-            one_step(partial(method, self, *args, **options))
-        )
-
-    twin.__doc__ = f"As `{method.__name__}`, without blocking the event loop."
-    return twin
 
 
 class Agent:
     """What a branch and the trunk can both do: call, fork, read and write."""
 
-    def __init__(self, engine: Engine, actor: Actor) -> None:
-        self._engine = engine
+    def __init__(self, worker: Worker, actor: Actor) -> None:
+        self._worker = worker
         self._actor = actor
 
+    @blocking
     def call(
         self, effect: str, intent: str | int, args: Any = None, *, cost: float | None = None
-    ) -> Ticket:
+    ) -> Steps[Ticket]:
         """Ask for an effect: it is sent, queued or refused, as its class requires.
 
         `intent` names what is meant, and is the same in every branch that means the same thing.
         """
-        return run(self._engine.admission.admit(self._actor, effect, intent, args, cost))
-
-    async def call_async(
-        self, effect: str, intent: str | int, args: Any = None, *, cost: float | None = None
-    ) -> Ticket:
-        steps = self._engine.admission.admit(self._actor, effect, intent, args, cost)
-        return await self._engine.journal.run_async(steps)
+        return admit(self._worker, self._actor, effect, intent, args, cost)
 
     def fork(
         self,
         unit: str | int,
-        branches: Names,
+        branches: Iterable[str | int] | int,
         *,
         reach: Iterable[str] | None = None,
-        wanted_by_all: Wanted = (),
+        wanted_by_all: Iterable[str | tuple[str, str | int]] = (),
         wait: float = 0,
     ) -> "Unit":
         """Open a unit whose branches compete. `branches` is their names, or how many there are.
@@ -88,8 +73,13 @@ class Agent:
         (effect, intent) pairs, that every branch wants, and that so need not wait for the merge.
         If somebody else has the unit, this waits up to `wait` seconds for them to finish.
         """
-        fork = self._engine.decisions.fork
-        return Unit(self._engine, fork(self._actor, unit, branches, reach, wanted_by_all, wait))
+        worker, registry = self._worker, self._worker.registry
+        worker.require_recovered()
+        name, names = unit_or_branch(unit, "a unit's name"), _branch_names(branches)
+        reachable = None if reach is None else frozenset(map(registry.reachable, _listed(reach)))
+        wanted = frozenset(map(registry.wanted, _listed(wanted_by_all)))
+        opening = partial(merge.fork, worker, self._actor, name, names, reachable, wanted)
+        return Unit(worker, opening, wait)
 
     def read(self, name: Resource, default: Any = _NOTHING) -> Any:
         """A file's text, or a copy of a mapping's value."""
@@ -99,7 +89,7 @@ class Agent:
         return self._read(name, default, binary=True)
 
     def write(self, name: Resource, value: Any) -> None:
-        self._engine.journal.atomically(self._engine.state.write, self._actor, name, value)
+        self._worker.atomically(self._worker.state.write, self._actor, name, value)
 
     def delete(self, name: Resource) -> None:
         """Remove a file or a key, if it is there."""
@@ -107,14 +97,14 @@ class Agent:
 
     def list(self, folder: Resource = "") -> list[str]:
         """The names of all the files under a folder, or of the keys with a prefix, sorted."""
-        return self._engine.journal.atomically(self._engine.state.list, self._actor, folder)
+        return self._worker.atomically(self._worker.state.list, self._actor, folder)
 
     def note(self, text: str, *, cost: float | None = None) -> None:
         """Put anything else, such as a model call, on the timeline."""
-        line = events.Note(text=valid(str(text)[:10_000]))
-        engine = self._engine
-        engine.journal.atomically(engine.admission.mention, self._actor, line, cost_of(cost))
+        line = events.Note(text=encodable(str(text)[:10_000]), cost=cost_of(cost))
+        self._worker.atomically(mention, self._worker, self._actor, line)
 
+    call_async = async_twin(call)
     read_async = async_twin(read)
     read_bytes_async = async_twin(read_bytes)
     write_async = async_twin(write)
@@ -123,8 +113,8 @@ class Agent:
     note_async = async_twin(note)
 
     def _read(self, name: Resource, default: Any, *, binary: bool) -> Any:
-        state = self._engine.state
-        resource, value = self._engine.journal.atomically(state.read, self._actor, name)
+        state = self._worker.state
+        resource, value = self._worker.atomically(state.read, self._actor, name)
         if value is not None:
             return state.store.unpack(value, binary=binary)
         if default is _NOTHING:
@@ -136,12 +126,12 @@ class Branch(Agent):
     """One line of work in a unit. Once it has lost, all that it tries raises `BranchLostError`."""
 
     def __init__(self, unit: "Unit", node: model.Branch) -> None:
-        super().__init__(unit._engine, (unit._ref.scope, node))
+        super().__init__(unit._worker, (unit._unit.scope, node))
         self.unit = unit
         self.name = node.name
         self.error: Exception | None = None  # that ended its work in `Unit.run`
         self._node = node
-        self._result = unit._ref.open_unit.results.pop(node.name, _NOTHING)
+        self._result = unit._unit.results.pop(node.name, _NOTHING)
 
     def __repr__(self) -> str:
         fate = "lost" if self.lost else "won" if self.won else "undecided"
@@ -169,25 +159,18 @@ class Branch(Agent):
             ) from self.error
         return self._result
 
+    @blocking
     def defer(
         self, effect: str, intent: str | int, args: Any = None, *, cost: float | None = None
-    ) -> Ticket:
+    ) -> Steps[Ticket]:
         """Queue an effect of any class until this branch has won. If it has, this is `call`."""
-        admit = self._engine.admission.admit
-        return run(admit(self._actor, effect, intent, args, cost, defer=True))
+        return admit(self._worker, self._actor, effect, intent, args, cost, defer=True)
 
-    async def defer_async(
-        self, effect: str, intent: str | int, args: Any = None, *, cost: float | None = None
-    ) -> Ticket:
-        steps = self._engine.admission.admit(self._actor, effect, intent, args, cost, defer=True)
-        return await self._engine.journal.run_async(steps)
-
-    def _work(self, work: Work) -> Steps[None]:
-        self._result = yield Invoke(work, self)
+    defer_async = async_twin(defer)
 
     def _try(self, work: Work) -> Steps[None]:
         try:
-            yield from self._work(work)
+            self._result = yield Invoke(work, self)
         except Exception as error:
             self.error = error
         if self.error is not None and not (self.lost or self.won):
@@ -195,7 +178,8 @@ class Branch(Agent):
             yield from self._roll_back()
 
     def _roll_back(self) -> Steps[None]:
-        return self._engine.decisions.roll_back(self.unit._ref, self._node)
+        self._worker.atomically(merge.roll_back, self.unit._unit, self._node)
+        yield from pay(self.unit._unit.scope)
 
 
 class Unit:
@@ -204,10 +188,10 @@ class Unit:
     Inside an event loop it is opened on first use, so that `async with` can do that in a thread.
     """
 
-    def __init__(self, engine: Engine, opening: Callable[[], Steps[UnitRef]]) -> None:
-        self._engine = engine
-        self._opening = opening
-        self._opened: UnitRef | None = None
+    def __init__(self, worker: Worker, opening: Callable[[], OpenUnit], wait: float) -> None:
+        self._worker = worker
+        self._opening, self._wait = opening, seconds_of(wait, "wait")
+        self._opened: OpenUnit | None = None
         self._handles: dict[str, Branch] = {}
         self._suspended = False
         if asyncio._get_running_loop() is None:
@@ -236,7 +220,7 @@ class Unit:
     async def __aenter__(self) -> Self:
         try:
             if self._opened is None:
-                await self._engine.journal.run_async(self._open())
+                await self._worker.run_async(self._open())
         except asyncio.CancelledError as error:
             if self._opened is not None:  # too late to stop it
                 await self.__aexit__(None, error, None)
@@ -247,20 +231,21 @@ class Unit:
         run(clean_up_after(error, self._leave(error)))
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        await self._engine.journal.run_async(clean_up_after(error, self._leave(error)))
+        await self._worker.run_async(clean_up_after(error, self._leave(error)))
 
     @property
     def name(self) -> str:
-        return self._ref.open_unit.name
+        return self._unit.name
 
     @property
     def winners(self) -> list[Branch]:
-        return [self[node.name] for node in self._ref.open_unit.winners or ()]
+        return [self[node.name] for node in self._unit.winners or ()]
 
-    def add(self, name: str | int) -> Branch:
+    @blocking
+    def add(self, name: str | int) -> Steps[Branch]:
         """Fork one more branch. If one has that name, it is rolled back and starts afresh."""
-        engine = self._engine
-        return self._adopt(engine.journal.atomically(engine.decisions.add, self._ref, name))
+        unit, name = (yield from self._open()), unit_or_branch(name, "a branch's name")
+        return self._adopt(self._worker.atomically(merge.add_branch, unit, name))
 
     def run(self, work: Work) -> list[Branch]:
         """Call `work(branch)` for each branch in a thread, and return the ones that finished.
@@ -282,41 +267,48 @@ class Unit:
         """As `run`, with a task for each branch."""
         await self.__aenter__()
         branches = self._contenders()
-        tries = [self._engine.journal.run_async(branch._try(work)) for branch in branches]
+        tries = [self._worker.run_async(branch._try(work)) for branch in branches]
         return _finished(branches, await asyncio.gather(*tries, return_exceptions=True))
 
-    def abort(self) -> None:
+    @blocking
+    def abort(self) -> Steps[None]:
         """Keep no branch. The unit may be forked again."""
-        run(self._engine.decisions.abort(self._ref))
+        yield from self._abort()
 
-    async def abort_async(self) -> None:
-        await self.__aenter__()
-        await self._engine.journal.run_async(self._engine.decisions.abort(self._ref))
-
-    def suspend(self) -> None:
+    @blocking
+    def suspend(self) -> Steps[None]:
         """Put the unit aside undecided, until `guard.resume` opens it in this process or another.
 
         What its branches hold stays held, and their queues and results are kept.
         """
+        unit = yield from self._open()
         results = {b.name: b._result for b in self if not b.lost and b._result is not _NOTHING}
-        self._engine.journal.atomically(self._engine.decisions.suspend, self._ref, results)
+        self._worker.atomically(merge.suspend, unit, results)
         self._suspended = True
 
     add_async = async_twin(add)
+    abort_async = async_twin(abort)
     suspend_async = async_twin(suspend)
 
     @property
-    def _ref(self) -> UnitRef:
+    def _unit(self) -> OpenUnit:
         return self._opened or run(self._open())
 
     @property
     def _branches(self) -> dict[str, Branch]:
         return self.__enter__()._handles
 
-    def _open(self) -> Steps[UnitRef]:
-        self._opened = yield from self._opening()
-        for node in [*self._opened.open_unit.branches.values()]:
-            self._adopt(node)
+    def _open(self) -> Steps[OpenUnit]:
+        if self._opened is None:
+            try:
+                self._opened = yield from self._worker.when_free(self._opening, self._wait)
+            except AlreadyMergedError as error:
+                # Its owner may have died before it had paid, and the caller takes it for done.
+                if (scope := self._worker.scopes.get(error.unit)) and scope.due:
+                    yield from try_to_pay(scope)
+                raise
+            for node in [*self._opened.branches.values()]:
+                self._adopt(node)
         return self._opened
 
     def _adopt(self, node: model.Branch) -> Branch:
@@ -329,31 +321,56 @@ class Unit:
             raise BranchLostError(f"every branch of {self.name} has lost")
         return branches
 
-    def _merge(self, winners: list[Branch], rederive: Work | None) -> Steps[list[Branch]]:
-        def derive_again(node: model.Branch) -> Steps[None]:
-            assert rederive is not None
-            return self._adopt(node)._work(rederive)
+    def _abort(self) -> Steps[None]:
+        unit = yield from self._open()
+        self._worker.atomically(merge.abort, unit)
+        yield from pay(unit.scope)
 
+    def _merge(self, winners: Iterable[Branch], rederive: Work | None) -> Steps[list[Branch]]:
+        """Keep the winners once none is tainted, then pay what that decision owes."""
+        unit, atomically = self._unit, self._worker.atomically
         nodes = [winner._node for winner in winners]
-        yield from self._engine.decisions.merge(self._ref, nodes, rederive and derive_again)
+        rounds: list[list[str]] = []
+        can_rederive = rederive is not None
+        try:
+            while tainted := atomically(merge.try_merge, unit, nodes, rounds, can_rederive):
+                assert rederive is not None
+                again = {}
+                for name in tainted:
+                    again[name] = yield from self._derive_again(name, rederive)
+                nodes = [again.get(node.name, node) for node in nodes]
+        finally:
+            if rounds:
+                unit.rederiving = False
+        yield from pay(unit.scope)
         return self.winners
 
+    def _derive_again(self, name: str, work: Work) -> Steps[model.Branch]:
+        branch = self._adopt(self._worker.atomically(merge.add_branch, self._unit, name))
+        try:
+            branch._result = yield Invoke(work, branch)
+        except BaseException:
+            with suppress(JournalError, TakenOverError):
+                self._worker.atomically(merge.roll_back, self._unit, branch._node)
+            raise
+        return branch._node
+
     def _leave(self, error: BaseException | None) -> Steps[None]:
-        engine, (scope, open_unit) = self._engine, self._ref
+        unit, scope = self._unit, self._unit.scope
         if self._suspended or scope.taken_over:
             return
-        if scope.suspended and open_unit is scope.top:  # it was resumed only to be looked at
-            engine.journal.atomically(engine.decisions.put_aside, scope)
-        elif open_unit.open:
-            forgotten = error is None and bool(open_unit.branches)
-            yield from engine.decisions.abort(self._ref)
+        if scope.suspended and unit is scope.top:  # it was resumed only to be looked at
+            self._worker.atomically(merge.put_aside, scope)
+        elif unit.open:
+            forgotten = error is None and bool(unit.branches)
+            yield from self._abort()
             if forgotten:
                 raise SpeculationInvariantError(
                     f"{self.name} was left without a decision, so it was aborted; call "
                     "guard.commit, guard.rollback_and_merge or unit.abort inside the block"
                 )
-        elif open_unit is scope.top and scope.may_owe and not scope.reported:
-            yield from engine.settlement.pay(scope)  # the merge was interrupted
+        elif unit is scope.top and scope.due:  # the merge was interrupted
+            yield from pay(scope)
 
 
 def clean_up_after(error: BaseException | None, cleanup: Steps[None]) -> Steps[None]:
@@ -383,3 +400,17 @@ def _finished(branches: list[Branch], escaped: Iterable[BaseException | None]) -
 def _is_refusal(error: Exception | None) -> bool:
     mishaps = (BranchLostError, OutcomeUnknownError)
     return isinstance(error, SpeculationError) and not isinstance(error, mishaps)
+
+
+def _branch_names(branches: Iterable[str | int] | int) -> list[str]:
+    if isinstance(branches, str):
+        raise TypeError("branches must be a list of names, or how many there are")
+    given = range(1, branches + 1) if isinstance(branches, int) else branches
+    names = [unit_or_branch(name, "a branch's name") for name in given]
+    if not names or len(set(names)) < len(names):
+        raise ValueError("a fork needs at least one branch, and a different name for each")
+    return names
+
+
+def _listed(items: Iterable[Any]) -> Iterable[Any]:
+    return [items] if isinstance(items, str) else items

@@ -1,4 +1,4 @@
-"""Which idempotency key each intent of a scope is under, and what was sent under it.
+"""The calls of one scope: the key that each intent is under, what was sent, and what is owed.
 
 The graph works out applications only when it is closed, which is too slow to do for each call.
 The guard chose every key itself, so it can keep the same facts up to date line by line.
@@ -13,7 +13,13 @@ from specaudit.graph.declarations import Declaration
 from specaudit.graph.lineage import is_lost_now
 from specaudit.graph.model import Attempt, Branch, Call, Deferral, Undo
 from specaudit.guard.effects import FORGOTTEN
+from specaudit.guard.steps import Flight
 from specaudit.guard.values import key_of
+from specaudit.journal import events
+
+# The `origin` of a `result` line which says that an outcome is still unknown.
+RESENT = "sent again under its key"
+HELD = "held back while a person asks the service"
 
 
 class IntentKey(NamedTuple):
@@ -23,12 +29,14 @@ class IntentKey(NamedTuple):
     effect: str
     intent: str
 
+    def __str__(self) -> str:
+        return f"{self.effect} ({self.intent})"
+
 
 class Answer(Struct, eq=False):
     """What the service said to an intent."""
 
     attempt: Attempt
-    receipt: str | None
     result: Any = FORGOTTEN
 
 
@@ -37,11 +45,18 @@ class SentCall(Struct, eq=False):
 
     intent_key: IntentKey
     opening: Attempt
-    attempts: dict[str, Attempt] = {}  # that did not fail, by id
-    undos: dict[str, Undo] = {}  # the same
-    answers: dict[str, Answer] = {}  # keyless intents share one call
+    attempts: dict[Attempt, None] = {}  # that did not fail, in order
+    undos: dict[Undo, None] = {}  # the same
+    answers: dict[str | None, Answer] = {}  # by intent, since keyless intents share one call
     undone: bool = False
     undos_refused: int = 0
+    tries: int = 0  # how often it or its undo has gone out
+    held_since: events.Time | None = None
+    flight: Flight | None = None  # its latest try in this process
+
+    @property
+    def in_flight(self) -> bool:
+        return self.flight is not None and self.flight.owner is not None
 
     @property
     def stands(self) -> bool:
@@ -50,25 +65,32 @@ class SentCall(Struct, eq=False):
 
     @property
     def first(self) -> Attempt:
-        return next(iter(self.attempts.values()), self.opening)
+        return next(iter(self.attempts), self.opening)
 
     @property
     def unwanted(self) -> bool:
-        return self.stands and all(is_lost_now(each.branch) for each in self.attempts.values())
-
-    @property
-    def undo_key(self) -> str:
-        """An undo keeps its key while its outcome is unknown, and gets a new one once refused."""
-        for undo in self.undos.values():
-            return str(undo.key)
-        refusals = [self.undos_refused] if self.undos_refused else []
-        return key_of("undo", self.opening.key, *refusals)
+        return self.stands and all(is_lost_now(attempt.branch) for attempt in self.attempts)
 
     @property
     def ready_to_undo(self) -> bool:
         """Whether it is known to have happened, or has an undo that is safe even if it has not."""
         undo = self.opening.declaration.undo
         return bool(self.answers) or (undo is not None and undo.fenced)
+
+    @property
+    def undo_key(self) -> str:
+        """An undo keeps its key while its outcome is unknown, and gets a new one once refused."""
+        for undo in self.undos:
+            return str(undo.key)
+        refusals = [self.undos_refused] if self.undos_refused else []
+        return key_of("undo", self.opening.key, *refusals)
+
+    def blocks(self, args: bytes | None) -> bool:
+        """Whether it is to be undone before its intent is sent with these args."""
+        first = self.first
+        return bool(self.undos) or (
+            first.args != args and first.declaration.safely_undone and self.unwanted
+        )
 
 
 class Keys:
@@ -77,9 +99,13 @@ class Keys:
     def __init__(self, scope: str) -> None:
         self._scope = scope
         self._generations: dict[IntentKey, list[SentCall]] = {}
-        self._by_args: dict[object, SentCall] = {}
-        self._by_id: dict[str, SentCall] = {}
-        self.queued: dict[IntentKey, dict[Branch, Deferral]] = {}
+        self._keyless: dict[object, SentCall] = {}
+        self.sent_calls: dict[Attempt | Undo, SentCall] = {}
+        self.queues: dict[IntentKey, dict[Branch, Deferral]] = {}
+        self.digests: dict[Call, object] = {}  # each call's args, as the journal has them
+        # What has changed or is still owed, so that `owed` need not look at all the rest again.
+        self._open_calls: set[SentCall] = set()
+        self._open_queues: set[IntentKey] = set()
 
     def intent_key(self, branch: Branch, declaration: Declaration, intent: str) -> IntentKey:
         if declaration.once_per == "branch" and branch.unit is not None:
@@ -88,23 +114,6 @@ class Keys:
 
     def intent_key_of(self, call: Call) -> IntentKey:
         return self.intent_key(call.branch, call.declaration, str(call.label))
-
-    def sent_call_of(self, attempt: Attempt) -> SentCall:
-        return self._by_id[str(attempt.id)]
-
-    def had_receipt(self, intent_key: IntentKey, receipt: str) -> bool:
-        """Whether the service gave it for a call of this intent before the latest."""
-        earlier = self._generations[intent_key][:-1]
-        return any(each.receipt == receipt for sent in earlier for each in sent.answers.values())
-
-    def standing(self, intent_key: IntentKey, args: bytes | None = None) -> SentCall | None:
-        """What a call of this intent would join."""
-        if (sent := self._generations.get(intent_key)) and sent[-1].stands:
-            return sent[-1]
-        if not self._by_args:
-            return None
-        keyless = self._by_args.get((intent_key.scope, intent_key.effect, args))
-        return keyless if keyless and keyless.stands else None
 
     def key(self, intent_key: IntentKey) -> str:
         """A call keeps its key for as long as it stands, or may.
@@ -118,45 +127,110 @@ class Keys:
             return str(sent[-1].opening.key)
         return key_of(*intent_key, len(sent) - retry)
 
-    def kept_deferrals(
+    def standing(self, intent_key: IntentKey, args: bytes | None = None) -> SentCall | None:
+        """What a call of this intent would join."""
+        if (sent := self._generations.get(intent_key)) and sent[-1].stands:
+            return sent[-1]
+        keyless = self._keyless.get((intent_key.scope, intent_key.effect, args))
+        return keyless if keyless and keyless.stands else None
+
+    def queued(
         self, intent_key: IntentKey, among: Iterable[Branch] | None = None
     ) -> list[Deferral]:
-        if not (queue := self.queued.get(intent_key)):
+        """The deferrals of an intent by branches that have not lost."""
+        if not (queue := self.queues.get(intent_key)):
             return []
         holders = queue if among is None else among
         return [queue[holder] for holder in holders if holder in queue and not is_lost_now(holder)]
 
-    def add_deferral(self, deferral: Deferral) -> None:
-        self.queued.setdefault(self.intent_key_of(deferral), {})[deferral.branch] = deferral
+    def had_receipt(self, intent_key: IntentKey, receipt: str) -> bool:
+        """Whether the service gave it for a call of this intent before the latest."""
+        earlier = self._generations[intent_key][:-1]
+        return any(attempt.receipt == receipt for sent in earlier for attempt in sent.attempts)
 
-    def add_attempt(self, attempt: Attempt) -> None:
-        intent_key = self.intent_key_of(attempt)
-        sent = self._generations.setdefault(intent_key, [])
-        sent_call = self.standing(intent_key, attempt.args)
-        if sent_call is None:
-            retry = sent and sent[-1].opening.key == attempt.key and not sent[-1].undone
-            sent_call = sent[-1] if retry else SentCall(intent_key, attempt)
-        if not sent or sent[-1] is not sent_call:
-            sent.append(sent_call)
-        if attempt.declaration.keyless:
-            self._by_args[intent_key.scope, intent_key.effect, attempt.args] = sent_call
-        self._by_id[str(attempt.id)] = sent_call
-        self.update(attempt)
+    def owed(self) -> list[SentCall | Deferral]:
+        """What a decided scope owes: undos newest first, unknown outcomes, the winners' queue."""
+        queue = {key: each for key in self._open_queues if (each := self._unsent(key))}
+        self._open_queues = set(queue)
+        self._open_calls = {
+            sent for sent in self._open_calls if sent.unwanted or (sent.stands and not sent.answers)
+        }
+        # To send a queued call settles a standing one with its args, or takes it over from a loser.
+        awaited = {
+            sent
+            for intent_key, deferral in queue.items()
+            if (sent := self.standing(intent_key, deferral.args))
+            and sent.first.args == deferral.args
+            and not sent.undos
+        }
+        calls = sorted(self._open_calls - awaited, key=lambda sent: sent.first.position)
+        return [
+            *(sent for sent in reversed(calls) if sent.unwanted),
+            *(sent for sent in calls if not sent.unwanted),
+            *sorted(queue.values(), key=lambda deferral: deferral.position),
+        ]
 
-    def update(self, sent: Attempt | Undo) -> None:
-        """Take note of a line's latest outcome."""
-        name = str(sent.id)
-        if isinstance(sent, Undo):
-            sent_call = self.sent_call_of(sent.attempt)
-            sent_call.undos[name] = sent
-            sent_call.undone |= sent.outcome == "ok"
-            if sent.outcome == "failed":
-                del sent_call.undos[name]
-                sent_call.undos_refused += 1
+    @property
+    def may_owe(self) -> bool:
+        return bool(self._open_calls or self._open_queues)
+
+    def add_call(self, call: Call, line: events.Effect | events.Defer) -> None:
+        """Take in an attempt or a deferral."""
+        if call.declaration.pure:
             return
-        sent_call = self._by_id[name]
-        sent_call.attempts[name] = sent
-        if sent.outcome == "failed":
-            del sent_call.attempts[name]
-        elif sent.outcome == "ok" and sent.label not in sent_call.answers:
-            sent_call.answers[str(sent.label)] = Answer(sent, sent.receipt)
+        self.digests[call] = line.args
+        intent_key = self.intent_key_of(call)
+        if isinstance(call, Deferral):
+            self.queues.setdefault(intent_key, {}).setdefault(call.branch, call)
+            self._open_queues.add(intent_key)
+        elif isinstance(call, Attempt):
+            self.sent_calls[call] = self._join(intent_key, call)
+            self.update(call, line)
+
+    def add_undo(self, undo: Undo, line: events.Event) -> None:
+        self.sent_calls[undo] = self.sent_calls[undo.attempt]
+        self.update(undo, line)
+
+    def update(self, step: Attempt | Undo, line: events.Event) -> None:
+        """Take note of the outcome that this line gave to an attempt or an undo."""
+        sent = self.sent_calls[step]
+        self._open_calls.add(sent)
+        sent.held_since = line.ts if line.origin == HELD else None
+        sent.tries += step.outcome == "unknown" and line.origin != HELD
+        if isinstance(step, Undo):
+            sent.undos[step] = None
+            sent.undone |= step.outcome == "ok"
+            if step.outcome == "failed":
+                del sent.undos[step]
+                sent.undos_refused += 1
+            return
+        sent.attempts[step] = None
+        if step.outcome == "failed":
+            del sent.attempts[step]
+        elif step.outcome == "ok" and step.label not in sent.answers:
+            sent.answers[step.label] = Answer(step)
+
+    def _join(self, intent_key: IntentKey, attempt: Attempt) -> SentCall:
+        """The call that the service takes an attempt to be part of."""
+        earlier = self._generations.setdefault(intent_key, [])
+        last = earlier[-1] if earlier else None
+        if (sent := self.standing(intent_key, attempt.args)) is None:
+            # In a journal of specaudit 0.1, a try after a refusal has the same key.
+            same_key = last and last.opening.key == attempt.key and not last.undone
+            sent = last if last and same_key else SentCall(intent_key, attempt)
+        if sent is not last:
+            earlier.append(sent)
+        if attempt.declaration.keyless:
+            self._keyless[intent_key.scope, intent_key.effect, attempt.args] = sent
+        return sent
+
+    def _unsent(self, intent_key: IntentKey) -> Deferral | None:
+        """What the winners queued, unless one of them has been given the answer."""
+        if not (queued := self.queued(intent_key)):
+            return None
+        sent = self.standing(intent_key)
+        for attempt in sent.attempts if sent else ():
+            answered = attempt.outcome == "ok" and attempt.label == intent_key.intent
+            if answered and not is_lost_now(attempt.branch):
+                return None
+        return queued[0]

@@ -1,223 +1,116 @@
-"""What a decided scope owes, by the auditor's plan, and the paying of it."""
+"""Bringing the outside world into line with a decision. Whatever fails stays owed, as a `Debt`."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from specaudit.graph import Graph
-from specaudit.graph.effects import attempts_of
 from specaudit.graph.lineage import is_lost_now
-from specaudit.graph.model import Call, Deferral, Intent
+from specaudit.graph.model import Attempt, Deferral, Undo
 from specaudit.guard.errors import (
     Debt,
     JournalError,
     OwedError,
     SpeculationInvariantError,
+    TakenOverError,
     UnitBusyError,
 )
-from specaudit.guard.journal import Journal
-from specaudit.guard.keys import SentCall
-from specaudit.guard.scope import ScopeState
-from specaudit.guard.send import CallFailedError, CallLog, CallRequest, Sender
-from specaudit.guard.state import SharedState
+from specaudit.guard.keys import HELD, SentCall
+from specaudit.guard.scope import Scope
+from specaudit.guard.send import (
+    CallFailedError,
+    CallRequest,
+    deliver,
+    log_answer,
+    log_outcome,
+    log_undo,
+    put_right,
+)
 from specaudit.guard.steps import Steps
-from specaudit.plan import owed
+
+Owed = SentCall | Deferral
 
 
-class PendingAction(NamedTuple):
-    """A debt, with what it takes to pay it."""
-
-    debt: Debt
-    subject: SentCall | Deferral
-    unwanted: bool = False
-
-
-class Settlement:
-    """Brings the outside world into line with a decision.
-
-    It asks the auditor's plan what a decided scope owes, then undoes the losers' calls, settles
-    unknown outcomes and sends the winners' queue. Whatever fails stays owed, as a `Debt`.
-    """
-
-    def __init__(
-        self, journal: Journal, state: SharedState, call_log: CallLog, sender: Sender
-    ) -> None:
-        self._journal = journal
-        self._state = state
-        self._call_log = call_log
-        self._sender = sender
-
-    def pay(self, scope: ScopeState) -> Steps[None]:
-        """Do all that a scope owes. A failure holds nothing else up; all are raised together."""
-        if scope.undecided and scope not in self._state.leaks:
-            return
+def pay(scope: Scope) -> Steps[None]:
+    """Do all that a scope owes. A failure holds nothing else up; all are raised together."""
+    if scope.leaks or not scope.undecided:
         # If another worker got to a merged unit first, it is paying too, and will not take long.
-        raise_debts((yield from self.try_to_pay(scope, math.inf if scope.winners else 0)))
+        _raise_debts((yield from try_to_pay(scope, math.inf if scope.winners else 0)))
 
-    def try_to_pay(self, scope: ScopeState, wait: float = 0) -> Steps[list[Debt]]:
-        """Returns what is still owed, or nothing if another worker has the scope."""
-        journal = self._journal
-        failures: dict[SentCall | Deferral, Exception | None] = {}
-        try:
-            actions = yield from journal.when_free(partial(self._begin, scope), wait)
-        except UnitBusyError:
-            return []
-        try:
-            for action in actions:
-                try:
-                    yield from self._do(scope, action)
-                except (CallFailedError, SpeculationInvariantError) as error:
-                    failures[action.subject] = error
-                else:
-                    failures[action.subject] = None
-        except BaseException:
-            with suppress(JournalError):
-                journal.atomically(self._end, scope, {})
-            raise
-        return journal.atomically(self._end, scope, failures)
 
-    def debts(self, scope: ScopeState) -> list[Debt]:
-        return [*self._leaks(scope), *(action.debt for action in self._pending(scope))]
+def pay_all(scopes: Iterable[Scope]) -> Steps[None]:
+    left: list[Debt] = []
+    for scope in scopes:
+        with suppress(TakenOverError):
+            left += yield from try_to_pay(scope)
+    _raise_debts(left)
 
-    def review(self, scope: ScopeState) -> None:
-        """Give a scope up, unless this worker is still at work on it."""
-        busy = scope.users or (scope.running and scope.undecided) or self._state.holds(scope)
-        if scope.owned and not busy:
-            self._journal.release(scope, finished=not (scope.undecided or self._pending(scope)))
 
-    def resolve(self, scope: ScopeState, debt: Debt, happened: bool, result: Any) -> bool:
-        """Record what a person found out or did. Returns whether the scope owed that."""
-        self._journal.own(scope)
-        if debt in self._leaks(scope):
-            self._state.mend(scope, by_hand=debt.resource if happened else None)
-        elif action := next((c for c in self._pending(scope) if c.debt == debt), None):
-            if scope.in_flight:
-                raise SpeculationInvariantError(f"a call of {debt.scope} is still in flight")
-            self._record(scope, action, happened, result)
-            scope.pauses.clear()
-            self._journal.storage.sync()  # unlike a service, a person cannot be asked again
-        else:
-            return False
-        scope.reported = False
-        self.review(scope)
-        return True
+def try_to_pay(scope: Scope, wait: float = 0) -> Steps[list[Debt]]:
+    """Returns what is still owed, or nothing if another worker has the scope."""
+    worker = scope.worker
+    tried: dict[Owed, Exception | None] = {}
 
-    def _begin(self, scope: ScopeState) -> list[PendingAction]:
-        if scope.may_owe:
-            self._journal.own(scope)
-        self._state.mend(scope)
+    def begin() -> list[Owed]:
+        if scope.keys.may_owe:
+            scope.own()
+        worker.state.mend(scope)
         scope.users += 1
-        return self._pending(scope)
+        return scope.owed()
 
-    def _do(self, scope: ScopeState, action: PendingAction) -> Steps[object]:
-        subject = action.subject
-        if isinstance(subject, Deferral):
-            return self._sender.deliver(_call_for(scope, subject), insist=True)
-        if not action.unwanted:
-            return self._sender.settle(scope, subject)
-        if subject.opening.declaration.safely_undone:
-            return self._sender.undo(scope, subject)
-        return self._sender.wait_for(scope, subject)  # sending it again could only do harm
-
-    def _end(
-        self, scope: ScopeState, failures: dict[SentCall | Deferral, Exception | None]
-    ) -> list[Debt]:
+    def end() -> list[Debt]:
         scope.users -= 1
-        actions = self._pending(scope)
-        self.review(scope)
-        debts = list(self._leaks(scope))
-        # An action that is new since the start is some other caller's, who will hear of it.
-        debts += [explain(c.debt, failures[c.subject]) for c in actions if c.subject in failures]
-        scope.reported = bool(debts) and not scope.undecided
-        return debts
+        left = scope.owed()
+        # What is new since the start is some other caller's, who will hear of it.
+        scope.due = scope.undecided or any(each not in tried for each in left)
+        scope.release_if_idle()
+        failed = [explain(debt_for(scope, each), tried[each]) for each in left if each in tried]
+        return [*_leaks(scope), *failed]
 
-    def _leaks(self, scope: ScopeState) -> Iterator[Debt]:
-        for name, leak in self._state.leaks.get(scope, {}).items():
-            reason = "what belongs there is not in the vault"
-            if leak.error is not None:
-                reason = f"the store raised {type(leak.error).__name__}"
-            yield Debt("restore", scope.title, resource=name, reason=reason, error=leak.error)
-
-    def _pending(self, scope: ScopeState) -> list[PendingAction]:
-        """Undos newest first, then the winners' calls. Nothing, while any branch may yet ask."""
-        if scope.undecided or not (scope.may_owe or scope.in_flight):
-            return []
-        graph, keys = scope.builder.close(), scope.keys
-        plan = owed(graph)
-        queue = {keys.intent_key_of(deferral): deferral for deferral in _unsent(graph)}
-        # What a loser sent and a winner queued need not be undone, only to be sent again.
-        awaited: dict[SentCall | None, set[bytes | None]] = defaultdict(set)
-        for intent_key, deferral in queue.items():
-            awaited[keys.standing(intent_key, deferral.args)].add(deferral.args)
-        actions: dict[SentCall | Deferral, PendingAction] = {}
-        for application in [*plan.compensate, *plan.cannot_undo]:
-            sent_call = keys.sent_call_of(application.first)
-            if awaited.get(sent_call) != {sent_call.first.args} or sent_call.undos:
-                debt = debt_for(scope, sent_call, unwanted=True)
-                actions[sent_call] = PendingAction(debt, sent_call, unwanted=True)
-        for application in plan.settle:
-            sent_call = keys.sent_call_of(application.first)
-            if sent_call not in actions and sent_call not in awaited:
-                actions[sent_call] = PendingAction(debt_for(scope, sent_call), sent_call)
-        for deferral in queue.values():
-            actions[deferral] = PendingAction(debt_to_send(scope, deferral), deferral)
-        scope.may_owe = bool(actions)
-        return list(actions.values())
-
-    def _record(
-        self, scope: ScopeState, action: PendingAction, happened: bool, result: Any
-    ) -> None:
-        call_log, subject, kind = self._call_log, action.subject, action.debt.action
-        if isinstance(subject, Deferral):
-            call = _call_for(scope, subject)
-            sent_call = scope.keys.standing(call.intent_key, call.args)
-            if kind == "send" or sent_call is None:
-                if happened and sent_call is not None and sent_call.first.args != call.args:
-                    raise SpeculationInvariantError("resolve the undo of this intent first")
-                if happened:
-                    attempt = call_log.announce(call, by_hand=True)
-                    earlier = sent_call and sent_call.answers.get(call.intent_key.intent)
-                    call_log.answered(scope, attempt, result, earlier.receipt if earlier else None)
-                return
-            subject = sent_call
-        if not happened:
-            if kind == "settle":
-                self._queue_again(scope, subject)
-            for line in [*(subject.undos if kind == "undo" else subject.attempts).values()]:
-                call_log.failed(scope, line)
-        elif kind == "undo":
-            call_log.announce_undo(scope, subject, manual=True)
-        else:
-            call_log.answered(scope, subject.first, result)
-
-    def _queue_again(self, scope: ScopeState, sent_call: SentCall) -> None:
-        """A branch that won while counting on a call is still owed it, though it did not happen."""
-        for attempt in [*sent_call.attempts.values()]:
-            if attempt.speculative and not is_lost_now(attempt.branch):
-                call = _call_for(scope, attempt)
-                if not scope.keys.kept_deferrals(call.intent_key):
-                    self._call_log.queue(call)
+    try:
+        owed = yield from worker.when_free(begin, wait)
+    except UnitBusyError:
+        return []
+    try:
+        for each in owed:
+            try:
+                if isinstance(each, Deferral):
+                    yield from deliver(CallRequest.behind(scope, each), insist=True)
+                else:
+                    yield from put_right(scope, each)
+                tried[each] = None
+            except (CallFailedError, SpeculationInvariantError) as error:
+                tried[each] = error
+    except BaseException:
+        tried.clear()  # nobody will be told
+        with suppress(JournalError):
+            worker.atomically(end)
+        raise
+    return worker.atomically(end)
 
 
-def raise_debts(debts: list[Debt]) -> None:
-    if debts:
-        errors = (debt.error for debt in debts if debt.error is not None)
-        raise OwedError(debts) from next(errors, None)
+def debts(scope: Scope) -> list[Debt]:
+    return [*_leaks(scope), *(debt_for(scope, each) for each in scope.owed())]
 
 
-def debt_for(scope: ScopeState, sent_call: SentCall, *, unwanted: bool = False) -> Debt:
-    _, effect, intent = sent_call.intent_key
-    key = sent_call.first.key
-    if not (unwanted and sent_call.ready_to_undo):
-        return Debt("settle", scope.title, effect, intent, key, reason="its outcome is unknown")
+def debt_for(scope: Scope, owed: Owed, *, wanted: bool = False) -> Debt:
+    """`wanted` says that a branch is asking for the call, though the journal may not show it."""
+    if isinstance(owed, Deferral):
+        intent_key = scope.keys.intent_key_of(owed)
+        sent = scope.keys.standing(intent_key)
+        if sent and not sent.answers and sent.first.args == owed.args:
+            return debt_for(scope, sent, wanted=True)
+        key = scope.keys.key(intent_key)
+        return Debt("send", scope.title, *intent_key[1:], key, reason="it is still queued")
+    tries = owed.tries - owed.in_flight
+    debt = Debt("settle", scope.title, *owed.intent_key[1:], owed.first.key, tries=tries)
+    if wanted or not (owed.unwanted and owed.ready_to_undo):
+        return replace(debt, reason="its outcome is unknown")
     reason = "only lost branches hold it"
-    if not sent_call.opening.declaration.safely_undone:
+    if not owed.opening.declaration.safely_undone:
         reason += ", though the fork said that all want it, and it has no undo"
-    return Debt("undo", scope.title, effect, intent, key, reason=reason)
+    return replace(debt, action="undo", reason=reason)
 
 
 def explain(debt: Debt, failure: Exception | None) -> Debt:
@@ -227,30 +120,77 @@ def explain(debt: Debt, failure: Exception | None) -> Debt:
     return replace(debt, reason=str(failure), error=error)
 
 
-def debt_to_send(scope: ScopeState, deferral: Deferral) -> Debt:
-    intent_key = scope.keys.intent_key_of(deferral)
-    sent_call = scope.keys.standing(intent_key)
-    if sent_call and not sent_call.answers and sent_call.first.args == deferral.args:
-        return debt_for(scope, sent_call)
-    key = scope.keys.key(intent_key)
-    return Debt("send", scope.title, *intent_key[1:], key, reason="it is still queued")
+def resolve(scope: Scope, debt: Debt, happened: bool, result: Any) -> None:
+    """Record what a person found out or did."""
+    scope.own()
+    if debt in _leaks(scope):
+        scope.worker.state.mend(scope, by_hand=debt.resource if happened else None)
+    elif owed := next((each for each in scope.owed() if debt_for(scope, each) == debt), None):
+        if scope.users:
+            raise UnitBusyError(f"a call of {debt.scope} is still in flight")
+        if happened:
+            _record_done(scope, owed, debt, result)
+        elif debt.action != "send":
+            _record_not_done(scope, _sent_call(scope, owed), debt)
+        scope.pauses.clear()
+        scope.worker.storage.sync()  # unlike a service, a person cannot be asked again
+    else:
+        raise SpeculationInvariantError(
+            f"this is not owed now, or its unit is still undecided: {debt}"
+        )
+    scope.due = True
+    scope.release_if_idle()
 
 
-def _unsent(graph: Graph) -> Iterator[Deferral]:
-    """What survivors queued, and no kept branch has sent.
+def _record_done(scope: Scope, owed: Owed, debt: Debt, result: Any) -> None:
+    if debt.action == "undo":
+        log_undo(scope, _sent_call(scope, owed), manual=True)
+    elif debt.action == "settle":
+        log_answer(scope, _sent_call(scope, owed).first, result)
+    elif isinstance(owed, Deferral):
+        call = CallRequest.behind(scope, owed)
+        if (sent := call.standing()) and sent.first.args != call.args:
+            raise SpeculationInvariantError("resolve the undo of this intent first")
+        attempt = call.log_attempt(outcome="unknown", origin="sent by hand")
+        earlier = sent and sent.answers.get(owed.label)
+        log_answer(scope, attempt, result, earlier.attempt.receipt if earlier else None)
 
-    This is more than the plan's `flush`: where a loser's call stands, the winner must still come
-    to hold it, or it would be undone or left an orphan.
-    """
-    seen: set[Intent] = set()
-    for deferral in graph.deferrals:
-        if deferral.branch.survivor and deferral.intent not in seen:
-            seen.add(deferral.intent)
-            if all(a.branch.lost or a.outcome != "ok" for a in attempts_of(deferral.intent)):
-                yield deferral
+
+def _record_not_done(scope: Scope, sent: SentCall, debt: Debt) -> None:
+    unknown: list[Attempt | Undo] = [*(sent.undos if debt.action == "undo" else sent.attempts)]
+    if unknown and debt.tries not in (None, sent.tries):
+        # The next try would have a new key. Without a hold, a `recover` that runs every minute
+        # would overtake each of the person's answers in turn.
+        log_outcome(scope, unknown[0], "unknown", origin=HELD)
+        raise UnitBusyError(
+            "this was sent again after it was listed, so it may have happened since. It is now "
+            f"held back for an hour: list it with guard.owed(), then ask the service again: {debt}"
+        )
+    for step in unknown:
+        # A branch that won while counting on a call is still owed it.
+        if isinstance(step, Attempt) and step.speculative and not is_lost_now(step.branch):
+            call = CallRequest.behind(scope, step)
+            if not scope.keys.queued(call.intent_key):
+                call.queue()
+    for step in unknown:
+        log_outcome(scope, step, "failed")
 
 
-def _call_for(scope: ScopeState, call: Call) -> CallRequest:
-    """The request behind a line of the journal, whose args are in the vault."""
-    key, digest = scope.keys.intent_key_of(call), scope.args_of[call]
-    return CallRequest(scope, call.branch, call.declaration, key, digest, call.args, None, call.at)
+def _sent_call(scope: Scope, owed: Owed) -> SentCall:
+    """The call behind a debt to settle or to undo."""
+    sent = CallRequest.behind(scope, owed).standing() if isinstance(owed, Deferral) else owed
+    assert sent is not None
+    return sent
+
+
+def _leaks(scope: Scope) -> list[Debt]:
+    return [
+        Debt("restore", scope.title, resource=name, reason=leak.reason, error=leak.error)
+        for name, leak in scope.leaks.items()
+    ]
+
+
+def _raise_debts(debts: list[Debt]) -> None:
+    if debts:
+        errors = (debt.error for debt in debts if debt.error is not None)
+        raise OwedError(debts) from next(errors, None)

@@ -12,9 +12,9 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Executor, Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from msgspec import Struct
 
@@ -36,14 +36,28 @@ class Sleep(Struct):
     seconds: float
 
 
-class Wait(Struct):
-    """Wait for what another thread or task is doing."""
+class Flight(Struct):
+    """One try of a call. Another thread or task yields it, to wait until it has ended."""
 
-    done: Future[None]
-    owner: object  # the whereabouts of whoever is doing it
+    owner: object = None  # the whereabouts of whoever is making it, while they are
+    ended: Future[Any] | None = None  # made by the first to wait, since most have nobody waiting
+
+    def begun(self) -> Self:
+        self.owner = _whereabouts()
+        return self
+
+    def joined(self) -> Self:
+        self.ended = self.ended or _pending_future()
+        return self
+
+    def end(self) -> None:
+        self.owner = None
+        if self.ended:
+            self.ended.set_result(None)
 
 
-Steps = Generator[Invoke | Sleep | Wait, Any, Value]
+Step = Invoke | Sleep | Flight
+Steps = Generator[Step, Any, Value]
 
 
 class NeedsAwaitError(NotAppliedError, TypeError):
@@ -86,9 +100,8 @@ def run(steps: Steps[Value]) -> Value:
 async def run_async(steps: Steps[Value], thread: Executor) -> Value:
     """Wait in this task, and leave all that could block the event loop to other threads."""
     context = contextvars.copy_context()
-    context.run(origin.set, Origin(whereabouts(), calling_line()))
+    context.run(origin.set, Origin(_whereabouts(), calling_line()))
     resume = partial(steps.send, None)
-    workers: list[_Worker] = []
     while True:
         step, error, cancelled = await _see_through(thread, context, resume)
         if cancelled:
@@ -100,31 +113,67 @@ async def run_async(steps: Steps[Value], thread: Executor) -> Value:
             return value
         if error is not None:
             raise error
+        running: list[Future[Any]] = []
         try:
-            resume = partial(steps.send, await _perform_async(step, workers))
+            resume = partial(steps.send, await _perform_async(step, running))
         except Exception as failure:
             resume = partial(steps.throw, failure)
         except GeneratorExit:  # the task was dropped, and can await nothing more
             steps.close()
             raise
         except BaseException:
-            if workers:
-                workers[0].close_afterwards(steps)
+            if running:  # a thread cannot be cancelled, so its call is in flight until it ends
+                threading.Thread(target=_close_after, args=(running[0], step, steps)).start()
             else:
                 await _see_through(thread, context, steps.close)
             raise
 
 
-def one_step(function: Callable[[], Value]) -> Steps[Value]:
-    yield from ()
-    return function()
+def _perform(step: Step) -> Any:
+    if isinstance(step, Invoke):
+        result = step.function(step.argument)
+        return _block_on(result) if hasattr(result, "__await__") else result
+    if isinstance(step, Sleep):
+        return time.sleep(step.seconds)
+    if step.owner == _whereabouts():
+        raise SpeculationInvariantError(
+            f"this thread is itself making the call that it would wait for; {_USE_ASYNC}"
+        )
+    return step.ended and step.ended.result()
+
+
+async def _perform_async(step: Step, running: list[Future[Any]]) -> Any:
+    """A plain function gets a thread of its own, whose future is in `running` meanwhile."""
+    if isinstance(step, Sleep):
+        return await asyncio.sleep(step.seconds)
+    if isinstance(step, Flight):
+        return step.ended and await asyncio.wrap_future(step.ended)
+    if inspect.iscoroutinefunction(step.function):
+        return await step.function(step.argument)
+    running.append(done := _pending_future())
+    work = (_fill, done, partial(step.function, step.argument))
+    threading.Thread(target=contextvars.copy_context().run, args=work).start()
+    result, error = await asyncio.wrap_future(done)
+    running.clear()
+    if error is not None:
+        raise error
+    return await result if inspect.isawaitable(result) else result
+
+
+def _close_after(done: Future[Any], step: Invoke, steps: Steps[Any]) -> None:
+    result, error = done.result()
+    with suppress(SpeculationError), closing(steps):  # a closed guard leaves the outcome unknown
+        if inspect.iscoroutine(result):
+            result.close()
+        elif error is None and step.late and not inspect.isawaitable(result):
+            step.late(result)
 
 
 async def _see_through(
     thread: Executor, context: contextvars.Context, function: Callable[[], Any]
 ) -> tuple[Any, BaseException | None, asyncio.CancelledError | None]:
     """A function's result or error, and any cancellation, which is held back until it has ended."""
-    done, cancelled = pending_future(), None
+    done, cancelled = _pending_future(), None
     thread.submit(context.run, _fill, done, function)
     while not done.done():
         try:
@@ -143,70 +192,17 @@ def _fill(done: Future[Any], function: Callable[[], Any]) -> None:
         done.set_result((None, error))
 
 
-def whereabouts() -> object:
+def _whereabouts() -> object:
     """The thread and its event loop, if any. To block on a call made from the same is to hang."""
     asked = origin.get()
     return asked.whereabouts if asked else (threading.get_ident(), asyncio._get_running_loop())
 
 
-def pending_future() -> Future[Any]:
+def _pending_future() -> Future[Any]:
     """A future that no waiter's cancellation can cancel."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
-
-
-class _Worker:
-    """A plain function, running in a thread of its own."""
-
-    def __init__(self, step: Invoke) -> None:
-        self._step = step
-        self.done = pending_future()
-        work = (_fill, self.done, partial(step.function, step.argument))
-        threading.Thread(target=contextvars.copy_context().run, args=work).start()
-
-    def close_afterwards(self, steps: Steps[Any]) -> None:
-        """A thread cannot be cancelled, so its call counts as in flight until it really ends."""
-
-        def close() -> None:
-            result, error = self.done.result()
-            if inspect.iscoroutine(result):
-                result.close()
-            elif error is None and self._step.late and not inspect.isawaitable(result):
-                with suppress(SpeculationError):  # the guard was closed: the outcome stays unknown
-                    self._step.late(result)
-            with suppress(SpeculationError):
-                steps.close()
-
-        threading.Thread(target=close).start()
-
-
-def _perform(step: Invoke | Sleep | Wait) -> Any:
-    if isinstance(step, Invoke):
-        result = step.function(step.argument)
-        return _block_on(result) if hasattr(result, "__await__") else result
-    if isinstance(step, Sleep):
-        return time.sleep(step.seconds)
-    if step.owner == whereabouts() and not step.done.done():
-        raise SpeculationInvariantError(
-            f"this thread is itself making the call that it would wait for; {_USE_ASYNC}"
-        )
-    return step.done.result()
-
-
-async def _perform_async(step: Invoke | Sleep | Wait, workers: list[_Worker]) -> Any:
-    if isinstance(step, Sleep):
-        return await asyncio.sleep(step.seconds)
-    if isinstance(step, Wait):
-        return await asyncio.wrap_future(step.done)
-    if inspect.iscoroutinefunction(step.function):
-        return await step.function(step.argument)
-    workers.append(_Worker(step))
-    result, error = await asyncio.wrap_future(workers[0].done)
-    workers.clear()
-    if error is not None:
-        raise error
-    return await result if inspect.isawaitable(result) else result
 
 
 def _block_on(awaitable: Awaitable[Any]) -> Any:

@@ -14,7 +14,9 @@ import msgspec
 
 from specaudit.text import clip
 
-_encode = msgspec.json.Encoder(order="sorted").encode
+TRUNK = "(trunk)"  # the `scope` of the trunk's calls
+NESTING = " > "  # between the parts of a nested unit's name
+as_json = msgspec.json.encode
 _MAX_PAYLOAD = 256 << 20  # bytes of args or of a result: each is one value in a database
 # The types that a pickle from storage may use. To make one does nothing outside the process.
 _PLAIN = {
@@ -40,6 +42,21 @@ def name_of(value: object, role: str) -> str:
     if not name or not name.isprintable():
         raise ValueError(f"{role} must be printable text and not empty, unlike {name[:60]!r}")
     return name
+
+
+def unit_or_branch(value: object, role: str) -> str:
+    name = name_of(value, role)
+    if NESTING in f" {name} " or name == TRUNK:
+        raise ValueError(f"{role} cannot be {TRUNK!r} or hold {NESTING!r}, which the guard uses")
+    return name
+
+
+def scope_of_unit(unit: str) -> str:
+    return unit.partition(NESTING)[0]
+
+
+def scope_of_trunk_call(effect: str, intent: str) -> str:
+    return TRUNK + NESTING + as_json([effect, intent]).decode()
 
 
 def cost_of(value: float | None) -> float | None:
@@ -112,4 +129,4 @@ def _constant_of(owner: Any, name: str) -> Any:
 
 def key_of(*parts: object) -> str:
     """An idempotency key: short enough for any service, and it gives no name away."""
-    return hashlib.sha256(_encode(parts)).hexdigest()[:32]
+    return hashlib.sha256(as_json(parts)).hexdigest()[:32]

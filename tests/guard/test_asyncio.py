@@ -168,7 +168,7 @@ def test_a_cancellation_during_a_disk_write_leaves_nothing_in_doubt(guard, world
 
     async def main():
         for coroutine in order(), guard.call_async("capture", "pay"):
-            with guard._engine.journal.lock:  # as a slow disk would, until it has been cancelled
+            with guard._worker.lock:  # as a slow disk would, until it has been cancelled
                 task = asyncio.create_task(coroutine)
                 await asyncio.sleep(0)
                 task.cancel()

@@ -55,7 +55,7 @@ def test_a_guard_outlives_an_outage_longer_than_its_lease(new_worker, world, pos
 
 def test_a_commit_whose_reply_is_lost_counts_once(new_worker, world, journal):
     guard = new_worker()
-    storage = guard._engine.journal.storage
+    storage = guard._worker.storage
     send, tries = storage._run, []
 
     def lose_every_first_reply(statements):
@@ -83,7 +83,7 @@ def test_names_are_only_data_and_values_leave_when_the_unit_ends(new_worker, wor
     with pytest.raises(ValueError, match="up to 2 kB"):
         guard.fork("".join(str(hash(str(n))) for n in range(1000)), 1)
     assert (new_worker().winners(name), found(journal)) == ([name], [])
-    assert guard._engine.journal.storage.query("SELECT * FROM payloads") == []
+    assert guard._worker.storage.query("SELECT * FROM payloads") == []
 
 
 def test_shared_state_is_refused_with_the_reason(journal):

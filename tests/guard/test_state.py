@@ -295,7 +295,7 @@ def test_appending_to_a_file_keeps_only_its_last_draft(open_guard, tmp_path):
 @pytest.mark.slow
 def test_a_file_too_large_for_one_sqlite_value_is_restored(open_guard, tmp_path):
     guard = open_guard(root := tmp_path / "state")
-    guard._engine.journal.storage._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 10 << 20)  # not 1 GB
+    guard._worker.storage._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 10 << 20)  # not 1 GB
     (root / "large").write_bytes(contents := os.urandom(30 << 20))
     guard.fork("u", 1)[1].delete("large")
     crash(guard)

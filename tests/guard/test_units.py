@@ -105,7 +105,7 @@ def test_a_finished_unit_is_not_kept_in_memory(guard):
             branch.write("plan", branch.name)
             branch.call("hold", branch.name)
         guard.commit(branch)
-    scope = weakref.ref(unit._ref.scope)
+    scope = weakref.ref(unit._unit.scope)
     del unit, branch
     gc.collect()
     assert scope() is None

@@ -28,7 +28,7 @@ from tests.support import found
 
 def silence(guard):
     """Let a guard's lease run out, as if its process were paused."""
-    storage = guard._engine.journal.storage
+    storage = guard._worker.storage
     storage.renew = lambda: None
     time.sleep(storage.lease * 1.5)
 
@@ -393,6 +393,56 @@ def test_a_call_listed_in_flight_cannot_be_resolved_as_not_having_happened(
     assert (world.counts(), found(journal)) == ({"capture": 1}, [])
 
 
+def ask_for_a_call(guard):
+    guard.call("notify", "delay")
+
+
+def ask_for_a_queued_call(guard):
+    with guard.fork("u", 1) as unit:
+        unit[1].call("email", "notice")
+        guard.commit(unit[1])
+
+
+@pytest.mark.parametrize("ask", [ask_for_a_call, ask_for_a_queued_call])
+def test_a_call_sent_again_since_it_was_listed_is_not_taken_for_not_having_happened(
+    new_worker, world, journal, ask
+):
+    desk, other = new_worker(attempts=1), new_worker(attempts=1)
+    world.fault = failing("lost", "unanswered")
+    with pytest.raises(OwedError):
+        ask(desk)
+    [stale] = desk.owed()
+    happened = world.knows(stale.key)  # not yet
+    with pytest.raises(OwedError):
+        other.recover()
+    with pytest.raises(UnitBusyError, match="sent again after it was listed"):
+        desk.resolve(stale, happened=happened)
+    [debt] = desk.owed()
+    with pytest.raises(OwedError, match="a person is asking"):
+        other.recover()  # which would overtake the next answer too
+    desk.resolve(debt, happened=world.knows(debt.key))
+    other.recover()
+    assert (len(world.requests), len(world.applied), found(journal)) == (2, 1, [])
+
+
+@pytest.mark.parametrize("then", ["an answer", "an hour"])
+def test_an_undo_that_is_held_back_goes_out_again(new_worker, world, journal, then, monkeypatch):
+    guard = new_worker(attempts=1)
+    world.fault = failing("lost", "lost", effect="unhold")
+    with pytest.raises(OwedError) as raised, guard.fork("u", 1) as unit:
+        unit[1].call("hold", "seat")
+    with pytest.raises(OwedError):
+        guard.recover()
+    with pytest.raises(UnitBusyError, match="held back"):
+        guard.resolve(*raised.value.debts, happened=False)
+    if then == "an answer":
+        guard.resolve(*guard.owed(), happened=False)
+    else:
+        monkeypatch.setattr("specaudit.guard.send._HOLD", 0)
+    guard.recover()
+    assert (world.standing(), world.abuses, found(journal)) == ([], [], [])
+
+
 def test_a_takeover_that_is_cut_short_leaves_the_unit_with_one_owner(tmp_path, world):
     def die(line):
         raise Crash
@@ -403,7 +453,7 @@ def test_a_takeover_that_is_cut_short_leaves_the_unit_with_one_owner(tmp_path, w
     unit = slow.fork("u", 1)
     unit[1].call("email", "confirmation", "hello")
     silence(slow)
-    other._engine.journal.storage._write = die
+    other._worker.storage._write = die
     with pytest.raises(Crash):
         other.recover()
     world.fault = failing("lost")

@@ -139,4 +139,4 @@ def failing(*faults, effect=None):
 
 def crash(guard):
     """Drop a guard as the death of its process would, with no cleaning up."""
-    guard._engine.release()
+    guard._worker.close()

@@ -4,20 +4,33 @@ A write goes to the vault, then to the store, then to the journal, so whatever a
 the store can be recognised and put right.
 """
 
+from __future__ import annotations
+
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from specaudit.graph.model import Branch, Write
 from specaudit.graph.state import leaked_writes
 from specaudit.guard.errors import JournalError, SpeculationInvariantError
-from specaudit.guard.journal import Journal
-from specaudit.guard.scope import ScopeState, ancestry, anchor, outermost, require_alive, signature
-from specaudit.guard.state.stores import Store, Stored
-from specaudit.guard.storage.vault import Draft, Version
-from specaudit.guard.values import freeze
+from specaudit.guard.scope import Actor, Scope, ancestry, anchor, in_doubt, outermost, signature
+from specaudit.guard.state.stores import DirectoryStore, MappingStore, Store, Stored
+from specaudit.guard.storage.drafts import Draft, StateTables, Version
+from specaudit.guard.storage.local import LocalStorage
+from specaudit.guard.values import UnnamedClassError, Untrusted, freeze, thaw
 from specaudit.journal import events
+
+if TYPE_CHECKING:
+    from specaudit.guard.worker import Worker
+
+State = str | os.PathLike[str] | MutableMapping[str, Any] | None
+DELETE: Any = object()
+_TOUCHES = b"touches"  # the name of the value that `suspend` keeps
+position_of = attrgetter("position")
 
 
 @dataclass(eq=False, slots=True)
@@ -46,9 +59,7 @@ class Resource:
     name: str
     base: Layer  # the latest write that no rollback can take back
     shown: Layer  # what the store holds
-    stacks: dict[ScopeState, list[Layer]] = field(
-        default_factory=dict
-    )  # of each scope that uses it
+    stacks: dict[Scope, list[Layer]] = field(default_factory=dict)  # of each scope that uses it
     strays: list[Stored] = field(default_factory=list)  # values of ours that the store may hold
     unsure: bool = False  # a write was cut short, and the store may hold it in any form
     in_vault: bool = False
@@ -56,10 +67,10 @@ class Resource:
     epoch: int = 0  # how often a write has become final
     informed_at: int = 0  # the position of the last such write by somebody who had read it
     read_by_trunk: bool = False
-    writer: ScopeState | None = None
+    writer: Scope | None = None
     turn: int = 0  # how often the scope that writes to it has changed
 
-    def seen_by(self, scope: ScopeState | None) -> Layer:
+    def seen_by(self, scope: Scope | None) -> Layer:
         """A scope sees its own branches' writes at once, and another's only after the merge."""
         stack = self.stacks.get(scope) if scope else None
         while stack and stack[-1].vanished:
@@ -75,7 +86,7 @@ class Resource:
         self.strays.clear()
         self.unsure = False
 
-    def pass_turn(self, writer: ScopeState | None) -> None:
+    def pass_turn(self, writer: Scope | None) -> None:
         self.turn += writer is not self.writer
         self.writer = writer
 
@@ -103,7 +114,7 @@ class Touch:
             earlier.value = None
         self.last = layer
 
-    def absorb(self, other: "Touch") -> None:
+    def absorb(self, other: Touch) -> None:
         for layer in other.layers:
             self.add(layer)
         epochs = [epoch for epoch in (self.read_in, other.read_in) if epoch is not None]
@@ -122,22 +133,18 @@ class Touch:
         return stale or unseen or self.untraceable
 
 
-def position_of(layer: Layer) -> int:
-    return layer.position
-
-
-_TOUCHES = b"touches"  # the name of the value that `suspend` keeps
-DELETE: Any = object()
-Actor = tuple[ScopeState, Branch] | None  # None is the trunk
-Footprint = dict[Resource, Touch]
-
-
 @dataclass
 class Leak:
     """A resource that could not be put back."""
 
     writer: Branch | None
     error: Exception | None  # None: the guard no longer has what belongs there
+
+    @property
+    def reason(self) -> str:
+        if self.error is None:
+            return "what belongs there is not in the vault"
+        return f"the store raised {type(self.error).__name__}"
 
 
 class SharedState:
@@ -148,19 +155,58 @@ class SharedState:
     on top, and a merge makes the winner's last write the new base.
     """
 
-    def __init__(
-        self, journal: Journal, store: Store | None, inherited: dict[Draft, Stored]
-    ) -> None:
-        self._journal = journal
-        self._vault = journal.vault
-        self._store = store
-        self._inherited = (
-            inherited  # what an earlier guard left in the vault, until it is recovered
-        )
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._vault = StateTables(worker.storage)
+        self._store: Store | None = None
+        self._inherited: dict[Draft, Stored] = {}  # from an earlier guard, until it is recovered
         self._resources: dict[str, Resource] = {}  # that an unfinished scope uses
-        self._used: dict[ScopeState, dict[str, Resource]] = defaultdict(dict)
-        self._footprints: dict[Branch, Footprint] = defaultdict(dict)
-        self.leaks: dict[ScopeState, dict[str, Leak]] = {}
+        self._footprints: dict[Branch, dict[Resource, Touch]] = defaultdict(dict)
+
+    def open(self, state: State) -> None:
+        """Become the one worker that has the state, if this guard was given one."""
+        if not isinstance(storage := self._worker.storage, LocalStorage):
+            return
+        if (holder := storage.fact("state holder")) and storage.is_alive(holder):
+            if state is None:
+                return
+            raise JournalError(
+                f"another guard is using {storage.name} with shared state. Only one worker can "
+                "have that, since the writes to take back are tracked in its memory; open the "
+                "others without `state`"
+            )
+        # A place has two names, so that a journal can move with its state or without.
+        place = relative = "no state" if state is None else "a mapping"
+        if isinstance(state, str | os.PathLike):
+            store = self._store = DirectoryStore(Path(state), storage)
+            place, relative = str(store.root), os.path.relpath(store.root, storage.path.parent)
+        elif state is not None:
+            self._store = MappingStore(state)
+        facts = {"state": os.fsencode(place), "state from journal": os.fsencode(relative)}
+        self._inherited = self._vault.drafts()
+        if self._inherited and all(storage.fact(name) != facts[name] for name in facts):
+            raise JournalError(
+                f"{storage.name} has writes to take back in {os.fsdecode(storage.fact('state'))}; "
+                f"open it with that state, not {place}"
+            )
+        pickles = self._inherited.values() if isinstance(self._store, MappingStore) else ()
+        try:
+            for value in filter(None, pickles):
+                thaw(Untrusted(value), self._worker.classes)
+        except UnnamedClassError as error:
+            raise JournalError(f"{storage.name} has writes to take back, but {error}") from None
+        if state is not None:
+            for name, fact in *facts.items(), ("state holder", storage.worker):
+                storage.set_fact(name, fact)
+
+    def close(self) -> None:
+        if self._store is not None:
+            self._store.close()
+
+    def is_beyond_reach(self, scope: str) -> bool:
+        """Whether a scope has writes to take back, in a state that this worker does not have."""
+        local = isinstance(self._worker.storage, LocalStorage)
+        return local and self._store is None and scope in self._vault.scopes_with_drafts()
 
     @property
     def store(self) -> Store:
@@ -176,9 +222,9 @@ class SharedState:
         if actor is None:
             resource.read_by_trunk, layer = True, resource.base
             line = events.Read(
-                resource=resource.name, version=layer.alias, at=self._journal.caller()
+                resource=resource.name, version=layer.alias, at=self._worker.caller()
             )
-            self._journal.append(line, sync=False)
+            self._worker.append(line, sync=False)
             return resource.name, layer.value
         layer = resource.seen_by(actor[0])
         self._log_read(*actor, resource, layer)
@@ -211,7 +257,7 @@ class SharedState:
         if actor is None:
             stored = self.store.put(resource.name, value)
             self._overwrite(
-                resource, stored, informed=resource.read_by_trunk, at=self._journal.caller()
+                resource, stored, informed=resource.read_by_trunk, at=self._worker.caller()
             )
         else:
             self._draft(*actor, resource, value)
@@ -224,9 +270,9 @@ class SharedState:
             if touch.is_overtaken(resource):
                 yield resource.name
 
-    def roll_back(self, scope: ScopeState, branch: Branch) -> None:
+    def roll_back(self, scope: Scope, branch: Branch) -> None:
         """Take back the writes of a branch and of all under it, and no other."""
-        self._journal.require_owned(scope)
+        scope.require_owned()
         written: dict[Resource, None] = {}
         pending = [branch]
         while pending:
@@ -240,7 +286,7 @@ class SharedState:
         restored = [each for each in ordered if self._show_top(scope, each, branch)]
         self._log_rollback(scope, branch, restored)
 
-    def keep(self, scope: ScopeState, winners: Iterable[Branch], parent: Branch) -> None:
+    def keep(self, scope: Scope, winners: Iterable[Branch], parent: Branch) -> None:
         """Pass the winners' writes to their parent or, if that is the trunk, make them final."""
         merged = {} if parent is scope.trunk else self._footprints[anchor(parent)]
         for winner in winners:
@@ -250,32 +296,26 @@ class SharedState:
             for resource, touch in merged.items():
                 if touch.last is not None:
                     self._make_final(resource, touch.last, informed=touch.read_in is not None)
-            for resource in [*self._used.get(scope, {}).values()]:
+            for resource in [*scope.resources.values()]:
                 if not resource.strays or self._show_top(scope, resource, None):
                     self._release(scope, resource)
 
-    def mend(self, scope: ScopeState, *, by_hand: str | None = None) -> None:
+    def mend(self, scope: Scope, *, by_hand: str | None = None) -> None:
         """Try again to put back what a rollback could not, or take a person's word for one."""
-        for name, leak in [*self.leaks.get(scope, {}).items()]:
+        for name, leak in [*scope.leaks.items()]:
             resource = self._resources.get(name) or self._load(name, None)
             if name == by_hand:
                 if name in self._resources:
                     self._overwrite(resource, self.store.get(name), origin="put right by hand")
             elif leak.error is None or not self._show_top(scope, resource, leak.writer):
                 continue
-            del self.leaks[scope][name]
+            del scope.leaks[name]
             if leak.writer is not None and scope.is_latest(leak.writer):
                 self._log_rollback(scope, leak.writer, [resource])
             if not scope.undecided and scope in resource.stacks:
                 self._release(scope, resource)
-        if not self.leaks.get(scope):
-            self.leaks.pop(scope, None)
 
-    def holds(self, scope: ScopeState) -> bool:
-        """Whether this process knows something of a scope's writes that no other could."""
-        return scope in self._used or scope in self.leaks
-
-    def suspend(self, scope: ScopeState, branches: Iterable[Branch]) -> None:
+    def suspend(self, scope: Scope, branches: Iterable[Branch]) -> None:
         """Keep what the journal does not say: which final version each branch's work rests on."""
         touches = []
         for branch in branches:
@@ -283,23 +323,23 @@ class SharedState:
                 read = None if touch.read_in is None else touch.read_in == resource.epoch
                 overtaken = touch.is_overtaken(resource)
                 touches.append((branch.name, resource.name, resource.base.version, read, overtaken))
-        self._journal.keep(scope, _TOUCHES, freeze(touches, "what the branches read"))
+        scope.keep(_TOUCHES, freeze(touches, "what the branches read"))
 
-    def resume(self, scope: ScopeState) -> None:
+    def resume(self, scope: Scope) -> None:
         """Complete `adopt` for a suspended scope, with what `suspend` kept."""
-        if self._store is None or scope.top is None or _TOUCHES not in scope.payloads:
+        if self._store is None or scope.top is None or _TOUCHES not in scope.values:
             return
-        for branch, name, version, read_latest, overtaken in self._journal.kept(scope, _TOUCHES):
+        for branch, name, version, read_latest, overtaken in scope.kept(_TOUCHES):
             resource = self._enlist(scope, self._resources.get(name) or self._use(None, name))
             touch = self._touch(scope.top.branches[branch], resource)
             changed = version != resource.base.version
             if read_latest is not None:
                 touch.read_in = resource.epoch if read_latest and not changed else -1
             touch.untraceable = overtaken or (changed and bool(touch.layers))
-        for resource in [*self._used.get(scope, {}).values()]:
+        for resource in [*scope.resources.values()]:
             self._show_top(scope, resource, None)
 
-    def adopt(self, scope: ScopeState) -> None:
+    def adopt(self, scope: Scope) -> None:
         """Pick up a scope's writes where an earlier guard left them."""
         drafts = {
             draft: value for draft, value in self._inherited.items() if draft.scope == scope.name
@@ -324,28 +364,24 @@ class SharedState:
                 self._resources[name].stacks[scope].append(layer)
                 self._touch(outermost(write.branch), self._resources[name]).add(layer)
 
-    def confirm_restored(self, scopes: Iterable[ScopeState]) -> None:
+    def confirm_restored(self, scopes: Iterable[Scope]) -> None:
         """End a takeover: account for the writes that the journal still shows as leaked."""
         for scope in scopes:
             for write in [*leaked_writes(scope.builder.close())]:
                 name = write.resource.name
-                if leak := self.leaks.get(scope, {}).get(name):
+                if leak := scope.leaks.get(name):
                     leak.writer = write.branch
                 elif Draft(name) not in self._inherited:
-                    self.leaks.setdefault(scope, {})[name] = Leak(write.branch, None)
+                    scope.leaks[name] = Leak(write.branch, None)
                 elif scope.is_latest(write.branch):
                     self._log_rollback(scope, write.branch, [self._load(name, None)])
         self._inherited = {}
 
     def _in_doubt(self, actor: Actor) -> Actor:
         """A branch that has won for good reads and writes as the trunk."""
-        self._journal.require_recovered()
-        if actor is None:
-            return None
-        require_alive(actor[1])
-        if not actor[1].in_doubt():
-            return None
-        self._journal.require_owned(actor[0])
+        self._worker.require_recovered()
+        if actor := in_doubt(actor):
+            actor[0].require_owned()
         return actor
 
     def _use(self, actor: Actor, name: str) -> Resource:
@@ -360,17 +396,15 @@ class SharedState:
         base = Layer(version, value, position, shared=shared)
         return Resource(name, base, base)
 
-    def _enlist(self, scope: ScopeState, resource: Resource) -> Resource:
-        self._resources[resource.name] = self._used[scope][resource.name] = resource
+    def _enlist(self, scope: Scope, resource: Resource) -> Resource:
+        self._resources[resource.name] = scope.resources[resource.name] = resource
         resource.stacks.setdefault(scope, [])
         return resource
 
-    def _release(self, scope: ScopeState, resource: Resource) -> None:
-        if resource.name in self.leaks.get(scope, ()):
+    def _release(self, scope: Scope, resource: Resource) -> None:
+        if resource.name in scope.leaks:
             return
-        del resource.stacks[scope], self._used[scope][resource.name]
-        if not self._used[scope]:
-            del self._used[scope]
+        del resource.stacks[scope], scope.resources[resource.name]
         if resource.in_vault:
             self._vault.drop_drafts(resource.name, scope.name)
         if not resource.stacks:
@@ -388,9 +422,7 @@ class SharedState:
         own = [touch.last for touch in touches if touch and touch.last]
         return max([resource.base, *own], key=position_of)
 
-    def _log_read(
-        self, scope: ScopeState, branch: Branch, resource: Resource, layer: Layer
-    ) -> None:
+    def _log_read(self, scope: Scope, branch: Branch, resource: Resource, layer: Layer) -> None:
         touch = self._touch(anchor(branch), resource)
         if touch.read_in is None or not touch.layers:
             touch.read_in = resource.epoch
@@ -401,19 +433,14 @@ class SharedState:
             version = own.version if undisturbed else own.alias
         elif layer.shared and layer.turn != resource.turn:
             touch.untraceable = True
-        line = events.Read(
-            resource=resource.name, version=version, at=self._journal.caller(), **signature(branch)
-        )
-        self._journal.record(scope, line, sync=False)
+        scope.record_by(branch, events.Read(resource=resource.name, version=version), sync=False)
 
-    def _log_rollback(
-        self, scope: ScopeState, branch: Branch, restored: Iterable[Resource]
-    ) -> None:
+    def _log_rollback(self, scope: Scope, branch: Branch, restored: Iterable[Resource]) -> None:
         versions: dict[str, str | None] = {each.name: each.top().version for each in restored}
         line = events.Rollback(restored=versions, **signature(branch))
-        self._journal.record(scope, line, sync=bool(versions))  # the vault may now drop its copies
+        scope.record(line, sync=bool(versions))  # the vault may now drop its copies
 
-    def _draft(self, scope: ScopeState, branch: Branch, resource: Resource, value: Stored) -> None:
+    def _draft(self, scope: Scope, branch: Branch, resource: Resource, value: Stored) -> None:
         name, below = resource.name, resource.seen_by(scope)
         touch = self._touch(anchor(branch), resource)
         # Equal values that nobody derived from an earlier one are one version, and do not clash.
@@ -424,7 +451,7 @@ class SharedState:
             and touch.read_in is None
             and self.store.same(below.value, value)
         )
-        version = below.version if repeats else self._journal.fresh_id("v")
+        version = below.version if repeats else self._worker.fresh_id("v")
         if not resource.in_vault:
             resource.in_vault = True
             self._vault.keep_draft(Draft(name), resource.base.value)
@@ -438,10 +465,7 @@ class SharedState:
         resource.confirm()
         if not self.store.same(stored, value):
             self._vault.keep_draft(Draft(name, scope.name, version), stored)
-        line = events.Write(
-            resource=name, version=version, at=self._journal.caller(), **signature(branch)
-        )
-        position = self._journal.record(scope, line).position
+        position = scope.record_by(branch, events.Write(resource=name, version=version)).position
         resource.pass_turn(scope)
         below.shared |= repeats
         resource.shown = Layer(version, stored, position, resource.turn, repeats)
@@ -454,9 +478,9 @@ class SharedState:
         self, resource: Resource, value: Stored, *, informed: bool = False, **stamp: Any
     ) -> None:
         """Record a write that is final at once, and is already in the store."""
-        version = self._journal.fresh_id("v")
+        version = self._worker.fresh_id("v")
         line = events.Write(resource=resource.name, version=version, **stamp)
-        resource.shown = Layer(version, value, self._journal.append(line))
+        resource.shown = Layer(version, value, self._worker.append(line))
         resource.confirm()
         resource.pass_turn(None)
         resource.read_by_trunk = False
@@ -481,7 +505,7 @@ class SharedState:
         else:
             self._overwrite(resource, value, origin="found in the store")
 
-    def _show_top(self, scope: ScopeState, resource: Resource, writer: Branch | None) -> bool:
+    def _show_top(self, scope: Scope, resource: Resource, writer: Branch | None) -> bool:
         """Put what belongs there into the store. If that fails it is owed."""
         try:
             if resource.strays:
@@ -495,7 +519,7 @@ class SharedState:
             raise
         except Exception as error:
             resource.strays += [] if resource.strays else [resource.top().value]
-            leak = self.leaks.setdefault(scope, {}).setdefault(resource.name, Leak(writer, error))
+            leak = scope.leaks.setdefault(resource.name, Leak(writer, error))
             leak.error = error
             return False
         resource.confirm()

@@ -14,8 +14,7 @@ from typing import Any
 
 from specaudit.files import sync_folder
 from specaudit.guard.errors import JournalError, SpeculationInvariantError
-from specaudit.guard.storage.local import SUFFIX
-from specaudit.guard.storage.vault import Vault
+from specaudit.guard.storage.local import SUFFIX, LocalStorage
 from specaudit.guard.values import freeze, name_of, thaw
 from specaudit.journal.locks import lock_folder
 
@@ -74,6 +73,9 @@ class MappingStore(Store):
     exact = False
 
     def __init__(self, mapping: MutableMapping[str, Any]) -> None:
+        if not (hasattr(mapping, "__setitem__") and hasattr(mapping, "keys")):
+            kind = type(mapping).__name__
+            raise TypeError(f"state must be a directory or a mutable mapping, not {kind}")
         self._mapping = mapping
 
     def resource(self, name: object) -> str:
@@ -132,14 +134,12 @@ _PARTIAL = ".specaudit-partial"
 class DirectoryStore(Store):
     """Files under one folder, each replaced in one step."""
 
-    def __init__(self, root: Path, journal: Path, vault: Vault, *, sync: bool) -> None:
+    def __init__(self, root: Path, storage: LocalStorage) -> None:
         if root.is_file():
             raise NotADirectoryError(errno.ENOTDIR, "state must be a directory", str(root))
         root.mkdir(parents=True, exist_ok=True)
         self.root = root.resolve()
-        self._vault = vault
-        self._sync = sync
-        self._journal = str(journal)
+        self._vault, self._sync, self._journal = storage.tables, storage.syncs, str(storage.path)
         self._lock = lock_folder(self.root)
         if self._lock is None:
             raise JournalError(

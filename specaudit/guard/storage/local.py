@@ -24,10 +24,10 @@ import msgspec
 
 from specaudit.files import append_whole, sync_folder
 from specaudit.guard.errors import JournalError
-from specaudit.guard.scope import scope_of_line
 from specaudit.guard.storage import (
     FENCE_HOLDS,
     FORMAT,
+    NOBODY,
     OPENING,
     FenceError,
     Span,
@@ -35,7 +35,8 @@ from specaudit.guard.storage import (
     encode,
     header,
 )
-from specaudit.guard.storage.vault import NOBODY, Vault, Version
+from specaudit.guard.storage.drafts import StateTables, Version
+from specaudit.guard.values import TRUNK, scope_of_trunk_call, scope_of_unit
 from specaudit.journal import events
 from specaudit.journal.decoding import decode_plain
 from specaudit.journal.locks import lock, open_lockable, share_byte, unlock
@@ -83,13 +84,11 @@ _MIGRATIONS = [
 
 
 class LocalStorage(Storage):
-    has_state = True
-
     def __init__(self, path: Path, lease: float, *, sync: bool) -> None:
         super().__init__(lease)
         self.name, self.path = str(path), path
         self._vault_path = path.with_name(path.name + SUFFIX)
-        self._vault = Vault(self)
+        self.tables = StateTables(self)
         self.syncs = sync
         self._locked = False
         self._end = self._synced = 0  # of the journal, as this worker last saw and synced it
@@ -179,6 +178,12 @@ class LocalStorage(Storage):
         self._flush()
         return self._end
 
+    def checkpoint(self) -> None:
+        self.set_fact("length", self.sync())
+
+    def set_fact(self, name: str, value: object) -> None:
+        self.execute("REPLACE INTO facts VALUES (?, ?)", name, value)
+
     def lines(self, scope: str, spans: list[Span]) -> Iterator[tuple[int, events.Event]]:
         self.sync()  # we may act on lines that a killed worker never synced
         for owner, position, event in self._scan(*spans):
@@ -191,7 +196,7 @@ class LocalStorage(Storage):
 
     def is_alive(self, worker: str) -> bool:
         # Nothing could stop a worker from writing to the shared state, so it is never given up on.
-        has_state = worker == self._vault.fact("state holder")
+        has_state = worker == self.fact("state holder")
         if (left := self._lease_left(worker)) is not None and (has_state or left > 0):
             return True
         self._collect(worker)
@@ -204,7 +209,7 @@ class LocalStorage(Storage):
                 self._collect(self.worker)
                 self._own.close()
                 self._file_of(self.worker).unlink(missing_ok=True)
-                self._vault.set_fact("length", self.sync())
+                self.checkpoint()
                 self._commit_vault()
                 [(spare,)] = self.query(
                     "SELECT (2 * freelist_count - page_count) * page_size "
@@ -222,20 +227,20 @@ class LocalStorage(Storage):
         others = self._other_workers()
         self._mend_tail()
         identity = next((str(line.origin) for *_, line in self._scan((0, 1))), None)
-        if identity is None or identity != self._vault.fact("journal"):
+        if identity is None or identity != self.fact("journal"):
             self._adopt_journal(identity, others)
         # The vault is never ahead of the journal, unless that was cut or put back from a copy.
         [(reach,)] = self.query("SELECT coalesce(max(start), 0) FROM unfinished")
-        if max(reach, self._vault.fact("length")) > self._end:
+        if max(reach, self.fact("length")) > self._end:
             if others:
                 raise self._cut_short()
             for table in "declarations", "scopes", "unfinished", "versions":
                 self.execute(f"DELETE FROM {table}")
-            self._vault.set_fact("length", 0)
-        self._index(self._line_start(self._vault.fact("length") - 1))
-        for scope in self._vault.scopes_with_drafts():
-            self._vault.claim(scope, _UNKNOWN, previous=NOBODY, start=self._end)
-        self._vault.set_fact("length", self.sync())
+            self.set_fact("length", 0)
+        self._index(self._line_start(self.fact("length") - 1))
+        for scope in self.tables.scopes_with_drafts():
+            self._assign(scope, _UNKNOWN, NOBODY, start=self._end)
+        self.checkpoint()
         self._own = open_lockable(self._file_of(self.worker))
         self._held.append(self._own)
         lock(self._own)
@@ -297,7 +302,7 @@ class LocalStorage(Storage):
         for table in "facts", "declarations", "scopes", "versions", "folders", "payloads":
             self.execute(f"DELETE FROM {table}")
         for name, value in ("journal", identity), ("length", 0), ("salt", os.urandom(16)):
-            self._vault.set_fact(name, value)
+            self.set_fact(name, value)
 
     def _other_workers(self) -> bool:
         """Whether any is running. The files of those that have ended are removed."""
@@ -383,16 +388,16 @@ class LocalStorage(Storage):
             if isinstance(event, events.Register):
                 self.execute("REPLACE INTO declarations VALUES (?, ?)", position, encode(event))
             elif isinstance(event, events.Write) and scope is None:
-                self._vault.set_version(event.resource, Version(str(event.version), position))
+                self.tables.set_version(event.resource, Version(str(event.version), position))
             elif scope and scope not in unfinished:
-                entry = self._vault.entry(scope)
+                entry = self.entry(scope)
                 if entry.owner or position >= entry.stop:
-                    self._vault.claim(scope, _UNKNOWN, previous=NOBODY, start=position)
+                    self._assign(scope, _UNKNOWN, NOBODY, start=position)
                     unfinished.add(scope)
 
     def _scan(self, *spans: Span) -> Iterator[tuple[str | None, int, events.Event]]:
         """Lines with their scopes. They are read from the open file, which may have been moved."""
-        scopes_by_id: dict[str | None, str] = {}
+        scopes_by_id: dict[str | None, str | None] = {}
         with open(self._file.fileno(), "rb", closefd=False) as file:
             for start, stop in spans:
                 position = file.seek(start)
@@ -400,7 +405,7 @@ class LocalStorage(Storage):
                     try:
                         if line.strip():
                             event = decode_plain(line.decode())
-                            yield scope_of_line(event, scopes_by_id), position, event
+                            yield _scope_of(event, scopes_by_id), position, event
                     except ValueError:
                         raise self.damage(position, "it is not an event") from None
                     position += len(line)
@@ -440,6 +445,20 @@ class LocalStorage(Storage):
                 "0.1; stop that first"
             )
         return JournalError(f"cannot use {self._vault_path}: {error}")
+
+
+def _scope_of(line: events.Event, scopes_by_id: dict[str | None, str | None]) -> str | None:
+    """The scope that a line belongs to, if any. The dictionary remembers the lines before it."""
+    scope = None
+    if line.unit is not None:
+        scope = scope_of_unit(line.unit)
+    elif isinstance(line, events.Effect) and line.scope == TRUNK:
+        scope = scope_of_trunk_call(line.effect, str(line.intent))
+    elif isinstance(line, events.Result | events.Compensate):
+        scope = scopes_by_id.get(line.of)
+    if isinstance(line, events.Effect | events.Compensate):
+        scopes_by_id[line.id] = scope
+    return scope
 
 
 def _require_own_journal(path: Path) -> None:
