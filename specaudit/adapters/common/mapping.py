@@ -1,10 +1,9 @@
 """Applies the policy to a transcript, and writes its acts as journal lines."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count
 from operator import attrgetter
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,7 +11,6 @@ from specaudit.adapters.common.fan_outs import check_unused_tables
 from specaudit.adapters.common.templates import Unreadable, UnresolvedError, paths
 from specaudit.adapters.common.tools import Tool
 from specaudit.adapters.common.transcript import (
-    Access,
     Branch,
     Call,
     Decision,
@@ -21,7 +19,6 @@ from specaudit.adapters.common.transcript import (
     Start,
     Transcript,
     Unit,
-    Verbatim,
 )
 from specaudit.adapters.common.undoing import Undoable
 from specaudit.errors import Problem
@@ -78,20 +75,17 @@ class _Mapper:
         self._unmatched: Counter[str] = Counter()
 
     def map(self) -> list[Entry]:
-        handlers: dict[type, Callable[[Any], None]] = {
-            Call: self._call,
-            Return: self._return,
-            Access: lambda use: self._emit(
-                use.place,
-                use.actor,
-                (Write if use.is_write else Read)(resource=use.resource, version=use.version),
-            ),
-            Start: lambda start: self._fork(*start),
-            Decision: self._decide,
-            Verbatim: lambda line: self._emit(*line),
-        }
         for act in sorted(self._transcript.acts, key=attrgetter("place.order")):
-            handlers[type(act)](act)
+            if isinstance(act, Call):
+                self._call(act)
+            elif isinstance(act, Return):
+                self._return(*act)
+            elif isinstance(act, Start):
+                self._fork(*act)
+            elif isinstance(act, Decision):
+                self._decide(*act)
+            else:
+                self._emit(*act)
         for unit, place in self._last_seen.items():
             if unit not in self._merged:
                 self._merge(replace(place, origin=f"the end of {unit.name}", at=None), unit)
@@ -102,8 +96,7 @@ class _Mapper:
         check_unused_tables(self._transcript)
         return self._entries
 
-    def _decide(self, decision: Decision) -> None:
-        place, unit = decision
+    def _decide(self, place: Place, unit: Unit) -> None:
         for name in unit.winners or ():
             self._fork(place, Branch(unit, name))
         self._merge(place, unit)
@@ -190,8 +183,7 @@ class _Mapper:
             line.id = next(self._ids)
         return line.id
 
-    def _return(self, act: Return) -> None:
-        place, call = act
+    def _return(self, place: Place, call: Call) -> None:
         if call in self._unsettled:
             line = self._lines[call]
             if self._entries[-1].event is line:

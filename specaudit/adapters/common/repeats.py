@@ -12,14 +12,14 @@ whose state was rewound, retried or resumed has forgotten the first call, and ta
 """
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
 from specaudit.adapters.common.transcript import Call, Cause, Verdict
-from specaudit.redact import DIGEST, is_secret
+from specaudit.redact import DIGEST, is_secret, leaves
 
 # Remedies. A rule's fix speaks of journals, and these say the same in a framework's own terms.
 AFTER_INTERRUPT = "move the call after the interrupt(), or into a node or @task of its own"
@@ -144,8 +144,8 @@ def differ_in_wording(
     """
     if isinstance(one.args, str) or isinstance(other.args, str):
         return False
-    first = dict(_leaves("", one.tool.essence(one.args)))
-    second = dict(_leaves("", other.tool.essence(other.args)))
+    first = dict(leaves(one.tool.essence(one.args)))
+    second = dict(leaves(other.tool.essence(other.args)))
     for name in first.keys() | second.keys():
         values = str(first.get(name, "")), str(second.get(name, ""))
         if values[0] == values[1] or _PER_ATTEMPT.search(name):
@@ -156,17 +156,6 @@ def differ_in_wording(
         if not ((in_prose and is_prose) or (or_in_ids and _GENERATED.match(values[1]))):
             return False
     return True
-
-
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        for part, item in value.items():
-            yield from _leaves(f"{name}.{part}", item)
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _leaves(f"{name}.{index}", item)
-    else:
-        yield name, value
 
 
 _CallKey = tuple[str, str, str]

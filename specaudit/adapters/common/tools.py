@@ -1,7 +1,6 @@
 """What the policy says of one tool: which calls are the same act, and how a call ended."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
@@ -61,6 +60,8 @@ class Tool:
             shared = structs.replace(policy.effect(self.effect) or _DEFAULTS, node=False)
             entry = structs.replace(shared, **{**own, "same_as": None})
         self.entry = entry
+        self.is_declared = entry != _DEFAULTS  # the policy says something of it
+        self.is_assumed = False  # its class is not the policy's; see `Transcript.assume`
         self.is_pure = entry.effect_class is EffectClass.PURE
         self.is_effect = entry.effect_class is not None or not (entry.reads or entry.writes)
         self.matters = self.is_effect and not self.is_pure  # a repeat of it could do harm
@@ -79,7 +80,7 @@ class Tool:
 
     def name_args(self, args: Args) -> Args:
         """Gives the policy's names to arguments that were recorded by position."""
-        if isinstance(args, Unreadable):
+        if "0" not in args or isinstance(args, Unreadable):
             return args
         names = self.entry.params
         if names is None and len(args) == len(self._mentioned) == 1:
@@ -88,7 +89,7 @@ class Tool:
         args = {named.get(position, position): value for position, value in args.items()}
         return {name: digest(value) if is_secret(name) else value for name, value in args.items()}
 
-    def essence(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
+    def essence(self, args: dict[str, Any]) -> dict[str, Any]:
         """The arguments that say what is to be done."""
         if not self._essential.issuperset(args):
             args = {n: v for n, v in args.items() if not (n in self._ignored or KEY_NAME.search(n))}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Struct, structs
 
@@ -10,7 +10,7 @@ from specaudit.adapters.common.templates import Unreadable, UnresolvedError, fil
 from specaudit.adapters.common.tools import Args, Ending, Tool
 from specaudit.config import Policy
 from specaudit.errors import Problem
-from specaudit.journal.events import Event, Outcome
+from specaudit.journal.events import Event, Outcome, Read, Write
 
 MAX_NESTING = 500  # of spans, or of tasks and calls
 TOO_DEEP = f"work is nested deeper than the limit of {MAX_NESTING} levels, so reading stopped here"
@@ -119,7 +119,7 @@ class Call(Struct, eq=False):
         """Note how it ended, and so what can be said of its effect."""
         self.ending, self.outcome = ending, self.tool.outcome(ending)
 
-    def again(self, place: Place, ending: Ending | None) -> "Call":
+    def again(self, place: Place, ending: Ending | None) -> Self:
         """Another attempt of the same call, on which no verdict has been passed."""
         attempt = structs.replace(self, place=place, earlier=None, verdict=None, cause=None)
         attempt.end(ending)
@@ -138,16 +138,6 @@ class Return(NamedTuple):
     call: Call
 
 
-class Access(NamedTuple):
-    """A read or a write of shared state."""
-
-    place: Place
-    actor: Branch | None
-    is_write: bool
-    resource: str
-    version: str | None
-
-
 class Start(NamedTuple):
     """A candidate began."""
 
@@ -163,14 +153,14 @@ class Decision(NamedTuple):
 
 
 class Verbatim(NamedTuple):
-    """A journal line that needs no policy, such as a rollback. It is given its actor's names."""
+    """A journal line as it stands. It is only given its actor's names."""
 
     place: Place
     actor: Branch | None
     event: Event
 
 
-Act = Call | Return | Access | Start | Decision | Verbatim
+Act = Call | Return | Start | Decision | Verbatim
 
 
 @dataclass
@@ -224,15 +214,10 @@ class Transcript:
             self._tools[name] = Tool(name, self.policy)
         return self._tools[name]
 
-    def assume(self, name: str, **settings: Any) -> Tool:
-        """The tool of that name, from now on with these settings, which its policy lacks."""
-        before = self.tool(name)
-        if before.effect != name:
-            self.assume(before.effect, **settings)
-        entry = structs.replace(before.entry, **settings)
-        tool = self._tools[name] = Tool(name, Policy(effects={name: entry}))
-        tool.effect = before.effect
-        return tool
+    def assume(self, tool: Tool, **settings: Any) -> None:
+        """Give a tool a class that its policy lacks. That holds for all its calls so far too."""
+        for one in (tool, self.tool(tool.effect)):
+            one.entry, one.is_assumed = structs.replace(one.entry, **settings), True
 
     def unit(self, name: str, parent: Branch | None = None) -> Unit:
         """A new thread or workflow or, under a parent, a speculative fan-out."""
@@ -269,20 +254,21 @@ class Transcript:
     ) -> Call:
         """A call that is not yet added. `stand_in` identifies it if its arguments are unknown."""
         tool = self.tool(name)
-        if "0" in args:
-            args = tool.name_args(args)
+        args = tool.name_args(args)
+        return Call(place, actor, tool, args, ids, self.identify(place, tool, args, stand_in))
+
+    def identify(self, place: Place, tool: Tool, args: Args, stand_in: str | None = None) -> str:
+        """The identity of a call. It is an error if an effect's calls cannot be told apart."""
         try:
-            identity = tool.identity(args)
+            return tool.identity(args)
         except UnresolvedError as error:
             needs_args = tool.entry.identity is not None or tool.entry.once_per == "history"
             if stand_in is not None and isinstance(args, Unreadable) and not needs_args:
-                identity = stand_in
-            else:
-                identity = f"call {len(self.acts)}"
-                if tool.matters:
-                    message = f"cannot tell which calls of {name!r} are the same: {error}"
-                    self.complain(place, message)
-        return Call(place, actor, tool, args, ids, identity)
+                return stand_in
+            if tool.matters:
+                message = f"cannot tell which calls of {tool.name!r} are the same: {error}"
+                self.complain(place, message)
+            return f"call {len(self.acts)}"
 
     def lacks_args(self, call: Call, sign_of_repeat: str | None) -> None:
         """A call cannot be compared. That is an error only if something suggests a repeat."""
@@ -298,3 +284,14 @@ class Transcript:
         call.end(ending)
         if call.tool.needs_end_time:
             self.acts.append(Return(place, call))
+
+    def add_line(self, place: Place, actor: Branch | None, event: Event) -> None:
+        """Add a journal line that needs no policy, such as a rollback."""
+        self.acts.append(Verbatim(place, actor, event))
+
+    def add_access(
+        self, place: Place, actor: Branch | None, resource: str, version: str | None, is_write: bool
+    ) -> None:
+        """Add a read or a write of shared state."""
+        kind = Write if is_write else Read
+        self.add_line(place, actor, kind(resource=resource, version=version))

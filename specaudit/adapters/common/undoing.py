@@ -5,7 +5,7 @@ of callers. An undo takes the best clue that matches, and then the narrowest gro
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -111,7 +111,7 @@ def _args(call: Call) -> dict[str, Any]:
     return {} if isinstance(call.args, Unreadable) else call.args
 
 
-def _named(args: Mapping[str, Any]) -> set[str]:
+def _named(args: dict[str, Any]) -> set[str]:
     return {name for name in args if not name.isdecimal()}
 
 

@@ -2,9 +2,8 @@
 
 from specaudit.adapters.common import repeats
 from specaudit.adapters.common.transcript import Cause
-from specaudit.adapters.record.model import Frame, Point, Task
-from specaudit.recorder import facts
-from specaudit.recorder.facts import Request, RetryAttempt
+from specaudit.adapters.record.model import Frame, Point, RecordedCall, Task
+from specaudit.recorder.facts import RetryAttempt
 
 _STEPS_SEARCHED = 200  # between two calls, for whether one led to the other
 _SEND_A_KEY = "send an idempotency key that is made once, outside the retry"
@@ -12,124 +11,119 @@ ONCE_OR_REPEATABLE = f"{repeats.AFTER_THE_CHOICE}, or declare repeatable = true 
 _RESUME_THE_JOB = "resume the thread with invoke(None, config), so that finished steps are kept"
 
 
-def ran_again(earlier: Frame, later: Frame) -> Cause:
+def ran_again(earlier: RecordedCall, later: RecordedCall) -> Cause:
     """Why work that had made a call made it again."""
-    if redoes(earlier, later) and earlier.job:
-        after = f"{earlier.job.failed} failed" if earlier.job.failed else "its first run failed"
+    one, other, job = earlier.frame.task, later.frame.task, earlier.frame.job
+    if job and redoes(earlier, later):
+        after = f"{job.failed or 'its first run'} failed"
         return Cause(f"the graph was invoked again after {after}", _RESUME_THE_JOB)
-    if earlier.task is None or later.task is None:
-        if earlier.root is not later.root:
+    if one is None or other is None:
+        if earlier.frame.root is not later.frame.root:
             why = "the program was run again, after a run that failed or had not ended"
             return Cause(why, _SEND_A_KEY)
         return _retry(earlier, later)
-    before = {frame.task: frame for frame in earlier.outward() if frame.is_try}
-    tries = [frame for frame in later.outward() if frame.is_try]
-    if again := next((frame for frame in tries if frame.task in before), None):
-        if before[again.task] is not again:
-            return _rerun(before[again.task], again, earlier)
-        if earlier.task is later.task or retried_by(earlier, later):
+    before = {frame.try_of: frame for frame in earlier.frame.outward()}
+    tries = {frame.try_of: frame for frame in later.frame.outward() if frame.try_of}
+    if shared := next((task for task in tries if task in before), None):
+        if before[shared] is not tries[shared]:
+            return _rerun(shared, before[shared], tries[shared], earlier)
+        if one is other or retried_by(earlier, later):
             return _retry(earlier, later)
-    if earlier.task.step.timeline.name != later.task.step.timeline.name:
-        rewinds = (frame.task.step.rewind for frame in tries if frame.task)
-        why = f"it was run again by {next(filter(None, rewinds), 'time travel')}"
-        return Cause(why, repeats.ASK_FIRST)
+    if one.step.timeline.name != other.step.timeline.name:
+        rewind = next((task.step.rewind for task in tries if task.step.rewind), "time travel")
+        return Cause(f"it was run again by {rewind}", repeats.ASK_FIRST)
     if in_one_step(earlier, later):
-        why = f"a parallel task, {earlier.task.node}, made the same call"
-        return Cause(why, ONCE_OR_REPEATABLE)
-    if not (earlier.call and earlier.call.outcome == "ok" and earlier.succeeded):
+        return Cause(f"a parallel task, {one.node}, made the same call", ONCE_OR_REPEATABLE)
+    if not (earlier.outcome == "ok" and earlier.succeeded):
         return Cause("a retry in a later step, after the call failed", repeats.ASK_FIRST)
     why = "the earlier step never finished, so the state does not know of its call"
     return Cause(why, repeats.APART_FROM_SIBLING)
 
 
-def _retry(earlier: Frame, later: Frame) -> Cause:
+def _retry(earlier: RecordedCall, later: RecordedCall) -> Cause:
     by = retried_by(earlier, later)
-    began = later.fact and later.fact.ts
-    if by is None and (began or 0) < ended(earlier):
+    if by is None and (later.fact.ts or 0) < earlier.ended:
         return Cause("an equal call was in flight at the same time")
     if earlier.succeeded:
         return Cause(by or "a retry of the code around the call", repeats.OUT_OF_THE_RETRY)
-    remedy = _SEND_A_KEY if isinstance(later.fact, Request) else repeats.RETRY_REFUSALS
-    return Cause(by or "a retry of the call", remedy)
+    return Cause(by or "a retry of the call", _for_a_failure(later))
 
 
-def _rerun(first: Frame, again: Frame, call: Frame) -> Cause:
-    node = first.task.node if first.task else "the node"
-    ran = f"{'a retry' if first.run is again.run else 'a resume'} ran {node} again"
-    culprit = first.culprit.call if first.culprit and first.culprit not in call.outward() else None
-    sibling = culprit.tool.name if culprit else None
+def _for_a_failure(call: RecordedCall) -> str:
+    """The remedy for a call that is made again after it failed."""
+    return _SEND_A_KEY if call.exchange else repeats.RETRY_REFUSALS
+
+
+def _rerun(task: Task, first: Frame, again: Frame, call: RecordedCall) -> Cause:
+    """Why a task was tried again. `call` was made in the first try."""
+    ran = f"{'a retry' if first.run is again.run else 'a resume'} ran {task.node} again"
+    culprit = first.culprit
+    sibling = culprit.tool.name if culprit and culprit.frame not in call.frame.outward() else None
     if first.end is None:
-        return Cause(f"a resume ran {node} again, after a crash", repeats.ASK_FIRST)
+        return Cause(f"a resume ran {task.node} again, after a crash", repeats.ASK_FIRST)
     match first.end.how:
         case "interrupted":
-            why = f"a resume ran {node} again from its start, after an interrupt"
+            why = f"a resume ran {task.node} again from its start, after an interrupt"
             if sibling:
                 return Cause(f"{why} in its sibling {sibling}", repeats.APART_FROM_SIBLING)
             return Cause(why, repeats.AFTER_INTERRUPT)
         case "cancelled":
-            failed = first.task and first.task.step.failed
+            failed = task.step.failed
             by = f"a failed sibling, {failed}, had cancelled it" if failed else "it was cancelled"
             return Cause(f"{ran}, after {by}", repeats.ASK_FIRST)
         case "raised":
             error = first.end.errors[0].rpartition(".")[2] if first.end.errors else "an error"
             after = f"a failed sibling, {sibling}" if sibling else error
-            remedy = repeats.APART_FROM_SIBLING if call.succeeded else repeats.RETRY_REFUSALS
-            if call.exchange and not call.succeeded:
-                remedy = _SEND_A_KEY
+            remedy = repeats.APART_FROM_SIBLING if call.succeeded else _for_a_failure(call)
             return Cause(f"{ran}, after {after}", remedy)
     return Cause(f"{ran}, because its result had not been saved", repeats.ASK_FIRST)
 
 
-def retried_by(earlier: Frame, later: Frame) -> str | None:
+def retried_by(earlier: RecordedCall, later: RecordedCall) -> str | None:
     """The retry that made the later call, where the record shows one."""
-    fact = later.fact
-    link = client_link(later)
-    if isinstance(fact, Request) and (fact.retry_count or (link and link == client_link(earlier))):
-        return f"{fact.client or 'the client'} sent it again by itself"
+    request, link = later.request, client_link(later)
+    if request and (request.retry_count or (link and link == client_link(earlier))):
+        return f"{request.client or 'the client'} sent it again by itself"
     if attempt := next_attempt(earlier, later):
         if attempt.by == "with_fallbacks":
             return "a fallback of with_fallbacks made it again"
         return f"a retry by {attempt.by or 'tenacity'} made it again"
     if went_round(earlier, later):
         return "a retry loop made it again"
-    if isinstance(fact, facts.AnyCall) and fact.handling:
-        return f"a retry made it again, while handling {handled(fact)}"
-    return None
+    return later.fact.handling and f"a retry made it again, {while_handling(later)}"
 
 
-def next_attempt(earlier: Frame, later: Frame) -> RetryAttempt | None:
+def next_attempt(earlier: RecordedCall, later: RecordedCall) -> RetryAttempt | None:
     """The later call's attempt, if the two calls lie in different attempts of one retry."""
-    first = {f.fact.loop: f for f in earlier.outward() if isinstance(f.fact, RetryAttempt)}
-    for again in later.outward():
-        if isinstance(again.fact, RetryAttempt) and first.get(again.fact.loop, again) is not again:
+    first = {f.loop: f for f in earlier.frame.outward() if isinstance(f.fact, RetryAttempt)}
+    for again in later.frame.outward():
+        if isinstance(again.fact, RetryAttempt) and first.get(again.loop, again) is not again:
             return again.fact
     return None
 
 
-def redoes(earlier: Frame, later: Frame) -> bool:
+def redoes(earlier: RecordedCall, later: RecordedCall) -> bool:
     """Whether the later call's job tries again what the earlier one's failed at."""
-    first, again = earlier.job, later.job
+    first, again = earlier.frame.job, later.frame.job
     if first is None or again is None or first is again:
         return False
     return again.redoes is (first.redoes or first)
 
 
-def went_round(earlier: Frame, later: Frame) -> bool:
+def went_round(earlier: RecordedCall, later: RecordedCall) -> bool:
     """Whether a hand-written retry loop, which a success leaves, came to the call again."""
     one, other = earlier.fact, later.fact
-    if not (isinstance(one, facts.AnyCall) and isinstance(other, facts.AnyCall) and one.loop):
+    if not (one.loop and other.loop):
         return False
     loop, _, number = one.loop.partition("/")
-    if (other.loop or "").partition("/")[0] != loop:
+    if other.loop.partition("/")[0] != loop:
         return False
     return one.loop != other.loop if number else one.stack == other.stack
 
 
 def join_of(first: list[Frame], again: list[Frame]) -> Cause | None:
     """The cause, if two steps lie on parallel paths of a graph, and neither led to the other."""
-    if not (first and again and first[0].is_try and again[0].is_try):
-        return None
-    one, other = first[0].task, again[0].task
+    one, other = first[0].try_of if first else None, again[0].try_of if again else None
     if one is None or other is None or one.is_spawned or other.is_spawned or _led_to(one, other):
         return None
     if one.node != other.node:
@@ -169,19 +163,16 @@ def _predecessors(task: Task) -> list[Task]:
     return [before for before in tasks if before.node in task.after] or tasks
 
 
-def in_one_step(earlier: Frame, later: Frame) -> bool:
+def in_one_step(earlier: RecordedCall, later: RecordedCall) -> bool:
     """Whether two different tasks of one step made the calls."""
     first, again = apart(earlier, later)
-    one, other = first and first[0].task, again and again[0].task
+    one, other = (first or [earlier.frame])[0].task, (again or [later.frame])[0].task
     return bool(one and other and one is not other and one.step is other.step)
 
 
-def apart(earlier: Frame, later: Frame) -> tuple[list[Frame], list[Frame]]:
+def apart(earlier: RecordedCall, later: RecordedCall) -> tuple[list[Frame], list[Frame]]:
     """The frames around each call, from the outside in, without those around both."""
-    first, again = earlier.outward(), later.outward()
-    for frames in (first, again):
-        if frames[-1].fact is None:
-            frames.pop()
+    first, again = ([f for f in call.frame.outward() if f.fact] for call in (earlier, later))
     while first and again and _is_same_work(first[-1], again[-1]):
         del first[-1], again[-1]
     return first[::-1], again[::-1]
@@ -189,20 +180,17 @@ def apart(earlier: Frame, later: Frame) -> tuple[list[Frame], list[Frame]]:
 
 def _is_same_work(one: Frame, other: Frame) -> bool:
     """Whether these are one frame, or two runs of one task or of one request by a model."""
-    if one.task is not other.task or one.is_try != other.is_try:
+    if one.task is not other.task or one.try_of is not other.try_of:
         return False
-    return one is other or one.is_try or (one.asked[1] is not None and one.asked == other.asked)
+    is_one_request = one.asked[1] is not None and one.asked == other.asked
+    return one is other or one.try_of is not None or is_one_request
 
 
-def client_link(frame: Frame) -> str | None:
+def client_link(call: RecordedCall) -> str | None:
     """What the attempts have in common that a client library makes by itself."""
-    return (frame.fact.retry_of or frame.fact.call) if isinstance(frame.fact, Request) else None
+    return (request.retry_of or request.call) if (request := call.request) else None
 
 
-def handled(fact: facts.AnyCall) -> str:
-    return (fact.handling or "an error").rpartition(".")[2]
-
-
-def ended(frame: Frame) -> float:
-    end = frame.exchange.reply if frame.exchange else frame.end
-    return (end and end.ts) or float("inf")
+def while_handling(call: RecordedCall) -> str:
+    """The words for a call that was made inside an `except` block."""
+    return f"while handling {(call.fact.handling or 'an error').rpartition('.')[2]}"

@@ -9,7 +9,6 @@ import re
 import shutil
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain, count, takewhile
@@ -20,7 +19,7 @@ from typing import Any
 import orjson
 from msgspec.structs import replace
 
-from specaudit.adapters.common.transcript import Place, Transcript, Verbatim
+from specaudit.adapters.common.transcript import Place, Transcript
 from specaudit.adapters.record.answers import (
     Answer,
     Answers,
@@ -31,6 +30,7 @@ from specaudit.adapters.record.answers import (
     shows_a_call,
 )
 from specaudit.adapters.record.blobs import BlobError, decode, unpacked
+from specaudit.adapters.record.model import Facts
 from specaudit.errors import Problem
 from specaudit.files import display_name
 from specaudit.journal.events import Note
@@ -59,7 +59,6 @@ _TRIGGER = "branch:to:"
 # Middleware answers for a tool that did not run, as when a person rejects the call.
 _HOOK = re.compile(r"^__start__$|\.(before|after)_(model|agent)$")
 _TOOL_NODE = re.compile(r"(?i)((call|run|execute)_?)?tools?(_?node)?|action")
-_Facts = Iterator[tuple[int, Fact]]
 
 
 @dataclass(eq=False, slots=True)
@@ -95,26 +94,28 @@ class _Writes:
     stops: dict[str, Any] = field(default_factory=dict)  # the errors and pauses of its tries
 
 
-def facts(path: str, transcript: Transcript) -> _Facts:
+def facts(path: str, transcript: Transcript) -> Facts:
     """Each fact, with the number of the row that shows it. The user's files stay as they were."""
     name = display_name(path)
+    found: Facts = []
     for blind_spot in _BLIND_SPOTS:
         transcript.add_blind_spot(blind_spot)
     try:
         with ExitStack() as stack:
-            reader = _Reader(_connect(path, stack), transcript)
-            yield from reader.facts()
+            reader = _Reader(_connect(path, stack), transcript, found)
+            reader.read()
             if not os.path.exists(f"{os.path.realpath(path)}-wal"):
                 reader.check_missing_log(name, has_index=os.path.exists(f"{path}-shm"))
             if reader.shows_a_model:  # so that a run with no effect is not "nothing to audit"
                 place = Place(name, 1, None, "the checkpoints")
-                transcript.acts.append(Verbatim(place, None, Note(text="a model ran")))
+                transcript.add_line(place, None, Note(text="a model ran"))
     except BlobError as error:
         transcript.report(Problem(name, None, f"{error}; use `specaudit record` instead"))
     except (sqlite3.Error, OSError, ValueError, TypeError, AttributeError, LookupError) as error:
         message = f"cannot read it as the database of LangGraph's SqliteSaver: {error}"
         hint = f"; {_COPY_THE_LOG}" if isinstance(error, sqlite3.Error) else ""
         transcript.report(Problem(name, None, message + hint))
+    return found
 
 
 def _connect(path: str, stack: ExitStack) -> sqlite3.Connection:
@@ -129,8 +130,9 @@ def _connect(path: str, stack: ExitStack) -> sqlite3.Connection:
 
 
 class _Reader:
-    def __init__(self, database: sqlite3.Connection, transcript: Transcript) -> None:
+    def __init__(self, database: sqlite3.Connection, transcript: Transcript, found: Facts) -> None:
         self._database = database
+        self._found = found
         self._transcript = transcript
         self._ids = map(str, count())
         self._saved: dict[tuple[str, str | None], _Saved] = {}
@@ -138,9 +140,7 @@ class _Reader:
         self._answers = Answers(transcript)
         self._messages = self._answers.messages
         self._tools_called: set[tuple[str, str]] = set()
-        self._threads_with_gaps: set[str] = (
-            set()
-        )  # the threads in which some steps have no checkpoint
+        self._threads_with_gaps: set[str] = set()  # some of their steps have no checkpoint
         self._last_read: _Saved | None = None  # `_answers` knows all the messages of this one
         self._decoded: tuple[_Saved | None, dict[str, Any]] = None, {}
         columns = {column[1] for column in database.execute("PRAGMA table_info(writes)")}
@@ -151,7 +151,7 @@ class _Reader:
         """Whether a model ran, and every result of a tool can be tied to its request."""
         return self._answers.has_model and not self._answers.has_unasked
 
-    def facts(self) -> _Facts:
+    def read(self) -> None:
         roots: defaultdict[str, list[_Saved]] = defaultdict(list)
         nested = []
         for row, thread, namespace, id, parent, metadata in self._database.execute(
@@ -176,7 +176,7 @@ class _Reader:
                 self._transcript.add_blind_spot("subgraphs whose parent's checkpoint was not saved")
         for checkpoints in roots.values():
             self._newest.append(checkpoints[-1])
-            yield from self._graph(checkpoints)
+            self._graph(checkpoints)
 
     def check_missing_log(self, file: str, *, has_index: bool) -> None:
         """With no log beside it, the database may lack its newest rows."""
@@ -192,25 +192,29 @@ class _Reader:
         else:
             self._transcript.add_blind_spot(f"the database has no -wal file: {_COPY_THE_LOG}")
 
+    def _add(self, row: int, *shown: Fact) -> None:
+        for fact in shown:
+            self._found.append((row, fact))
+
     def _graph(
         self,
         checkpoints: list[_Saved],
         frame: str | None = None,
         at: Position | None = None,
         until: _Saved | None = None,
-    ) -> _Facts:
+    ) -> None:
         """A thread's facts, or a subgraph's, whose parent's step ends at the checkpoint `until`."""
         run, last = "", None
         for saved in checkpoints:
             is_new_input = saved.source == "input" and frame is None
             if last is None or saved.parent != last.id or is_new_input:
                 if last is not None:
-                    yield saved.row, End(of=run, how=self._ending(last))
+                    self._add(saved.row, End(of=run, how=self._ending(last)))
                 run = next(self._ids)
                 begun = Run(id=run, frame=frame, thread=saved.thread, start=saved.parent)
                 begun.saver, begun.addressed = "SqliteSaver", True
                 begun.input = self._input(saved) if is_new_input else None
-                yield saved.row, begun
+                self._add(saved.row, begun)
             state: dict[str, Any] = {}
             parent = self._saved.get((saved.thread, saved.parent))
             before = (parent and parent.position) or Position(Timeline(None), 0)
@@ -218,24 +222,24 @@ class _Reader:
             if saved.source == "loop":
                 if parent is not None:
                     self._catch_up(parent, here)
-                yield from self._steps_between(parent, saved, run, here, state)
+                self._steps_between(parent, saved, run, here, state)
                 self._last_read = saved
             elif saved.source == "input" and parent is not None and parent is self._last_read:
                 self._last_read = saved
             elif saved.source == "update":  # answers that `update_state` added are no calls
                 updates = self._tasks(parent, from_update=True).values() if parent else ()
                 self._answers.add(saved.thread, [v for w in updates for _, v in w.values], here)
-            yield saved.row, Checkpoint(run=run, id=saved.id, source=saved.source, state=state)
+            self._add(saved.row, Checkpoint(run=run, id=saved.id, source=saved.source, state=state))
             if saved.successor is None:
                 tasks, unfinished = self._tasks(saved), at or Position(Timeline(here), 0)
                 if tasks:
                     self._catch_up(saved, unfinished)
                 if until is not None:
                     self._add_resumed_answers(saved, tasks, until)
-                yield from self._step(saved, tasks, run, None, unfinished, {})
+                self._step(saved, tasks, run, None, unfinished, {})
             last = saved
         if last is not None:
-            yield last.row, End(of=run, how="returned" if frame else self._ending(last))
+            self._add(last.row, End(of=run, how="returned" if frame else self._ending(last)))
 
     def _ending(self, last: _Saved) -> How:
         """How the run ended whose last checkpoint this is."""
@@ -260,7 +264,7 @@ class _Reader:
 
     def _steps_between(
         self, start: _Saved | None, end: _Saved, run: str, at: Position, state: dict[str, Any]
-    ) -> _Facts:
+    ) -> None:
         """All that ran between two checkpoints. `state` gathers what it wrote."""
         tasks = self._tasks(start) if start and start.successor is end else {}
         # Under `durability="exit"`, a DeltaChannel saves later steps' writes with paths like this.
@@ -270,7 +274,7 @@ class _Reader:
         if start and start.successor is end:
             if not is_whole:
                 self._add_resumed_answers(start, tasks, end)
-            yield from self._step(start, tasks, run, end, at, state)
+            self._step(start, tasks, run, end, at, state)
         if is_whole:
             return
         if not is_one_step:
@@ -278,15 +282,15 @@ class _Reader:
             self._threads_with_gaps.add(end.thread)
             if tasks:
                 between = Checkpoint(run=run, id=f"before {end.id}", source="loop", state=state)
-                yield end.row, between
+                self._add(end.row, between)
         # Of the other steps, only the new messages show what ran.
         frame = next(self._ids)
-        yield end.row, Try(id=frame, run=run, task=end.id, node=_UNNAMED)
+        self._add(end.row, Try(id=frame, run=run, task=end.id, node=_UNNAMED))
         for writes in [*later, _Writes(end.row, None, list(self._channels(end).items()))]:
             answers = self._answers_in(end.thread, writes, at)
             if not _HOOK.search((writes.path or "").rpartition(" ")[2]):
-                yield from self._calls(start or end, writes, answers, frame)
-        yield end.row, End(of=frame)
+                self._calls(start or end, writes, answers, frame)
+        self._add(end.row, End(of=frame))
 
     def _add_resumed_answers(self, start: _Saved, tasks: dict[str, _Writes], end: _Saved) -> None:
         """Give a stopped task the answers of its resume, which `durability="exit"` saves apart."""
@@ -318,7 +322,7 @@ class _Reader:
         end: _Saved | None,
         at: Position,
         state: dict[str, Any],
-    ) -> _Facts:
+    ) -> None:
         """The tasks whose writes are saved with a checkpoint."""
         subgraphs: defaultdict[str, list[list[_Saved]]] = defaultdict(list)
         for namespace, inner in start.subgraphs.items():
@@ -328,18 +332,18 @@ class _Reader:
             writes, frame = tasks.get(task_id) or _Writes(start.row), next(self._ids)
             begun = self._try(start, run, frame, task_id, writes)
             if task_id in subgraphs or "" in subgraphs:
-                yield writes.row, begun
+                self._add(writes.row, begun)
                 for inner in subgraphs.get(task_id, ()):
-                    yield from self._subgraph(inner, end, frame, at)
+                    self._subgraph(inner, end, frame, at)
                 answers = self._answers_in(start.thread, writes, at, has_subgraph=True)
             else:
                 answers = self._answers_in(start.thread, writes, at)
                 answers = [] if _HOOK.search(begun.node) else answers
-                yield from self._stopped_try(start, begun, writes, answers)
-                yield writes.row, begun
-            yield from self._calls(start, writes, answers, frame)
+                self._stopped_try(start, begun, writes, answers)
+                self._add(writes.row, begun)
+            self._calls(start, writes, answers, frame)
             stopped = end is None and not writes.values
-            yield writes.row, End(of=frame, how="interrupted" if stopped else "returned")
+            self._add(writes.row, End(of=frame, how="interrupted" if stopped else "returned"))
             for name, value in writes.values:
                 if end is not None and name.startswith(_TRIGGER):
                     end.sent_to.setdefault(name.removeprefix(_TRIGGER), []).append(begun.node)
@@ -348,7 +352,7 @@ class _Reader:
 
     def _stopped_try(
         self, start: _Saved, begun: Try, writes: _Writes, answers: list[Answer]
-    ) -> _Facts:
+    ) -> None:
         """A task that failed or paused, and then gave answers, had made the same calls before."""
         if answers and "__error__" in writes.stops:
             ending = End(of="", how="raised", errors=errors_in(str(writes.stops["__error__"])))
@@ -357,22 +361,21 @@ class _Reader:
         else:
             return
         first = replace(begun, id=next(self._ids))
-        yield writes.row, first
-        for row, fact in self._calls(start, writes, answers, first.id):
-            yield row, replace(ending, of=fact.of) if isinstance(fact, End) else fact
-        yield writes.row, replace(ending, of=first.id)
+        self._add(writes.row, first)
+        self._calls(start, writes, answers, first.id, ending)
+        self._add(writes.row, replace(ending, of=first.id))
 
     def _subgraph(
         self, checkpoints: list[_Saved], until: _Saved | None, frame: str, at: Position
-    ) -> _Facts:
+    ) -> None:
         """What a subgraph did before one of its parent's checkpoints, and has not been read yet."""
         fresh = [s for s in checkpoints if not s.position and (until is None or s.id < until.id)]
-        yield from self._graph(fresh, frame, at, until)
+        self._graph(fresh, frame, at, until)
         if not fresh and (read := [saved for saved in checkpoints if saved.position]):
             # Replayed, it found itself finished and handed back its old result.
             run, last = next(self._ids), read[-1]
-            yield last.row, Run(id=run, frame=frame, thread=last.thread, start=last.id)
-            yield last.row, End(of=run)
+            begun = Run(id=run, frame=frame, thread=last.thread, start=last.id)
+            self._add(last.row, begun, End(of=run))
 
     def _tasks(self, start: _Saved, *, from_update: bool = False) -> dict[str, _Writes]:
         """What each task wrote after a checkpoint, or else what `update_state` did."""
@@ -431,8 +434,15 @@ class _Reader:
         # A subgraph hands back messages whose calls its own checkpoints show.
         return [] if has_subgraph else [each for each in found if shows_a_call(each.message)]
 
-    def _calls(self, start: _Saved, writes: _Writes, answers: list[Answer], frame: str) -> _Facts:
-        """A call and its end for each of a task's answers."""
+    def _calls(
+        self,
+        start: _Saved,
+        writes: _Writes,
+        answers: list[Answer],
+        frame: str,
+        stop: End | None = None,
+    ) -> None:
+        """Add a call for each of a task's answers. It ends as the answer says, or with `stop`."""
         for message, request, asked_in, among in answers:
             secrets: list[str] = []
             tool, args = request["name"], comparable(unpacked(request["args"]), secrets)
@@ -447,8 +457,7 @@ class _Reader:
             self._tools_called.add(called)
             ending = end_of(call.id, message, secrets)
             ending.in_state = any(name == "files" and value for name, value in writes.values)
-            yield writes.row, call
-            yield writes.row, ending
+            self._add(writes.row, call, replace(stop, of=call.id) if stop else ending)
 
     def _channels(self, saved: _Saved) -> dict[str, Any]:
         """A checkpoint's state. Only the latest is kept, since each holds all the messages."""

@@ -10,17 +10,15 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from specaudit.adapters.common.transcript import (
-    Access,
     Branch,
     Decision,
     Place,
     Start,
     Transcript,
     Unit,
-    Verbatim,
 )
 from specaudit.adapters.record.files import FileUse, database_of, file_uses
-from specaudit.adapters.record.model import lineage
+from specaudit.adapters.record.model import DanglingError, lineage
 from specaudit.errors import did_you_mean
 from specaudit.journal.events import Rollback
 from specaudit.recorder import facts
@@ -28,9 +26,8 @@ from specaudit.recorder.facts import ABSENT
 
 Use = FileUse[Branch]
 
-_TEMPORARY = re.compile(
-    r".*/(tmp\w{8}|pytest-\d+/[^/]+)(/|$)"
-)  # names that match a branch by chance
+# Folders whose names may match a branch's by chance.
+_TEMPORARY = re.compile(r".*/(tmp\w{8}|pytest-\d+/[^/]+)(/|$)")
 _ORIGINS = {
     "read": "a read of the file",
     "probe": "a test that the file exists",
@@ -67,8 +64,8 @@ class Forks:
         branch = self._blocks.get(fact.branch)
         return outer if branch is None else branch
 
-    def take(self, fact: facts.Fact, place: Place, outer: Branch | None) -> bool:
-        """Whether the fact was about a fork. `outer` is the timeline or candidate around it."""
+    def take(self, fact: facts.Fact, place: Place, outer: Branch | None) -> None:
+        """Take in a fact about a fork or a file. `outer` is the timeline or candidate around it."""
         match fact:
             case facts.ForkBlock():
                 unit = self._open(fact.id, fact.name, self.actor(fact, outer))
@@ -89,8 +86,7 @@ class Forks:
             case facts.End() if fact.of in self._blocks:
                 self._end(fact, place)
             case _:
-                return False
-        return True
+                raise DanglingError
 
     def finish(self) -> None:
         """Check the winners' names, and add the lines about files."""
@@ -291,16 +287,15 @@ class _FileLines:
     def _emit(self, use: Use, loser: Branch | None) -> None:
         origin = _ORIGINS[use.fact.op] + (f" by {use.fact.by}" if use.fact.by else "")
         place = replace(self._places[use.position], at=use.fact.at, origin=origin)
-        acts, source = self._transcript.acts, use.source
+        transcript, source = self._transcript, use.source
         if loser is None and use.is_undo and all(self.is_lost(w.actor) for w in use.reverts):
             loser = self._loser(use.reverts[0].actor)
         if loser is not None:
-            rollback = Rollback(branch="", restored={use.path: use.version})
-            acts.append(Verbatim(place, loser, rollback))
+            transcript.add_line(place, loser, Rollback(branch="", restored={use.path: use.version}))
             return
         if use.is_write and use.fact.op == "append" and source and not self.is_lost(source.actor):
-            acts.append(Access(place, use.actor, False, use.path, source.version))
-        acts.append(Access(place, use.actor, use.is_write, use.path, use.version))
+            transcript.add_access(place, use.actor, use.path, source.version, is_write=False)
+        transcript.add_access(place, use.actor, use.path, use.version, use.is_write)
 
 
 def _words(name: str) -> str:

@@ -1,7 +1,7 @@
 """Where a call was made.
 
-Every call has a `Frame`, and frames nest: a request in a tool's call, in a try of a node. The
-outermost belongs to a `Root`, which is a run of the program, a test or a request that it served.
+Every call lies in a `Frame`, and frames nest: a retry loop in a tool's call, in a try of a node.
+The outermost belongs to a `Root`: a run of the program, a test, or a request that it served.
 
 The rest is LangGraph's. A `Thread` is a tree of checkpoints (`Point`). A `Superstep` leads from one
 checkpoint to the next, and runs `Task`s, each of which may take several tries.
@@ -9,19 +9,19 @@ checkpoint to the next, and runs `Task`s, each of which may take several tries.
 
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, field, structs
 
 from specaudit.adapters.common.fan_outs import FanOut
 from specaudit.adapters.common.repeats import Memory, Turn
-from specaudit.adapters.common.transcript import Branch, Call, Unit
+from specaudit.adapters.common.transcript import Branch, Call, Place, Unit
 from specaudit.recorder import facts
 from specaudit.recorder.meaning import Exchange
 
-# The ways in which a thread leaves one timeline for another, in the words of a report.
-REPLAY = "time travel (a replay from an earlier checkpoint)"
-FORK = "time travel (update_state on an earlier checkpoint)"
-NEW_INPUT = "time travel (new input on an earlier checkpoint)"
-UNSAVED = "a restart from the last saved checkpoint (a crash, or two runs of the thread at once)"
+Facts = list[tuple[int, facts.Fact]]  # each with its line
+
+
+class DanglingError(LookupError):
+    """A fact speaks of a run or a frame that no earlier fact made."""
 
 
 class Root(Struct, eq=False):
@@ -36,17 +36,11 @@ class Job(Struct, eq=False):
 
     thread: "Thread"
     input: object  # equal for equal input to one graph, or None if that is not known
-    previous: "Job | None"  # on the same thread
     redoes: "Job | None" = None  # the first failed job that this one is a retry of
     is_redone: bool = False
     can_resume: bool = False  # its checkpoints outlive the process
     end: facts.End | None = None  # of its latest run
     failed: str | None = None  # the latest node that raised
-
-    @property
-    def is_paused(self) -> bool:
-        """Whether it waits for a resume."""
-        return self.end is not None and self.end.how == "interrupted"
 
 
 class Thread(Struct, eq=False):
@@ -110,6 +104,12 @@ class Invocation(Struct, eq=False):
     job: Job | None = None  # a subgraph's is that of the graph around it
     step: Superstep | None = None
     steps: list[Superstep] = []
+    attempt: "Frame | None" = None  # of a retry loop around the whole graph
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether it is a subgraph's run."""
+        return self.caller is not None and self.caller.run is not None
 
 
 class Task(Struct, eq=False):
@@ -125,47 +125,37 @@ class Task(Struct, eq=False):
     latest: "Frame | None" = None
     tries: int = 0
 
-    @property
-    def origin(self) -> str:
-        """Where it ran, in LangGraph's words."""
-        start = self.step.start
-        return f"{start.thread.unit.name}, checkpoint {start.id}, node {self.node}"
-
 
 class Frame(Struct, eq=False):
-    """A try of a task, a call of a tool, a request, or an attempt of a retry loop."""
+    """A try of a task, a call of a tool, or an attempt of a retry loop."""
 
-    fact: facts.Try | facts.AnyCall | facts.RetryAttempt | None  # None for the frame of a root
+    fact: facts.Try | facts.ToolCall | facts.RetryAttempt | None  # None for the frame of a root
     parent: "Frame | None"
     memory: Memory
     root: Root
     run: Invocation | None = None
-    task: Task | None = None
+    task: Task | None = None  # the innermost that it is part of
     job: Job | None = None
     depth: int = 0
-    is_try: bool = False
     is_rejected: bool = False  # a person refused this call, or one around it
-    is_unwound: bool = False  # the function that made this call went on to raise
-    is_unanswered: bool = False  # it is a request that may have been applied, or its last was
-    call: Call | None = None
-    exchange: Exchange | None = None  # a request's
-    client: str | None = None  # the package that sent it, or its latest request
+    try_of: Task | None = None  # if it is itself a try
+    call: "RecordedCall | None" = None  # a tool's, or that of a node with `node = true`
     asked: tuple[str | None, str | None] = (None, None)  # the model's message, and its call id
     end: facts.End | None = None
-    culprit: "Frame | None" = None  # the latest call inside it that did not return
-    error: tuple[int, str] = (0, "")  # the place and name of the last failure before it
-    model_calls: int = 0  # how many requests to a model came before it
+    culprit: "RecordedCall | None" = None  # the latest call inside it that did not return
     awaiting: tuple[FanOut, ...] = ()  # fan-outs inside it whose winner is still to be named
     # Calls and tasks that overlap in time inside one frame are a wave, and count as parallel.
     running: int = 0  # how many are running inside this frame
     waves: int = 0  # how many waves have begun inside it
     wave: int = 0  # the number of its own wave, inside its parent
 
-    def inner(self, fact: facts.AnyCall | facts.RetryAttempt) -> "Frame":
+    def inner(self, fact: facts.ToolCall | facts.RetryAttempt) -> "Frame":
         """A call or an attempt inside this frame. What it learns is lost unless it returns."""
         memory, depth = self.memory.copy(), self.depth + 1
         frame = Frame(fact, self, memory, self.root, self.run, self.task, self.job, depth)
         frame.is_rejected = self.is_rejected
+        if self.call is None:
+            frame.asked = self.asked
         return frame
 
     def begin_among_siblings(self) -> None:
@@ -182,22 +172,30 @@ class Frame(Struct, eq=False):
             frames.append(frame := frame.parent)
         return frames
 
-    def in_its_try(self) -> Iterator["Frame"]:
+    def in_its_try(self) -> list["Frame"]:
         """This frame and those around it, as far as the nearest try of a task."""
-        for frame in self.outward():
-            yield frame
-            if frame.is_try:
-                return
+        frames = [frame := self]
+        while frame.parent is not None and frame.try_of is None:
+            frames.append(frame := frame.parent)
+        return frames
+
+    def callers(self) -> list["RecordedCall"]:
+        """The calls that answer for what is done in this frame, from the inside out."""
+        return [frame.call for frame in self.in_its_try() if frame.call]
+
+    def locate(self, place: Place, at: str | None) -> Place:
+        """The place of a fact in this frame, with where that is in the framework's words."""
+        if (task := self.task) is None:
+            origin = self.root.branch.name
+        else:
+            start = task.step.start
+            origin = f"{start.thread.unit.name}, checkpoint {start.id}, node {task.node}"
+        return structs.replace(place, origin=origin, at=at)
 
     @property
     def actor(self) -> Branch | None:
         """The candidate or the timeline that it works for, if it is part of a graph."""
         return (self.task.candidate or self.task.step.timeline) if self.task else None
-
-    @property
-    def origin(self) -> str:
-        """Where it ran, for a report."""
-        return self.task.origin if self.task else self.root.branch.name
 
     @property
     def scope(self) -> object:
@@ -208,17 +206,82 @@ class Frame(Struct, eq=False):
         return thread.retries or thread
 
     @property
-    def tool_call(self) -> Call | None:
-        """The innermost call of a tool that it is, or is part of."""
-        return next((f.call for f in self.outward() if f.call and not f.is_try), None)
+    def loop(self) -> str | None:
+        """The retry loop that it is an attempt of."""
+        return self.fact.loop if isinstance(self.fact, facts.RetryAttempt) else None
+
+    @property
+    def tool_name(self) -> str | None:
+        """The innermost tool whose call it is, or is part of."""
+        return next((f.call.tool.name for f in self.outward() if f.call and not f.try_of), None)
 
     @property
     def succeeded(self) -> bool:
         """Whether it has returned."""
-        if self.exchange is not None:
-            receipt = self.exchange.receipt
-            return self.exchange.outcome == "ok" and not (receipt and receipt.broken)
         return self.end is not None and self.end.how == "returned"
+
+
+class RecordedCall(Call, kw_only=True):
+    """A call of a tool, a try of a node with `node = true`, or a request."""
+
+    actor: Branch
+    fact: facts.AnyCall
+    frame: Frame  # its own; a request has none, so this is the one around it
+    memory: Memory  # what its caller knew
+    earlier: "RecordedCall | None" = None
+    error: tuple[int, str] = (0, "")  # the place and name of the last failure before it
+    model_calls: int = 0  # how many requests to a model came before it
+    is_unwound: bool = False  # the code that made it went on to raise
+    # For a request:
+    exchange: Exchange | None = None
+    owner: "RecordedCall | None" = None  # the call of a declared tool, which stands for it
+    # For a tool or a node:
+    requests: list["RecordedCall"] = field(default_factory=list)  # that it sent, but no reads
+    is_explained: bool = False  # it sent a read, handed off, or ran a graph
+    is_out_of_sight: bool = False  # it started a program, or opened a connection, that no tap sees
+
+    @property
+    def request(self) -> facts.Request | None:
+        """Its fact, if it is a request."""
+        return self.exchange.request if self.exchange else None
+
+    @property
+    def last_sent(self) -> "RecordedCall":
+        """A tool's latest request, or else the call itself."""
+        return self.requests[-1] if self.requests else self
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether its caller got a result, and no error."""
+        if self.exchange is None:
+            return self.frame.succeeded
+        receipt = self.exchange.receipt
+        return self.exchange.outcome == "ok" and not (receipt and receipt.broken)
+
+    @property
+    def ended(self) -> float:
+        """When it ended. One that never did is taken to be still running."""
+        end = self.exchange.reply if self.exchange else self.frame.end
+        return (end and end.ts) or float("inf")
+
+    @property
+    def may_lose(self) -> bool:
+        """Whether it was speculated, or its branch was thrown away."""
+        return any(branch.unit.speculative or branch.lost for branch in lineage(self.actor))
+
+    def applied_before(self) -> "RecordedCall | None":
+        """The latest call that this one repeats, not on purpose, and that may have been applied."""
+        call = self
+        while call.earlier is not None and call.verdict != "meant":
+            call = call.earlier
+            if call.outcome != "failed":
+                return call
+        return None
+
+    @property
+    def duplicates(self) -> "RecordedCall | None":
+        """The same, but only if this one may have been applied too."""
+        return None if self.outcome == "failed" else self.applied_before()
 
 
 def lineage(branch: Branch | None) -> Iterator[Branch]:

@@ -28,7 +28,7 @@ class Processes:
         self._program = self._new_root("the program")
         self._latest: str | None = None  # of the recordings that no recorded process started
         self._unfinished: set[str | None] = set()
-        self._failed: set[str | None] = set()
+        self._ended_well: set[str | None] = set()
         self._keys: set[str] = set()
         self._recorded_children: set[str | None] = set()
         self._listeners: set[int | str] = set()
@@ -52,25 +52,25 @@ class Processes:
         self._recorded_children.add(fact.child)
         if fact.inherited:
             return
-        if self._latest in self._unfinished or self._latest in self._failed:
+        if self._latest in self._ended_well:
+            self._program = self._new_root("the program")
+        elif self._latest is not None:
             root = self._program.root
             self._program = Frame(None, None, Memory(), Root(root.branch, root.world))
-        elif self._latest is not None:
-            self._program = self._new_root("the program")
         self._latest = fact.id
         self._unfinished.add(fact.id)
 
-    def closed(self, fact: Closed) -> None:
+    def closed(self, fact: Closed, _: Place) -> None:
         """A recording ends."""
         self._unfinished.discard(fact.of)
-        if fact.failed:
-            self._failed.add(fact.of)
+        if not fact.failed:
+            self._ended_well.add(fact.of)
 
     def gap(self, fact: Gap, place: Place) -> None:
         """The recorder says that it missed something."""
         self._transcript.complain(place, f"the recorder missed {fact.what}")
 
-    def actor(self, fact: Actor) -> None:
+    def actor(self, fact: Actor, _: Place) -> None:
         """A process, thread, task, test or served request is about to act."""
         self._actors[fact.id] = fact
         root = self.root_of(fact.parent)
@@ -117,7 +117,7 @@ class Processes:
             yield actor
             id = actor.parent
 
-    def listener(self, fact: Listener) -> None:
+    def listener(self, fact: Listener, _: Place) -> None:
         """The program accepts connections, so those that it makes there stay inside it."""
         self._listeners.add(fact.port or fact.host)
 
@@ -125,22 +125,24 @@ class Processes:
         """The program starts another, or opens a connection that no tap reads."""
         self._unseen.append((fact, frame))
 
-    def unseen(self) -> list[tuple[Child | Connection, Frame]]:
-        """The programs and connections whose doings are not in the record."""
-        return [(fact, frame) for fact, frame in self._unseen if not self._is_covered(fact)]
+    def mark_out_of_sight(self) -> None:
+        """Once all is read: mark the calls whose programs or connections are not in the record."""
+        self._unseen = [one for one in self._unseen if not self._is_covered(one[0])]
+        for _, frame in self._unseen:
+            for call in frame.callers():
+                call.is_out_of_sight = True
 
     def _is_covered(self, fact: Child | Connection) -> bool:
         if isinstance(fact, Connection):
             return (fact.port or fact.host) in self._listeners
         return fact.id in self._recorded_children or (fact.traced and fact.program in _FILE_TOOLS)
 
-    def blind_spots(self) -> list[str]:
-        """One line for each tool, node or line of code that acted out of sight."""
+    def add_blind_spots(self) -> None:
+        """Add one for each tool, node or line of code that acted out of sight."""
         programs: defaultdict[str, dict[str, None]] = defaultdict(dict)
         addresses: defaultdict[str, dict[str, None]] = defaultdict(dict)
-        for fact, frame in self.unseen():
-            call, task = frame.tool_call, frame.task
-            who = call.tool.name if call else task.node if task else fact.at or "the program"
+        for fact, frame in self._unseen:
+            who = frame.tool_name or (frame.task.node if frame.task else fact.at or "the program")
             if isinstance(fact, Child):
                 programs[who][fact.program + " (but for its files)" * fact.traced] = None
             else:
@@ -157,4 +159,5 @@ class Processes:
             lines[_MOST_LISTED:] = [f"programs and connections at {more:,} more places"]
         if self._unfinished:
             lines.append("the end of a recording: its process was killed, or is still running")
-        return lines
+        for line in lines:
+            self._transcript.add_blind_spot(line)

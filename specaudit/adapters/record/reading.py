@@ -7,6 +7,7 @@ import msgspec
 
 from specaudit.adapters.common.json_files import damage, documents
 from specaudit.adapters.common.transcript import Transcript
+from specaudit.adapters.record.model import Facts
 from specaudit.errors import Problem
 from specaudit.files import display_name, read_lines
 from specaudit.recorder.facts import RECORD_VERSION, Fact, Opened
@@ -14,17 +15,17 @@ from specaudit.recorder.facts import RECORD_VERSION, Fact, Opened
 _decode = msgspec.json.Decoder(Fact).decode
 
 
-def facts(path: str, transcript: Transcript) -> list[tuple[int, Fact]]:
+def facts(path: str, transcript: Transcript) -> Facts:
     """Each fact with its line."""
     return _as_written(path) or list(_carefully(path, transcript))
 
 
-def _as_written(path: str) -> list[tuple[int, Fact]] | None:
+def _as_written(path: str) -> Facts | None:
     """The quick way, for a file that is just as the recorder left it."""
     if not os.path.isfile(path):  # a pipe cannot be read a second time
         return None
     problems: list[Problem] = []
-    found: list[tuple[int, Fact]] = []
+    found: Facts = []
     try:
         for first, lines in read_lines(path, problems.append):
             found += enumerate(map(_decode, lines), first)

@@ -1,7 +1,7 @@
 """Judges each repeat in a record: whether there is evidence that it was meant, or that it was not.
 
 A call is compared with the latest equal one in its scope. Where there is none, it may still repeat
-a call in other words: in a step that ran again, at a join, or after a call that got no answer.
+a call in other words: in work that ran again, at a join, or after a call that got no answer.
 """
 
 import re
@@ -9,13 +9,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from specaudit.adapters.common import repeats
-from specaudit.adapters.common.repeats import Memory, Repeats, judge
-from specaudit.adapters.common.transcript import Call, Cause, Verdict
+from specaudit.adapters.common.repeats import Memory, Repeats, differ_in_wording, judge
+from specaudit.adapters.common.transcript import Cause, Verdict
 from specaudit.adapters.record import causes
-from specaudit.adapters.record.model import Frame, Invocation, Task, lineage
+from specaudit.adapters.record.model import Frame, Invocation, RecordedCall, Task, lineage
 from specaudit.adapters.record.processes import Processes
-from specaudit.recorder import facts
-from specaudit.recorder.facts import Request, RetryAttempt, ToolCall
+from specaudit.recorder.facts import Request, ToolCall
 
 _Judgement = tuple[Verdict, Cause | None]
 _MEANT: _Judgement = "meant", None
@@ -25,112 +24,115 @@ _SETTLE_FIRST = "ask the service whether the first call arrived, or send both un
 _ABANDONED = Cause("it is on a timeline that time travel or a restart left behind")
 
 
-class Verdicts:
-    """Passes a verdict on each call that follows an equal one."""
+def judge_all(calls: list[RecordedCall], processes: Processes) -> None:
+    """Pass a verdict on each call that follows one like it. They come in the order of making."""
+    verdicts = _Verdicts(calls, processes)
+    for call in calls:
+        verdicts.judge_equal(call)
+        verdicts.judge_reworded(call)
+        verdicts.judge_after_silence(call)
+        if call.cause is None and (task := call.frame.task) and task.step.timeline.lost:
+            call.cause = _ABANDONED
 
-    def __init__(
-        self, processes: Processes, frames: list[Frame], attempts: list[RetryAttempt]
-    ) -> None:
+
+class _Verdicts:
+    def __init__(self, calls: list[RecordedCall], processes: Processes) -> None:
         self._processes = processes
-        self._frames = frames
-        self._repeats = Repeats[Frame]()
-        # How many attempts each retry made. A reworded call is looked for only after the first.
-        self._passes = Counter(attempt.loop for attempt in attempts if attempt.loop)
-        self._passes.update(link for frame in frames if (link := causes.client_link(frame)))
-        self._perhaps_regular: set[Call] = set()  # retries, unless the series goes on
-        self._beside_others: dict[Hashable, Frame] = {}  # the last call from each line of a node
-        self._unanswered: dict[Hashable, Frame] = {}  # each scope's last call, if it got no answer
+        self._repeats = Repeats[RecordedCall]()
+        self._links = Counter(map(causes.client_link, calls))  # how many attempts each client made
+        self._perhaps_regular: set[RecordedCall] = set()  # retries, unless the series goes on
+        self._beside_others: dict[Hashable, RecordedCall] = {}  # the last from each line of a node
+        self._unanswered: dict[
+            Hashable, RecordedCall
+        ] = {}  # each scope's last, if it got no answer
 
-    def judge_all(self) -> None:
-        """Judge the calls in the order in which they were made."""
-        for frame in self._frames:
-            if (call := frame.call) is None or not call.tool.matters:
-                continue
-            if earlier := self._repeats.add(call, frame, frame.scope):
-                weigh = self._forgotten if earlier.is_forgotten else self._known
-                verdict, cause = weigh(earlier.context, frame)
-                if verdict == "unmeant" and _is_stream(frame):  # its content was not compared
-                    verdict = "reworded"
-                judge(call, verdict, earlier.call, cause)
-                if verdict == "meant":
-                    self._excuse_series(earlier.call)
-            for step, run, memory in self._reruns(frame):
-                if twin := self._repeats.reworded(call, frame, step, run, memory):
-                    why, remedy = causes.ran_again(twin.context, frame)
-                    judge(call, "reworded", twin.call, Cause(f"{why}, in other words", remedy))
-            if frame.task and call.verdict is None:
-                self._judge_join(call, frame, frame.task)
-            if self._unanswered or call.outcome == "unknown":
-                self._judge_after_silence(call, frame)
-            if call.cause is None and frame.task and frame.task.step.timeline.lost:
-                call.cause = _ABANDONED
+    def judge_equal(self, call: RecordedCall) -> None:
+        if (found := self._repeats.add(call, call, call.frame.scope)) is None:
+            return
+        earlier = found.context
+        verdict, cause = (self._forgotten if found.is_forgotten else self._known)(earlier, call)
+        if verdict == "unmeant" and _is_stream(call):  # its content was not compared
+            verdict = "reworded"
+        judge(call, verdict, earlier, cause)
+        # A series that goes on after a success was no retry, even if it began with a failure.
+        while verdict == "meant" and earlier in self._perhaps_regular and earlier.earlier:
+            self._perhaps_regular.remove(earlier)
+            earlier.verdict, earlier.cause = _MEANT
+            earlier = earlier.earlier
 
-    def _excuse_series(self, call: Call) -> None:
-        """A series that goes on after a success was no retry, even if it began with a failure."""
-        while call in self._perhaps_regular and call.earlier:
-            self._perhaps_regular.remove(call)
-            judge(call, "meant", call.earlier)
-            call.cause, call = None, call.earlier
+    def judge_reworded(self, call: RecordedCall) -> None:
+        fact = call.fact
+        line = fact.called_at if isinstance(fact, ToolCall) else fact.at
+        for step, run, memory in self._reruns(call, line):
+            if twin := self._repeats.reworded(call, call, step, run, memory):
+                _judge_in_other_words(call, twin.context, causes.ran_again(twin.context, call))
+        if call.frame.task and call.verdict is None:
+            self._judge_join(call, call.frame.task, line)
 
-    def _reruns(self, frame: Frame) -> Iterator[tuple[Hashable, Hashable, Memory | None]]:
-        """The work around a call that ran more than once: a node, a retry loop or a whole graph.
+    def _reruns(
+        self, call: RecordedCall, line: str | None
+    ) -> Iterator[tuple[Hashable, Hashable, Memory | None]]:
+        """The work around a call that may run more than once: a node, a retry or a whole graph.
 
         Each comes as a name for that work, a name for this run of it, and what the run remembered.
         """
-        fact, job, line = frame.fact, frame.job, _line(frame)
-        for outer in frame.outward():
-            if outer.is_try and outer.task and outer.task.tries > 1:
-                yield (outer.task, line), outer, frame.memory
-            elif isinstance(outer.fact, RetryAttempt) and self._passes[outer.fact.loop or ""] > 1:
-                yield (outer.fact.loop, line), outer, frame.memory
-        if job and (job.redoes or job.is_redone):
+        for outer in call.frame.outward():
+            if work := outer.try_of if outer.try_of and outer.try_of.tries > 1 else outer.loop:
+                yield (work, line), outer, call.memory
+        if (job := call.frame.job) and (job.redoes or job.is_redone):
             yield (job.redoes or job, line), job, None
-        if isinstance(fact, facts.AnyCall) and fact.loop and not fact.loop.startswith("queue"):
-            loop, _, number = fact.loop.partition("/")
-            yield (loop, line), number or frame, None if number else frame.memory
-        if (link := causes.client_link(frame)) and self._passes[link] > 1:
-            yield link, frame, frame.memory
+        if call.fact.loop and not call.fact.loop.startswith("queue"):
+            loop, _, number = call.fact.loop.partition("/")
+            yield (loop, line), number or call, None if number else call.memory
+        if (link := causes.client_link(call)) and self._links[link] > 1:
+            yield link, call, call.memory
 
-    def _judge_join(self, call: Call, frame: Frame, task: Task) -> None:
+    def _judge_join(self, call: RecordedCall, task: Task, line: str | None) -> None:
         """A node that runs once for each path into it may word its call differently each time."""
-        site = frame.job, task.node, call.tool.effect, _line(frame)
+        site, entry = (call.frame.job, task.node, call.tool.effect, line), call.tool.entry
         earlier = self._beside_others.pop(site, None)
         if len(task.step.tasks) > 1:
-            self._beside_others[site] = frame
-        if earlier is None or earlier.call is None or causes.in_one_step(earlier, frame):
+            self._beside_others[site] = call
+        if earlier is None or entry.identity is not None or entry.keyless:
             return
-        is_inferred = call.tool.entry.identity is None and not call.tool.entry.keyless
-        is_twin = is_inferred and repeats.differ_in_wording(earlier.call, call, or_in_ids=False)
-        if is_twin and (join := causes.join_of(*causes.apart(earlier, frame))):
-            judge(call, "reworded", earlier.call, join._replace(why=f"{join.why}, in other words"))
+        if causes.in_one_step(earlier, call) or not differ_in_wording(
+            earlier, call, or_in_ids=False
+        ):
+            return
+        if join := causes.join_of(*causes.apart(earlier, call)):
+            _judge_in_other_words(call, earlier, join)
 
-    def _judge_after_silence(self, call: Call, frame: Frame) -> None:
+    def judge_after_silence(self, call: RecordedCall) -> None:
         """The call after one that got no answer may be that one again, though it is not equal."""
-        kind = frame.scope, type(frame.fact)
+        if not self._unanswered and call.outcome != "unknown":
+            return
+        kind = call.frame.scope, type(call.fact)
         earlier = self._unanswered.pop(kind, None)
-        why = _in_disguise(earlier, frame) if earlier and call.verdict is None else None
-        if earlier and earlier.call and why:
-            if call.tool.effect != earlier.call.tool.effect:
-                call.tool, call.key = earlier.call.tool, None
-            judge(call, "reworded", earlier.call, Cause(why, _SETTLE_FIRST))
+        if earlier and call.verdict is None and (why := _in_disguise(earlier, call)):
+            if call.tool.effect != earlier.tool.effect:
+                call.tool, call.key = earlier.tool, None
+            judge(call, "reworded", earlier, Cause(why, _SETTLE_FIRST))
         if call.outcome == "unknown" and not call.tool.entry.keyless:
-            self._unanswered[kind] = frame
+            self._unanswered[kind] = call
 
-    def _forgotten(self, earlier: Frame, later: Frame) -> _Judgement:
+    def _forgotten(self, earlier: RecordedCall, later: RecordedCall) -> _Judgement:
         """The later call's caller did not know that the earlier call had succeeded."""
-        rival = None if later.task else _rival_branch(earlier, later)
+        rival = None if later.frame.task else _rival_branch(earlier, later)
         if rival := rival or self._in_parallel(earlier, later):
             return rival
         if _may_repeat(later) and causes.in_one_step(earlier, later):
             return _MEANT
-        is_in_turn = earlier.parent is later.parent and not causes.retried_by(earlier, later)
-        if is_in_turn and later.call and isinstance(later.fact, Request):
-            if _is_regular(earlier):
+        if (
+            later.exchange
+            and earlier.frame is later.frame
+            and not causes.retried_by(earlier, later)
+        ):
+            if earlier.verdict == "meant":
                 return _MEANT  # the next beat of a heartbeat is no retry of one that was lost
-            self._perhaps_regular.add(later.call)
+            self._perhaps_regular.add(later)
         return "unmeant", causes.ran_again(earlier, later)
 
-    def _known(self, earlier: Frame, later: Frame) -> _Judgement:
+    def _known(self, earlier: RecordedCall, later: RecordedCall) -> _Judgement:
         """The earlier call had succeeded. The repeat is meant only if the record shows that."""
         if rival := _rival_branch(earlier, later):
             return rival
@@ -139,27 +141,25 @@ class Verdicts:
         if causes.redoes(earlier, later) or causes.went_round(earlier, later):
             return "unmeant", causes.ran_again(earlier, later)
         first, again = causes.apart(earlier, later)
-        if _asked_together(first, again):
+        one, other = _asked(first), _asked(again)
+        if one and other and _were_asked_together(one, other):
             return "unexplained", Cause("the model asked for it twice in one turn")
-        if earlier.job is not later.job:
-            return _after_new_input(earlier, later)
+        if earlier.frame.job is not later.frame.job:
+            return _after_new_input(earlier.frame, later.frame)
         if join := causes.join_of(first, again):
             return "unmeant", join
-        if request := _asked(again):
-            return _asked_again(_asked(first), request)
+        if other:
+            return _asked_again(one, other) if one else _MEANT
         return self._in_parallel(earlier, later) or _in_turn(earlier, later)
 
-    def _in_parallel(self, earlier: Frame, later: Frame) -> _Judgement | None:
+    def _in_parallel(self, earlier: RecordedCall, later: RecordedCall) -> _Judgement | None:
         """The verdict on calls by two threads, tasks or processes that no graph keeps apart."""
-        one, other = earlier.fact, later.fact
-        if not (isinstance(one, facts.AnyCall) and isinstance(other, facts.AnyCall)):
-            return None
-        if _innermost_try(earlier) is not _innermost_try(later) or earlier.root is not later.root:
-            return None
-        if causes.retried_by(earlier, later) or _asked(list(later.in_its_try())):
-            return None
-        kind = self._processes.rival(one.actor, causes.ended(earlier), other.actor)
+        kind = self._processes.rival(earlier.fact.actor, earlier.ended, later.fact.actor)
         if kind is None:
+            return None
+        frames = later.frame.in_its_try()  # they end at its try, or else at its root
+        is_apart = earlier.frame.in_its_try()[-1] is not frames[-1]
+        if is_apart or causes.retried_by(earlier, later) or _asked(frames):
             return None
         if _may_repeat(later):
             return _MEANT
@@ -167,41 +167,46 @@ class Verdicts:
         return "unexplained" if kind == "process" and earlier.succeeded else "unmeant", cause
 
 
-def _in_disguise(earlier: Frame, later: Frame) -> str | None:
+def _judge_in_other_words(call: RecordedCall, earlier: RecordedCall, cause: Cause) -> None:
+    judge(call, "reworded", earlier, Cause(f"{cause.why}, in other words", cause.remedy))
+
+
+def _in_disguise(earlier: RecordedCall, later: RecordedCall) -> str | None:
     """Why a call that differs from an unanswered one seems to be meant in its place."""
-    one, other, first, again = earlier.fact, later.fact, earlier.call, later.call
-    if first is None or again is None or first.tool.entry.identity is not None:
+    one, other = earlier.request, later.request
+    if earlier.tool.entry.identity is not None:
         return None
-    if isinstance(one, Request) and isinstance(other, Request) and other.handling:
-        handling = f"while handling {causes.handled(other)}"
-        if one.effect == other.effect and repeats.differ_in_wording(first, again, in_prose=False):
+    if one and other and other.handling:
+        handling = causes.while_handling(later)
+        if one.effect == other.effect and differ_in_wording(earlier, later, in_prose=False):
             return f"it was sent again with a fresh id, time or count, {handling}"
         if one.body and (one.method, one.last, one.body) == (other.method, other.last, other.body):
             return f"the same body was sent to {other.effect} instead, {handling}"
-    if isinstance(one, Request) and isinstance(other, Request) and one.effect == other.effect:
+    if one and other and one.effect == other.effect:
         if _is_next_attempt(earlier, later) and _differ_in_one_value(one, other):
             return "it got no answer, and its retry differs in one value, such as an id"
         is_next_in_a_loop = one.stack == other.stack
-        if not is_next_in_a_loop and repeats.differ_in_wording(
-            first, again, in_prose=False, or_in_ids=False
+        if not is_next_in_a_loop and differ_in_wording(
+            earlier, later, in_prose=False, or_in_ids=False
         ):
             return "it got no answer, and was sent again with a fresh time, nonce or count"
     # An error that the service or the tool raised on purpose makes a model try something else.
-    errors = earlier.end.errors if earlier.end else ()
-    got_no_answer = earlier.is_unanswered or any(map(_NO_ANSWER.search, errors))
-    by_a_model = earlier.model_calls < later.model_calls or later.asked[0] != earlier.asked[0]
-    is_asked_again = got_no_answer and by_a_model and first.tool.effect == again.tool.effect
-    if is_asked_again and repeats.differ_in_wording(first, again, or_in_ids=False):
+    sent, errors = earlier.last_sent, earlier.ending.errors if earlier.ending else ()
+    got_no_answer = (sent.exchange and sent.outcome == "unknown") or any(
+        map(_NO_ANSWER.search, errors)
+    )
+    by_a_model = (
+        earlier.model_calls < later.model_calls or later.frame.asked[0] != earlier.frame.asked[0]
+    )
+    is_asked_again = got_no_answer and by_a_model and earlier.tool.effect == later.tool.effect
+    if is_asked_again and differ_in_wording(earlier, later, or_in_ids=False):
         return "it got no answer, and the model asked again in other words"
     return None
 
 
-def _is_next_attempt(earlier: Frame, later: Frame) -> bool:
+def _is_next_attempt(earlier: RecordedCall, later: RecordedCall) -> bool:
     """Whether a retry library or a retry loop came to the same line again."""
-    one, other = earlier.fact, later.fact
-    if not (isinstance(one, Request) and isinstance(other, Request)) or one.stack != other.stack:
-        return False
-    if one.loop and one.loop.startswith("queue"):
+    if earlier.fact.stack != later.fact.stack or (earlier.fact.loop or "").startswith("queue"):
         return False
     return causes.went_round(earlier, later) or causes.next_attempt(earlier, later) is not None
 
@@ -215,38 +220,21 @@ def _differ_in_one_value(one: Request, other: Request) -> bool:
     return len(stable) == 1 and len(changed) < len(other.fields)
 
 
-def _line(frame: Frame) -> str | None:
-    """The program's own line that made a call."""
-    if isinstance(frame.fact, ToolCall):
-        return frame.fact.called_at
-    return frame.fact.at if frame.fact else None
-
-
-def _innermost_try(frame: Frame) -> Frame | None:
-    return next((outer for outer in frame.outward() if outer.is_try), None)
-
-
-def _is_regular(frame: Frame) -> bool:
-    """Whether the call is one of a series that is known to be meant."""
-    return bool(frame.call and frame.call.verdict == "meant")
-
-
-def _may_repeat(frame: Frame) -> bool:
+def _may_repeat(call: RecordedCall) -> bool:
     """Whether the policy allows equal calls, or a stream keeps us from knowing that they are."""
-    return _is_stream(frame) or bool(frame.call and frame.call.tool.entry.repeatable)
+    return call.tool.entry.repeatable or _is_stream(call)
 
 
-def _is_stream(frame: Frame) -> bool:
-    return isinstance(frame.fact, Request) and frame.fact.streamed
+def _is_stream(call: RecordedCall) -> bool:
+    return call.exchange is not None and call.exchange.request.streamed
 
 
-def _rival_branch(earlier: Frame, later: Frame) -> _Judgement | None:
+def _rival_branch(earlier: RecordedCall, later: RecordedCall) -> _Judgement | None:
     """A repeat is not meant if a rival branch made the first call, or a loser did."""
-    actor = earlier.call.actor if earlier.call else None
-    if actor is None or not (actor.unit.speculative or actor.unit.parent):
+    if not (earlier.actor.unit.speculative or earlier.actor.unit.parent):
         return None
-    around = list(lineage(later.call.actor if later.call else None))
-    for branch in lineage(actor):
+    around = list(lineage(later.actor))
+    for branch in lineage(earlier.actor):
         if branch in around:
             break
         has_lost = branch.lost and not any(one.unit.speculative for one in around)
@@ -263,19 +251,18 @@ def _asked(frames: list[Frame]) -> Frame | None:
     return None
 
 
-def _asked_together(first: list[Frame], again: list[Frame]) -> bool:
+def _were_asked_together(one: Frame, other: Frame) -> bool:
     """Whether one message of the model asked for both or, if that is not known, they overlapped."""
-    one, other = _asked(first), _asked(again)
-    if one is None or other is None or one.asked[0] != other.asked[0]:
+    if one.asked[0] != other.asked[0]:
         return False
     return one.asked[0] is not None or (one.parent, one.wave) == (other.parent, other.wave)
 
 
-def _asked_again(earlier: Frame | None, later: Frame) -> _Judgement:
+def _asked_again(earlier: Frame, later: Frame) -> _Judgement:
     """A model means its repeat if it could see the first result, and nothing urged it to retry."""
-    one, other = earlier and earlier.fact, later.fact
-    if not (isinstance(one, ToolCall) and isinstance(other, ToolCall) and earlier):
-        return _MEANT
+    one, other = earlier.fact, later.fact
+    assert isinstance(one, ToolCall)
+    assert isinstance(other, ToolCall)
     if one.tool != other.tool or other.seen is None:
         return _MEANT
     if one.call_id not in other.seen:
@@ -295,27 +282,24 @@ def _outermost_run(frame: Frame) -> Invocation | None:
 def _after_new_input(earlier: Frame, later: Frame) -> _Judgement:
     """A person asked again, unless a paused job was given its input again in place of a resume."""
     first, again = earlier.job, later.job
-    if first and again and first.is_paused and first.input and first.input == again.input:
+    is_same_input = first and again and first.input and first.input == again.input
+    if is_same_input and first and first.end and first.end.how == "interrupted":
         why = "the paused graph was invoked again with its input, and so began afresh"
         return "unexplained", Cause(why, "resume it with Command(resume=...)")
     return _MEANT
 
 
-def _in_turn(earlier: Frame, later: Frame) -> _Judgement:
+def _in_turn(earlier: RecordedCall, later: RecordedCall) -> _Judgement:
     """One run made both calls, which is meant unless an error came between them."""
-    one, other, (failed_at, failed) = earlier.fact, later.fact, later.error
-    if not (isinstance(one, facts.AnyCall) and isinstance(other, facts.AnyCall)) or _is_regular(
-        earlier
-    ):
+    failed_at, failed = later.error
+    if earlier.verdict == "meant" or earlier.fact.handling:
         return _MEANT
-    if other.handling and not one.handling:
-        why = f"it was made again while handling {causes.handled(other)}"
-        return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)
-    if earlier.is_unwound and not one.handling:
+    if later.fact.handling:
+        why = f"it was made again {causes.while_handling(later)}"
+    elif earlier.is_unwound:
         why = "the function that had made the call raised, and the call was made again"
-        return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)
-    is_between = earlier.call is not None and failed_at > earlier.call.place.order
-    if is_between and one.stack == other.stack and not one.handling:
+    elif failed_at > earlier.place.order and earlier.fact.stack == later.fact.stack:
         why = f"the same code ran again after {failed} failed"
-        return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)
-    return _MEANT
+    else:
+        return _MEANT
+    return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from specaudit.adapters.common.fan_outs import FanOut, FanOuts
 from specaudit.adapters.common.transcript import Place, Transcript
-from specaudit.adapters.record.model import Frame, Invocation, Point, Superstep, Task
+from specaudit.adapters.record.model import Frame, Point, Task
 from specaudit.recorder.facts import Try
 
 
@@ -41,11 +41,13 @@ class Winners:
 
     def reached(self, point: Point, state: dict[str, Any] | None, place: Place) -> None:
         """Look for winners in what a checkpoint changed."""
-        if point.step is not None and point.source != "loop":
-            self._drop(point.step, point, place)
+        # New input, or an update that cuts the candidates' step short, leaves them no winner.
+        dropped = list(point.step.fan_outs) if point.step and point.source != "loop" else []
         if point.source == "input":
-            self._stop_waiting(point.awaiting, point, place)
+            dropped += [fan_out for fan_out in point.awaiting if fan_out.end is None]
             point.awaiting = ()
+        for fan_out in dropped:
+            self._choices[fan_out].append(_Choice(point, place, []))
         for fan_out in point.awaiting if state else ():
             if (winners := fan_out.winners_in({"state": state})) is not None:
                 self._choices[fan_out].append(_Choice(point, place, winners))
@@ -58,24 +60,9 @@ class Winners:
             if fan_out.verdict is None and not any(c.winners for c in self._choices[fan_out])
         )
 
-    def ended(self, run: Invocation, place: Place) -> None:
-        """A whole graph ran to its end, so its fan-outs must have been decided."""
-        for fan_out in run.point.awaiting:
-            fan_out.end = place
-
     def decide(self, kept: set[Point]) -> None:
         """Decide each fan-out by the choices that were made on the kept timeline, if any were."""
         for fan_out, choices in self._choices.items():
             for choice in [c for c in choices if c.point in kept] or choices:
                 fan_out.offer(choice.place, choice.winners)
         self._fan_outs.conclude()
-
-    def _drop(self, step: Superstep, point: Point, place: Place) -> None:
-        """The step was cut short by new input or an update, so none of its candidates won."""
-        for fan_out in step.fan_outs:
-            self._choices[fan_out].append(_Choice(point, place, []))
-
-    def _stop_waiting(self, fan_outs: tuple[FanOut, ...], point: Point, place: Place) -> None:
-        for fan_out in fan_outs:
-            if fan_out.end is None:
-                self._choices[fan_out].append(_Choice(point, place, []))
