@@ -1,7 +1,7 @@
 """Records what a Python program does to the world, for `specaudit check`.
 
 The core imports no library of the program's. A tap is installed once the program has imported the
-library that it watches: `session.py` has the table.
+library that it watches: `taps/__init__.py` says how one is written.
 
 A request passes through these modules in turn:
 

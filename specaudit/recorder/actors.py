@@ -15,17 +15,25 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from time import time
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
-from msgspec import Struct
+import msgspec
 
 from specaudit.recorder import loops, source
-from specaudit.recorder.facts import Act, Actor, ActorKind, AnyCall, End, Request, RetryAttempt
+from specaudit.recorder.facts import (
+    Act,
+    Actor,
+    ActorKind,
+    AnyCall,
+    Connection,
+    End,
+    Request,
+    RetryAttempt,
+)
 from specaudit.recorder.failures import errors_of
-from specaudit.recorder.log import log
-from specaudit.redact import encodable
+from specaudit.recorder.log import kept, log
 
 _DEEPEST = 24  # a task that always starts the next must not make an endless line of parents
 _MOST_LINES = 60
@@ -152,7 +160,7 @@ def ending(of: str, error: BaseException | None) -> End:
     return End(of=of, how="raised", errors=errors_of(error))
 
 
-class Origin(Struct, frozen=True):
+class Origin(msgspec.Struct, frozen=True):
     """Where work in another process came from."""
 
     name: str = "main"
@@ -161,6 +169,14 @@ class Origin(Struct, frozen=True):
     branch: str | None = None
     child: str | None = None
     lines: tuple[str, ...] = ()
+
+    def as_text(self) -> str:
+        """For a variable or a pickle, which a Python that lacks specaudit must be able to load."""
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        return msgspec.json.decode(text, type=cls)
 
 
 class Errand(NamedTuple):
@@ -275,7 +291,7 @@ def _running_as(who: LiveActor) -> Iterator[None]:
 @contextmanager
 def acting_as(kind: ActorKind, name: str = "") -> Iterator[None]:
     """Run code as an actor of its own, such as a test."""
-    with _running_as(current().start(kind, name=encodable(name))):
+    with _running_as(current().start(kind, name=kept(name))):
         yield
 
 
@@ -325,19 +341,17 @@ def stamp(act: A) -> A:
     who, stack, lines = _look()
     act.actor, act.frame, act.branch = who.id(), frames.get_id(), branches.get_id()
     act.at = lines[0] if lines else stack.installed
-    if (
-        who.errand
-        and who.errand.recording == log.attached
-        and isinstance(act, Request | RetryAttempt)
-    ):
-        act.frame = act.frame or who.errand.frame
+    if (errand := who.errand) and isinstance(act, (Request, RetryAttempt)):
+        act.frame = act.frame or (errand.frame if errand.recording == log.attached else None)
     if isinstance(act, AnyCall):
         act.stack = _stack_digest(lines or (act.at or "",))
         act.handling = type(error).__name__ if (error := sys.exception()) else None
         act.loop = next(filter(None, map(loops.retry_loop, stack.frames)), None)
         loops.watch_for_errors(stack.frames, act.id)
-    if isinstance(act, Request) and stack.callee:
-        act.client, act.call = source.package_of(stack.callee), loops.invocation_of(stack.callee)
+    if stack.callee and isinstance(act, (Request, Connection)):
+        act.client = act.client or source.package_of(stack.callee)
+        if isinstance(act, Request):
+            act.call = loops.invocation_of(stack.callee)
     return act
 
 

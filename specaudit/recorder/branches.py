@@ -70,11 +70,11 @@ class _Marker:
     def __call__(self, function: Function) -> Function:
         import inspect
 
-        from specaudit.recorder.patches import inside
+        from specaudit.recorder.patches import run_inside
 
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("unit.branch cannot decorate a generator; use it in a with statement")
-        return cast(Function, inside(self._new_block, function))
+        return cast(Function, run_inside(lambda *_, **__: self._new_block(), function))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from io import FileIO
 from typing import Any
 
 from specaudit.recorder.facts import ABSENT, FileOperation
-from specaudit.recorder.log import log
+from specaudit.redact import keyed_digest
 
 CHANGES = ("write", "edit", "append", "delete")
 _LARGE = 8 << 20  # a larger file is known by its size and time of change, not by its bytes
@@ -41,13 +41,13 @@ def version(path: str) -> str | None:
     try:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
-            return log.digest(os.readlink(path))
+            return keyed_digest(os.readlink(path))
         if not stat.S_ISREG(status.st_mode):
             return None
         if status.st_size > _LARGE or path in locked or path.endswith(_OFTEN_LOCKED):
-            return log.digest(f"{status.st_size} {status.st_mtime_ns}")
+            return keyed_digest(f"{status.st_size} {status.st_mtime_ns}")
         with FileIO(path) as file:
-            return log.digest(file.readall())
+            return keyed_digest(file.readall())
     except (FileNotFoundError, NotADirectoryError):
         return ABSENT
     except OSError:

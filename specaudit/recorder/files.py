@@ -6,7 +6,6 @@ close, so a changed file is looked at again when its block ends, and when the re
 
 import os
 import re
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -17,15 +16,18 @@ from typing import Any
 
 import msgspec
 
-from specaudit.recorder import actors, children, disk, source
+from specaudit.recorder import actors, disk, source
 from specaudit.recorder.facts import ABSENT, Child, FileAccess, FileOperation
 from specaudit.recorder.log import log
 from specaudit.recorder.patches import Patches
-from specaudit.recorder.strace import Tracer
 from specaudit.redact import encodable
 
 _MOST_FOLLOWED = 10_000
 _CHANGE_FACT = re.compile(rb'^\{"fact":"file".*"op":"(?:write|edit|append|delete)".*', re.MULTILINE)
+# shutil and others ask these sets what a function can do.
+_ABILITIES = (
+    os.supports_dir_fd, os.supports_effective_ids, os.supports_fd, os.supports_follow_symlinks
+)  # fmt: skip
 
 _lock = threading.RLock()  # so that facts are written in the order in which files were hashed
 _local = threading.local()
@@ -68,25 +70,33 @@ def look_again() -> None:
         _run_locked(_tap.settle, None)
 
 
-def _run(step: Callable[..., None], *args: Any) -> None:
+def traced(child: Child, argv: list[str], cwd: Any, env: Mapping[str, str]) -> list[str]:
+    """The command line by which a child's files are followed, if it needs that and allows it."""
+    if (tap := _tap) is None or child.branch is None or child.python:
+        return argv
+    return _run_locked(tap.tracer.command, child, argv, cwd, env) or argv
+
+
+def _run(step: Callable[..., Any], *args: Any) -> Any:
     """The tap's own use of files is not recorded, and its errors never reach the program."""
     if getattr(_local, "is_busy", False):
-        return
+        return None
     _local.is_busy = True
     # Tools that forbid blocking calls in an event loop must not take ours for the program's.
     _local.loop = _swap_loop(None)
     try:
         # The program may have deleted its working folder, or the record.
         with log.guard("a use of a file"), suppress(FileNotFoundError):
-            step(*args)
+            return step(*args)
     finally:
         _swap_loop(_local.loop)
         _local.is_busy, _local.loop = False, None
+    return None
 
 
-def _run_locked(step: Callable[..., None], *args: Any) -> None:
+def _run_locked(step: Callable[..., Any], *args: Any) -> Any:
     with _lock:
-        _run(step, *args)
+        return _run(step, *args)
 
 
 def _swap_loop(loop: object) -> object:
@@ -119,6 +129,8 @@ def _add_hooks() -> None:
 
 class _Tap:
     def __init__(self) -> None:
+        from specaudit.recorder.strace import Tracer  # which imports much
+
         self.everywhere = False
         self.tracer = Tracer(self._write, self._look)
         self._holders = 0  # how many blocks are open
@@ -129,17 +141,11 @@ class _Tap:
         self._names: set[str] = set()  # their last parts, for a quick test
         # How far each record has been read for the files that other processes changed.
         self._offsets = {file.real_path: os.lstat(file.real_path).st_size for file in log.files}
-        children.wrappers.append(self._traced)
-        log.before_closing.append(look_again)
         log.patches.callback(self._close)
-        for name in ("wait", "poll"):
-            log.patches.around(subprocess.Popen, name, _then_catch_up)
 
     def _close(self) -> None:
         global _tap
         _tap = None
-        children.wrappers.remove(self._traced)
-        log.before_closing.remove(look_again)
         self._probes.close()
         self.tracer.close()
 
@@ -152,8 +158,7 @@ class _Tap:
         for name in ("stat", "access"):
             original = getattr(os, name)
             self._probes.around(os, name, self._probe)
-            # shutil asks these sets what a function can do.
-            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            for able in _ABILITIES:
                 if original in able:
                     able.add(getattr(os, name))
                     self._probes.callback(able.discard, getattr(os, name))
@@ -261,25 +266,6 @@ class _Tap:
                         fact = msgspec.json.decode(line, type=FileAccess)
                         self._follow(os.path.join(source.home, fact.path), fact.branch)
                 self._offsets[record] = stream.tell()
-
-    def _traced(
-        self, child: Child, argv: list[str], cwd: str | None, env: Mapping[str, str]
-    ) -> list[str]:
-        command = list(argv)
-
-        def wrap() -> None:
-            command[:] = self.tracer.command(child, argv, disk.real(cwd or "."), env)
-
-        if child.branch is not None and not child.python:
-            _run_locked(wrap)
-        return command
-
-
-def _then_catch_up(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    try:
-        return original(*args, **options)
-    finally:
-        catch_up()
 
 
 def _is_globbing() -> bool:

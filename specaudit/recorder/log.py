@@ -3,23 +3,27 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ContextDecorator, suppress
 from functools import cache
 from io import FileIO
 from time import time
-from types import TracebackType
 
 import msgspec
 
 from specaudit.errors import UsageError
 from specaudit.recorder.facts import RECORD_VERSION, Closed, Fact, Gap, Opened
 from specaudit.recorder.patches import Patches
-from specaudit.redact import key_id, keyed_digest
+from specaudit.redact import encodable, key_id, keyed_digest
+from specaudit.redact.secrets import replace_secrets
 
 _PRIVATE = 0o600
 _START = b'{"fact":'
 _encode = msgspec.json.Encoder().encode
+
+
+def kept(name: object) -> str:
+    """A key, id or name of the program's as a record keeps it: with a digest for any secret."""
+    return replace_secrets(encodable(str(name)), keyed_digest)
 
 
 class RecordFile:
@@ -120,7 +124,6 @@ class Log:
     def __init__(self) -> None:
         self.files: tuple[RecordFile, ...] = ()
         self.patches = Patches()  # undone when the last recording ends
-        self.before_closing: list[Callable[[], None]] = []  # each may write its last facts
         self.attached = 0  # how many recordings have begun
         self._distinct: tuple[RecordFile, ...] = ()
         self._start_afresh()
@@ -134,10 +137,6 @@ class Log:
     def new_id(self) -> str:
         """An id that no other process that appends to the record will use."""
         return f"{self._prefix}.{next(self._count)}"
-
-    def digest(self, value: str | bytes) -> str:
-        """A keyed digest of bytes, or of a text that need not be valid."""
-        return keyed_digest(value.encode(errors="surrogatepass") if type(value) is str else value)
 
     def attach(self, file: RecordFile, *, child: str | None, inherited: bool) -> None:
         """Start to write to a file."""
@@ -155,18 +154,14 @@ class Log:
         self._set_files(*self.files, file)
         self.attached += 1
 
-    def prepare_to_close(self) -> None:
-        """Have the last facts written, while they still can be."""
-        for finish in list(self.before_closing):
-            with self.guard("the end of a recording"):
-                finish()
-
     def detach(self, file: RecordFile) -> None:
-        """Stop writing to a file, and close it."""
+        """Stop writing to a file, and close it. After the last, undo every patch."""
         self._set_files(*(other for other in self.files if other is not file))
         if file.is_ours:
             file.append(_encode(Closed(of=file.id, failed=file.failed, ts=time())) + b"\n")
         file.close()
+        if not self.files:
+            self.patches.close()
 
     def _set_files(self, *files: RecordFile) -> None:
         self.files = files
@@ -175,33 +170,42 @@ class Log:
     def write(self, fact: Fact) -> None:
         """Append a fact, once to each file."""
         fact.ts = time()
-        line = _encode(fact) + b"\n"
+        try:
+            line = _encode(fact) + b"\n"
+        except Exception as error:
+            self.gap(f"a {type(fact).__name__}", error)
+            return
         for file in self._distinct:
             file.append(line)
 
-    def guard(self, what: str) -> "_Guard":
-        """A block whose errors are ours: they become a gap, and never reach the program."""
-        return _guard(what)
+    def gap(self, what: str, error: Exception) -> None:
+        """Record that an error of ours made the recorder miss something."""
+        what = encodable(f"{what} ({type(error).__name__})")
+        if logging := sys.modules.get("logging"):
+            logging.getLogger("specaudit").debug("could not record %s", what, exc_info=error)
+        self.write(Gap(what=what))
+        for file in self.files:
+            file.missed(what)
+
+    @staticmethod
+    @cache  # a guard has no state, and each request needs three
+    def guard(what: str) -> "_Guard":
+        """For a block or a function whose errors are ours: they become a gap, and go no further."""
+        return _Guard(what)
 
 
-class _Guard:
+class _Guard(ContextDecorator):
     def __init__(self, what: str) -> None:
         self._what = what
 
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> bool:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         if not isinstance(error, Exception):
             return False
-        what = f"{self._what} ({type(error).__name__})"
-        if logging := sys.modules.get("logging"):
-            logging.getLogger("specaudit").debug("could not record %s", what, exc_info=error)
-        log.write(Gap(what=what))
-        for file in log.files:
-            file.missed(what)
+        log.gap(self._what, error)
         return True
 
 
-_guard = cache(_Guard)  # a guard has no state, and each request needs four
 log = Log()

@@ -7,16 +7,15 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from operator import itemgetter
 from time import time
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
 
 from specaudit.recorder import seam
 from specaudit.recorder.facts import Receipt, Request
-from specaudit.recorder.log import log
-from specaudit.redact import encodable, is_secret
-from specaudit.redact.secrets import replace_secrets
+from specaudit.recorder.log import kept, log
+from specaudit.redact import encodable, is_secret, keyed_digest, leaves
 
 MOST_BYTES = 256 << 10  # of a body whose fields are looked at
 _MOST_FIELDS = 40
@@ -26,6 +25,7 @@ _GZIP_HEADER = 10  # bytes
 _RECENT = 600  # seconds within which a time may be "now", and so differ in a retry
 
 Fields = list[tuple[str, str]]
+Description = tuple[Request, set[str]]  # a fact, and the values in its request
 
 _VERSION = re.compile(
     r"v?\d+\.\d+|v\d+([a-z]+\d*)?|\d{4}-\d\d-\d\d|oauth\d|saml2|s3|ec2|i18n|a2a|b2[bc]"
@@ -82,47 +82,50 @@ _decode = msgspec.json.Decoder().decode
 
 def describe_request(
     method: str, host: str, target: str, headers: Mapping[str, str], body: bytes | None
-) -> tuple[Request, set[str]]:
-    """A request's fact, and the values in it. `headers` has lower-case names."""
+) -> Description:
+    """Describe an HTTP request. `headers` has lower-case names, and a streamed `body` is None."""
     path, _, query = target.partition("?")
-    route = _route(path)
-    host, method = encodable(host.lower()), encodable(method.upper())
-    fact = Request(id=log.new_id(), effect=f"{method} {host}{route.name}", method=method, host=host)
-    fact.path, fact.last, fact.path_ids = route.path, route.last, route.ids
-    fact.before_last = route.before_last
+    route, segments = _route(method, host, path)
+    fact = msgspec.structs.replace(route, id=log.new_id())
     in_query = parse_qsl(query, keep_blank_values=True) if query else []
     in_body = _request_fields(body, headers.get("content-type", "")) if body else []
     fields = dict(in_query + in_body)
-    values = {*route.segments, *fields.values()}
 
     in_body = _name_operation(fact, headers, fields, in_body)
     _read_headers(fact, headers)
     if any(map(_is_key_field, fields)):
         in_query, in_body = _without_keys(fact, in_query), _without_keys(fact, in_body)
-    values.add(fact.key or "")
-    set_content(fact, f"{path}?{sorted(in_query)}", in_body, in_query)
+    _set_content(fact, f"{path}?{sorted(in_query)}", in_query, in_body)
     if body is None:
         length = headers.get("content-length", "")
-        fact.streamed, fact.size, fact.body = (
-            True,
-            int(length) if length.isdecimal() else None,
-            None,
-        )
-    return fact, values
+        fact.streamed, fact.size = True, int(length) if length.isdecimal() else None
+    return fact, {*segments, *fields.values(), fact.key or ""}
 
 
-def set_content(fact: Request, url: str, in_body: Fields, in_query: Fields | None = None) -> None:
-    """Fill in the digests by which requests are compared."""
-    body = "\0".join(map("=".join, sorted(in_body, key=itemgetter(0))))
-    fact.url = _value_digest(url).lstrip("~@")
-    fact.body = log.digest(body) if in_body else None
-    fact.masked = log.digest(_VOLATILE.sub(_mask, f"{url}\0{body}"))
-    fact.fields = _digests([*(in_query or ()), *in_body])
+def describe_mail(host: str, fields: Fields, **details: Any) -> Description:
+    """Describe a mail, whose `fields` are the parts that a second sending would repeat."""
+    host = encodable(host.lower())
+    fact = Request(id=log.new_id(), effect=f"SMTP {host}", method="SMTP", host=host, **details)
+    _set_content(fact, "", [], fields)
+    return fact, set()
 
 
 def fields_of(value: Any) -> dict[str, str]:
     """JSON data in the form of a request's `fields`."""
-    return _digests(_leaves(value, "", []))
+    return _digests(_leaves(value))
+
+
+def _leaves(value: Any) -> Fields:
+    return [(name, str(leaf)) for name, leaf in leaves(value)]
+
+
+def _set_content(fact: Request, url: str, in_query: Fields, in_body: Fields) -> None:
+    """Fill in the digests by which requests are compared."""
+    body = "\0".join(map("=".join, sorted(in_body, key=itemgetter(0))))
+    fact.url = _value_digest(url).lstrip("~@")
+    fact.body = keyed_digest(body) if in_body else None
+    fact.masked = keyed_digest(_VOLATILE.sub(_mask, f"{url}\0{body}"))
+    fact.fields = _digests(in_query + in_body)
 
 
 def _digests(fields: Fields) -> dict[str, str]:
@@ -139,31 +142,25 @@ def _value_digest(value: str) -> str:
 def _signed_digest(value: str) -> str:
     """A digest, after `@` if the value is a UUID or a time, and after `~` if it is prose."""
     if len(value) >= 10 and (found := _VOLATILE.fullmatch(value)) and _mask(found) == "*":
-        return f"@{log.digest(value)}"
-    return f"~{log.digest(value)}" if " " in value or "\n" in value else log.digest(value)
+        return f"@{keyed_digest(value)}"
+    return f"~{keyed_digest(value)}" if " " in value or "\n" in value else keyed_digest(value)
 
 
 _remembered_digest = lru_cache(maxsize=256)(_signed_digest)
 
 
-class _Route(NamedTuple):
-    name: str
-    segments: list[str]
-    path: str  # this and the rest are digests
-    last: str
-    before_last: str | None
-    ids: tuple[str, ...]
-
-
 @lru_cache(maxsize=256)
-def _route(path: str) -> _Route:
+def _route(method: str, host: str, path: str) -> tuple[Request, list[str]]:
+    """The part of a fact that all requests to one path share, and the path's segments."""
+    host, method = encodable(host.lower()), encodable(method.upper())
     segments = [unquote(segment) for segment in path.split("/")]
     parts = list(map(_route_part, ["", *segments], segments))
-    ids = tuple(log.digest(s) for s, part in zip(segments, parts, strict=True) if part != s)
+    fact = Request(id="", effect=f"{method} {host}{'/'.join(parts)}", method=method, host=host)
+    fact.path, fact.last = keyed_digest(path), keyed_digest(segments[-1])
+    fact.path_ids = tuple(keyed_digest(s) for s, p in zip(segments, parts, strict=True) if p != s)
     # In `/holds/window/release`, the word `window` may be an id that a reply gave.
-    before_last = log.digest(segments[-2]) if len(parts) > 3 and parts[-2] != "*" else None
-    last = log.digest(segments[-1])
-    return _Route("/".join(parts), segments, log.digest(path), last, before_last, ids)
+    fact.before_last = keyed_digest(segments[-2]) if len(parts) > 3 and parts[-2] != "*" else None
+    return fact, segments
 
 
 def _route_part(before: str, segment: str) -> str:
@@ -195,7 +192,7 @@ def _is_plain_name(name: str) -> bool:
 @lru_cache(maxsize=1024)
 def _field_name(name: str) -> str:
     """A mapping's keys can be data too, such as addresses."""
-    return name if len(name) <= _LONGEST_NAME and _is_plain_name(name) else log.digest(name)
+    return name if len(name) <= _LONGEST_NAME and _is_plain_name(name) else keyed_digest(name)
 
 
 def _mask(found: re.Match[str]) -> str:
@@ -212,19 +209,6 @@ def _mask(found: re.Match[str]) -> str:
     return "*" if any(abs(moment - time()) < _RECENT for moment in moments) else found[0]
 
 
-def _leaves(value: Any, name: str, into: Fields) -> Fields:
-    if isinstance(value, dict | list) and value:
-        prefix = f"{name}." if name else ""
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) is str:
-                into.append((f"{prefix}{key}", item))
-            else:
-                _leaves(item, f"{prefix}{key}", into)
-    else:
-        into.append((name, value if isinstance(value, str) else str(value)))
-    return into
-
-
 def _request_fields(body: bytes, content_type: str) -> Fields:
     if "boundary=" in content_type:  # which is drawn afresh for each request
         boundary = content_type.partition("boundary=")[2].partition(";")[0].strip('"')
@@ -232,18 +216,19 @@ def _request_fields(body: bytes, content_type: str) -> Fields:
         if fields := [(part[1].decode(errors="replace"), _text(part[2])) for part in parts]:
             return fields
     if body.startswith(_GZIP):  # whose header holds the time of compressing
-        return [("", log.digest(body[_GZIP_HEADER:]))]
+        return [("", keyed_digest(body[_GZIP_HEADER:]))]
     if len(body) <= MOST_BYTES:
         with suppress(ValueError, RecursionError):
             if body.lstrip().startswith((b"{", b"[")):
-                return _leaves(_decode(body), "", [])
+                return _leaves(_decode(body))
             if "urlencoded" in content_type or not content_type:
                 return parse_qsl(body.decode(), keep_blank_values=True, strict_parsing=True)
     return [("", _text(body))]
 
 
 def _text(content: bytes) -> str:
-    return content.decode(errors="surrogateescape") if len(content) < 4096 else log.digest(content)
+    is_short = len(content) < 4096
+    return content.decode(errors="surrogateescape") if is_short else keyed_digest(content)
 
 
 def _name_operation(
@@ -265,15 +250,15 @@ def _name_operation(
         if chosen[3] or chosen[4]:
             fact.protocol = "graphql"
             operation = f"{chosen[1] or 'query'} {chosen[2] or chosen[3] or chosen[4]}"
-    fact.operation = encodable(operation[:_LONGEST_NAME]) if operation else None
+    fact.operation = kept(operation)[:_LONGEST_NAME] if operation else None
     return in_body
 
 
 def _read_headers(fact: Request, headers: Mapping[str, str]) -> None:
     for name in filter(_is_key_header, headers):
-        fact.key = _kept(headers[name])
+        fact.key = kept(headers[name])
     if link := headers.get("amz-sdk-invocation-id"):
-        fact.retry_of = log.digest(link)
+        fact.retry_of = keyed_digest(link)
         attempt = re.search(r"attempt=(\d{1,6})", headers.get("amz-sdk-request", ""))
         fact.retry_count = int(attempt[1]) - 1 if attempt else 0
     elif (count := headers.get("x-stainless-retry-count", "")).isdecimal():
@@ -297,7 +282,7 @@ def _without_keys(fact: Request, fields: Fields) -> Fields:
         name, key = keys[0][0], ",".join(given)
         # Outside AWS, a `clientToken` may as well be a credential.
         may_be_secret = name.lower().endswith("clienttoken") and fact.protocol != "aws"
-        fact.key = log.digest(key) if may_be_secret or len(key) > _LONGEST_NAME else _kept(key)
+        fact.key = keyed_digest(key) if may_be_secret or len(key) > _LONGEST_NAME else kept(key)
     return [field for field in fields if not _is_key_field(field[0])]
 
 
@@ -315,22 +300,17 @@ def describe_reply(request: Request, sent: set[str], location: str | None, body:
         said = [
             f"{name}={value}" for name, value in new if name and not _ACKNOWLEDGING.search(name)
         ]
-        receipt.answer = log.digest("\0".join(said)) if said else None
+        receipt.answer = keyed_digest("\0".join(said)) if said else None
     ids = [
         (name, value) for name, value in new if _is_id_field(name) and len(value) <= _LONGEST_NAME
     ]
     ids.sort(key=lambda field: _rank(field[0]))
-    receipt.ids = {_field_name(name): log.digest(value) for name, value in ids[:_MOST_FIELDS]}
+    receipt.ids = {_field_name(name): keyed_digest(value) for name, value in ids[:_MOST_FIELDS]}
     if ids and not _rank(ids[0][0])[0]:
         name, value = ids[0]
         is_private = _is_private(name, request.effect) or "@" in value
-        receipt.receipt = log.digest(value) if is_private or len(value) > 64 else _kept(value)
+        receipt.receipt = keyed_digest(value) if is_private or len(value) > 64 else kept(value)
     return receipt
-
-
-def _kept(text: str) -> str:
-    """A key or an id, with a digest in place of any secret in it, such as a card's number."""
-    return replace_secrets(encodable(text), log.digest)
 
 
 @lru_cache(maxsize=1024)
@@ -367,7 +347,7 @@ def _document(body: bytes) -> Any:
 
 def _read(document: Any, request: Request, receipt: Receipt) -> Fields:
     if not isinstance(document, dict):
-        return _leaves(document, "", [])
+        return _leaves(document)
     if request.protocol == "jsonrpc":
         result = document.get("result")
         receipt.refused = bool(document.get("error"))
@@ -378,7 +358,7 @@ def _read(document: Any, request: Request, receipt: Receipt) -> Fields:
         receipt.refused = document.get("ok") is False or document.get("success") is False
     for name in filter(_may_tell_replay, document):
         receipt.replayed |= bool(_REPLAY.match(f"{name}={document[name]}"))
-    return _leaves(document, "", [])
+    return _leaves(document)
 
 
 @lru_cache(maxsize=1024)
@@ -387,7 +367,7 @@ def _may_tell_replay(name: str) -> bool:
 
 
 def _read_mcp(result: dict[str, Any], receipt: Receipt) -> Fields:
-    fields = _leaves(result, "", [])
+    fields = _leaves(result)
     values = dict(fields)
     receipt.read_only = tuple(
         values.get(name.replace("annotations.readOnlyHint", "name"), "")
@@ -397,5 +377,5 @@ def _read_mcp(result: dict[str, Any], receipt: Receipt) -> Fields:
     if "tools" in result:
         return []
     if (document := _document(values.get("content.0.text", "").encode())) is not None:
-        _leaves(document, "", fields)
+        fields += _leaves(document)
     return fields

@@ -3,25 +3,26 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from functools import wraps
+from functools import partial, wraps
 from importlib import _bootstrap
 from importlib.machinery import ModuleSpec
 from inspect import getattr_static, iscoroutinefunction
 from types import ModuleType
 from typing import Any
 
+Function = Callable[..., Any]
 OnImport = Callable[[ModuleType], object]
 
 
-def inside(new_block: Callable[[], AbstractContextManager[object]], function: Any) -> Any:
-    """The function, sync or async, made to run each of its calls inside a new block."""
+def run_inside(new_block: Callable[..., AbstractContextManager[object]], function: Any) -> Any:
+    """The function, sync or async, made to run inside `new_block(*args, **kwargs)`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with new_block():
+        with new_block(*args, **kwargs):
             return function(*args, **kwargs)
 
     async def async_call(*args: Any, **kwargs: Any) -> Any:
-        with new_block():
+        with new_block(*args, **kwargs):
             return await function(*args, **kwargs)
 
     return wraps(function)(async_call if iscoroutinefunction(function) else call)
@@ -40,8 +41,8 @@ class Patches(ExitStack):
         self.active = False
         return super().__exit__(*details)
 
-    def around(self, owner: Any, name: str, tap: Callable[..., Any]) -> None:
-        """Calls of `owner.name(...)` become calls of `tap(original, ...)`."""
+    def around(self, owner: Any, name: str, tap: Function, join: Function = partial) -> None:
+        """Calls of `owner.name` go to `join(tap, original)`: by default, `tap(original, ...)`."""
         # A package that is imported afresh may bring back the classes that are tapped already.
         place = (id(owner), name, getattr(getattr(tap, "func", tap), "__code__", tap))
         if place in self._tapped:
@@ -49,13 +50,14 @@ class Patches(ExitStack):
         self._tapped.add(place)
         is_classmethod = isinstance(getattr_static(owner, name, None), classmethod)
         original = getattr(owner, name).__func__ if is_classmethod else getattr(owner, name)
+        tapped = join(tap, original)
 
         # Whoever kept a reference to the wrapper gets the original's behaviour after the exit.
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return tap(original, *args, **kwargs) if self.active else original(*args, **kwargs)
+            return (tapped if self.active else original)(*args, **kwargs)
 
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-            return await wrapper(*args, **kwargs)
+            return await (tapped if self.active else original)(*args, **kwargs)
 
         chosen = wraps(original)(async_wrapper if iscoroutinefunction(original) else wrapper)
         if isinstance(owner, ModuleType):

@@ -10,13 +10,14 @@ from typing import Literal
 from specaudit.recorder import source
 from specaudit.recorder.facts import Fact
 
+REFUSAL = "refused by specaudit provoke"
 Kind = Literal["refuse", "unavailable", "timeout", "reset", "gateway", "slow"]
 Errors = Mapping[str, Callable[[], BaseException]]  # a client's own, by the kind of fault
 PLAIN_ERRORS: Errors = {  # of a socket, and of a tool or node
+    "refuse": partial(ConnectionRefusedError, errno.ECONNREFUSED, REFUSAL),
     "timeout": partial(TimeoutError, "timed out"),
     "reset": partial(ConnectionResetError, errno.ECONNRESET, "Connection reset by peer"),
 }
-REFUSAL = "refused by specaudit provoke"
 _SYNC_CLIENTS = frozenset({"http.client", "urllib3.connection", "smtplib"})
 
 

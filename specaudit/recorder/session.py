@@ -5,60 +5,33 @@ import os
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from specaudit.errors import UsageError
-from specaudit.recorder import actors, children, source
+from specaudit.recorder import actors, children, files, source, taps
 from specaudit.recorder.log import RecordFile, log
-from specaudit.recorder.patches import Patches
+from specaudit.recorder.taps import concurrency, processes, retries, sockets  # noqa: F401
 
 FAREWELL = "SPECAUDIT_FAREWELL"  # what the first Python process prints as it exits
 
-# The module to wait for, and the function that taps it.
-_TAPS = (
-    ("threading", "taps.concurrency:tap_threads"),
-    ("concurrent.futures.thread", "taps.concurrency:tap_thread_pools"),
-    ("asyncio.base_events", "taps.concurrency:tap_asyncio"),
-    ("uvloop", "taps.concurrency:tap_uvloop"),
-    ("anyio.to_thread", "taps.concurrency:tap_anyio"),
-    ("queue", "taps.concurrency:tap_queues"),
-    ("asyncio.queues", "taps.concurrency:tap_queues"),
-    ("os", "taps.processes:tap_os"),
-    ("subprocess", "taps.processes:tap_subprocess"),
-    ("uvloop", "taps.processes:tap_uvloop"),
-    ("multiprocessing.process", "taps.processes:tap_processes"),
-    ("multiprocessing.pool", "taps.processes:tap_pools"),
-    ("concurrent.futures.process", "taps.processes:tap_process_pools"),
-    ("socket", "taps.sockets:tap"),
-    ("uvloop", "taps.sockets:tap_uvloop"),
-    ("psycopg", "taps.sockets:tap_psycopg"),
-    ("psycopg2", "taps.sockets:tap_psycopg2"),
-    ("grpc", "taps.sockets:tap_grpc"),
-    ("http.client", "taps.http_client:tap"),
-    ("urllib3.connection", "taps.http_client:tap_urllib3"),
-    ("httpx", "taps.httpx:tap"),
-    ("httpx2", "taps.httpx:tap"),
-    ("aiohttp", "taps.aiohttp:tap"),
-    ("smtplib", "taps.smtplib:tap"),
-    ("responses", "taps.mocks:tap_responses"),
-    ("requests_mock", "taps.mocks:tap_requests_mock"),
-    ("moto.core.botocore_stubber", "taps.mocks:tap_moto"),
-    ("http.server", "taps.entry_points:tap_http_server"),
-    ("flask.app", "taps.entry_points:tap_flask"),
-    ("django.core.handlers.base", "taps.entry_points:tap_django"),
-    ("starlette.applications", "taps.entry_points:tap_starlette"),
-    ("aiohttp.web_app", "taps.entry_points:tap_aiohttp_server"),
-    ("unittest.case", "taps.entry_points:tap_unittest"),
-    ("backoff._decorator", "taps.retries:tap_backoff"),
-    ("tenacity", "taps.retries:tap_tenacity"),
-    ("langchain_core.tools.base", "langgraph.tools:tap"),
-    ("langchain_core.runnables.fallbacks", "taps.retries:tap_fallbacks"),
-    ("langgraph.pregel", "langgraph.graphs:tap"),
-    ("langgraph.store.base", "langgraph.stores:tap"),
-)
+# These taps are slow to load, so each waits for the libraries that it names.
+_ON_DEMAND = {
+    "http.client": "taps.http_client",
+    "httpx": "taps.httpx",
+    "httpx2": "taps.httpx",
+    "aiohttp": "taps.aiohttp",
+    "smtplib": "taps.smtplib",
+    "urllib3.connection": "taps.http_client",
+    "pytest_httpx": "taps.httpx",
+    "responses": "taps.mocks",
+    "requests_mock": "taps.mocks",
+    "moto.core.botocore_stubber": "taps.mocks",
+    "langchain_core.tools.base": "langgraph.tools",
+    "langgraph.pregel": "langgraph.graphs",
+    "langgraph.store.base": "langgraph.stores",
+}
 
 _lock = threading.RLock()
 
@@ -73,7 +46,8 @@ def start(path: str, origin: actors.Origin | None = None, home: str | None = Non
         if is_first:
             source.set_home(home)
             actors.become(origin)
-            _install(log.patches)
+            for library in {**taps.installers, **_ON_DEMAND}:
+                log.patches.when_imported(library, _install)
         children.publish()
     return file
 
@@ -81,11 +55,23 @@ def start(path: str, origin: actors.Origin | None = None, home: str | None = Non
 def stop(file: RecordFile) -> None:
     """End a recording. After the last, every patch is gone."""
     with _lock:
-        log.prepare_to_close()
+        files.look_again()
         log.detach(file)
         children.publish()
-        if not log.files:
-            log.patches.close()
+
+
+def _install(library: ModuleType) -> None:
+    name = library.__name__
+    try:
+        if name in _ON_DEMAND:
+            import_module(f"specaudit.recorder.{_ON_DEMAND[name]}")
+        for install in taps.installers[name]:
+            install(log.patches, library)
+    except Exception as error:
+        # A release that moved what we tap must show as a gap, never as a quiet record. The
+        # program's own `queue.py` or `responses.py` is no such release.
+        if "." in name or not source.is_own(getattr(library, "__file__", None) or "<none>"):
+            log.gap(f"all of {name}, because this release could not be tapped", error)
 
 
 def join() -> None:
@@ -93,28 +79,33 @@ def join() -> None:
     paths, home, origin = children.inheritance()
     if farewell := os.environ.pop(FAREWELL, None):
         atexit.register(_say, farewell, os.getpid())
-    files = []
+    records = []
     for path in paths:
         with suppress(UsageError):  # the parent's record then shows a child that did not record
-            files.append(start(path, origin, home))
-    if not files:
+            records.append(start(path, origin, home))
+    if not records:
         return
     children.settle_in(origin)
     if os.environ.get("SPECAUDIT_PROVOKE"):
         import_module("specaudit.recorder.faults").install()
 
-    def leave(original: Any, status: object = None, /) -> None:
-        for file in files if threading.current_thread() is threading.main_thread() else ():
-            file.failed = bool(status)
-        original(status)
+    def leave(original: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        except SystemExit as leaving:
+            for file in records if threading.current_thread() is threading.main_thread() else ():
+                file.failed = leaving.code not in (None, 0)
+            raise
 
-    log.patches.around(sys, "exit", leave)  # an exit handler is not told the status
+    # An exit handler is not told the status.
+    log.patches.around(sys, "exit", leave)
+    log.patches.around(import_module("_sitebuiltins").Quitter, "__call__", leave)  # `exit()`
     # Registered first, so run last: the program's own exit handlers may still act.
-    atexit.register(_finish, files)
+    atexit.register(_finish, records)
 
 
-def _finish(files: list[RecordFile]) -> None:
-    for file in files:
+def _finish(records: list[RecordFile]) -> None:
+    for file in records:
         file.failed |= hasattr(sys, "last_value")
         stop(file)
 
@@ -125,15 +116,3 @@ def _say(text: str, process: int) -> None:
             sys.stdout.flush()
         with suppress(OSError):
             os.write(2, os.fsencode(text + "\n"))
-
-
-def _install(patches: Patches) -> None:
-    for library, tap in _TAPS:
-        patches.when_imported(library, partial(_tap, patches, tap))
-
-
-def _tap(patches: Patches, tap: str, library: ModuleType) -> None:
-    # A release that moved what we tap must show as a gap, never as a quiet record.
-    with log.guard(f"all of {library.__name__}, because this release could not be tapped"):
-        module, _, function = tap.partition(":")
-        getattr(import_module(f"specaudit.recorder.{module}"), function)(patches, library)

@@ -7,7 +7,9 @@ from collections.abc import Container
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from specaudit.redact import encodable
 
@@ -26,7 +28,7 @@ _Kind = Literal["own", "installed", "client", "plumbing"]
 home = ""  # asked for once, so that `at` means the same after a `chdir`
 
 
-class Stack(NamedTuple):
+class Stack(Struct, gc=False):
     """What the running code's stack shows."""
 
     lines: tuple[str, ...]  # the program's own, innermost first
@@ -72,6 +74,11 @@ def stack(outermost: FrameType | None = None) -> Stack:
     return Stack(tuple(lines), frames, installed, callee)
 
 
+def is_own(path: str) -> bool:
+    """Whether a file is the program's own, and no library's."""
+    return _classify(path)[0] == "own"
+
+
 def package_of(frame: FrameType) -> str:
     """The top-level package whose code a frame runs."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -80,7 +87,7 @@ def package_of(frame: FrameType) -> str:
 def is_called_by(modules: Container[str]) -> bool:
     """Whether one of these modules is on the stack, nearer than the program's own code."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and _classify(frame.f_code.co_filename)[0] != "own":
+    while frame and not is_own(frame.f_code.co_filename):
         if frame.f_globals.get("__name__") in modules:
             return True
         frame = frame.f_back

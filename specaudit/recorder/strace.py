@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from specaudit.recorder import disk
 from specaudit.recorder.facts import Child, FileAccess, FileOperation
@@ -61,8 +61,9 @@ class Tracer:
         self._look = look
         self._earlier: dict[str, tuple[int, str | None]] = {}  # a time of change, and a version
 
-    def command(self, child: Child, argv: list[str], cwd: str, env: Mapping[str, str]) -> list[str]:
+    def command(self, child: Child, argv: list[str], cwd: Any, env: Mapping[str, str]) -> list[str]:
         """The command line to run in place of `argv`."""
+        cwd = disk.real(cwd or ".")
         self.catch_up()
         if not _can_follow(argv, cwd, env):
             return argv

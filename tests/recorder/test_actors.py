@@ -1,7 +1,9 @@
 """Who acted: threads, tasks, pools, retries and served requests."""
 
 import asyncio
+import dataclasses
 import gc
+import queue
 import subprocess
 import sys
 import threading
@@ -239,6 +241,16 @@ def test_each_test_of_unittest_is_an_actor():
     assert case.run(unittest.TestResult()).wasSuccessful()
     assert kinds_of_senders() == ["test"]
     assert by_path("name") == {"x": "post"}
+
+
+def test_a_queue_that_cannot_be_hashed_still_works():
+    @dataclasses.dataclass
+    class Jobs(queue.Queue):
+        def __post_init__(self):
+            super().__init__()
+
+    (jobs := Jobs()).put("job")
+    assert jobs.get() == "job"
 
 
 def test_work_that_a_task_hands_to_anyio_is_the_tasks_own():

@@ -88,7 +88,8 @@ def test_a_kill_loses_nothing(web):
 
 
 @pytest.mark.parametrize(
-    ("source", "failed"), [("", False), ("1 / 0", True), ("import sys; sys.exit('no')", True)]
+    ("source", "failed"),
+    [("", False), ("1 / 0", True), ("sys.exit('no')", True), ("exit(3)", True), ("exit()", False)],
 )
 def test_the_program_runs_as_it_does_without_the_recorder(source, failed, monkeypatch):
     Path("lib").mkdir()
@@ -159,6 +160,35 @@ def test_what_cannot_be_seen_into_is_named():
     assert [child.program for child in facts(Child)][:3] == ["env", "cat", "sh"]
     assert (facts(Child)[3].python, len(facts(Opened))) == (True, 1)
     assert "hunter" not in Path("run.jsonl").read_text()
+
+
+@pytest.mark.parametrize("line", ["mysql -phunter2", "cat /keys/hunter2", "P=hunter2 x"])
+def test_a_command_line_that_is_mistaken_for_a_program_is_not_kept(line):
+    with specaudit.record("run.jsonl"), pytest.raises(FileNotFoundError):
+        subprocess.run(line)
+    assert len(facts(Child)) == 1
+    assert "hunter" not in Path("run.jsonl").read_text()
+
+
+@pytest.mark.parametrize(("folder", "gaps"), [("mine", 0), ("site-packages", 1)])
+def test_a_library_that_cannot_be_tapped_is_a_gap_and_a_namesake_is_none(folder, gaps, monkeypatch):
+    Path(folder).mkdir()
+    Path(folder, "tenacity.py").touch()
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath(folder))
+    assert record("import tenacity").returncode == 0
+    assert Path("run.jsonl").read_text().count('"fact":"gap"') == gaps
+
+
+def test_each_tap_waits_for_a_library_that_a_recording_knows_of():
+    code = """
+from importlib import import_module
+from specaudit.recorder import session, taps
+known = {*taps.installers, *session._ON_DEMAND}
+for module in session._ON_DEMAND.values():
+    import_module(f"specaudit.recorder.{module}")
+assert set(taps.installers) == known
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_connections_of_psycopg2_and_grpc_are_named():

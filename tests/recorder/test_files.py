@@ -363,6 +363,7 @@ def test_the_program_gets_its_own_errors_and_its_own_functions_back():
                 with pytest.raises(error):
                     function(name)
         assert os.stat in os.supports_follow_symlinks
+        assert os.access in os.supports_effective_ids
 
     with finding():
         race(misuse, lambda: write(os.fsdecode(b"caf\xe9")))

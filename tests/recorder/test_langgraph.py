@@ -31,7 +31,8 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command
 
 import specaudit
-from specaudit.recorder.facts import Request, RetryAttempt, ToolCall
+from specaudit.recorder import actors
+from specaudit.recorder.facts import Request, RetryAttempt, Run, ToolCall, Update
 from tests.adapters.agents import (
     BEST_OF,
     GO,
@@ -137,6 +138,19 @@ def test_the_record_is_private_and_holds_no_secret():
     assert "hunter" not in Path("run.jsonl").read_text()
     assert "4321" in Path("run.jsonl").read_text()
     assert len(duplicates(check())) == 1
+
+
+def test_a_secret_is_not_kept_where_it_serves_as_a_name():
+    token = "sk_live_hunter1200000000000000000"
+    with specaudit.record("run.jsonl"), actors.acting_as("test", f"test_login[{token}]"):
+        graph, thread = chain(lambda _: {}), {"configurable": {"thread_id": token}}
+        graph.invoke(EMPTY, thread)
+        graph.update_state(thread, EMPTY)
+        store = InMemoryStore()
+        store.put(("sessions", token), token, {"a": 1})
+        store.search(("sessions", token))
+    assert "hunter" not in Path("run.jsonl").read_text()
+    assert facts(Run)[0].thread == facts(Update)[0].thread
 
 
 def test_any_value_can_be_an_argument_and_equal_ones_stay_equal():

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from specaudit.recorder import meaning
 from specaudit.recorder.facts import Reply
-from specaudit.recorder.log import log
 from specaudit.recorder.messages import describe_reply, describe_request
+from specaudit.redact import keyed_digest
 
 
 def describe(body=b"", target="/pay", **headers):
@@ -155,7 +155,7 @@ def test_no_value_is_kept():
         receipt({"id": "sk_live_hunter1200000000000000000"}),
     ]
     assert b"hunter" not in msgspec.json.encode(kept)
-    assert kept[2].receipt == log.digest("hunter8")
+    assert kept[2].receipt == keyed_digest("hunter8")
 
 
 JSON = st.recursive(

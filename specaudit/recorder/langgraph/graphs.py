@@ -5,8 +5,8 @@ background, and under `durability="exit"` never.
 """
 
 import inspect
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType
@@ -15,8 +15,7 @@ from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableWithFallbacks
 from langgraph.constants import END, START
-from langgraph.pregel import Pregel
-from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop, SyncPregelLoop
+from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._retry import _should_retry_on
 from langgraph.types import Command, Send
 
@@ -24,9 +23,11 @@ from specaudit.recorder import actors, seam
 from specaudit.recorder.actors import LiveFrame
 from specaudit.recorder.facts import Checkpoint, Run, Spawn, Try, Update
 from specaudit.recorder.langgraph.sketch import sketch
-from specaudit.recorder.log import log
+from specaudit.recorder.log import kept, log
 from specaudit.recorder.patches import Patches
 from specaudit.recorder.source import defined_at
+from specaudit.recorder.taps import after, around, on_import
+from specaudit.recorder.taps.retries import WatchedRunnable
 from specaudit.redact import comparable, encodable, fields_of, keyed_digest
 
 _SEND = "__pregel_send"  # in a node's config: the function that writes to the state
@@ -39,191 +40,140 @@ class _Run:
     tries: dict[str, str] = field(default_factory=dict)  # the latest of each task of this step
 
 
-def tap(patches: Patches, _: ModuleType) -> None:
-    """Tap every graph."""
-    taps = _LoopTaps()
-    patches.around(PregelLoop, "tick", taps.tick)
-    patches.around(PregelLoop, "accept_push", taps.accept_push)
-    patches.around(PregelLoop, "_put_checkpoint", taps.put_checkpoint)
-    patches.around(PregelLoop, "_suppress_interrupt", taps.leave)
-    patches.around(Pregel, "bulk_update_state", taps.update)
-    patches.around(Pregel, "abulk_update_state", taps.aupdate)
-    if hasattr(SyncPregelLoop, "schedule_error_handler"):
-        patches.around(SyncPregelLoop, "schedule_error_handler", taps.handle_error)
-        patches.around(AsyncPregelLoop, "aschedule_error_handler", taps.ahandle_error)
+_runs: WeakKeyDictionary[PregelLoop, _Run] = WeakKeyDictionary()
 
 
-class _LoopTaps:
-    def __init__(self) -> None:
-        self._runs: WeakKeyDictionary[PregelLoop, _Run] = WeakKeyDictionary()
+@on_import("langgraph.pregel")
+def _forget_runs(patches: Patches, _: ModuleType) -> None:
+    """A graph that runs on into the next recording is announced there again."""
+    patches.callback(_runs.clear)
 
-    def tick(self, original: Any, loop: PregelLoop, *args: Any, **kwargs: Any) -> Any:
-        before = list(getattr(loop, "tasks", {}).values())
-        goes_on = original(loop, *args, **kwargs)
-        with log.guard("a step of a graph"):
-            self._run(loop).tries.clear()
-            writers = _writers(before)
-            for task in loop.tasks.values() if goes_on else ():
-                leading = (writers.get(name, ()) for name in (*task.triggers, task.name))
-                self._watch(loop, task, task.input, after=tuple(sorted(set().union(*leading))))
-        return goes_on
 
-    def accept_push(
-        self, original: Any, loop: PregelLoop, caller: Any, index: int, call: Any = None
-    ) -> Any:
-        task = original(loop, caller, index, call)
-        with log.guard("a call of a @task"):
-            if task is not None:
-                frame = self._run(loop).tries[caller.id]
-                log.write(Spawn(frame=frame, task=task.id, reused=bool(task.writes)))
-                self._watch(loop, task, _bound_arguments(call), call.func)
-        return task
+@around("langgraph.pregel:_loop.PregelLoop.tick")
+def _tick(original: Any, loop: PregelLoop, *args: Any, **kwargs: Any) -> Any:
+    before = list(getattr(loop, "tasks", {}).values())
+    goes_on = original(loop, *args, **kwargs)
+    with log.guard("a step of a graph"):
+        _run(loop).tries.clear()
+        writers = _writers(before)
+        for task in loop.tasks.values() if goes_on else ():
+            leading = (writers.get(name, ()) for name in (*task.triggers, task.name))
+            _watch(loop, task, task.input, after=tuple(sorted(set().union(*leading))))
+    return goes_on
 
-    def handle_error(self, original: Any, loop: PregelLoop, *args: Any, **kwargs: Any) -> Any:
-        return self._watch_handler(loop, original(loop, *args, **kwargs))
 
-    async def ahandle_error(self, original: Any, loop: PregelLoop, *args: Any, **kw: Any) -> Any:
-        return self._watch_handler(loop, await original(loop, *args, **kw))
+@after("langgraph.pregel:_loop.PregelLoop.accept_push")
+@log.guard("a call of a @task")
+def _spawned(task: Any, loop: PregelLoop, caller: Any, _: int, call: Any = None) -> None:
+    if task is not None:
+        log.write(Spawn(frame=_run(loop).tries[caller.id], task=task.id, reused=bool(task.writes)))
+        _watch(loop, task, _bound_arguments(call), call.func)
 
-    def put_checkpoint(self, original: Any, loop: PregelLoop, metadata: Any) -> None:
-        with log.guard("the start of a run"):
-            self._run(loop)
-        before = loop.checkpoint["id"]
-        original(loop, metadata)
-        with log.guard("a checkpoint"):
-            if (reached := loop.checkpoint["id"]) != before:
-                source = metadata["source"]
-                state = _changes(loop) if source == "loop" else None
-                log.write(
-                    Checkpoint(run=self._run(loop).id, id=reached, source=source, state=state)
-                )
 
-    def leave(self, original: Any, loop: PregelLoop, kind: Any, error: Any, trace: Any) -> Any:
+@after("langgraph.pregel:_loop.SyncPregelLoop.schedule_error_handler", optional=True)
+@after("langgraph.pregel:_loop.AsyncPregelLoop.aschedule_error_handler", optional=True)
+@log.guard("a node's error handler")
+def _scheduled_handler(task: Any, loop: PregelLoop, /, *_: Any, **__: Any) -> None:
+    if task is not None:
+        _watch(loop, task, None)
+
+
+@around("langgraph.pregel:_loop.PregelLoop._put_checkpoint")
+def _put_checkpoint(original: Any, loop: PregelLoop, metadata: Any) -> None:
+    with log.guard("the start of a run"):
+        _run(loop)
+    before = loop.checkpoint["id"]
+    original(loop, metadata)
+    with log.guard("a checkpoint"):
+        if (reached := loop.checkpoint["id"]) != before:
+            source = metadata["source"]
+            state = _changes(loop) if source == "loop" else None
+            log.write(Checkpoint(run=_run(loop).id, id=reached, source=source, state=state))
+
+
+@around("langgraph.pregel:_loop.PregelLoop._suppress_interrupt")
+def _leave(original: Any, loop: PregelLoop, kind: Any, error: Any, trace: Any) -> Any:
+    try:
+        return original(loop, kind, error, trace)
+    finally:
+        with log.guard("the end of a run"):
+            end = actors.ending(_run(loop).id, error)
+            if error is None and loop.status != "done":
+                end.how = "interrupted"
+            log.write(end)
+
+
+@after("langgraph.pregel:Pregel.bulk_update_state", "langgraph.pregel:Pregel.abulk_update_state")
+@log.guard("an update_state")
+def _updated(reached: Any, _: Any, /, config: Any, supersteps: Any, **__: Any) -> None:
+    given = [fields_of(update[0]) or {} for step in supersteps for update in step]
+    where = reached["configurable"]
+    update = Update(
+        thread=kept(where["thread_id"]),
+        id=where["checkpoint_id"],
+        parent=config.get("configurable", {}).get("checkpoint_id"),
+        nested=bool(where.get("checkpoint_ns")),
+        state=sketch({name: value for one in given for name, value in one.items()}),
+    )
+    log.write(update)
+
+
+def _run(loop: PregelLoop) -> _Run:
+    """The loop's run, which is announced when it is first seen."""
+    if loop not in _runs:
+        run = _runs[loop] = _Run(log.new_id())
+        given = loop.config.get("configurable", {})
+        is_fresh = loop.checkpoint_metadata.get("step") == _FRESH_STEP
+        announcement = Run(
+            id=run.id,
+            thread=None if given.get("thread_id") is None else kept(given["thread_id"]),
+            start=None if is_fresh else loop.checkpoint["id"],
+            saver=type(loop.checkpointer).__name__ if loop.checkpointer else None,
+            addressed=bool(given.get("checkpoint_id") or given.get("checkpoint_map")),
+            graph=keyed_digest(" ".join(loop.nodes))[-8:],
+            input=None if loop.is_nested else _input_digest(loop.input),
+        )
+        log.write(actors.stamp(announcement))
+    return _runs[loop]
+
+
+def _watch(
+    loop: PregelLoop, task: Any, given: Any, function: Any = None, after: tuple[str, ...] = ()
+) -> None:
+    """Have each try of a task recorded. LangGraph invokes its runnable once for each."""
+    if isinstance(task.proc, WatchedRunnable):
+        return
+    run = _run(loop)
+    node = getattr(loop.nodes.get(task.name), "bound", None)
+    while isinstance(node, RunnableWithFallbacks):
+        node = node.runnable
+    # Not `getattr`: a runnable that wraps another may do anything in its `__getattr__`.
+    parts = getattr(node, "__dict__", {})
+    function = function or parts.get("func") or parts.get("afunc")
+    fact = Try(id="", run=run.id, task=task.id, node=encodable(task.name), after=after)
+    fact.retries = _retries(task.retry_policy or loop.retry_policy)
+    # A ToolNode's parallel calls are no fan-out of the app's, and its input is the whole state.
+    if inspect.getattr_static(node, "tools_by_name", None) is None and task.name != START:
+        fact.at = defined_at(function)
+        fact.index = next((part for part in task.path[1:3] if type(part) is int), None)
+        fact.input = None if fact.index is None else sketch(given)
+    given_to_node = task.config["configurable"]
+    given_to_node[_SEND] = partial(_send, given_to_node[_SEND])
+    # The task is frozen, and the runner already holds on to it.
+    object.__setattr__(task, "proc", WatchedRunnable(task.proc, partial(_try, loop, run, fact)))
+
+
+@contextmanager
+def _try(loop: PregelLoop, run: _Run, fact: Try) -> Iterator[None]:
+    frame = LiveFrame(log.new_id(), loop=loop)
+    fact.id = run.tries[fact.task] = frame.id
+    log.write(fact)
+    with actors.in_frame(frame):
         try:
-            return original(loop, kind, error, trace)
+            yield
         finally:
-            with log.guard("the end of a run"):
-                end = actors.ending(self._run(loop).id, error)
-                if error is None and loop.status != "done":
-                    end.how = "interrupted"
-                log.write(end)
-
-    def update(self, original: Any, graph: Any, config: Any, supersteps: Any, **kw: Any) -> Any:
-        return self._updated(config, supersteps, original(graph, config, supersteps, **kw))
-
-    async def aupdate(
-        self, original: Any, graph: Any, config: Any, supersteps: Any, **kw: Any
-    ) -> Any:
-        return self._updated(config, supersteps, await original(graph, config, supersteps, **kw))
-
-    def _updated(self, config: Any, supersteps: Any, reached: Any) -> Any:
-        with log.guard("an update_state"):
-            given = [fields_of(update[0]) or {} for step in supersteps for update in step]
-            where = reached["configurable"]
-            update = Update(
-                thread=encodable(str(where["thread_id"])),
-                id=where["checkpoint_id"],
-                parent=config.get("configurable", {}).get("checkpoint_id"),
-                nested=bool(where.get("checkpoint_ns")),
-                state=sketch({name: value for one in given for name, value in one.items()}),
-            )
-            log.write(update)
-        return reached
-
-    def _run(self, loop: PregelLoop) -> _Run:
-        """The loop's run, which is announced when it is first seen."""
-        if loop not in self._runs:
-            run = self._runs[loop] = _Run(log.new_id())
-            given = loop.config.get("configurable", {})
-            is_fresh = loop.checkpoint_metadata.get("step") == _FRESH_STEP
-            announcement = Run(
-                id=run.id,
-                thread=None
-                if given.get("thread_id") is None
-                else encodable(str(given["thread_id"])),
-                start=None if is_fresh else loop.checkpoint["id"],
-                saver=type(loop.checkpointer).__name__ if loop.checkpointer else None,
-                addressed=bool(given.get("checkpoint_id") or given.get("checkpoint_map")),
-                graph=log.digest(" ".join(loop.nodes))[-8:],
-                input=None if loop.is_nested else _input_digest(loop.input),
-            )
-            log.write(actors.stamp(announcement))
-        return self._runs[loop]
-
-    def _watch_handler(self, loop: PregelLoop, task: Any) -> Any:
-        with log.guard("a node's error handler"):
-            if task is not None:
-                self._watch(loop, task, None)
-        return task
-
-    def _watch(
-        self,
-        loop: PregelLoop,
-        task: Any,
-        given: Any,
-        function: Any = None,
-        after: tuple[str, ...] = (),
-    ) -> None:
-        if isinstance(task.proc, _Watched):
-            return
-        run = self._run(loop)
-        node = getattr(loop.nodes.get(task.name), "bound", None)
-        while isinstance(node, RunnableWithFallbacks):
-            node = node.runnable
-        # Not `getattr`: a runnable that wraps another may do anything in its `__getattr__`.
-        parts = getattr(node, "__dict__", {})
-        function = function or parts.get("func") or parts.get("afunc")
-        fact = Try(id="", run=run.id, task=task.id, node=encodable(task.name), after=after)
-        fact.retries = _retries(task.retry_policy or loop.retry_policy)
-        # A ToolNode's parallel calls are no fan-out of the app's, and its input is the whole state.
-        if inspect.getattr_static(node, "tools_by_name", None) is None and task.name != START:
-            fact.at = defined_at(function)
-            fact.index = next((part for part in task.path[1:3] if type(part) is int), None)
-            fact.input = None if fact.index is None else sketch(given)
-        given_to_node = task.config["configurable"]
-        given_to_node[_SEND] = partial(_send, given_to_node[_SEND])
-        # The task is frozen, and the runner already holds on to it.
-        object.__setattr__(task, "proc", _Watched(task.proc, loop, run, fact))
-
-
-class _Watched:
-    """A task's runnable. LangGraph invokes it once for each try."""
-
-    def __init__(self, runnable: Any, loop: PregelLoop, run: _Run, fact: Try) -> None:
-        self._runnable = runnable
-        self._loop = loop
-        self._run = run
-        self._fact = fact
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._runnable, name)
-
-    def invoke(self, *args: Any, **kwargs: Any) -> Any:
-        with self._try():
-            return self._runnable.invoke(*args, **kwargs)
-
-    async def ainvoke(self, *args: Any, **kwargs: Any) -> Any:
-        with self._try():
-            return await self._runnable.ainvoke(*args, **kwargs)
-
-    async def astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        with self._try():
-            async with aclosing(self._runnable.astream(*args, **kwargs)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-
-    @contextmanager
-    def _try(self) -> Iterator[None]:
-        frame = LiveFrame(log.new_id(), loop=self._loop)
-        with log.guard("a try of a node"):
-            self._fact.id = self._run.tries[self._fact.task] = frame.id
-            log.write(self._fact)
-        with actors.in_frame(frame):
-            try:
-                yield
-            finally:
-                if fault := seam.offer(self._fact):
-                    fault.strike(seam.PLAIN_ERRORS)
+            if fault := seam.offer(fact):
+                fault.strike(seam.PLAIN_ERRORS)
 
 
 def _send(original: Any, writes: Any) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from time import sleep
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 from langchain_core.messages.tool import ToolMessage
@@ -20,8 +20,8 @@ from specaudit.recorder.facts import End, ToolCall
 from specaudit.recorder.failures import errors_in
 from specaudit.recorder.langgraph.sketch import keep_out
 from specaudit.recorder.log import log
-from specaudit.recorder.patches import Patches
 from specaudit.recorder.source import defined_at
+from specaudit.recorder.taps import around, before
 from specaudit.redact import encodable, fields_of, is_secret, redacted
 
 _MESSAGES_SEARCHED = 200
@@ -32,34 +32,31 @@ _INERT = re.compile(
 )
 
 
-def tap(patches: Patches, base: ModuleType) -> None:
-    """Tap every tool, whoever calls it."""
+@around("langchain_core.tools.base:BaseTool.run")
+def _call(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+    call = _LiveToolCall(tool, tool_input, kwargs.get("tool_call_id"))
+    with call.recorded():
+        call.output = original(tool, tool_input, *args, **kwargs)
+    if call.fault:
+        sleep(call.fault.strike(seam.PLAIN_ERRORS))
+    return call.output
 
-    def run(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        call = _LiveToolCall(tool, tool_input, kwargs.get("tool_call_id"))
-        with call.recorded():
-            call.output = original(tool, tool_input, *args, **kwargs)
-        if call.fault:
-            sleep(call.fault.strike(seam.PLAIN_ERRORS))
-        return call.output
 
-    async def arun(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kw: Any) -> Any:
-        call = _LiveToolCall(tool, tool_input, kw.get("tool_call_id"))
-        with call.recorded():
-            call.output = await original(tool, tool_input, *args, **kw)
-        if call.fault and (delay := call.fault.strike(seam.PLAIN_ERRORS)):
-            await asyncio.sleep(delay)
-        return call.output
+@around("langchain_core.tools.base:BaseTool.arun")
+async def _acall(original: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **kw: Any) -> Any:
+    call = _LiveToolCall(tool, tool_input, kw.get("tool_call_id"))
+    with call.recorded():
+        call.output = await original(tool, tool_input, *args, **kw)
+    if call.fault and (delay := call.fault.strike(seam.PLAIN_ERRORS)):
+        await asyncio.sleep(delay)
+    return call.output
 
-    def handle(original: Any, error: BaseException, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(frame := actors.frames.get(), LiveFrame):
-            frame.error = error
-        return original(error, *args, **kwargs)
 
-    patches.around(BaseTool, "run", run)
-    patches.around(BaseTool, "arun", arun)
-    patches.around(base, "_handle_tool_error", handle)
-    patches.around(base, "_handle_validation_error", handle)
+@before("langchain_core.tools.base:_handle_tool_error")
+@before("langchain_core.tools.base:_handle_validation_error")
+def _turns_into_text(error: BaseException, *_: Any, **__: Any) -> None:
+    if isinstance(frame := actors.frames.get(), LiveFrame):
+        frame.error = error
 
 
 class _LiveToolCall:
@@ -72,12 +69,11 @@ class _LiveToolCall:
         self._frame = LiveFrame(log.new_id(), loop=actors.graph_loop())
         self._secrets: list[str] = []
         fact = None
-        with log.guard(f"a call of {encodable(tool.name)}"):
+        with log.guard(f"a call of {tool.name}"):
             fact = self._describe(given, call_id)
         if fact:
             self.fault = seam.offer(fact)
-            with log.guard(f"a call of {fact.tool}"):
-                log.write(fact)
+            log.write(fact)
 
     def _describe(self, given: Any, call_id: str | None) -> ToolCall:
         args = redacted(_arguments(self._tool, given), self._secrets)

@@ -37,7 +37,7 @@ def _join() -> None:
 
         if taken:  # these are otherwise imported later, when they would find the program's
             __import__("specaudit.recorder.exchange")
-            __import__("specaudit.recorder.files")
+            __import__("specaudit.recorder.strace")
     except (ImportError, SyntaxError):
         if os.environ.pop("SPECAUDIT_FAREWELL", None):
             sys.stderr.write(

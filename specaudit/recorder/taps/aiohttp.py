@@ -2,8 +2,8 @@
 
 import asyncio
 import errno
+import sys
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from specaudit.recorder import seam
@@ -14,27 +14,36 @@ from specaudit.recorder.exchange import (
     seconds,
     unavailable_socket,
 )
-from specaudit.recorder.facts import Request
 from specaudit.recorder.log import log
-from specaudit.recorder.messages import describe_request
-from specaudit.recorder.patches import Patches
+from specaudit.recorder.messages import Description, describe_request
+from specaudit.recorder.taps import around
 
 _EXCHANGE = "_specaudit_exchange"  # kept on the connection, and then on the response
 
 
-def tap(patches: Patches, aiohttp: ModuleType) -> None:
-    """Tap every session."""
-    timeout = getattr(aiohttp, "SocketTimeoutError", aiohttp.ServerTimeoutError)
+@around("aiohttp:BaseConnector.connect")
+async def _connect(original: Any, connector: Any, /, req: Any, traces: Any, timeout: Any) -> Any:
+    aiohttp, key = sys.modules["aiohttp"], req.connection_key
+    too_late = getattr(aiohttp, "SocketTimeoutError", aiohttp.ServerTimeoutError)
     errors: seam.Errors = {
-        "timeout": partial(timeout, "Timeout on reading data from socket"),
-        "reset": partial(aiohttp.ClientOSError, errno.ECONNRESET, "Connection reset by peer"),
+        "refuse": lambda: aiohttp.ClientConnectorError(key, seam.PLAIN_ERRORS["refuse"]()),
+        "timeout": lambda: too_late("Timeout on reading data from socket"),
+        "reset": lambda: aiohttp.ClientOSError(errno.ECONNRESET, "Connection reset by peer"),
     }
-    patches.around(aiohttp.BaseConnector, "connect", partial(_connect, aiohttp))
-    patches.around(aiohttp.ClientResponse, "start", partial(_start, errors))
-    patches.around(aiohttp.ClientResponse, "read", _read)
+    describe = partial(_describe, connector, req, timeout)
+    with LiveExchange(describe, errors, unsent=BaseException) as exchange:
+        if status := exchange.turn_away():
+            loop = asyncio.get_running_loop()
+            made = await loop.create_connection(connector._factory, sock=unavailable_socket(status))
+            connection = aiohttp.connector.Connection(connector, key, made[1], loop)
+        else:
+            connection = await original(connector, req, traces, timeout)
+    if isinstance(connection, aiohttp.connector.Connection):
+        setattr(connection, _EXCHANGE, exchange)
+    return connection
 
 
-def _describe(connector: Any, request: Any, timeout: Any) -> tuple[Request, set[str]]:
+def _describe(connector: Any, request: Any, timeout: Any) -> Description:
     url = request.url
     headers = {name.lower(): value for name, value in request.headers.items()}
     body = in_memory(getattr(request.body, "_value", request.body))
@@ -48,55 +57,36 @@ def _describe(connector: Any, request: Any, timeout: Any) -> tuple[Request, set[
     return fact, values
 
 
-async def _connect(
-    aiohttp: Any, original: Any, connector: Any, /, req: Any, traces: Any, timeout: Any
-) -> Any:
-    with LiveExchange(partial(_describe, connector, req, timeout)) as exchange:
-        try:
-            if exchange.kind == "refuse":
-                refusal = ConnectionRefusedError(errno.ECONNREFUSED, seam.REFUSAL)
-                raise aiohttp.ClientConnectorError(req.connection_key, refusal)
-            if exchange.kind == "unavailable":
-                loop = asyncio.get_running_loop()
-                made = await loop.create_connection(
-                    connector._factory, sock=unavailable_socket(exchange.status)
-                )
-                connection = aiohttp.connector.Connection(
-                    connector, req.connection_key, made[1], loop
-                )
-            else:
-                connection = await original(connector, req, traces, timeout)
-        except BaseException as error:
-            exchange.failed(error, unsent=True)
-            raise
-    if isinstance(connection, aiohttp.connector.Connection):
-        setattr(connection, _EXCHANGE, exchange)
-    return connection
-
-
-async def _start(errors: seam.Errors, original: Any, response: Any, connection: Any) -> Any:
+@around("aiohttp:ClientResponse.start")
+async def _start(original: Any, response: Any, connection: Any) -> Any:
     exchange: LiveExchange | None = getattr(connection, "__dict__", {}).pop(_EXCHANGE, None)
     if exchange is None:
         return await original(response, connection)
-    with exchange:
+    try:
         result = await original(response, connection)
+    except BaseException as error:
+        exchange.failed(error)
+        raise
     with log.guard("a reply"):
         exchange.answered(response.status, response.headers.items())
         if exchange.wants_body and response.content.is_eof():  # it is all here, read or not
-            exchange.feed(b"".join(getattr(response.content, "_buffer", ())))
-            exchange.finish(decoded=True)
-    if exchange.wants_body and exchange.is_held:
-        exchange.feed(await _refill(response))
-        exchange.finish(decoded=True)
+            exchange.finish(b"".join(getattr(response.content, "_buffer", ())))
+    if exchange.is_held:
+        await _hold(exchange, response)
     elif exchange.wants_body:
         setattr(response, _EXCHANGE, exchange)
-    if exchange.is_held and (delay := exchange.strike(errors)):
+    return result
+
+
+async def _hold(exchange: LiveExchange, response: Any) -> None:
+    if exchange.wants_body:
+        exchange.finish(await _refill(response))
+    if delay := exchange.strike():
         with response._timer:  # so that the session's own timeout still runs
             await asyncio.sleep(delay)
     if exchange.kind == "gateway":
         await _refill(response, UNAVAILABLE)
         response.status, response.reason = 504, "Gateway Timeout"
-    return result
 
 
 async def _refill(response: Any, replacement: bytes | None = None) -> bytes:
@@ -109,15 +99,14 @@ async def _refill(response: Any, replacement: bytes | None = None) -> bytes:
     return body
 
 
+@around("aiohttp:ClientResponse.read")
 async def _read(original: Any, response: Any) -> Any:
     exchange: LiveExchange | None = vars(response).pop(_EXCHANGE, None)
     if exchange is None:
         return await original(response)
     try:
-        exchange.feed(body := await original(response))
+        exchange.finish(body := await original(response))
     except BaseException:
         exchange.break_off()
         raise
-    finally:
-        exchange.finish(decoded=True)
     return body

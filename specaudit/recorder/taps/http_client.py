@@ -1,8 +1,6 @@
 """Taps `http.client`, and with it urllib, urllib3, requests, botocore, stripe and slack_sdk."""
 
-import errno
 import sys
-from contextlib import suppress
 from functools import partial
 from io import BytesIO
 from time import sleep
@@ -10,56 +8,67 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from specaudit.recorder import seam
 from specaudit.recorder.exchange import (
     UNAVAILABLE,
     LiveExchange,
-    header_text,
     in_memory,
     port_of,
     seconds,
     unavailable_socket,
 )
-from specaudit.recorder.facts import Request
-from specaudit.recorder.messages import describe_request
+from specaudit.recorder.messages import Description, describe_request
 from specaudit.recorder.patches import Patches
+from specaudit.recorder.taps import Proxy, around, on_import
 
 # Kept on a connection, from one of its methods to the next.
 _BODY = "_specaudit_body"
 _EXCHANGE = "_specaudit_exchange"
 
 
-def tap(patches: Patches, module: ModuleType) -> None:
-    """A request begins when its headers are about to be sent."""
-    patches.around(module.HTTPConnection, "endheaders", _end_headers)
-    patches.around(module.HTTPConnection, "getresponse", _get_response)
-
-
-def tap_urllib3(patches: Patches, module: ModuleType) -> None:
-    """urllib3 sends the body by itself, after the headers."""
+@on_import("urllib3.connection")
+def _refuse_urllib3_future(_: Patches, module: ModuleType) -> None:
     if not issubclass(module.HTTPConnection, sys.modules["http.client"].HTTPConnection):
-        raise NotImplementedError  # urllib3-future, whose requests would go unseen
-
-    def request(
-        original: Any, connection: Any, /, method: Any, url: Any, body: Any = None, *args: Any,
-        **kwargs: Any,
-    ) -> Any:  # fmt: skip
-        vars(connection)[_BODY] = body
-        try:
-            return original(connection, method, url, body, *args, **kwargs)
-        except BaseException as error:
-            # After a broken pipe urllib3 still looks for a reply.
-            if not isinstance(error, ConnectionError) and _EXCHANGE in vars(connection):
-                vars(connection).pop(_EXCHANGE).failed(error)
-            raise
-        finally:
-            vars(connection).pop(_BODY, None)
-
-    patches.around(module.HTTPConnection, "request", request)
+        raise NotImplementedError  # its requests would go unseen
 
 
-def _describe(connection: Any, body: Any) -> tuple[Request, set[str]]:
-    first, *lines = map(header_text, connection._buffer)
+@around("urllib3.connection:HTTPConnection.request")
+def _request(
+    original: Any, connection: Any, /, method: Any, url: Any, body: Any = None, *a: Any, **kw: Any
+) -> Any:
+    """urllib3 sends the body by itself, after the headers."""
+    vars(connection)[_BODY] = body
+    try:
+        return original(connection, method, url, body, *a, **kw)
+    except BaseException as error:
+        # After a broken pipe urllib3 still looks for a reply.
+        if not isinstance(error, ConnectionError) and _EXCHANGE in vars(connection):
+            vars(connection).pop(_EXCHANGE).failed(error)
+        raise
+    finally:
+        vars(connection).pop(_BODY, None)
+
+
+@around("http.client:HTTPConnection.endheaders")
+def _end_headers(original: Any, connection: Any, message_body: Any = None, **options: Any) -> Any:
+    """A request begins when its headers are about to be sent."""
+    if not connection._buffer:  # no request was begun, as `original` will say
+        return original(connection, message_body, **options)
+    body = vars(connection).get(_BODY) if message_body is None else message_body
+    exchange = vars(connection)[_EXCHANGE] = LiveExchange(partial(_describe, connection, body))
+    try:
+        if status := exchange.turn_away():
+            _hang_up(connection)
+            connection.sock = unavailable_socket(status)
+        return original(connection, message_body, **options)
+    except BaseException as error:
+        if exchange.kind == "refuse":
+            connection._buffer.clear()
+        exchange.failed(error, unsent=connection.sock is None)
+        raise
+
+
+def _describe(connection: Any, body: Any) -> Description:
+    first, *lines = [line.decode("latin-1") for line in connection._buffer]
     method, _, target = first.rpartition(" ")[0].partition(" ")
     headers = {}
     for line in lines:
@@ -81,25 +90,7 @@ def _describe(connection: Any, body: Any) -> tuple[Request, set[str]]:
     return fact, values
 
 
-def _end_headers(original: Any, connection: Any, message_body: Any = None, **options: Any) -> Any:
-    if not connection._buffer:  # no request was begun, as `original` will say
-        return original(connection, message_body, **options)
-    body = vars(connection).get(_BODY) if message_body is None else message_body
-    exchange = vars(connection)[_EXCHANGE] = LiveExchange(partial(_describe, connection, body))
-    try:
-        if exchange.kind == "refuse":
-            connection._buffer.clear()
-            raise ConnectionRefusedError(errno.ECONNREFUSED, seam.REFUSAL)
-        if exchange.kind == "unavailable":
-            if connection.sock is not None:
-                connection.sock.close()
-            connection.sock = unavailable_socket(exchange.status)
-        return original(connection, message_body, **options)
-    except BaseException as error:
-        exchange.failed(error, unsent=connection.sock is None)
-        raise
-
-
+@around("http.client:HTTPConnection.getresponse")
 def _get_response(original: Any, connection: Any, *args: Any, **kwargs: Any) -> Any:
     # urllib3 1 first tries an argument of Python 2's, and is refused.
     exchange: LiveExchange | None = None if kwargs else vars(connection).pop(_EXCHANGE, None)
@@ -114,7 +105,9 @@ def _get_response(original: Any, connection: Any, *args: Any, **kwargs: Any) -> 
     if exchange.is_held:
         _hold(exchange, connection, response)
     elif exchange.wants_body and response.fp and response.length != 0:
-        response.fp = _Watched(response.fp, exchange, response)
+        exchange.is_chunked = response.chunked
+        response.fp = _Body(response.fp, exchange)
+        response.fp.has_length = response.chunked or response.length is not None
     else:
         exchange.finish()
     return response
@@ -123,10 +116,9 @@ def _get_response(original: Any, connection: Any, *args: Any, **kwargs: Any) -> 
 def _hold(exchange: LiveExchange, connection: Any, response: Any) -> None:
     try:
         if exchange.wants_body:
-            exchange.feed(body := response.read())
-            exchange.finish()
+            exchange.finish(body := response.read())
             _refill(response, body)
-        sleep(exchange.strike(seam.PLAIN_ERRORS))
+        sleep(exchange.strike())
     except BaseException:
         response.close()
         connection.close()
@@ -134,13 +126,18 @@ def _hold(exchange: LiveExchange, connection: Any, response: Any) -> None:
     if exchange.kind == "gateway":
         if response.fp:
             response.fp.close()
-        if connection.sock:  # not the connection, which would close the response too
-            connection.sock.close()
-            connection.sock = None
+        _hang_up(connection)
         response.status = response.code = 504
         response.reason = "Gateway Timeout"
         response.headers = response.msg = type(response.headers)()
         _refill(response, UNAVAILABLE)
+
+
+def _hang_up(connection: Any) -> None:
+    """Close the socket alone. To close the connection would end its request and response too."""
+    if connection.sock:
+        connection.sock.close()
+        connection.sock = None
 
 
 def _refill(response: Any, body: bytes) -> None:
@@ -148,58 +145,40 @@ def _refill(response: Any, body: bytes) -> None:
     del response.headers["transfer-encoding"]
 
 
-class _Watched:
+class _Body(Proxy[LiveExchange]):
     """A reply's stream. It shows the exchange what the program reads, and never reads ahead."""
 
-    def __init__(self, stream: Any, exchange: LiveExchange, response: Any) -> None:
-        self._stream = stream
-        self._exchange = exchange
-        self._is_chunked = response.chunked
-        self._has_length = response.chunked or response.length is not None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+    has_length = False  # so an early end is an error
 
     def _read(self, read: Any, *size: Any) -> Any:
         try:
             data = read(*size)
         except BaseException:
-            self._exchange.break_off()
-            self._exchange.finish()
+            self._watcher.break_off()
             raise
-        if not data and self._has_length and size != (0,):
-            self._exchange.break_off()
+        if not data and self.has_length and size != (0,):
+            self._watcher.break_off()
         if isinstance(data, bytes):
-            self._exchange.feed(data)
+            self._watcher.feed(data)
         return data
 
     def read(self, size: int | None = -1) -> Any:
-        data = self._read(self._stream.read, size)
-        if self._has_length and len(data or b"") < (size or 0):
-            self._exchange.break_off()
-            self._exchange.finish()
+        data = self._read(self._original.read, size)
+        if self.has_length and len(data or b"") < (size or 0):
+            self._watcher.break_off()
         return data
 
     def read1(self, *size: Any) -> Any:
-        return self._read(self._stream.read1, *size)
+        return self._read(self._original.read1, *size)
 
     def readline(self, *size: Any) -> Any:
-        return self._read(self._stream.readline, *size)
+        return self._read(self._original.readline, *size)
 
     def readinto(self, buffer: Any) -> Any:
-        count = self._read(self._stream.readinto, buffer)
-        self._exchange.feed(bytes(memoryview(buffer).cast("B")[: count or 0]))
+        count = self._read(self._original.readinto, buffer)
+        self._watcher.feed(bytes(memoryview(buffer).cast("B")[: count or 0]))
         return count
 
     def close(self) -> None:
-        self._exchange.finish(_unchunk if self._is_chunked else None)
-        self._stream.close()
-
-
-def _unchunk(data: bytes) -> bytes:
-    stream, chunks = BytesIO(data), []
-    with suppress(ValueError):
-        while size := int(stream.readline().partition(b";")[0], 16):
-            chunks.append(stream.read(size))
-            stream.readline()
-    return b"".join(chunks)
+        self._watcher.finish()
+        self._original.close()

@@ -9,14 +9,15 @@ from typing import Any
 
 from specaudit.recorder import seam
 from specaudit.recorder.exchange import UNAVAILABLE, LiveExchange, port_of, seconds
-from specaudit.recorder.facts import Request
-from specaudit.recorder.messages import describe_request
+from specaudit.recorder.messages import Description, describe_request
 from specaudit.recorder.patches import Patches
+from specaudit.recorder.taps import Proxy, on_import
 
 _MOST_BUFFERED = 1 << 20
 
 
-def tap(patches: Patches, httpx: ModuleType) -> None:
+@on_import("httpx", "httpx2")
+def _tap_transports(patches: Patches, httpx: ModuleType) -> None:
     """A transport sees each attempt, also of a redirect, an auth flow or a retrying transport."""
     wire, mock = _Transports(httpx, mocked=False), _Transports(httpx, mocked=True)
     patches.around(httpx.HTTPTransport, "handle_request", wire.send)
@@ -24,17 +25,18 @@ def tap(patches: Patches, httpx: ModuleType) -> None:
     patches.around(httpx.MockTransport, "handle_request", mock.send)
     patches.around(httpx.MockTransport, "handle_async_request", mock.asend)
 
-    def tap_pytest_httpx(plugin: ModuleType) -> None:  # it takes the place of the patches above
-        for name, send in (("_handle_request", mock.send), ("_handle_async_request", mock.asend)):
-            if hasattr(plugin.HTTPXMock, name):
-                patches.around(plugin.HTTPXMock, name, partial(_for_mock, send))
 
-    if httpx.__name__ == "httpx":
-        patches.when_imported("pytest_httpx", tap_pytest_httpx)
+@on_import("pytest_httpx")
+def _tap_pytest_httpx(patches: Patches, plugin: ModuleType) -> None:
+    """It takes the place of the patches above."""
 
+    def answer(send: Any, original: Any, mock: Any, transport: Any, request: Any) -> Any:
+        return send(partial(original, mock), transport, request)
 
-def _for_mock(send: Any, original: Any, mock: Any, transport: Any, request: Any) -> Any:
-    return send(partial(original, mock), transport, request)
+    mock = _Transports(sys.modules["httpx"], mocked=True)
+    for name, send in (("_handle_request", mock.send), ("_handle_async_request", mock.asend)):
+        if hasattr(plugin.HTTPXMock, name):
+            patches.around(plugin.HTTPXMock, name, partial(answer, send))
 
 
 class _Transports:
@@ -45,27 +47,25 @@ class _Transports:
             httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.UnsupportedProtocol
         )  # fmt: skip
         self._errors: seam.Errors = {
+            "refuse": partial(httpx.ConnectError, seam.REFUSAL),
             "timeout": partial(httpx.ReadTimeout, "timed out"),
             "reset": partial(httpx.ReadError, "[Errno 104] Connection reset by peer"),
         }
         # A client checks the class of a stream.
-        self._watched = type("Watched", (_Watched, httpx.SyncByteStream), {})
-        self._awatched = type("Watched", (_AsyncWatched, httpx.AsyncByteStream), {})
+        self._body = type("Body", (_Body, httpx.SyncByteStream), {})
+        self._async_body = type("Body", (_AsyncBody, httpx.AsyncByteStream), {})
 
     def send(self, original: Any, transport: Any, request: Any) -> Any:
-        with LiveExchange(partial(self._describe, transport, request)) as exchange:
-            try:
-                response = self._in_place_of(exchange) or original(transport, request)
-            except self._unsent as error:
-                exchange.failed(error, unsent=True)
-                raise
-        if not self._watch(exchange, response, self._watched) or not exchange.is_held:
+        with self._exchange(transport, request) as exchange:
+            status = exchange.turn_away()
+            response = self._made_up(status) if status else original(transport, request)
+        if not self._watch(exchange, response, self._body) or not exchange.is_held:
             return response
         try:
             if exchange.wants_body:
-                self._buffer(response, b"".join(stream := response.stream))
+                response.stream = self._httpx.ByteStream(b"".join(stream := response.stream))
                 stream.close()
-            sleep(exchange.strike(self._errors))
+            sleep(exchange.strike())
         except BaseException:
             response.close()
             raise
@@ -75,22 +75,19 @@ class _Transports:
         return response
 
     async def asend(self, original: Any, transport: Any, request: Any) -> Any:
-        with LiveExchange(partial(self._describe, transport, request)) as exchange:
-            try:
-                response = self._in_place_of(exchange) or await original(transport, request)
-            except self._unsent as error:
-                exchange.failed(error, unsent=True)
-                raise
-        if not self._watch(exchange, response, self._awatched) or not exchange.is_held:
+        with self._exchange(transport, request) as exchange:
+            status = exchange.turn_away()
+            response = self._made_up(status) if status else await original(transport, request)
+        if not self._watch(exchange, response, self._async_body) or not exchange.is_held:
             return response
         import anyio  # httpx needs it itself, and it sleeps under trio too
 
         try:
             if exchange.wants_body:
                 stream = response.stream
-                self._buffer(response, b"".join([chunk async for chunk in stream]))
+                response.stream = self._httpx.ByteStream(b"".join([each async for each in stream]))
                 await stream.aclose()
-            if delay := exchange.strike(self._errors):
+            if delay := exchange.strike():
                 await anyio.sleep(delay)
         except BaseException:
             await response.aclose()
@@ -100,7 +97,10 @@ class _Transports:
             return self._made_up(504)
         return response
 
-    def _describe(self, transport: Any, request: Any) -> tuple[Request, set[str]]:
+    def _exchange(self, transport: Any, request: Any) -> LiveExchange:
+        return LiveExchange(partial(self._describe, transport, request), self._errors, self._unsent)
+
+    def _describe(self, transport: Any, request: Any) -> Description:
         url = request.url
         headers = dict(_headers(request))
         target = url.raw_path.decode("latin-1")
@@ -115,31 +115,20 @@ class _Transports:
         fact.mocked = self._mocked or (self._httpx.__name__ == "httpx" and _is_respx_on())
         return fact, values
 
-    def _in_place_of(self, exchange: LiveExchange) -> Any:
-        if exchange.kind == "refuse":
-            raise self._httpx.ConnectError(seam.REFUSAL)
-        return self._made_up(exchange.status) if exchange.kind == "unavailable" else None
-
     def _made_up(self, status: int) -> Any:
-        stream = self._httpx.ByteStream(UNAVAILABLE)
-        return self._httpx.Response(
-            status, headers={"Content-Type": "application/json"}, stream=stream
-        )
+        headers, stream = {"Content-Type": "application/json"}, self._httpx.ByteStream(UNAVAILABLE)
+        return self._httpx.Response(status, headers=headers, stream=stream)
 
-    def _watch(self, exchange: LiveExchange, response: Any, watched: type) -> bool:
+    def _watch(self, exchange: LiveExchange, response: Any, body: type) -> bool:
         """False if a mock gave something that is no response, as the client will say."""
         if not isinstance(response, self._httpx.Response):
             return False
         exchange.answered(response.status_code, _headers(response))
         if isinstance(getattr(response, "_content", None), bytes):  # a mock's
-            exchange.feed(response._content)
-            exchange.finish(decoded=True)
-        elif exchange.wants_body and isinstance(response.stream, watched.__bases__[1]):
-            response.stream = watched(response.stream, exchange)
+            exchange.finish(response._content)
+        elif exchange.wants_body and isinstance(response.stream, body.__bases__[1]):
+            response.stream = body(response.stream, exchange)
         return True
-
-    def _buffer(self, response: Any, body: bytes) -> None:
-        response.stream = self._httpx.ByteStream(body)
 
 
 def _headers(message: Any) -> Iterator[tuple[str, str]]:
@@ -154,7 +143,7 @@ def _body(request: Any) -> bytes | None:
     if type(stream).__name__ == "ByteStream":  # after a redirect
         return b"".join(stream)
     # A form whose files are all in memory can be rendered twice.
-    parts = [getattr(field, "file", b"") for field in getattr(stream, "fields", [None])]
+    parts = [getattr(field, "file", b"") for field in getattr(stream, "fields", ())]
     if hasattr(stream, "fields") and all(isinstance(part, str | bytes) for part in parts):
         return b"".join(stream) if sum(map(len, parts)) < _MOST_BUFFERED else None
     return None
@@ -166,33 +155,24 @@ def _is_respx_on() -> bool:
     return bool(mocks and any(mocker.routers for mocker in mocks.Mocker.registry.values()))
 
 
-class _Stream:
+class _Body(Proxy[LiveExchange]):
     """A reply's stream. It shows the exchange what the program reads, and never reads ahead."""
 
-    def __init__(self, stream: Any, exchange: LiveExchange) -> None:
-        self._original = stream
-        self._exchange = exchange
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-
-class _Watched(_Stream):
     def __iter__(self) -> Iterator[bytes]:
         try:
             for chunk in self._original:
-                self._exchange.feed(chunk)
+                self._watcher.feed(chunk)
                 yield chunk
         except Exception:
-            self._exchange.break_off()
+            self._watcher.break_off()
             raise
 
     def close(self) -> None:
-        self._exchange.finish()
+        self._watcher.finish()
         self._original.close()
 
 
-class _AsyncWatched(_Stream):
+class _AsyncBody(Proxy[LiveExchange]):
     # No generator: one that the program abandons would be left for the loop to close.
     def __aiter__(self) -> AsyncIterator[bytes]:
         self._chunks = aiter(self._original)
@@ -203,12 +183,12 @@ class _AsyncWatched(_Stream):
             chunk: bytes = await anext(self._chunks)
         except BaseException as error:
             if not isinstance(error, StopAsyncIteration):
-                self._exchange.break_off()
+                self._watcher.break_off()
             raise
-        self._exchange.feed(chunk)
+        self._watcher.feed(chunk)
         return chunk
 
     async def aclose(self) -> None:
-        self._exchange.finish()
+        self._watcher.finish()
         vars(self).pop("_chunks", None)
         await self._original.aclose()

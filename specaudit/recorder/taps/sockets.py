@@ -1,14 +1,13 @@
 """Records the connections whose traffic no tap can read, and where the program listens."""
 
-import errno
 import os
-from types import ModuleType
+import sys
 from typing import Any
 
-from specaudit.recorder import actors, seam, source
+from specaudit.recorder import actors, seam
 from specaudit.recorder.facts import Connection, Listener
 from specaudit.recorder.log import log
-from specaudit.recorder.patches import Patches
+from specaudit.recorder.taps import after, around, before
 from specaudit.redact import encodable
 
 _POSTGRES_PORT = 5432
@@ -21,117 +20,82 @@ def _place(address: Any) -> dict[str, Any]:
     return {"host": encodable(os.fsdecode(address)).replace("\0", "@")}
 
 
-def connecting(address: Any, client: str | None = None) -> None:
+def _connecting(address: Any, client: str | None = None) -> None:
     """Record a connection that is about to be opened, unless its requests are recorded."""
     is_tapped = seam.is_tapped()
     if is_tapped and not seam.injector:
         return
     fact = None
     with log.guard("a connection"):
-        callee = source.stack().callee
-        client = client or (source.package_of(callee) if callee else None)
         fact = actors.stamp(Connection(**_place(address), client=client))
     if fact:
         fault = seam.offer(fact)
         if not is_tapped:
             log.write(fact)
         if fault:
-            raise ConnectionRefusedError(errno.ECONNREFUSED, seam.REFUSAL)
+            raise seam.PLAIN_ERRORS["refuse"]()
 
 
-def _listening(socket: Any) -> None:
-    with log.guard("a listening socket"):
-        fact = actors.stamp(Listener(**_place(socket.getsockname())))
-        seam.offer(fact)
-        log.write(fact)
+@before("socket:socket.connect", "socket:socket.connect_ex")
+def _connect(socket: Any, address: Any) -> None:
+    is_stream = socket.type == sys.modules["socket"].SOCK_STREAM
+    if is_stream and isinstance(address, tuple | str | bytes):
+        _connecting(address)
 
 
-def tap(patches: Patches, module: ModuleType) -> None:
-    """Tap every stream socket that Python code opens."""
-
-    def connect(original: Any, socket: Any, address: Any) -> Any:
-        if socket.type == module.SOCK_STREAM and isinstance(address, tuple | str | bytes):
-            connecting(address)
-        return original(socket, address)
-
-    def listen(original: Any, socket: Any, *args: Any) -> None:
-        original(socket, *args)
-        _listening(socket)
-
-    patches.around(module.socket, "connect", connect)
-    patches.around(module.socket, "connect_ex", connect)
-    patches.around(module.socket, "listen", listen)
+@after("socket:socket.listen")
+@log.guard("a listening socket")
+def _listen(_: None, socket: Any, *__: Any) -> None:
+    fact = actors.stamp(Listener(**_place(socket.getsockname())))
+    seam.offer(fact)
+    log.write(fact)
 
 
-def tap_uvloop(patches: Patches, uvloop: ModuleType) -> None:
-    """Tap uvloop, whose sockets are made in C."""
+# The libraries below open their sockets in C.
 
-    def connect(
-        original: Any, loop: Any, /, protocol_factory: Any, host: Any = None, port: Any = None,
-        **options: Any,
-    ) -> Any:  # fmt: skip
-        if host:
-            connecting((host, port))
-        return original(loop, protocol_factory, host, port, **options)
 
-    def connect_unix(
-        original: Any, loop: Any, /, protocol_factory: Any, path: Any = None, **options: Any
-    ) -> Any:
-        if path:
-            connecting(path)
-        return original(loop, protocol_factory, path, **options)
+@before("uvloop:Loop.create_connection")
+def _connect_uvloop(
+    _: Any, /, protocol_factory: Any, host: Any = None, port: Any = None, **__: Any
+) -> None:
+    if host:
+        _connecting((host, port))
 
-    async def serve(original: Any, *args: Any, **options: Any) -> Any:
-        server = await original(*args, **options)
-        for socket in server.sockets:
-            _listening(socket)
-        return server
 
-    patches.around(uvloop.Loop, "create_connection", connect)
-    patches.around(uvloop.Loop, "create_unix_connection", connect_unix)
-    patches.around(uvloop.Loop, "create_server", serve)
-    patches.around(uvloop.Loop, "create_unix_server", serve)
+@before("uvloop:Loop.create_unix_connection")
+def _connect_uvloop_unix(_: Any, /, protocol_factory: Any, path: Any = None, **__: Any) -> None:
+    if path:
+        _connecting(path)
+
+
+@around("uvloop:Loop.create_server", "uvloop:Loop.create_unix_server")
+async def _serve_uvloop(original: Any, *args: Any, **options: Any) -> Any:
+    server = await original(*args, **options)
+    for socket in server.sockets:
+        _listen(None, socket)
+    return server
 
 
 def _connecting_to_postgres(settings: dict[str, Any], client: str) -> None:
     host = settings.get("host") or os.environ.get("PGHOST") or "localhost"
-    connecting((host, settings.get("port") or os.environ.get("PGPORT") or _POSTGRES_PORT), client)
+    _connecting((host, settings.get("port") or os.environ.get("PGPORT") or _POSTGRES_PORT), client)
 
 
-def tap_psycopg(patches: Patches, psycopg: ModuleType) -> None:
-    """Tap psycopg, whose sockets libpq opens."""
-
-    def settings(original: Any, *args: Any, **options: Any) -> Any:
-        _connecting_to_postgres(found := original(*args, **options), "psycopg")
-        return found
-
-    async def async_settings(original: Any, *args: Any, **options: Any) -> Any:
-        _connecting_to_postgres(found := await original(*args, **options), "psycopg")
-        return found
-
-    # Not `connect`: the module has an alias of it, which programs import by name.
-    patches.around(psycopg.Connection, "_get_connection_params", settings)
-    patches.around(psycopg.AsyncConnection, "_get_connection_params", async_settings)
+# Not `connect`: the module has an alias of it, which programs import by name.
+@after(
+    "psycopg:Connection._get_connection_params", "psycopg:AsyncConnection._get_connection_params"
+)
+def _connect_psycopg(settings: dict[str, Any], /, *_: Any, **__: Any) -> None:
+    _connecting_to_postgres(settings, "psycopg")
 
 
-def tap_psycopg2(patches: Patches, psycopg2: ModuleType) -> None:
-    """Tap psycopg2, whose sockets libpq opens."""
-
-    def connect(original: Any, dsn: str, **options: Any) -> Any:
-        _connecting_to_postgres(psycopg2.extensions.parse_dsn(dsn), "psycopg2")
-        return original(dsn, **options)
-
-    patches.around(psycopg2, "_connect", connect)
+@before("psycopg2:_connect")
+def _connect_psycopg2(dsn: str, **_: Any) -> None:
+    _connecting_to_postgres(sys.modules["psycopg2"].extensions.parse_dsn(dsn), "psycopg2")
 
 
-def tap_grpc(patches: Patches, grpc: ModuleType) -> None:
-    """Tap gRPC's channels, whose sockets are opened in C."""
-
-    def channel(original: Any, /, target: str, *args: Any, **options: Any) -> Any:
-        host, _, port = target.rpartition("/")[2].rpartition(":")
-        connecting((host.strip("[]"), port) if host and port.isdecimal() else target, "grpc")
-        return original(target, *args, **options)
-
-    for module in (grpc, grpc.aio):
-        for name in ("insecure_channel", "secure_channel"):
-            patches.around(module, name, channel)
+@before("grpc:insecure_channel", "grpc:aio.insecure_channel")
+@before("grpc:secure_channel", "grpc:aio.secure_channel")
+def _connect_grpc(target: str, *_: Any, **__: Any) -> None:
+    host, _colon, port = target.rpartition("/")[2].rpartition(":")
+    _connecting((host.strip("[]"), port) if host and port.isdecimal() else target, "grpc")
