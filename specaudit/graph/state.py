@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from specaudit.graph.lineage import Ancestry, depth
 from specaudit.graph.listings import ListedWrite, listed_writes
@@ -24,7 +25,7 @@ from specaudit.graph.model import (
 )
 
 
-class AbortedRead(NamedTuple):
+class AbortedRead(Struct, gc=False):
     read: Read | Listing
     source: Write
     others: int = 0  # further lost writes that a listing saw
@@ -106,8 +107,8 @@ def _lost_writes_of(resource: Resource, changes: list[Change]) -> Iterator[tuple
 
 def aborted_reads(graph: Graph) -> list[AbortedRead]:
     """Kept branches' reads of what lost branches wrote. Ask with `graph.ask`."""
-    found = list(aborted_among(graph, graph.reads))
     rightful = RightfulState()
+    found = list(aborted_among(graph, graph.reads, rightful))
 
     def harmful_spans(write: Write, start: int, end: int) -> list[tuple[int, int]]:
         if not write.branch.lost or rightful.agrees_with(write, start):
@@ -125,9 +126,10 @@ def aborted_reads(graph: Graph) -> list[AbortedRead]:
     return found
 
 
-def aborted_among(graph: Graph, reads: Iterable[Read]) -> Iterator[AbortedRead]:
+def aborted_among(
+    graph: Graph, reads: Iterable[Read], rightful: RightfulState
+) -> Iterator[AbortedRead]:
     """The aborted reads among these reads by name."""
-    rightful = RightfulState()
     for read in reads:
         source = read.source
         if source is not None and source.branch.lost and not read.branch.lost:

@@ -7,7 +7,8 @@ wins, revives one candidate at a time, and looks again only at what that candida
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -17,6 +18,7 @@ from specaudit.graph.dependencies import Dependencies, ReaderIndex, Work, work_d
 from specaudit.graph.lineage import settle_fates
 from specaudit.graph.listings import listing_sources
 from specaudit.graph.model import (
+    NEVER,
     Application,
     Attempt,
     Branch,
@@ -27,7 +29,6 @@ from specaudit.graph.model import (
     Listing,
     Read,
     Resource,
-    Undo,
     Unit,
     Write,
     position_of,
@@ -49,21 +50,25 @@ class Cost(NamedTuple):
     work: Work
 
 
-class _Side(Struct):
+class _Side(Struct, eq=False):
     """What one candidate did, with its descendants."""
 
     forks: list[Fork] = []
-    calls: list[Call] = []
-    undos: list[Undo] = []
-    writes: list[Write] = []
+    calls: list[Call] = []  # that it made, undid or settled
+    writes: dict[Resource, list[Write]] = {}
     listings: list[Listing] = []
     suspect_reads: list[Read] = []  # of what is lost when none wins
 
 
 def compare(graph: Graph, unit: Unit, candidates: Iterable[Branch | None]) -> list[Cost]:
     """The cost of each, or of no winner for None. The graph ends with a merge that keeps none."""
-    comparison = _Comparison(graph, unit)
-    counts = [comparison.count(candidate) for candidate in candidates]
+    sides = _sides(graph, unit)
+    effects, readers = _Effects(graph, sides), _Readers(graph, sides)
+    counts = []
+    for candidate in candidates:
+        side = (candidate and sides.get(candidate)) or _Side()
+        with _revived(graph, unit, candidate, side):
+            counts.append((effects.count(side), readers.spoiled(side)))
     work = work_done(graph, {branch for _, branches in counts for branch in branches})
     return [
         Cost(undo[True], undo[False], len(branches), total(work[b] for b in branches))
@@ -82,151 +87,167 @@ def total(works: Iterable[Work]) -> Work:
     return whole
 
 
-class _Comparison:
-    def __init__(self, graph: Graph, unit: Unit) -> None:
-        self._graph = graph
-        self._merge = unit.last_merge
-        self._side_of: dict[Branch, Branch] = {}
-        self._sides: dict[Branch, _Side] = defaultdict(_Side)
-        self._sort_into_sides(unit)
-        self._outside_reads = self._sort_suspect_reads()
-        self._surplus = Unwanted(graph)
-        self._unwanted = unwanted(graph, self._surplus)
-        self._undoable = Counter(a.first.declaration.safely_undone for a in self._unwanted)
-        self._held: dict[Intent, list[Application]] = {}
-        self._kept_writes: dict[Resource, list[Write]] = {}
-        self._index = ReaderIndex(graph) if self._anybody_is_suspect() else None
+def _sides(graph: Graph, unit: Unit) -> dict[Branch, _Side]:
+    """The side of each branch that the unit's merge could still keep."""
+    sides: dict[Branch, _Side] = {}
+    for fork in graph.forks:
+        if fork.unit is unit:
+            for branch in fork.branches:
+                if branch.own_loss is unit.last_merge and not fork.branch.lost:
+                    sides[branch] = _Side([replace(fork, branches=[branch])])
+        elif side := sides.get(fork.branch):
+            side.forks.append(fork)
+            sides.update((branch, side) for branch in fork.branches if branch.own_loss is None)
+    for step in [step for step in graph.steps if step.branch in sides]:
+        side = sides[step.branch]
+        if isinstance(step, Write):
+            side.writes.setdefault(step.resource, []).append(step)
+        elif isinstance(step, Listing):
+            side.listings.append(step)
+        elif step.call is not None:
+            side.calls.append(step.call)
+    return sides
 
-    def count(self, candidate: Branch | None) -> tuple[Counter[bool], list[Branch]]:
-        """The unwanted applications, by whether they can be undone, and who must be re-derived."""
-        side = _Side() if candidate is None else self._sides[candidate]
-        applications = self._applications_of(side)
-        reads = self._outside_reads + side.suspect_reads
-        with self._narrowed(reads, side), self._revived(candidate, side):
-            undoable = self._undoable.copy()
-            for group in applications:
-                before = [a for a in group if a in self._unwanted]
-                after = [a for a, _ in self._surplus.among(group)]
-                undoable.subtract(a.first.declaration.safely_undone for a in before)
-                undoable.update(a.first.declaration.safely_undone for a in after)
-            if self._index is None or not reads:
-                return undoable, []
-            bad_reads = [aborted.read for aborted in aborted_among(self._graph, reads)]
-            if not bad_reads:
-                return undoable, []
-            spoiled = Dependencies(self._index, bad_reads, revived=side.listings)
-        return undoable, list(spoiled.reasons)
 
-    def _anybody_is_suspect(self) -> bool:
-        return bool(self._outside_reads) or any(s.suspect_reads for s in self._sides.values())
+@contextmanager
+def _revived(graph: Graph, unit: Unit, candidate: Branch | None, side: _Side) -> Iterator[None]:
+    """Changes the graph, for a while, to what it would be if the merge had kept this candidate."""
+    with ExitStack() as undo:
 
-    def _sort_into_sides(self, unit: Unit) -> None:
-        side_of, sides = self._side_of, self._sides
-        for fork in self._graph.forks:
-            if fork.unit is unit:
-                for branch in fork.branches:
-                    side_of[branch] = branch
-                    sides[branch].forks.append(replace(fork, branches=[branch]))
-            elif fork.branch in side_of:
-                side_of.update(dict.fromkeys(fork.branches, side_of[fork.branch]))
-                sides[side_of[fork.branch]].forks.append(fork)
-        for step in [step for step in self._graph.steps if step.branch in side_of]:
-            side = sides[side_of[step.branch]]
-            if isinstance(step, Call):
-                side.calls.append(step)
-            elif isinstance(step, Undo):
-                side.undos.append(step)
-            elif isinstance(step, Write):
-                side.writes.append(step)
-            elif isinstance(step, Listing):
-                side.listings.append(step)
+        def change(node: object, field: str, value: object) -> None:
+            undo.callback(setattr, node, field, getattr(node, field))
+            setattr(node, field, value)
 
-    def _sort_suspect_reads(self) -> list[Read]:
-        """Gives each side its own, and returns enough of the others' to convict each reader."""
-        outside: list[Read] = []
-        judging = self._graph.ask(Judging)
-        for read in self._reads_of_the_lost():
-            if read.source is not None and judging.excuses(read, read.source):
-                continue
-            if not read.branch.lost:
-                outside.append(read)
-            elif read.branch in self._side_of:
-                self._sides[self._side_of[read.branch]].suspect_reads.append(read)
-        witnesses: dict[Branch, dict[Branch, Read]] = defaultdict(dict)
-        for bad, source, _ in aborted_among(self._graph, outside):
-            if isinstance(bad, Read) and len(witnesses[bad.branch]) < _WITNESSES:
-                witnesses[bad.branch].setdefault(self._side(source), bad)
-        return [read for reads in witnesses.values() for read in reads.values()]
+        if side.forks:
+            subtree = replace(graph, forks=side.forks)
+            undo.callback(settle_fates, subtree)
+            change(candidate, "won", unit.last_merge)
+            change(candidate, "own_loss", None)
+            settle_fates(subtree)
+        for call in side.calls:
+            if isinstance(call, Attempt) and call.outcome != "failed" and not call.branch.lost:
+                held = call.application
+                if held is not None and not (held.keeper and held.keeper.branch.survivor):
+                    change(held, "keeper", call)
+        yield
 
-    def _reads_of_the_lost(self) -> Iterator[Read]:
-        """A listing counts as an unversioned read of a few of the writes that it saw."""
-        yield from (r for r in self._graph.reads if r.source and r.source.branch.lost)
-        rightful = RightfulState()
 
-        def if_lost(write: Write, start: int, end: int) -> list[tuple[int, int]]:
-            return (
-                [(start, end)]
-                if write.branch.lost and not rightful.agrees_with(write, start)
-                else []
-            )
+class _Effects:
+    """Counts the unwanted applications, by whether they can be undone."""
 
-        for listing, writes in listing_sources(self._graph, if_lost, self._side):
-            for write in islice(writes, _WITNESSES):
-                yield Read(listing.position, listing.branch, write.resource, None, write)
+    def __init__(self, graph: Graph, sides: dict[Branch, _Side]) -> None:
+        self._unwanted = unwanted(graph, Unwanted(graph))
+        self._counts = _by_undo(self._unwanted)
+        touched = {_intent_of(call) for side in set(sides.values()) for call in side.calls}
+        # A key that an earlier round took is free again only for as long as its unit keeps none.
+        units = {branch.unit for branch in sides}
+        for application in graph.applications:
+            loser = application.first.branch.first_lost_ancestor
+            if loser is not None and loser.unit in units:
+                touched.add(application.first.intent)
+        self._held = {i: {a for a in i.applications or () if a.keeper} for i in touched}
+        # Any winner may change whether a key was taken by another call, or a flush was a loser's.
+        clashes = [
+            a for a in graph.attempts if (i := _intent_of(a)) is not a.intent and i in touched
+        ]
+        flushed = {
+            intent: [a for a in intent.applications or () if not a.first.speculative]
+            for intent in touched.intersection(deferral.intent for deferral in graph.deferrals)
+        }
+        deferrals = [deferral for deferral in graph.deferrals if flushed.get(deferral.intent)]
+        self._disputed = replace(graph, attempts=clashes, deferrals=deferrals)
+        self._always: list[Call] = [*clashes, *(a.first for each in flushed.values() for a in each)]
 
-    def _side(self, write: Write) -> Branch:
-        return self._side_of.get(write.branch, write.branch)
-
-    def _applications_of(self, side: _Side) -> list[list[Application]]:
-        """By intent: those that the side holds or undid, and those that are held whoever wins."""
-        groups: dict[Intent, set[Application]] = defaultdict(set)
-        for call in (*side.calls, *(undo.attempt for undo in side.undos)):
+    def count(self, side: _Side) -> Counter[bool]:
+        groups: dict[Intent, set[Application]] = {}
+        for call in (*side.calls, *self._always):
+            intent = _intent_of(call)
+            if intent not in groups:
+                groups[intent] = self._held[intent].copy()
             if isinstance(call, Attempt) and call.application is not None:
-                groups[call.application.first.intent].add(call.application)
-            elif call.intent.applications:
-                groups.setdefault(call.intent, set())
-        for intent, group in groups.items():
-            if intent not in self._held:
-                self._held[intent] = [a for a in intent.applications or () if a.keeper]
-            group.update(self._held[intent])
-        return [sorted(group, key=lambda a: a.first.position) for group in groups.values()]
-
-    @contextmanager
-    def _narrowed(self, reads: list[Read], side: _Side) -> Iterator[None]:
-        """Hides the rivals' writes to what was read: none of them can be what belongs there."""
-        every_write = {read.resource: read.resource.writes for read in reads}
-        for resource in every_write:
-            if resource not in self._kept_writes:
-                self._kept_writes[resource] = resource.kept_writes()
-            resource.writes = self._kept_writes[resource].copy()
-        for write in side.writes:
-            if write.resource in every_write:
-                write.resource.writes.append(write)
-        for resource in every_write:
-            resource.writes.sort(key=position_of)
-        try:
-            yield
-        finally:
-            for resource, writes in every_write.items():
-                resource.writes = writes
-
-    @contextmanager
-    def _revived(self, candidate: Branch | None, side: _Side) -> Iterator[None]:
-        with ExitStack() as undo:
-            if candidate is not None and candidate.own_loss is self._merge:
-                subtree = replace(self._graph, forks=side.forks)
-                undo.callback(settle_fates, subtree)
-                _set(undo, candidate, "won", self._merge)
-                _set(undo, candidate, "own_loss", None)
-                settle_fates(subtree)
-            for call in side.calls:
-                if isinstance(call, Attempt) and call.outcome != "failed" and not call.branch.lost:
-                    held = call.application
-                    if held is not None and not (held.keeper and held.keeper.branch.survivor):
-                        _set(undo, held, "keeper", call)
-            yield
+                groups[intent].add(call.application)
+        counts, judge = self._counts.copy(), Unwanted(self._disputed)
+        for group in groups.values():
+            in_order = sorted(group, key=lambda application: application.first.position)
+            counts.subtract(_by_undo(a for a in group if a in self._unwanted))
+            counts.update(_by_undo(application for application, _ in judge.among(in_order)))
+        return counts
 
 
-def _set(undo: ExitStack, node: object, field: str, value: object) -> None:
-    undo.callback(setattr, node, field, getattr(node, field))
-    setattr(node, field, value)
+def _intent_of(call: Call) -> Intent:
+    """That of the application which it joined, since a key or equal args may join another's."""
+    joined = call.application if isinstance(call, Attempt) else None
+    return joined.first.intent if joined else call.intent
+
+
+def _by_undo(applications: Iterable[Application]) -> Counter[bool]:
+    return Counter(application.first.declaration.safely_undone for application in applications)
+
+
+class _Readers:
+    """Finds who must be run again."""
+
+    def __init__(self, graph: Graph, sides: dict[Branch, _Side]) -> None:
+        self._graph = graph
+        self._rightful = RightfulState()
+        # The reads of those who are kept whoever wins: by reader, and then by the writer's side.
+        self._aborted: dict[Branch, dict[_Side | None, list[Read]]] = defaultdict(dict)
+        self._harmless: dict[Resource, list[Read]] = defaultdict(list)  # when none wins
+        judging = graph.ask(Judging)
+        for read, source in _reads_of_the_lost(graph, sides):
+            if judging.excuses(read, source):
+                continue
+            # These two must be worked out while none wins.
+            self._rightful.write(read.resource)
+            graph.ask(ReaderIndex)
+            if read.branch in sides:
+                sides[read.branch].suspect_reads.append(read)
+            elif read.branch.lost:
+                continue
+            elif any(aborted_among(graph, [read], self._rightful)):
+                self._aborted[read.branch].setdefault(sides.get(source.branch), []).append(read)
+            else:
+                self._harmless[read.resource].append(read)
+
+    def spoiled(self, side: _Side) -> list[Branch]:
+        rightful = _RightfulWith(self._rightful, side)
+        harmless = (self._harmless.get(resource, ()) for resource in side.writes)
+        bad = list(aborted_among(self._graph, chain(side.suspect_reads, *harmless), rightful))
+        for by_side in self._aborted.values():
+            reads = (read for other, each in by_side.items() if other is not side for read in each)
+            bad += islice(aborted_among(self._graph, reads, rightful), 1)  # one is enough
+        if not bad:
+            return []
+        bad_reads = [aborted.read for aborted in bad]
+        return list(
+            Dependencies(self._graph.ask(ReaderIndex), bad_reads, revived=side.listings).reasons
+        )
+
+
+class _RightfulWith(RightfulState):
+    """What belongs in each resource once one side's writes count too."""
+
+    def __init__(self, without: RightfulState, side: _Side) -> None:
+        self._without, self._kept = without, defaultdict(list, side.writes)
+
+    def write(self, resource: Resource, before: int = NEVER) -> Write | None:
+        latest = super().write(resource, before), self._without.write(resource, before)
+        return max(filter(None, latest), key=position_of, default=None)
+
+
+def _reads_of_the_lost(graph: Graph, sides: dict[Branch, _Side]) -> Iterator[tuple[Read, Write]]:
+    """A listing counts as an unversioned read of a few of the writes that it saw."""
+    yield from ((r, r.source) for r in graph.reads if r.source and r.source.branch.lost)
+    rightful = RightfulState()
+
+    def if_lost(harmless: bool, write: Write, start: int, end: int) -> list[tuple[int, int]]:
+        is_wanted = write.branch.lost and rightful.agrees_with(write, start) == harmless
+        return [(start, end)] if is_wanted else []
+
+    def side_of(write: Write) -> object:
+        return sides.get(write.branch, write.branch)
+
+    for harmless in (False, True):  # apart, or the harmless writes could crowd out the others
+        for listing, writes in listing_sources(graph, partial(if_lost, harmless), side_of):
+            for write in islice(writes, _WITNESSES):
+                yield Read(listing.position, listing.branch, write.resource, None, write), write

@@ -85,11 +85,24 @@ def test_the_table_on_every_case():
 
 
 def test_the_table_on_random_journals():
-    for seed in range(120):
+    # In the later seeds, a winner changes what a key, a flush or a read means for others.
+    for seed in [*range(120), 426, 599, 699, 843, 856, 962, 1027, 1703, 1732, 1965, 3063]:
         journal = random_journal(seed)
         if not specaudit.audit(journal).errors:
             for unit in {event["unit"] for event in journal if event["type"] == "fork"}:
                 assert_table_agrees_with_plans(journal, unit)
+
+
+def test_the_table_where_one_listing_saw_several_losers():
+    journal = [fork("u", "ABC"), write("A", "ws/a"), write("B", "ws/b"), read("C", "ws/")]
+    assert [row["rederive"] for row in candidates_of(journal, "u")] == [0, 0, 1, 0]
+
+
+def test_the_table_counts_what_a_winner_sent_from_a_losers_queue():
+    journal = [fork("u", "AB", speculative=False)]
+    journal += [line("defer", branch="B", effect="mail", intent="j")]
+    journal += [line("effect", branch="A", effect="mail", intent="j")]
+    assert [row["cannot_undo"] for row in candidates_of(journal, "u")] == [1, 1, 1]
 
 
 def test_a_branch_that_was_rolled_back_before_the_merge_can_still_win():
