@@ -11,8 +11,9 @@ _LONGEST = 120
 
 def clip(text: str, longest: int = _LONGEST) -> str:
     """A user's name, cut where it would drown the sentence."""
-    if len(text) > longest:
-        text = mask(text)  # half a secret would no longer be recognised
+    if len(text) <= longest:
+        return text
+    text = mask(text)  # half a secret would no longer be recognised
     return text if len(text) <= longest else f"{text[: longest - 21]}…{text[-20:]}"
 
 

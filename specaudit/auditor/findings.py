@@ -79,6 +79,11 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
         return self.primary.origin
 
     @property
+    def severity(self) -> int:
+        """3 for certain harm, 2 for possible harm, and 1 and 0 for hazards."""
+        return 2 * (self.kind == "harm") + self.certain
+
+    @property
     def proof(self) -> list[ProofLine]:
         """Its own line and the related ones, in the order they happened."""
         return sorted((self.primary, *self.related), key=lambda line: line.position)

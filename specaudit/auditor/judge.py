@@ -1,17 +1,14 @@
 """Runs the rules over a graph, and writes each breach out as a finding."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import starmap
+from operator import attrgetter
 
 from specaudit.auditor.findings import Finding, ProofLine, Rederive
-from specaudit.graph.dependencies import (
-    Dependency,
-    Work,
-    dependencies,
-    work_done,
-)
-from specaudit.graph.describe import ACTIONS, describe
-from specaudit.graph.model import Branch, Call, Fork, Graph, Listing, Merge, Read, Step, Undo, Write
+from specaudit.graph.dependencies import Dependency, Work, dependencies, work_done
+from specaudit.graph.describe import ACTIONS, describe, resource_of
+from specaudit.graph.model import Branch, Graph, Step
 from specaudit.rules import Breach, Rule
 from specaudit.text import clip
 
@@ -30,29 +27,24 @@ class Judge:
         self._locate = locate
         self._show_args = show_args
         self._blocks: dict[object, int] = {}
-        self._details: dict[Step, str] = {}
+        # Many findings lean on one line, such as the write that they all read.
+        self._related_line = lru_cache(maxsize=1024)(self.proof_line)
 
     def findings(self, rules: Iterable[Rule]) -> list[Finding]:
         """What these rules find in a closed graph, in the order of the journal."""
         found = [
             self.finding(rule, breach) for rule in rules for breach in rule.breaches(self._graph)
         ]
-        found.sort(key=lambda finding: finding.primary.position)
+        found.sort(key=attrgetter("primary.position"))
         return found
 
     def finding(self, rule: Rule, breach: Breach) -> Finding:
-        step = breach.step
-        call = step.attempt if isinstance(step, Undo) else step if isinstance(step, Call) else None
-        unit = step.unit if isinstance(step, (Call, Fork, Merge)) else step.branch.unit
-        if unit is None and call is not None:
-            unit = call.unit
+        step, message, fix = breach.step, breach.message, breach.fix
+        branch, call = step.branch, step.call
+        # A call, a fork and a merge name their own unit.
+        unit = getattr(step, "unit", branch.unit) or (call.unit if call else None)
         subject = breach.group or (step if call is None else call.intent)
-        related = {other: role for other, role in breach.related if other and other is not step}
-        if settled_by := self._graph.settled_by:
-            rows = filter(None, map(settled_by.get, [step, *related]))
-            related |= {row: "the ledger has it" for row in rows if row is not step}
-        message, fix = breach.message, breach.fix
-        if (cause := self._graph.causes.get(step)) is not None:
+        if self._graph.causes and (cause := self._graph.causes.get(step)):
             message = f"{message}; {clip(cause.why, _CAUSE_LENGTH)}" if cause.why else message
             fix = f"{clip(cause.remedy, _CAUSE_LENGTH)}; or {fix}" if cause.remedy else fix
         return Finding(
@@ -63,11 +55,11 @@ class Judge:
             message=message,
             fix=fix,
             unit=unit.name if unit else None,
-            branch=step.branch.name if step.branch.unit else None,
+            branch=branch.name if branch.unit else None,
             effect=breach.effect or (call.declaration.name if call else None),
-            resource=_resource(step),
+            resource=None if call else resource_of(step),
             primary=self.proof_line(step, breach.role),
-            related=tuple([self.proof_line(other, role) for other, role in related.items()]),
+            related=self._related(breach),
             rederive=self.rederive(breach.rederive) if breach.rederive else (),
             rederive_complete=breach.rederive_complete,
             history=self._history,
@@ -77,46 +69,52 @@ class Judge:
     def rederive(self, readers: list[Dependency]) -> tuple[Rederive, ...]:
         """Branches to run again as plain data, each with its work and the entry it depends on."""
         work, groups = self._reruns
-        places = {reader.read.branch: index for index, reader in enumerate(readers)}
+        places: dict[Branch | None, int] = {}
+        for index, reader in enumerate(readers):
+            places[reader.read.branch] = index
         entries = []
-        for read, via, after in readers:
-            branch, done = read.branch, work[read.branch]
+        for reader in readers:
+            branch, via = reader.read.branch, reader.via
+            done = work[branch]
             cost = done.cost and (int(done.cost) if done.cost.is_integer() else round(done.cost, 9))
+            file, line = self._locate(reader.read.position)
             entries.append(
                 Rederive(
-                    branch.unit.name if branch.unit else None,
-                    branch.name if branch.unit else None,
-                    done.lines,
-                    done.seconds,
-                    cost,
-                    via.branch.name if via else None,
-                    via.resource.name if via else None,
-                    *self._locate(read.position),
-                    after=places.get(after) if after else None,
+                    unit=branch.unit.name if branch.unit else None,
+                    branch=branch.name if branch.unit else None,
+                    lines=done.lines,
+                    seconds=done.seconds,
+                    cost=cost,
+                    read_from=via.branch.name if via else None,
+                    resource=via.resource.name if via else None,
+                    file=file,
+                    line=line,
+                    after=places.get(reader.after),
                     group=groups.get(branch),
                 )
             )
         return tuple(entries)
 
+    def proof_line(self, step: Step, role: str) -> ProofLine:
+        detail = describe(step, self._show_args)
+        if step in self._graph.settled_by:
+            detail += ", says the ledger"
+        file, line = self._locate(step.position)
+        actor, action, where = clip(step.branch.name), ACTIONS[type(step)], step.metadata
+        return ProofLine(
+            file, line, role, step.position, actor, action, detail, where.at, where.origin
+        )
+
+    def _related(self, breach: Breach) -> tuple[ProofLine, ...]:
+        roles = dict(breach.related)
+        roles.pop(None, None)
+        if settled_by := self._graph.settled_by:
+            rows = [settled_by[step] for step in (breach.step, *roles) if step in settled_by]
+            roles.update(dict.fromkeys(rows, "the ledger has it"))
+        roles.pop(breach.step, None)
+        return tuple(starmap(self._related_line, roles.items()))
+
     @cached_property
     def _reruns(self) -> tuple[dict[Branch, Work], dict[Branch, int]]:
         spoiled = self._graph.ask(dependencies)
         return (work_done(self._graph, spoiled.reasons), spoiled.groups) if spoiled else ({}, {})
-
-    def proof_line(self, step: Step, role: str) -> ProofLine:
-        detail = self._details.get(step)
-        if detail is None:
-            detail = describe(step, show_args=self._show_args)
-            if step in self._graph.settled_by:
-                detail += ", says the ledger"
-            self._details[step] = detail
-        file, line = self._locate(step.position)
-        _, at, origin, _ = step.metadata
-        actor, action = clip(step.branch.name), ACTIONS[type(step)]
-        return ProofLine(file, line, role, step.position, actor, action, detail, at, origin)
-
-
-def _resource(step: Step) -> str | None:
-    if isinstance(step, (Write, Read)):
-        return step.resource.name
-    return step.name if isinstance(step, Listing) else None

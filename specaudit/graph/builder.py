@@ -1,6 +1,5 @@
 """The one pass over a history, which turns each event into a step of the graph."""
 
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from specaudit.graph.calls import Calls
 from specaudit.graph.declarations import Catalogue
 from specaudit.graph.lineage import Lineage, settle_fates
 from specaudit.graph.metadata import PAGE_LINES, PackedMetadata
-from specaudit.graph.model import Branch, Graph, Note, Step, Unit
+from specaudit.graph.model import Branch, Graph, Note, Step, Unit, shared
 from specaudit.graph.resources import Resources
 from specaudit.journal import events
 from specaudit.journal.history import History
@@ -91,11 +90,13 @@ class GraphBuilder:
                 if (act := acts.get(type(line))) is not None:
                     # Most lines name both, so the general lookup is worth skipping.
                     unit = unit_named(line.unit)
-                    branch = unit.branches.get(line.branch) if unit else None  # type: ignore[arg-type]
-                    keep(act(position, line, branch or actor(line.unit, line.branch)))
-                elif isinstance(line, events.Fork):
+                    branch = None if unit is None else unit.branches.get(line.branch)  # type: ignore[arg-type]
+                    if branch is None:
+                        branch = actor(line.unit, line.branch)
+                    keep(act(position, line, branch))
+                elif type(line) is events.Fork:
                     keep(self._lineage.fork(position, line, self.catalogue.reach(line.reach)))
-                elif isinstance(line, events.Merge):
+                elif type(line) is events.Merge:
                     keep(self._lineage.merge(position, line))
                 else:
                     self._add_preamble(line)
@@ -149,7 +150,7 @@ def _note(position: int, line: events.Note, actor: Branch) -> Note:
     text = line.text
     if text is not None and len(text) > _NOTE_LENGTH:
         text = safe_prefix(text, _NOTE_LENGTH)
-    return Note(position, actor, text and sys.intern(text))
+    return Note(position, actor, text and shared(text))
 
 
 def close(graph: Graph) -> Graph:

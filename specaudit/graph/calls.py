@@ -1,6 +1,5 @@
 """Calls to the outside as the journal goes by: attempts, deferrals, undos, results and intents."""
 
-import sys
 from functools import lru_cache
 from typing import Generic, TypeVar
 
@@ -20,6 +19,7 @@ from specaudit.graph.model import (
     Scope,
     Step,
     Undo,
+    shared,
 )
 from specaudit.journal import events
 
@@ -93,6 +93,8 @@ class Calls:
             return Deferral(position, actor, unit, declaration, None, _pure_intent(line.intent))
         args = None if line.args is None else declaration.canonical(line.args)
         intent = self._intents.of(line, actor, declaration, args)
+        if intent.calls and args == intent.calls[-1].args:
+            args = intent.calls[-1].args
         deferral = Deferral(position, actor, unit, declaration, args, intent)
         self._graph.deferrals.append(deferral)
         intent.calls.append(deferral)
@@ -245,7 +247,7 @@ class Intents:
         if line.intent is not None:
             if known := self._intents.get((scope, declaration.name, line.intent)):
                 return known
-            label = sys.intern(line.intent)
+            label = shared(line.intent)
             return self._create((scope, declaration.name, label), scope, label)
         if declaration.once_per == "history" or not isinstance(line, events.Effect):
             return self._unlabelled(scope, declaration.name, args, 0)

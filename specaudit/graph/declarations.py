@@ -37,26 +37,16 @@ class Declaration(Struct, eq=False):
 
     # Derived, and stored because the pass asks for them on every attempt.
     pure: bool = False  # no rule looks at it
+    irreversible: bool = True  # as an effect is that nobody classed
+    idempotent: bool = False
+    compensable: bool = False
     keyed: bool = False  # the service applies one key once
     undo: "Declaration | None" = None  # the compensator's own declaration
-
-    @property
-    def compensable(self) -> bool:
-        return self.effect_class is EffectClass.COMPENSABLE
-
-    @property
-    def idempotent(self) -> bool:
-        return self.effect_class is EffectClass.IDEMPOTENT
 
     @property
     def is_known(self) -> bool:
         """Whether it has a class, and so has its compensator."""
         return self.effect_class is not None and (self.undo is None or self.undo.is_known)
-
-    @property
-    def irreversible(self) -> bool:
-        """An effect that nobody classed counts as irreversible."""
-        return self.effect_class in (None, EffectClass.IRREVERSIBLE)
 
     @property
     def needs_key(self) -> bool:
@@ -119,7 +109,11 @@ class Catalogue(dict[str, Declaration]):
             amended = {} if entry.effect_class else fields
             fields = amended | _given(entry) | {"identity": entry.identity}
         declaration = Declaration(name, **fields)
-        declaration.pure = declaration.effect_class is EffectClass.PURE
+        effect_class = declaration.effect_class
+        declaration.pure = effect_class is EffectClass.PURE
+        declaration.irreversible = effect_class in (None, EffectClass.IRREVERSIBLE)
+        declaration.idempotent = effect_class is EffectClass.IDEMPOTENT
+        declaration.compensable = effect_class is EffectClass.COMPENSABLE
         declaration.keyless = declaration.keyless and not declaration.irreversible
         declaration.keyed = not (declaration.irreversible or declaration.keyless)
         return declaration

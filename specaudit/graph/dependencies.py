@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from heapq import heappop, heappush
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 
-class Dependency(NamedTuple):
+class Dependency(Struct, frozen=True, gc=False):
     """The read for which its branch must be run again."""
 
     read: Read | Listing
@@ -94,8 +94,9 @@ class Dependencies:
         self._folders = {False: index.kept_listings, True: _by_folder(revived)}
         self._met: dict[Node, int] = {}  # in the order of the journal
         self._edges: dict[tuple[Node, Node], Read | Listing | Write | None] = {}
-        self._pending = sorted((read.position, 0, Dependency(read, None)) for read in bad_reads)
-        self._ties = count(1)
+        self._ties = count()
+        self._pending = [(r.position, next(self._ties), Dependency(r, None)) for r in bad_reads]
+        self._pending.sort()
         for branch in restarted:
             self._roll_back(branch)
         while self._pending:
@@ -279,7 +280,7 @@ def _by_folder(listings: Iterable[Listing]) -> _Folders:
     return grouped
 
 
-class Work(Struct):
+class Work(Struct, gc=False):
     """What a branch did since its fork, and so what running it again throws away."""
 
     lines: int = 0
@@ -287,16 +288,19 @@ class Work(Struct):
     cost: float | None = None
 
 
+_NO_WORK = {Fork, Merge}
+
+
 def work_done(graph: Graph, branches: Iterable[Branch]) -> dict[Branch, Work]:
     """Each of these branches' own lines, the seconds from its fork to its last, and their cost."""
     work = {branch: Work() for branch in branches}
     started: dict[Branch, Time | None] = {b: b.fork.ts if b.fork else None for b in work}
     for step in [step for step in graph.steps if step.branch in work] if work else ():
-        if isinstance(step, (Fork, Merge)):
+        if type(step) in _NO_WORK:
             continue
-        done = work[step.branch]
+        done, metadata = work[step.branch], step.metadata
         done.lines += 1
-        ts, _, _, cost = step.metadata
+        ts, cost = metadata.ts, metadata.cost
         if cost is not None:
             done.cost = (done.cost or 0) + cost
         if ts is not None:

@@ -1,5 +1,7 @@
 """Branches, calls and steps in the few words that findings and reports use for them."""
 
+from functools import lru_cache
+
 import msgspec
 
 from specaudit.graph.declarations import Declaration
@@ -38,8 +40,16 @@ def who(branch: Branch, beside: Branch | None = None) -> str:
 
 def what(call: Call) -> str:
     """An effect, with its `intent` where it has one."""
-    name = clip(call.declaration.name)
-    return name if call.label is None else f"{name} ({clip(call.label)})"
+    return _what(call.declaration.name, call.intent.label)
+
+
+@lru_cache(maxsize=1024)
+def _what(effect: str, label: str | None) -> str:
+    return clip(effect) if label is None else f"{clip(effect)} ({clip(label)})"
+
+
+def what_sent(sent: Attempt | Undo) -> str:
+    return f"the undo of {what(sent.attempt)}" if isinstance(sent, Undo) else what(sent)
 
 
 def how_lost(branch: Branch) -> str:
@@ -92,40 +102,49 @@ ACTIONS: dict[type[Step], str] = {
 _MOST_ARGS = 6
 
 
-def describe(step: Step, *, show_args: bool = False) -> str:
+def describe(step: Step, show_args: bool = False) -> str:
     """What a line says, after its actor and its type. Args are named without their values."""
-    if isinstance(step, Call):
-        call = what(step) + _args(step, show_args)
-        return call + _sent(step) if isinstance(step, Attempt) else call
-    if isinstance(step, (Write, Read)):
-        name = clip(step.resource.name)
-        return name if step.version is None else f"{name} = {clip(step.version)}"
-    if isinstance(step, Undo):
-        return what(step.attempt) + (" by hand" if step.manual else "") + _sent(step)
-    if isinstance(step, Row):
-        key = "" if step.key is None else f" key={clip(step.key)}"
-        return clip(step.effect) + key + _outcome(clip(step.status or "applied"), step.receipt)
-    if isinstance(step, Fork):
-        return f"{clip(step.unit.name)} into {series([b.name for b in step.branches]) or 'nothing'}"
-    if isinstance(step, Merge):
-        return f"{clip(step.unit.name)} keeps {series([b.name for b in step.winners]) or 'none'}"
-    if isinstance(step, Rollback):
-        return "" if step.restored is None else f"restores {series(step.restored) or 'nothing'}"
-    if isinstance(step, Result):
-        subject = (
-            what(step.of) if isinstance(step.of, Attempt) else f"undo of {what(step.of.attempt)}"
-        )
-        return subject + _outcome(step.outcome, step.receipt)
-    return clip(step.name if isinstance(step, Listing) else getattr(step, "text", None) or "")
+    match step:
+        case Call():
+            call = what(step) if step.args is None else what(step) + _args(step, show_args)
+            return call + _sent(step) if isinstance(step, Attempt) else call
+        case Read() | Write():
+            name = clip(step.resource.name)
+            return name if step.version is None else f"{name} = {clip(step.version)}"
+        case Undo():
+            return what(step.attempt) + (" by hand" if step.manual else "") + _sent(step)
+        case Row():
+            status = _outcome(clip(step.status or "applied"), step.receipt)
+            return clip(step.effect) + _key(step.key) + status
+        case Fork():
+            names = series([branch.name for branch in step.branches])
+            return f"{clip(step.unit.name)} into {names or 'nothing'}"
+        case Merge():
+            names = series([branch.name for branch in step.winners])
+            return f"{clip(step.unit.name)} keeps {names or 'none'}"
+        case Rollback():
+            return "" if step.restored is None else f"restores {series(step.restored) or 'nothing'}"
+        case Result():
+            subject = "undo of " if isinstance(step.of, Undo) else ""
+            return subject + what(step.call) + _outcome(step.outcome, step.receipt)
+    return clip(resource_of(step) or getattr(step, "text", None) or "")
+
+
+def resource_of(step: Step) -> str | None:
+    """The name of what a step reads, lists or writes."""
+    if isinstance(step, (Read, Write)):
+        return step.resource.name
+    return step.name if isinstance(step, Listing) else None
 
 
 def _sent(step: Attempt | Undo) -> str:
-    key = "" if step.key is None else f" key={clip(step.key)}"
-    return (
-        key
-        if step.outcome == "ok" and not step.receipt
-        else key + _outcome(step.outcome, step.receipt)
-    )
+    if step.outcome == "ok" and not step.receipt:
+        return _key(step.key)
+    return _key(step.key) + _outcome(step.outcome, step.receipt)
+
+
+def _key(key: str | None) -> str:
+    return "" if key is None else f" key={clip(key)}"
 
 
 def _outcome(outcome: str, receipt: str | None) -> str:
@@ -133,9 +152,7 @@ def _outcome(outcome: str, receipt: str | None) -> str:
 
 
 def _args(call: Call, show_args: bool) -> str:
-    if call.args is None:
-        return ""
-    args = msgspec.json.decode(call.args)
+    args = msgspec.json.decode(call.args or b"{}")
     if not isinstance(args, dict):
         return f" {clip(shown(args))}" if show_args else " {…}"
     visible = args if show_args else call.declaration.identity or ()

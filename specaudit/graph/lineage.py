@@ -1,11 +1,10 @@
 """Units and branches: who is meant by a name, who won, and who descends from whom."""
 
-import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from specaudit.errors import BadLineError, RefusedError, UnseenError, did_you_mean
 from specaudit.graph.declarations import Declaration
-from specaudit.graph.model import NEVER, Branch, Fork, Graph, Merge, Unit
+from specaudit.graph.model import NEVER, Branch, Fork, Graph, Merge, Unit, shared
 from specaudit.journal import events
 
 MAX_FORK_DEPTH = 100_000
@@ -59,7 +58,7 @@ class Lineage:
             parent.fork.depth + 1 if parent.fork else 1,
         )
         named, unit_of = unit.branches, self._unit_of
-        for name in map(sys.intern, line.branches):
+        for name in map(shared, line.branches):
             if name in named:
                 replayed = named[name]
                 if replayed.won is None and replayed.own_loss is None:
@@ -77,10 +76,13 @@ class Lineage:
         return fork
 
     def merge(self, position: int, line: events.Merge) -> Merge:
-        parent = self.actor(line.unit, None)
-        unit = self._units[line.unit]
-        winners = tuple([self.actor(line.unit, name) for name in line.winners])
-        merge = Merge(position, parent, unit, winners)
+        try:
+            unit = self._units[line.unit]
+            winners = tuple(map(unit.branches.__getitem__, line.winners))
+        except KeyError as error:
+            unseen = error.args[0] if line.unit in self._units else None
+            raise UnseenError(self._unknown(line.unit, unseen)) from None
+        merge = Merge(position, unit.parent, unit, winners)
         for branch in winners:
             if branch.won is None and branch.own_loss is None:
                 branch.won = merge
@@ -94,13 +96,9 @@ class Lineage:
 
     def assume_forked(self, position: int, unit: str | None, names: Iterable[str | None]) -> None:
         """Make the unit and the branches that a line of a slice names, and that came before it."""
-        known = (
-            self._unit_of
-            if unit is None
-            else self._units[unit].branches
-            if unit in self._units
-            else {}
-        )
+        known: Container[str] = self._unit_of
+        if unit is not None:
+            known = self._units[unit].branches if unit in self._units else ()
         missing = [name for name in names if name is not None and name not in known]
         if not missing and (unit is None or unit in self._units):
             return

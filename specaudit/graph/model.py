@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
@@ -111,8 +112,9 @@ class Step(Struct, eq=False):
         return self.metadata.origin
 
     @property
-    def cost(self) -> float | None:
-        return self.metadata.cost
+    def call(self) -> Call | None:
+        """The call that it makes, undoes or settles."""
+        return None
 
 
 class Fork(Step):
@@ -151,6 +153,10 @@ class Call(Step):
         """The line's `intent` field."""
         return self.intent.label
 
+    @property
+    def call(self) -> Call:
+        return self
+
 
 class Deferral(Call):
     pass
@@ -185,6 +191,10 @@ class Undo(Step):
     repeats: Undo | None = None  # an earlier undo with its key, for which the service dropped it
 
     @property
+    def call(self) -> Attempt:
+        return self.attempt
+
+    @property
     def idempotent(self) -> bool:
         return self.manual or (self.compensator is not None and self.compensator.idempotent)
 
@@ -206,6 +216,10 @@ class Result(Step, gc=False):
     of: Attempt | Undo
     outcome: Outcome
     receipt: str | None
+
+    @property
+    def call(self) -> Call:
+        return self.of.call
 
 
 class Intent(Struct, eq=False):
@@ -374,15 +388,23 @@ class Graph(Struct, eq=False):
     @property
     def lines(self) -> list[Step]:
         """The steps that are lines of the history."""
-        return (
-            self.steps[: -len(self.rows)] if self.steps[-1:] == self.rows[-1:] != [] else self.steps
-        )
+        ends_in_rows = self.steps and isinstance(self.steps[-1], Row)
+        return self.steps[: -len(self.rows)] if ends_in_rows else self.steps
+
+    @property
+    def sent(self) -> list[Attempt | Undo]:
+        """All that went to a service, in no one order."""
+        return [*self.attempts, *self.pure_calls, *self.undos]
 
     def ask(self, question: Callable[[Graph], Answer]) -> Answer:
         """The answer to a question that several rules share, worked out once per closing."""
         if question not in self.answers:
             self.answers[question] = question(self)
         return cast(Answer, self.answers[question])
+
+
+# One copy of a name that many lines repeat. Unlike `sys.intern`, it forgets those used once.
+shared: Callable[[str], str] = lru_cache(maxsize=4096)(str)
 
 
 def differ(one: object, other: object) -> bool:

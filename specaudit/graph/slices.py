@@ -16,10 +16,8 @@ from specaudit.graph.model import (
     Graph,
     Intent,
     Merge,
-    Result,
     Row,
     Step,
-    Undo,
     Unit,
 )
 from specaudit.journal.events import EffectClass, seconds
@@ -102,8 +100,7 @@ class Slice:
 
     def _works(self, step: Step) -> Iterator[Work]:
         """The work of whoever acted, and that of the call which the step is about."""
-        about = step.of if isinstance(step, Result) else step
-        about = about.attempt if isinstance(about, Undo) else about
+        about = step.call or step
         units: list[Unit | None] = [step.branch.unit, about.branch.unit]
         if isinstance(about, Call | Fork | Merge):
             units.append(about.unit)

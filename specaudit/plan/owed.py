@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from specaudit.graph.dependencies import (
-    Dependency,
-    dependencies,
-)
+from specaudit.graph.dependencies import Dependency, dependencies
 from specaudit.graph.effects import attempts_of, taken_from_keepers, unsent, was_dropped
 from specaudit.graph.model import (
     Application,

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ Line = dict[str, Any]
 
 
 class RepairEvents:
-    """Gives no line where the journal has no name for what the line would have to name."""
+    """Writes those lines. Where one needs an id or a name that the journal lacks, there is none."""
 
     def __init__(self, graph: Graph, *, show_args: bool) -> None:
         self._graph = graph
@@ -65,7 +66,7 @@ class RepairEvents:
         return self.new_key(deferral) if spent or last.branch.lost else last.key
 
     def result(self, sent: Attempt | Undo) -> list[Line]:
-        actor = self._actor_for(sent, among=self._every_id)
+        actor = self._actor_for(sent, self._every_id)
         if actor is None:
             return []
         # An undo that ended ok is asked about only because it seems to have missed.
@@ -129,6 +130,8 @@ class RepairEvents:
         """In whose name an `of` with this line's id means this line."""
         if sent.id is None:
             return None
+        if self._id_uses[sent.id] == 1:
+            return _names(sent.branch) or {}
         if among.get((sent.branch, sent.id)) is sent and (names := _names(sent.branch)) is not None:
             return names
         by_trunk = among.get((self._graph.trunk, sent.id)) or among[None, sent.id]
@@ -159,12 +162,22 @@ class RepairEvents:
         )
 
     @cached_property
+    def _id_uses(self) -> Counter[str | None]:
+        return Counter(map(attrgetter("id"), self._graph.sent))
+
+    @cached_property
+    def _reusers(self) -> list[Attempt | Undo]:
+        """The lines that share their id with another. Most journals have none."""
+        reused = {name for name, uses in self._id_uses.items() if uses > 1 and name is not None}
+        return [sent for sent in self._graph.sent if sent.id in reused] if reused else []
+
+    @cached_property
     def _attempt_ids(self) -> "_Ids":
-        return _latest_by_id([*self._graph.attempts, *self._graph.pure_calls])
+        return _latest_by_id([sent for sent in self._reusers if isinstance(sent, Attempt)])
 
     @cached_property
     def _every_id(self) -> "_Ids":
-        return _latest_by_id([*self._graph.attempts, *self._graph.pure_calls, *self._graph.undos])
+        return _latest_by_id(self._reusers)
 
 
 _Ids = dict[tuple[Branch | None, str | None], Attempt | Undo]  # under None, anybody's

@@ -8,10 +8,8 @@ from msgspec import Struct
 
 from specaudit.auditor.findings import ProofLine, Rederive
 from specaudit.auditor.judge import Judge, Locate
-from specaudit.graph.dependencies import (
-    Dependency,
-)
-from specaudit.graph.describe import how_lost, undo_fault, what, who
+from specaudit.graph.dependencies import Dependency
+from specaudit.graph.describe import how_lost, resource_of, undo_fault, what, who
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import (
     Application,
@@ -20,7 +18,6 @@ from specaudit.graph.model import (
     Call,
     Deferral,
     Graph,
-    Listing,
     Step,
     Undo,
     Unit,
@@ -289,8 +286,7 @@ class Planner:
     def _rederive(self, reader: Dependency, entry: Rederive) -> Repair:
         read, via, branch = reader.read, reader.via, reader.read.branch
         if via is None:
-            name = read.name if isinstance(read, Listing) else read.resource.name
-            why = f"it read a lost branch's write in {clip(name)}"
+            why = f"it read a lost branch's write in {clip(resource_of(read) or '')}"
         else:
             writer = who(via.branch, branch)
             why = f"it read {clip(via.resource.name)} from {writer}, which is to be rolled back"
@@ -329,14 +325,12 @@ class Planner:
 
     def _review(self, review: ManualReview) -> Repair:
         step = review.breach.step
-        call = step.attempt if isinstance(step, Undo) else step
-        resource = getattr(step, "resource", None)
         return Repair(
             self._at(step),
             {
                 "rule": review.rule.name,
-                "effect": call.declaration.name if isinstance(call, Call) else review.breach.effect,
-                "resource": resource and resource.name,
+                "effect": step.call.declaration.name if step.call else review.breach.effect,
+                "resource": resource_of(step),
             },
             review.rule.advice or "",
             review.breach.message,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from specaudit.graph.describe import how_lost, loss_of, undo_fault, what, who
+from specaudit.graph.describe import how_lost, loss_of, undo_fault, what, what_sent, who
 from specaudit.graph.effects import (
     attempts_by_declaration,
     attempts_of,
@@ -21,7 +21,6 @@ from specaudit.graph.model import (
     differ,
     same,
 )
-from specaudit.journal.events import EffectClass
 from specaudit.rules.choices import Choices
 from specaudit.rules.rule import Breach, Family, near_miss
 from specaudit.text import clip
@@ -135,20 +134,15 @@ def false_failure(graph: Graph) -> Iterator[Breach]:
         {"type":"result","of":"e1","outcome":"ok"}
     """
     for failure, result in graph.false_failures:
-        sent = result.of
-        call = sent.attempt if isinstance(sent, Undo) else sent
-        if not call.declaration.pure:
-            subject = f"the undo of {what(call)}" if isinstance(sent, Undo) else what(call)
+        if not result.call.declaration.pure:
             yield Breach(
                 step=result,
                 final=True,
-                effect=call.declaration.name,
-                message=f"{subject} was taken for failed, but it had succeeded",
+                message=f"{what_sent(result.of)} was taken for failed, but it had succeeded",
                 role="it turns out to have succeeded",
-                related=[(sent, "sent here"), (failure, "taken for failed")],
+                related=[(result.of, "sent here"), (failure, "taken for failed")],
                 fix="check what was done because of the failure; from now on, treat only a "
                 "refusal as failed, and ask the service about anything else",
-                group=call.intent,
             )
 
 
@@ -235,7 +229,7 @@ def missing_compensation(graph: Graph) -> Iterator[Breach]:
         if application.undone_by is not None or (application.keeper and not application.undos):
             continue
         first, undos = application.first, application.undos or []
-        if first.declaration.effect_class is not EffectClass.COMPENSABLE:
+        if not first.declaration.compensable:
             continue
         certain = application.confirmed and all(undo.outcome != "unknown" for undo in undos)
         if application.keeper is None:

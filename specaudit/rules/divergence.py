@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from specaudit.graph.dependencies import (
-    dependencies,
-)
+from specaudit.graph.dependencies import dependencies
 from specaudit.graph.describe import how_lost, loss_of, who
 from specaudit.graph.lineage import Ancestry
 from specaudit.graph.listings import listing_sources, while_unsettled
@@ -334,7 +332,7 @@ def _lost_updates_if_another_won(graph: Graph, choices: Choices) -> Iterator[Bre
 
 
 def _aborted_read(aborted: AbortedRead) -> Breach:
-    read, source, others = aborted
+    read, source, others = aborted.read, aborted.source, aborted.others
     reader, writer = who(read.branch, source.branch), who(source.branch, read.branch)
     certain = isinstance(read, Read) and same(read.version, source.version) and read.branch.survivor
     if isinstance(read, Listing):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from specaudit.graph.applications import key_expired
-from specaudit.graph.describe import what, who
+from specaudit.graph.describe import what, what_sent, who
 from specaudit.graph.effects import attempts_of, in_another_scope, was_dropped
 from specaudit.graph.model import (
     NEVER,
@@ -20,7 +20,7 @@ from specaudit.graph.model import (
     differ,
     same,
 )
-from specaudit.journal.events import EffectClass, elapsed
+from specaudit.journal.events import elapsed
 from specaudit.rules.choices import Choices
 from specaudit.rules.rule import Breach, Family, near_miss
 from specaudit.text import clip, series
@@ -86,15 +86,14 @@ def empty_key(graph: Graph) -> Iterator[Breach]:
     """
     for sent in graph.empty_keys:
         if isinstance(sent, Undo):
-            subject = f"the undo of {what(sent.attempt)}"
             keyed = not sent.manual and sent.compensator is not None and sent.compensator.keyed
         else:
-            subject, keyed = what(sent), sent.declaration.keyed
+            keyed = sent.declaration.keyed
         if keyed:
             yield Breach(
                 step=sent,
                 final=True,
-                message=f"{who(sent.branch)} sent {subject} with an empty key",
+                message=f"{who(sent.branch)} sent {what_sent(sent)} with an empty key",
                 role="an empty key",
                 fix="find what the key is made from, and refuse to send when that is missing",
             )
@@ -289,13 +288,12 @@ def duplicate_effect(graph: Graph) -> Iterator[Breach]:
         {"type":"result","of":"e1","outcome":"failed"}
         {"type":"effect","effect":"capture","intent":"pay"}
     """
+    reworded = {step for step, cause in graph.causes.items() if cause.reworded}
     for intent in graph.intents:
         if intent.applications is None or len(intent.applications) == 1:
             continue
         for earlier, later in _overlapping(intent.applications):
-            inferred = any(
-                c and c.reworded for c in map(graph.causes.get, (earlier.first, later.first))
-            )
+            inferred = earlier.first in reworded or later.first in reworded
             yield _duplicate(earlier, later, inferred=inferred)
 
 
@@ -422,7 +420,7 @@ def _overlapping(applications: Iterable[Application]) -> Iterator[tuple[Applicat
     """Each application that began while an earlier one stood, after the best such witness."""
     standing: list[Application] = []
     for application in applications:
-        if any(u.idempotent and u.undoes(application) for u in application.undos or ()):
+        if application.undos and _is_safely_undone(application):
             continue
         while standing and standing[-1].undone_at < application.first.position:
             standing.pop()
@@ -431,6 +429,10 @@ def _overlapping(applications: Iterable[Application]) -> Iterator[tuple[Applicat
         # The best witness comes last: one that is confirmed, and never undone.
         if not (standing and standing[-1].confirmed and standing[-1].undone_by is None):
             standing.append(application)
+
+
+def _is_safely_undone(application: Application) -> bool:
+    return any(undo.idempotent and undo.undoes(application) for undo in application.undos or ())
 
 
 def _right_key(attempt: Attempt) -> str:
@@ -447,10 +449,10 @@ def _duplicate(earlier: Application, later: Application, *, inferred: bool) -> B
     if declaration.effect_class is None:
         cause = "it has no class, so no key is trusted"
         fix = "class the effect (`specaudit init` drafts a policy), then make sure it is sent once"
-    elif declaration.effect_class is EffectClass.IRREVERSIBLE and differ(first.key, again.key):
+    elif declaration.irreversible and differ(first.key, again.key):
         cause = "it was sent under another key"
         fix = f"send every attempt under {_right_key(again)}, and see that the service honours it"
-    elif declaration.effect_class is EffectClass.IRREVERSIBLE and not (
+    elif declaration.irreversible and not (
         same(first.key, again.key) and differ(earlier.receipt, later.receipt)
     ):
         cause = "it has no key that the service honours"

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from specaudit.graph.describe import what
-from specaudit.graph.model import Attempt, Difference, DifferenceKind, Graph, Undo
+from specaudit.graph.describe import what_sent
+from specaudit.graph.model import Difference, DifferenceKind, Graph
 from specaudit.rules.rule import Breach, Family
 from specaudit.text import clip
 
@@ -159,12 +159,8 @@ def _of_kind(graph: Graph, kind: DifferenceKind) -> Iterator[Difference]:
 
 
 def _subject(difference: Difference) -> str:
-    sent = difference.sent
-    if isinstance(sent, Undo):
-        return f"the undo of {what(sent.attempt)}"
-    return clip(difference.effect) if sent is None else what(sent)
+    return what_sent(difference.sent) if difference.sent else clip(difference.effect)
 
 
 def _group(difference: Difference) -> object:
-    sent = difference.sent
-    return sent.intent if isinstance(sent, Attempt) else sent and sent.attempt.intent
+    return difference.sent and difference.sent.call.intent

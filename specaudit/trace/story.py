@@ -94,11 +94,11 @@ def _story(loaded: LoadedHistory, own: set[Step], show_args: bool) -> list[Trace
     consequences = Consequences(graph, history.locate)
     told = []
     for step in sorted(steps, key=position_of):
-        (ts, at, origin, _), branch = step.metadata, step.branch
+        metadata, branch = step.metadata, step.branch
         told.append(
             TraceStep(
                 *history.locate(step.position),
-                time=None if ts is None else seconds(ts),
+                time=None if metadata.ts is None else seconds(metadata.ts),
                 unit=branch.unit.name if branch.unit else None,
                 branch=branch.name if branch.unit else None,
                 fate=branch.fate,
@@ -107,8 +107,8 @@ def _story(loaded: LoadedHistory, own: set[Step], show_args: bool) -> list[Trace
                 led_to=consequences.of(step),
                 findings=findings.get(step, []),
                 context=step not in own,
-                at=at,
-                origin=origin,
+                at=metadata.at,
+                origin=metadata.origin,
             )
         )
     return told

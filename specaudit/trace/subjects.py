@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -61,12 +61,12 @@ class KeySubject(Subject):
 
     def steps(self, loaded: LoadedHistory) -> list[Step]:
         graph = loaded.graph
-        sent: list[Attempt | Undo] = [*graph.attempts, *graph.pure_calls, *graph.undos]
+        sent = graph.sent
         matches = [step for step in sent if step.key == self._key]
         if not matches:
             self._known.update({step.key: None for step in sent if step.key is not None})
         rows = [row for row in graph.rows if row.key == self._key]
-        return [*_thread(graph, map(_call_of, matches)), *rows]
+        return [*_thread(graph, [step.call for step in matches]), *rows]
 
     def not_found(self) -> UsageError:
         return unknown("key", self._key, self._known)
@@ -191,7 +191,7 @@ class LineSubject(Subject):
     def steps(self, loaded: LoadedHistory) -> list[Step]:
         graph = loaded.graph
         own = list(self._find(*loaded))  # one line of another tool's record may hold many steps
-        calls = [_call_of(step) for step in own if isinstance(step, Call | Undo | Result)]
+        calls = [step.call for step in own if step.call]
         units = {step.unit for step in own if isinstance(step, Fork | Merge)}
         branches = (b for fork in graph.forks if fork.unit in units for b in fork.branches)
         if rollbacks := {step for step in own if isinstance(step, Rollback)}:
@@ -244,12 +244,6 @@ def _has_arg(args: object, name: str, wanted: str) -> bool:
 _encode = msgspec.json.encode
 
 
-def _call_of(step: Call | Undo | Result) -> Call:
-    if isinstance(step, Result):
-        step = step.of
-    return step.attempt if isinstance(step, Undo) else step
-
-
 def _thread(graph: Graph, calls: Iterable[Call]) -> list[Step]:
     """These calls, those that share their intent or application, and their undos and results."""
     thread = set(calls)
@@ -260,7 +254,7 @@ def _thread(graph: Graph, calls: Iterable[Call]) -> list[Step]:
     for intent in {call.intent for call in thread}:
         thread.update(intent.calls)
     consequences = (step for step in graph.steps if type(step) in (Undo, Result))
-    return [*thread, *(s for s in consequences if _call_of(cast(Undo | Result, s)) in thread)]
+    return [*thread, *(s for s in consequences if s.call in thread)]
 
 
 def _life_of(resource: Resource) -> Iterator[Step]:

@@ -12,6 +12,7 @@ from specaudit.errors import BadLineError
 from specaudit.graph import GraphBuilder
 from specaudit.graph.lineage import Ancestry
 from specaudit.graph.listings import listing_sources, whenever_held, while_unsettled
+from specaudit.graph.metadata import Metadata
 from specaudit.journal import events
 from tests import reference
 from tests.shorthand import journal
@@ -86,7 +87,7 @@ def test_a_graph_can_be_closed_again_and_a_rejected_line_changes_nothing():
     assert attempt.intent.applications is attempt.intent.fulfilled is None
 
 
-def test_every_line_keeps_its_own_margin_however_long_the_journal():
+def test_every_line_keeps_its_own_metadata_however_long_the_journal():
     lines = [{"type": "note", "ts": n, "at": f"app.py:{n}", "cost": n} for n in range(9000)]
     lines[7]["ts"] = "0001-01-01T00:00:00+05:00"
     lines[200]["ts"], lines[201]["ts"] = "0001-01-01T00:00:00Z", "9999-12-31T23:59:59.999999Z"
@@ -94,7 +95,7 @@ def test_every_line_keeps_its_own_margin_however_long_the_journal():
     assert steps[7].ts == -62135614800
     assert (steps[200].ts.year, steps[201].ts.year) == (1, 9999)
     for number in [*range(8, 9000, 61), 8999, 0, 127, 128]:
-        assert steps[number].metadata == (number, f"app.py:{number}", None, number)
+        assert steps[number].metadata == Metadata(number, f"app.py:{number}", None, number)
 
 
 def test_the_summary_counts_what_there_was_to_go_on():
