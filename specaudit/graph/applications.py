@@ -17,8 +17,8 @@ from specaudit.journal.events import elapsed
 
 def group_applications(graph: Graph) -> None:
     """Replay every attempt and undo, with its last outcome, against a model of its service."""
-    for intent in graph.intents:
-        intent.applications = intent.fulfilled = None
+    for application in graph.applications:  # those of an earlier closing
+        application.first.intent.applications = application.first.intent.fulfilled = None
     applications = graph.applications = []
     services: dict[str, _Service] = defaultdict(_Service)
     undos = graph.undos[::-1]
@@ -57,13 +57,12 @@ class _Service:
     def attempt(self, attempt: Attempt) -> Application | None:
         """Place an attempt. Returns the application that it starts, if it starts one."""
         application = attempt.application = self._joined_by(attempt)
-        started = attempt.previous = None
-        if application is not None:
-            attempt.previous, application.last = application.last, attempt
+        if application is None:
+            attempt.previous = None
+            return None if attempt.outcome == "failed" else self._start(attempt)
+        attempt.previous, application.last = application.last, attempt
         if attempt.outcome == "failed":
             return None
-        if application is None:
-            application = started = attempt.application = self._start(attempt)
         if application.receipt is None and attempt.receipt is not None:
             self._note_receipt(application, attempt.receipt)
         keeper = application.keeper
@@ -73,7 +72,7 @@ class _Service:
             not application.confirmed or attempt.ok_at < application.landed_at
         ):
             _land(application, attempt.ok_at)
-        return started
+        return None
 
     def undo(self, undo: Undo) -> None:
         undo.repeats = None if undo.key is None else self._repeated_by(undo, undo.key)
@@ -94,9 +93,8 @@ class _Service:
         latest = self._by_key.get(attempt.key) if declaration.keyed else None
         if latest is None or (receipt is not None and differ(latest.receipt, receipt)):
             return None
-        return (
-            None if attempt.key_time is not None and key_expired(latest.first, attempt) else latest
-        )
+        is_forgotten = attempt.key_time is not None and key_expired(latest.first, attempt)
+        return None if is_forgotten else latest
 
     def _with_receipt(self, attempt: Attempt, receipt: str) -> Application | None:
         earliest = self._by_receipt[receipt]
@@ -108,8 +106,13 @@ class _Service:
         return min(filter(None, matches), key=_started_at, default=None)
 
     def _start(self, attempt: Attempt) -> Application:
-        application = Application(attempt, attempt, None, False, attempt.position)
-        intent = attempt.intent
+        intent, is_ok = attempt.intent, attempt.outcome == "ok"
+        landed_at = attempt.ok_at if is_ok else attempt.position
+        keeper = None if attempt.branch.lost else attempt
+        application = Application(attempt, attempt, None, is_ok, landed_at, keeper)
+        attempt.application = application
+        if attempt.receipt is not None:
+            self._note_receipt(application, attempt.receipt)
         if intent.applications is None:
             intent.applications = [application]
         else:
@@ -153,9 +156,8 @@ def key_expired(first: Attempt, later: Attempt) -> bool:
     ttl = later.declaration.key_ttl
     if ttl is None or later.key_time is None:
         return False
-    return (
-        elapsed(first.ts if first.key_time is None else first.key_time, later.key_time) or 0
-    ) > ttl
+    age = elapsed(first.ts if first.key_time is None else first.key_time, later.key_time)
+    return age is not None and age > ttl
 
 
 def _land(application: Application, position: int) -> None:
