@@ -1,8 +1,7 @@
 """Runs the rules over a graph, and writes each breach out as a finding."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
-from itertools import starmap
+from functools import cached_property
 from operator import attrgetter
 
 from specaudit.auditor.findings import Finding, ProofLine, Rederive
@@ -28,7 +27,7 @@ class Judge:
         self._show_args = show_args
         self._blocks: dict[object, int] = {}
         # Many findings lean on one line, such as the write that they all read.
-        self._related_line = lru_cache(maxsize=1024)(self.proof_line)
+        self._related_lines: dict[Step, ProofLine] = {}
 
     def findings(self, rules: Iterable[Rule]) -> list[Finding]:
         """What these rules find in a closed graph, in the order of the journal."""
@@ -107,12 +106,17 @@ class Judge:
 
     def _related(self, breach: Breach) -> tuple[ProofLine, ...]:
         roles = dict(breach.related)
-        roles.pop(None, None)
         if settled_by := self._graph.settled_by:
             rows = [settled_by[step] for step in (breach.step, *roles) if step in settled_by]
             roles.update(dict.fromkeys(rows, "the ledger has it"))
-        roles.pop(breach.step, None)
-        return tuple(starmap(self._related_line, roles.items()))
+        lines = []
+        for step, role in roles.items():
+            if step is not None and step is not breach.step:
+                line = self._related_lines.get(step)
+                if line is None or line.role != role:
+                    line = self._related_lines[step] = self.proof_line(step, role)
+                lines.append(line)
+        return tuple(lines)
 
     @cached_property
     def _reruns(self) -> tuple[dict[Branch, Work], dict[Branch, int]]:
