@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain
-from operator import itemgetter
 from typing import Any, NamedTuple
 
+import msgspec
 import orjson
-from msgspec.json import Decoder
 
 from specaudit.errors import Problem
 from specaudit.files import OnProblem, display_name, read_lines
@@ -34,7 +32,7 @@ class Document(NamedTuple):
 
 
 def documents(
-    path: str, report: OnProblem, typed: Decoder[Any] | None = None
+    path: str, report: OnProblem, typed: msgspec.json.Decoder[Any] | None = None
 ) -> Iterator[Document]:
     """Each JSON value in a file. A bad line is reported, and the next one is read.
 
@@ -45,29 +43,30 @@ def documents(
         report(Problem(display_name(path), line, message))
 
     runs = read_lines(path, report, max_length=MAX_LINE_LENGTH)
-    lines = chain.from_iterable(enumerate(run, first) for first, run in runs)
     is_first = True
-    for number, line in lines:
-        if typed is not None:
-            try:
-                yield Document(typed.decode(line), line, number)
-                is_first = False
+    for first, lines in runs:
+        for number, line in enumerate(lines, first):
+            if typed is not None:
+                try:
+                    yield Document(typed.decode(line), line, number)
+                    is_first = False
+                    continue
+                except (ValueError, RecursionError):
+                    pass  # the plain decoder says what is wrong, if anything is
+            if not (line := mend_escapes(line).removeprefix("\ufeff")).strip():
                 continue
-            except (ValueError, RecursionError):
-                pass  # the plain decoder says what is wrong, if anything is
-        if not (line := mend_escapes(line).removeprefix("\ufeff")).strip():
-            continue
-        try:
-            yield Document(orjson.loads(line), line, number)
-        except orjson.JSONDecodeError as error:
-            if is_first and line.rstrip().endswith(("{", "[", ",", "}")):
-                rest = mend_escapes("\n".join([line, *map(itemgetter(1), lines)]))
-                yield from _spread(rest, number, complain)
-                return
-            complain(number, explain(error))
-            if is_first and not line.lstrip().startswith(("{", "[")):
-                return  # it is no JSON file, and one message says so
-        is_first = False
+            try:
+                yield Document(orjson.loads(line), line, number)
+            except orjson.JSONDecodeError as error:
+                if is_first and line.rstrip().endswith(("{", "[", ",", "}")):
+                    later = ("\n".join(run) for _, run in runs)
+                    rest = "\n".join([line, *lines[number - first + 1 :], *later])
+                    yield from _spread(mend_escapes(rest), number, complain)
+                    return
+                complain(number, explain(error))
+                if is_first and not line.lstrip().startswith(("{", "[")):
+                    return  # it is no JSON file, and one message says so
+            is_first = False
 
 
 def damage(error: Exception) -> str:

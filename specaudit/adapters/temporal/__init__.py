@@ -1,20 +1,23 @@
 """Temporal: exported histories, one run a file, linked into workflows and their children.
 
-`histories` parses the files, and this module links their runs. `walk` goes through one run's
-events, `activities` counts each activity's attempts, and `repeats` judges those that repeat.
+`histories` and `payloads` parse the files, and this module links their runs. `walk` goes through
+one run's events, `activities` counts each activity's attempts, and `repeats` judges those that
+repeat.
 """
 
 import math
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from specaudit.adapters.common.repeats import Memory
 from specaudit.adapters.common.templates import Unreadable
 from specaudit.adapters.common.transcript import Branch, Cause, Place, Start, Transcript
-from specaudit.adapters.temporal.histories import CHILD_CLOSINGS, Event, Run, runs_in, value_in
-from specaudit.adapters.temporal.repeats import Lineage, Scheduled, judge_activities
+from specaudit.adapters.temporal.histories import CHILD_CLOSINGS, Event, Run, runs_in
+from specaudit.adapters.temporal.payloads import value_in
+from specaudit.adapters.temporal.repeats import Lineage, Work, judge_activities
 from specaudit.adapters.temporal.walk import Walk
 from specaudit.config import Policy
 from specaudit.errors import Problem
@@ -78,7 +81,7 @@ class _Workflows:
             )
             judge_activities(self._transcript, activities)
 
-    def child(self, started: Event, of: Scheduled, actor: Branch, memory: Memory) -> Memory | None:
+    def _child(self, started: Event, of: Work, memory: Memory) -> Memory | None:
         """Walk the child workflow that this event started. Returns what it learned."""
         execution, parent = started.attributes.workflow_execution, of.lineage
         first = self._runs.get(execution.run_id)
@@ -98,9 +101,9 @@ class _Workflows:
             if failed := self._failed_children.pop(request, None):
                 lineage.step, lineage.begun_by = failed.step, "a new child, after the first failed"
             self._depth += 1
-            self._walk(chain, lineage, actor, memory)
+            self._walk(chain, lineage, of.actor, memory)
             self._depth -= 1
-            if chain[-1].closing in ("Failed", "TimedOut") and not actor.unit.speculative:
+            if chain[-1].closing in ("Failed", "TimedOut") and not of.actor.unit.speculative:
                 self._failed_children[request] = lineage
         learned = memory.copy()
         for run in self._kept(chain):
@@ -137,7 +140,7 @@ class _Workflows:
             self._check_links(run, runs)
             lineage, start = self._start_of(run, previous) or (first, memory)
             lineage = replace(lineage, run=run, errors=[])
-            walk = Walk(self._transcript, self, lineage, start, actors.get(run, actor))
+            walk = Walk(self._transcript, self._child, lineage, start, actors.get(run, actor))
             self._walks[run] = walk
             reset = resets.get(run)
             why = f"a reset{f' to event {reset.id - 1}' if reset else ''} threw the run away"

@@ -1,8 +1,6 @@
-"""Reads an exported history: its events, their payloads, and the run that they make up."""
+"""Reads an exported history: its events, and the run that they make up."""
 
-import json
 import re
-from binascii import a2b_base64
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,15 +8,12 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 from specaudit.adapters.common.json_files import Document, damage, documents
-from specaudit.adapters.common.templates import Unreadable
-from specaudit.adapters.common.tools import Args, by_position
 from specaudit.errors import Problem
 from specaudit.files import OnProblem, display_name
 from specaudit.journal.events import seconds
-from specaudit.redact import comparable, digest
 
 _SUFFIX = "EventAttributes"
 _EVENT_ID = re.compile(r'"eventId"\s*:\s*"?(\d{1,18})')
@@ -42,13 +37,13 @@ _KINDS_READ = {
 _EXPORT = "export all of it with `temporal workflow show -o json`"
 
 
-class Named(Struct, gc=False):
+class Named(Struct, frozen=True, gc=False):
     """An activity's or a workflow's type."""
 
     name: str = ""
 
 
-class Execution(Struct, rename="camel", gc=False):
+class Execution(Struct, rename="camel", frozen=True, gc=False):
     """A workflow and one of its runs."""
 
     workflow_id: str = ""
@@ -59,8 +54,8 @@ class Attributes(Struct, rename="camel", gc=False):
     """The attributes that we read, of whichever kind of event."""
 
     workflow_id: str = ""
-    workflow_type: Named = field(default_factory=Named)
-    workflow_execution: Execution = field(default_factory=Execution)
+    workflow_type: Named = Named()
+    workflow_execution: Execution = Execution()
     parent_workflow_execution: Execution | None = None
     original_execution_run_id: str = ""
     first_execution_run_id: str = ""
@@ -71,7 +66,7 @@ class Attributes(Struct, rename="camel", gc=False):
     initiator: str = ""
     identity: str = ""
     activity_id: str = ""
-    activity_type: Named = field(default_factory=Named)
+    activity_type: Named = Named()
     scheduled_event_id: int = 0
     initiated_event_id: int = 0
     attempt: int = 1
@@ -92,7 +87,7 @@ class Event(Struct, gc=False):
 
     id: int
     kind: str
-    ts: float
+    time: datetime
     line: int
     attributes: Attributes
 
@@ -115,7 +110,7 @@ class Run:
     @property
     def began(self) -> float:
         """When its own events begin."""
-        return (self.reset or self.events[0]).ts
+        return seconds((self.reset or self.events[0]).time)
 
     @property
     def first_run_id(self) -> str:
@@ -177,42 +172,35 @@ def _events(document: Document) -> Iterator[Event]:
     if isinstance(page := document.value, dict) and page.get("nextPageToken"):
         message = f"this is one page of a history, as its nextPageToken shows; {_EXPORT}"
         raise _DamagedError(document.line, message)
-    lines = _lines(document)
+    # Ids count up from 1, which tells an event's own from other mentions of one.
+    lines = [document.line]
+    for event_id, line in document.find(_EVENT_ID):
+        if int(event_id) == len(lines):
+            lines.append(line)
+    lines += [document.line] * len(listed)
     for number, raw in enumerate(listed, 1):
-        line = lines.get(number, document.line)
+        line = lines[number]
         try:
-            kind, attributes = _kind_of(raw), _UNREAD
+            kind, attributes = _kind_of(tuple(raw)), _UNREAD
             if kind in _KINDS_READ:
                 attributes = msgspec.convert(raw[kind + _SUFFIX], Attributes, strict=False)
-            ts = seconds(datetime.fromisoformat(raw["eventTime"]))
-            event = Event(int(raw["eventId"]), kind, ts, line, attributes)
+            # A client drops the attributes of an event that is newer than it, and says so.
+            elif kind is None and not raw["workerMayIgnore"]:
+                raise LookupError
+            time = datetime.fromisoformat(raw["eventTime"])
+            event = Event(int(raw["eventId"]), kind or "ignored", time, line, attributes)
         except (LookupError, TypeError, AttributeError):
             raise _DamagedError(line, "an event lacks its id, its time or its attributes") from None
         except ValueError as error:
             raise _DamagedError(line, f"event {number} is damaged: {damage(error)}") from None
         if event.id != number:
-            message = f"event {number} is missing or out of order; {_EXPORT}"
-            raise _DamagedError(line, message)
+            raise _DamagedError(line, f"event {number} is missing or out of order; {_EXPORT}")
         yield event
 
 
-def _kind_of(raw: dict[str, Any]) -> str:
-    for key in reversed(raw):
-        if key.endswith(_SUFFIX):
-            return key.removesuffix(_SUFFIX)
-    # A client drops the attributes of an event that is newer than it, if workers may ignore it.
-    if raw.get("workerMayIgnore"):
-        return "ignored"
-    raise LookupError
-
-
-def _lines(document: Document) -> dict[int, int]:
-    """The line of each event's id. Ids count up from 1, which tells them from other mentions."""
-    lines: dict[int, int] = {}
-    for event_id, line in document.find(_EVENT_ID):
-        if int(event_id) == len(lines) + 1:
-            lines[len(lines) + 1] = line
-    return lines
+@lru_cache(maxsize=256)
+def _kind_of(fields: tuple[str, ...]) -> str | None:
+    return next((name.removesuffix(_SUFFIX) for name in fields if name.endswith(_SUFFIX)), None)
 
 
 def _run(file: str, events: list[Event]) -> Run:
@@ -225,90 +213,3 @@ def _run(file: str, events: list[Event]) -> Run:
     # Older servers leave the workflow id out; the first run's id names the same chain of runs.
     workflow_id = started.workflow_id or started.first_execution_run_id or run_id
     return Run(file, events, run_id, workflow_id, reset)
-
-
-# Bytes that cannot be looked into, but that are equal for equal values.
-_OPAQUE = ("binary/plain", "binary/protobuf")
-_PAYLOAD_JSON = json.JSONDecoder(parse_constant=str)
-
-
-class _NoHashError(Exception):
-    pass
-
-
-def arguments_in(payloads: Any, secrets: list[str] | None = None) -> Args:
-    """An activity's or a workflow's input."""
-    values = _values(payloads, secrets)
-    return values if isinstance(values, Unreadable) else by_position(values)
-
-
-def value_in(payloads: Any, secrets: list[str] | None = None) -> Any:
-    """A result, or an input as its function takes it: the one value, or else a list."""
-    values = _values(payloads, secrets)
-    if isinstance(values, Unreadable) or len(values) > 1:
-        return values
-    return values[0] if values else None
-
-
-def errors_in(failure: Any) -> tuple[str, ...]:
-    """The type of a failure, as `failed_on` names it."""
-    match failure:
-        case {"applicationFailureInfo": {"type": str(kind)}}:
-            return (kind,)
-        case {"activityFailureInfo": _, "cause": {"applicationFailureInfo": {"type": str(kind)}}}:
-            return (kind,)  # as Java's local activities fail
-        case {"timeoutFailureInfo": _} | {"cause": {"timeoutFailureInfo": _}}:
-            return ("a timeout",)
-    return ()
-
-
-def _values(payloads: Any, secrets: list[str] | None) -> list[Any] | Unreadable:
-    listed = payloads.get("payloads", []) if isinstance(payloads, dict) else payloads or []
-    try:
-        return [comparable(_by_hash(_decode(payload)), secrets) for payload in listed]
-    except _NoHashError:
-        return Unreadable(
-            "a payload is in external storage, and its reference has no hash; "
-            "have the storage driver add a hash_value to its claims"
-        )
-    except (ValueError, TypeError, RecursionError) as error:
-        return Unreadable(
-            f"a payload cannot be decoded ({error}); export the history through your codec, "
-            "with `temporal workflow show --codec-endpoint URL -o json`"
-        )
-
-
-def _decode(payload: Any) -> Any:
-    metadata = payload.get("metadata") if isinstance(payload, dict) else None
-    if not (isinstance(metadata, dict) and isinstance(encoding := metadata.get("encoding"), str)):
-        return payload  # the export has decoded it already
-    data = payload.get("data", "")
-    if encoding.startswith("json/") or encoding == "binary/null":
-        return data  # so has the web UI, if it shows the encoding as text
-    encoding = _name_of(encoding)
-    if encoding.startswith("json/"):
-        # Python's SDK writes NaN and integers of any size, which stricter parsers refuse or round.
-        return _PAYLOAD_JSON.decode(a2b_base64(data).decode())
-    if encoding == "binary/null":
-        return None
-    if encoding in _OPAQUE:
-        return a2b_base64(data)
-    raise ValueError(f"its encoding is {encoding[:40]}")
-
-
-@lru_cache(maxsize=16)
-def _name_of(encoding: str) -> str:
-    return a2b_base64(encoding, strict_mode=True).decode()
-
-
-def _by_hash(value: Any) -> Any:
-    """A reference to external storage names its run too, so only its hash says what it holds."""
-    match value:
-        case {"driverName": _, "claimData": dict(claim)} | {
-            "driver_name": _,
-            "driver_claim": {"claim_data": dict(claim)},
-        }:
-            if not (content := claim.get("hash_value") or claim.get("hashValue")):
-                raise _NoHashError
-            return digest(content)
-    return value

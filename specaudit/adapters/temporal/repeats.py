@@ -1,19 +1,22 @@
 """Says why an activity was run again, and whether the history shows that it was meant."""
 
 from bisect import bisect_right
-from dataclasses import dataclass, field
 from operator import itemgetter
 
+from msgspec import Struct
+
+from specaudit.adapters.common.fan_outs import FanOut
 from specaudit.adapters.common.repeats import (
     AFTER_THE_CHOICE,
     OUT_OF_THE_RETRY,
+    Memory,
     Repeats,
     differ_in_wording,
     judge,
 )
-from specaudit.adapters.common.transcript import Call, Cause, Transcript
+from specaudit.adapters.common.transcript import Branch, Call, Cause, Transcript
 from specaudit.adapters.temporal.activities import NO_INPUT, was_declined
-from specaudit.adapters.temporal.histories import Run
+from specaudit.adapters.temporal.histories import Event, Run
 
 _ONE_ATTEMPT = (
     "give the activity maximum_attempts = 1, or send a key made of the workflow id "
@@ -24,8 +27,7 @@ _ONE_START = "make the workflow id of the request, and start it with the policy 
 _CARRY_OVER = "tell the next run, in its input, what is already done"
 
 
-@dataclass(eq=False, slots=True)
-class Lineage:
+class Lineage(Struct, eq=False):
     """How a run came about."""
 
     run: Run
@@ -33,29 +35,36 @@ class Lineage:
     request: object  # equal for starts of one workflow type with one input
     step: int  # equal for runs that do the same work over again
     begun_by: str | None = None  # the reset or retry, of it or of a parent, that it stems from
-    parent: "Scheduled | None" = None
-    errors: list[tuple[int, str]] = field(default_factory=list)  # event ids, and what failed
+    parent: "Work | None" = None
+    errors: list[tuple[int, str]] = []  # event ids, and what failed
 
 
-@dataclass(eq=False, slots=True)
-class Scheduled:
-    """An activity or a child workflow, and the events between which it ran."""
+class Work(Struct, eq=False):
+    """An activity or a child workflow."""
 
     lineage: Lineage
     name: str
     ordinal: int  # 1 for the first of its name in the run
-    opened: int
+    actor: Branch
+    opened: int  # the ids of the events between which it ran
     closed: int | None = None
-    attempts: list[Call] = field(default_factory=list)
+    fan_out: FanOut | None = None  # if it is a candidate
+    memory: Memory | None = None  # a child's
+
+    # An activity's.
+    call: Call | None = None  # stands for all its attempts
+    secrets: list[str] = []  # in its args, which its result may echo
+    started: Event | None = None
+    attempts: list[Call] = []
     why_retried: str = "Temporal retried the activity"
 
 
-def judge_activities(transcript: Transcript, activities: list[Scheduled]) -> None:
+def judge_activities(transcript: Transcript, activities: list[Work]) -> None:
     """Pass a verdict on each attempt that repeats another."""
-    repeats = Repeats[Scheduled]()
-    by_name: dict[tuple[object, str], Scheduled] = {}
+    repeats = Repeats[Work]()
+    by_name: dict[tuple[object, str], Work] = {}
     redone = {activity.lineage.step for activity in activities if activity.lineage.begun_by}
-    for activity in sorted(activities, key=_start_order):
+    for activity in sorted(activities, key=lambda one: one.attempts[0].place.order):
         call, lineage = activity.attempts[0], activity.lineage
         found = repeats.add(call, activity, lineage.request)
         # A workflow is deterministic, so a second run makes its calls in the same order.
@@ -70,17 +79,14 @@ def judge_activities(transcript: Transcript, activities: list[Scheduled]) -> Non
             _judge_equal(found.context, activity, is_forgotten=found.is_forgotten)
         elif latest and _is_retry_in_other_words(latest, activity):
             judge(call, "reworded", latest.attempts[0], _why_again(latest, activity))
-        within = f", in a run begun by {lineage.begun_by}" if lineage.begun_by else ""
         for retry in activity.attempts[1:]:
-            remedy = _STABLE_KEY if within else _ONE_ATTEMPT
-            judge(retry, "unmeant", call, Cause(activity.why_retried + within, remedy))
+            cause = Cause(activity.why_retried, _ONE_ATTEMPT)
+            if lineage.begun_by:
+                cause = Cause(f"{cause.why}, in a run begun by {lineage.begun_by}", _STABLE_KEY)
+            judge(retry, "unmeant", call, cause)
 
 
-def _start_order(activity: Scheduled) -> int:
-    return activity.attempts[0].place.order
-
-
-def _is_retry_in_other_words(earlier: Scheduled, later: Scheduled) -> bool:
+def _is_retry_in_other_words(earlier: Work, later: Work) -> bool:
     """Whether the workflow's own code tried again after no answer came, with new prose."""
     last, entry = earlier.attempts[-1], later.attempts[0].tool.entry
     return (
@@ -92,7 +98,7 @@ def _is_retry_in_other_words(earlier: Scheduled, later: Scheduled) -> bool:
     )
 
 
-def _judge_equal(earlier: Scheduled, later: Scheduled, *, is_forgotten: bool) -> None:
+def _judge_equal(earlier: Work, later: Work, *, is_forgotten: bool) -> None:
     call, first = later.attempts[0], earlier.attempts[0]
     if earlier.lineage.root != later.lineage.root:
         why = f"workflow {earlier.lineage.root} was started with the same input, under another id"
@@ -104,7 +110,7 @@ def _judge_equal(earlier: Scheduled, later: Scheduled, *, is_forgotten: bool) ->
         judge(call, "unexplained" if doubt else "meant", first, doubt)
 
 
-def _reason_to_doubt(earlier: Scheduled, later: Scheduled) -> Cause | None:
+def _reason_to_doubt(earlier: Work, later: Work) -> Cause | None:
     """Why an equal call may not have been meant, though its caller knew of the first.
 
     There is no reason if one run made both in turn, itself or through children of one type.
@@ -131,7 +137,7 @@ def _reason_to_doubt(earlier: Scheduled, later: Scheduled) -> Cause | None:
     return None
 
 
-def _why_again(earlier: Scheduled, later: Scheduled) -> Cause:
+def _why_again(earlier: Work, later: Work) -> Cause:
     """Why a call was made again by a caller that did not know the first to have succeeded."""
     is_same_run = earlier.lineage is later.lineage
     first, call = earlier.attempts[0], later.attempts[0]
@@ -147,7 +153,7 @@ def _why_again(earlier: Scheduled, later: Scheduled) -> Cause:
 
 
 def _judge_unreadable(
-    transcript: Transcript, activity: Scheduled, twin: Scheduled | None, latest: Scheduled | None
+    transcript: Transcript, activity: Work, twin: Work | None, latest: Work | None
 ) -> None:
     """Look for a sign that an activity whose args cannot be read was repeated.
 
