@@ -4,6 +4,8 @@ A branch that may still lose sends only what can be undone. The rest waits in it
 has won, or is refused. The trunk and the winners send everything at once.
 """
 
+from __future__ import annotations
+
 import math
 import uuid
 from functools import partial

@@ -32,7 +32,7 @@ def diverging(unit: OpenUnit, winners: list[str]) -> dict[str, Cause]:
         if clashes := [*scope.worker.state.overtaken(unit.branches[name])]:
             reason = f"{series(clashes)} was also written from outside {clip(scope.name)}"
             overtaken[name] = Cause(reason)
-    if not any(isinstance(line, events.Write) for _, line in unit.lines):
+    if not _branches_meet(unit.lines):
         return overtaken
     graph, causes = _trial(unit, winners, unit.lines), dict(overtaken)
     for breach in RULES["lost-update"].check(graph):
@@ -79,6 +79,17 @@ def with_work(unit: OpenUnit, causes: dict[str, Cause]) -> list[Tainted]:
         )
         for name, cause in causes.items()
     ]
+
+
+def _branches_meet(lines: Lines) -> bool:
+    """Whether two branches used one resource. If none did, a trial merge could find nothing."""
+    users: dict[str, object] = {}
+    for _, line in lines:
+        if isinstance(line, events.Read | events.Write):
+            user = line.unit, line.branch
+            if users.setdefault(line.resource, user) != user:
+                return True
+    return False
 
 
 def _trial(unit: OpenUnit, winners: list[str], lines: Lines) -> Graph:

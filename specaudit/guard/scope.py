@@ -10,8 +10,9 @@ may take the scope over. The first then cannot write the line that must come bef
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from specaudit.errors import BadLineError
 from specaudit.graph import GraphBuilder
@@ -40,20 +41,19 @@ _CALLS = (events.Effect, events.Defer)
 _USES_DECLARATIONS = (*_CALLS, events.Fork)
 
 
-@dataclass(eq=False)
-class OpenUnit:
+class OpenUnit(Struct, eq=False):
     """A unit, from a fork to the merge that decides it."""
 
     scope: Scope
     name: str
     parent: Branch
-    branches: dict[str, Branch] = field(default_factory=dict)  # not rolled back
-    lines: list[tuple[int, events.Event]] = field(default_factory=list)  # that bear on state
+    branches: dict[str, Branch] = {}  # not rolled back
+    lines: list[tuple[int, events.Event]] = []  # that bear on state
     winners: list[Branch] | None = None
     reach: frozenset[str] | None = None
     wanted_by_all: Wishes = frozenset()
     rederiving: bool = False
-    results: dict[str, Any] = field(default_factory=dict)  # of its branches, when it was suspended
+    results: dict[str, Any] = {}  # of its branches, when it was suspended
 
     @property
     def winner_names(self) -> list[str]:
@@ -110,7 +110,8 @@ class Scope:
         return self.top.winner_names if self.top else []
 
     def unit_of(self, branch: Branch) -> OpenUnit:
-        return self.units[str(unit_name(branch))]
+        assert branch.unit is not None
+        return self.units[branch.unit.name]
 
     def open_under(self, branch: Branch) -> list[OpenUnit]:
         """The undecided units that a branch, or a nested winner of its, has forked."""

@@ -7,6 +7,8 @@ A line waits for the disk only if something outside is about to depend on it. An
 the disk with the next one that waits, so losing it in a power cut is like crashing just before it.
 """
 
+from __future__ import annotations
+
 import logging
 import random
 import time

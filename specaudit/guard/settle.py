@@ -1,5 +1,7 @@
 """Bringing the outside world into line with a decision. Whatever fails stays owed, as a `Debt`."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from contextlib import suppress

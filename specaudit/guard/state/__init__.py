@@ -9,10 +9,11 @@ from __future__ import annotations
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, MutableMapping
-from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from specaudit.graph.model import Branch, Write
 from specaudit.graph.state import leaked_writes
@@ -29,12 +30,12 @@ if TYPE_CHECKING:
 
 State = str | os.PathLike[str] | MutableMapping[str, Any] | None
 DELETE: Any = object()
+_SMALL = 512  # bytes of a replaced draft that are not worth dropping before its unit ends
 _TOUCHES = b"touches"  # the name of the value that `suspend` keeps
 position_of = attrgetter("position")
 
 
-@dataclass(eq=False, slots=True)
-class Layer:
+class Layer(Struct, eq=False):
     """One write."""
 
     version: str
@@ -54,16 +55,15 @@ class Layer:
         return f"{self.version} (kept)" if self.shared else self.version
 
 
-@dataclass(eq=False)
-class Resource:
+class Resource(Struct, eq=False):
     name: str
     base: Layer  # the latest write that no rollback can take back
     shown: Layer  # what the store holds
-    stacks: dict[Scope, list[Layer]] = field(default_factory=dict)  # of each scope that uses it
-    strays: list[Stored] = field(default_factory=list)  # values of ours that the store may hold
+    stacks: dict[Scope, list[Layer]] = {}  # of each scope that uses it
+    strays: list[Stored] = []  # values of ours that the store may hold
     unsure: bool = False  # a write was cut short, and the store may hold it in any form
     in_vault: bool = False
-    obsolete: list[Draft] = field(default_factory=list)  # in the vault, and never needed again
+    obsolete: list[Draft] = []  # in the vault, and never needed again
     epoch: int = 0  # how often a write has become final
     informed_at: int = 0  # the position of the last such write by somebody who had read it
     read_by_trunk: bool = False
@@ -97,11 +97,10 @@ class Resource:
         self.base = max(self.base, layer, key=position_of)
 
 
-@dataclass(slots=True)
-class Touch:
+class Touch(Struct, eq=False):
     """What one branch, with its nested winners, has done to one resource."""
 
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[Layer] = []
     last: Layer | None = None
     read_in: int | None = None  # the epoch that its writes rest on
     untraceable: bool = False  # it read a value that the journal cannot pin on one writer
@@ -133,8 +132,7 @@ class Touch:
         return stale or unseen or self.untraceable
 
 
-@dataclass
-class Leak:
+class Leak(Struct):
     """A resource that could not be put back."""
 
     writer: Branch | None
@@ -248,14 +246,14 @@ class SharedState:
         return sorted(names)
 
     def write(self, actor: Actor, name: object, content: Any) -> None:
-        actor = self._in_doubt(actor)
+        actor, store = self._in_doubt(actor), self.store
         if content is DELETE:
-            self.store.require_deletable(name)
-        resource = self._use(actor, self.store.resource(name))
+            store.require_deletable(name)
+        resource = self._use(actor, store.resource(name))
         replacing = resource.seen_by(actor and actor[0]).value
-        value = None if content is DELETE else self.store.pack(content, replacing)
+        value = None if content is DELETE else store.pack(content, replacing)
         if actor is None:
-            stored = self.store.put(resource.name, value)
+            stored = store.put(resource.name, value)
             self._overwrite(
                 resource, stored, informed=resource.read_by_trunk, at=self._worker.caller()
             )
@@ -293,12 +291,12 @@ class SharedState:
             for resource, touch in self._footprints.pop(winner, {}).items():
                 merged.setdefault(resource, Touch()).absorb(touch)
         if parent is scope.trunk:
-            for resource, touch in merged.items():
-                if touch.last is not None:
-                    self._make_final(resource, touch.last, informed=touch.read_in is not None)
             for resource in [*scope.resources.values()]:
                 if not resource.strays or self._show_top(scope, resource, None):
                     self._release(scope, resource)
+            for resource, touch in merged.items():
+                if touch.last is not None:
+                    self._make_final(resource, touch.last, informed=touch.read_in is not None)
 
     def mend(self, scope: Scope, *, by_hand: str | None = None) -> None:
         """Try again to put back what a rollback could not, or take a person's word for one."""
@@ -406,11 +404,10 @@ class SharedState:
             return
         del resource.stacks[scope], scope.resources[resource.name]
         if resource.in_vault:
-            self._vault.drop_drafts(resource.name, scope.name)
+            resource.in_vault = bool(resource.stacks)
+            self._vault.drop_drafts(resource.name, scope.name if resource.stacks else None)
         if not resource.stacks:
             del self._resources[resource.name]
-            if resource.in_vault:
-                self._vault.drop_draft(Draft(resource.name))
 
     def _touch(self, branch: Branch, resource: Resource) -> Touch:
         footprint = self._footprints[branch]
@@ -418,9 +415,12 @@ class SharedState:
 
     def _own_layer(self, branch: Branch, resource: Resource) -> Layer:
         """What the branch would see if it had no siblings."""
-        touches = (self._footprints.get(each, {}).get(resource) for each in ancestry(branch))
-        own = [touch.last for touch in touches if touch and touch.last]
-        return max([resource.base, *own], key=position_of)
+        own = resource.base
+        for each in ancestry(branch):
+            touch = self._footprints.get(each, {}).get(resource)
+            if touch and touch.last and touch.last.position > own.position:
+                own = touch.last
+        return own
 
     def _log_read(self, scope: Scope, branch: Branch, resource: Resource, layer: Layer) -> None:
         touch = self._touch(anchor(branch), resource)
@@ -441,37 +441,37 @@ class SharedState:
         scope.record(line, sync=bool(versions))  # the vault may now drop its copies
 
     def _draft(self, scope: Scope, branch: Branch, resource: Resource, value: Stored) -> None:
-        name, below = resource.name, resource.seen_by(scope)
+        store, vault, name, below = self.store, self._vault, resource.name, resource.seen_by(scope)
         touch = self._touch(anchor(branch), resource)
         # Equal values that nobody derived from an earlier one are one version, and do not clash.
         repeats = (
-            below is resource.shown
+            touch.read_in is None
+            and below is resource.shown
             and below not in (resource.base, touch.last)
             and below.turn == resource.turn
-            and touch.read_in is None
-            and self.store.same(below.value, value)
+            and store.same(below.value, value)
         )
-        version = below.version if repeats else self._worker.fresh_id("v")
+        draft = Draft(name, scope.name, below.version if repeats else self._worker.fresh_id("v"))
         if not resource.in_vault:
             resource.in_vault = True
-            self._vault.keep_draft(Draft(name), resource.base.value)
+            vault.add_draft(Draft(name), resource.base.value)
         while resource.obsolete:
-            self._vault.drop_draft(resource.obsolete.pop())
-        self._vault.keep_draft(Draft(name, scope.name, version), value)
-        self._vault.commit()
+            vault.drop_draft(resource.obsolete.pop())
+        (vault.replace_draft if repeats else vault.add_draft)(draft, value)
+        vault.commit()
         resource.strays.append(value)  # if the store raises, it may still have taken it
-        resource.unsure = not self.store.exact
-        stored = self.store.put(name, value)
+        resource.unsure = not store.exact
+        stored = store.put(name, value)
         resource.confirm()
-        if not self.store.same(stored, value):
-            self._vault.keep_draft(Draft(name, scope.name, version), stored)
-        position = scope.record_by(branch, events.Write(resource=name, version=version)).position
+        if not store.same(stored, value):
+            vault.replace_draft(draft, stored)
+        write = scope.record_by(branch, events.Write(resource=name, version=draft.version))
         resource.pass_turn(scope)
         below.shared |= repeats
-        resource.shown = Layer(version, stored, position, resource.turn, repeats)
+        resource.shown = Layer(draft.version, stored, write.position, resource.turn, repeats)
         resource.stacks[scope].append(resource.shown)
-        if touch.last and not touch.last.shared:
-            resource.obsolete.append(Draft(name, scope.name, touch.last.version))
+        if (last := touch.last) and not last.shared and len(last.value or b"") > _SMALL:
+            resource.obsolete.append(Draft(name, scope.name, last.version))
         touch.add(resource.shown)
 
     def _overwrite(
@@ -493,14 +493,15 @@ class SharedState:
                 resource.name, Version(layer.version, layer.position, layer.shared)
             )
             if resource.in_vault:
-                self._vault.keep_draft(Draft(resource.name), layer.value)
+                self._vault.replace_draft(Draft(resource.name), layer.value)
 
     def _observe(self, resource: Resource) -> None:
         """Look at the store. A value that the guard did not put there is somebody's to keep."""
-        value, same = self.store.get(resource.name), self.store.same
-        if same(value, resource.shown.value):
+        store = self.store
+        value = store.get(resource.name)
+        if store.same(value, resource.shown.value):
             return
-        if resource.unsure or any(same(value, stray) for stray in resource.strays):
+        if resource.unsure or any(store.same(value, stray) for stray in resource.strays):
             resource.shown = Layer("", value, 0, vanished=True)
         else:
             self._overwrite(resource, value, origin="found in the store")

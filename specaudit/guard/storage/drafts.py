@@ -55,18 +55,23 @@ class StateTables:
             parts[Draft(*name)].append(part)
         return {name: each[0] and b"".join(each) for name, each in parts.items()}
 
-    def keep_draft(self, draft: Draft, value: bytes | None) -> None:
-        self.drop_draft(draft)
+    def add_draft(self, draft: Draft, value: bytes | None) -> None:
         for start in range(0, len(value) if value else 1, _PART):
             part = value and value[start : start + _PART]
             self._execute("INSERT INTO contents VALUES (?, ?, ?, ?, ?)", *draft, start, part)
+
+    def replace_draft(self, draft: Draft, value: bytes | None) -> None:
+        self.drop_draft(draft)
+        self.add_draft(draft, value)
 
     def drop_draft(self, draft: Draft) -> None:
         delete = "DELETE FROM contents WHERE resource = ? AND scope = ? AND version = ?"
         self._execute(delete, *draft)
 
-    def drop_drafts(self, resource: str, scope: str) -> None:
-        self._execute("DELETE FROM contents WHERE resource = ? AND scope = ?", resource, scope)
+    def drop_drafts(self, resource: str, scope: str | None) -> None:
+        """Drop a scope's drafts of a resource or, with no scope, all that is kept of it."""
+        delete = "DELETE FROM contents WHERE resource = ? AND scope = coalesce(?, scope)"
+        self._execute(delete, resource, scope)
 
     def made_folder(self, name: str) -> bool:
         return bool(self._query("SELECT 1 FROM folders WHERE name = ?", name))
