@@ -79,8 +79,8 @@ def _has_settings(project: Path) -> bool:
 
 def _take_stock(paths: list[str], source_format: str | None) -> Inventory:
     inventory = Inventory()
-    if source_format not in (None, JOURNAL, TOOL_LIST):
-        adapters.format_named(source_format or "")
+    if source_format and source_format not in (JOURNAL, TOOL_LIST):
+        source_format = adapters.format_named(source_format)
     records = defaultdict(list)
     for file, actual in _files(paths, inventory):
         if source_format and actual not in (None, source_format):

@@ -242,7 +242,7 @@ def test_init_drafts_tables_for_plain_requests_and_changes_no_verdict():
         for _ in range(2):
             client.post("/mail", json={"to": "a@example.test"})
     before = told(specaudit.audit("run.jsonl"))
-    assert run("init", "run.jsonl").returncode == 0
+    assert run("init", "--from", "record", "run.jsonl").returncode == 0
     drafted = Path("specaudit.toml").read_text()
     assert set(load_config().effects) == {
         *(f"POST shop.test/{path}" for path in ("charges", "holds", "mail")),
