@@ -1,42 +1,67 @@
 """Finds the retries that a program makes by hand.
 
-Python has no cheap hook for an exception that the program catches, so there are two signs. One is
-a function that made a call and then raised: see `_Mark`. The other is the shape of a retry
-loop: its `try` ends by leaving the loop, so a second pass means that the first one failed.
+Python has no cheap hook for an exception that the program catches, so there are three signs:
 
-    for attempt in range(3):
-        try:
-            charge(order)
-            return confirm(order)
-        except TimeoutError:
-            sleep(1)
+- A function made a call and then raised: see `_Mark`.
+- The variables around a `try` show that it failed: see `_Guarded`.
+- A loop's `try` ends by leaving the loop, so a second pass means that the first one failed. A
+  worker's loop whose `except` puts the job back in its queue is such a retry loop too.
 
-A worker's loop whose `except` puts the job back in its queue is one too.
+      for attempt in range(3):
+          try:
+              charge(order)
+              return confirm(order)
+          except TimeoutError:
+              sleep(1)
 """
 
 import ast
 import sys
 import warnings
+from collections import Counter, deque
 from collections.abc import Iterator
 from functools import lru_cache
 from io import FileIO
+from itertools import takewhile
 from opcode import opmap
-from types import FrameType
-from typing import NamedTuple
+from types import FrameType, UnionType
+from typing import Any, NamedTuple
 
 from specaudit.recorder.facts import Raised
 from specaudit.recorder.log import log
 
 _POP_EXCEPT = opmap["POP_EXCEPT"]
+_RESIZING = ("append", "insert", "pop", "popleft", "remove")
+
+_AnyLoop = ast.For | ast.AsyncFor | ast.While
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class _Loop(NamedTuple):
-    first: int  # the lines of its body
-    last: int
+    """A retry loop."""
+
+    lines: range  # of its body
     counter: str | None  # the variable that a `for` counts its passes in
     is_queue: bool  # its next pass may be for another job
     items: tuple[str, ...]  # the variables of the plain `for` loops around it
     is_in_a_retry: bool
+
+
+class _Guarded(NamedTuple):
+    """The body of a `try`, and the variables that show how a pass through it went."""
+
+    lines: range
+    failures: tuple[str, ...]  # only its handlers change these, as in `tries += 1`
+    progress: tuple[str, ...]  # only its last statement does, as in `jobs.pop(0)`
+
+
+class _Pass(NamedTuple):
+    """The first call of a pass through a `_Guarded`, and the states of its variables then."""
+
+    call: str
+    line: int
+    failures: list[int]
+    progress: list[int]
 
 
 class _Mark:
@@ -52,6 +77,8 @@ class _Mark:
     def __init__(self) -> None:
         self.id = log.new_id()
         self._runs: dict[_Loop, tuple[int, list[int], int]] = {}  # its count, items and pass
+        self._passes: dict[_Guarded, _Pass] = {}
+        self._no_failures: dict[_Guarded, list[int]] = {}  # the first, to which a reset returns
 
     def run_of(self, loop: _Loop, items: list[int], number: int) -> int:
         """How often a retry loop has begun afresh, as it does for each item of a batch."""
@@ -60,6 +87,26 @@ class _Mark:
             count += 1
         self._runs[loop] = count, items, number
         return count
+
+    def check_passes(self, frame: FrameType, call: str, *, is_new_call: bool) -> None:
+        """Record an error if the variables show one since an earlier call in this function.
+
+        `is_new_call` is false while the function still waits for what made that earlier call.
+        """
+        for guarded, begun in list(self._passes.items()):
+            has_advanced = _states(frame, guarded.progress) != begun.progress
+            is_back = is_new_call and frame.f_lineno == begun.line
+            has_stalled = guarded.progress and is_back and not has_advanced
+            failures = _states(frame, guarded.failures)
+            no_failures = self._no_failures.setdefault(guarded, begun.failures)
+            if has_stalled or failures not in (begun.failures, no_failures):
+                log.write(Raised(since=begun.call))
+            if has_stalled or has_advanced or failures != begun.failures:
+                del self._passes[guarded]
+        for shape in _shapes_at(frame.f_code.co_filename, frame.f_lineno):
+            if isinstance(shape, _Guarded) and shape not in self._passes:
+                states = _states(frame, shape.failures), _states(frame, shape.progress)
+                self._passes[shape] = _Pass(call, frame.f_lineno, *states)
 
     def __call__(self, *_: object) -> None:
         """Do nothing, if a debugger takes this for the frame's trace function."""
@@ -89,69 +136,79 @@ def invocation_of(frame: FrameType) -> str | None:
 
 
 def watch_for_errors(frames: list[FrameType], call: str) -> None:
-    """Have it recorded if one of the functions around a call, innermost first, goes on to raise."""
+    """Have it recorded if the code around a call goes on to raise. Inner frames come first."""
+    is_new_call = True
     for frame in frames:
-        mark = _mark(frame)
-        if mark is None or mark.first_call:  # then those further out are watched already
+        if (mark := _mark(frame)) is None:
             return
-        mark.first_call, mark.recording = call, log.attached
+        if frame.f_code.co_exceptiontable:
+            mark.check_passes(frame, call, is_new_call=is_new_call)
+        if is_new_call := mark.first_call is None:
+            mark.first_call, mark.recording = call, log.attached
 
 
 def retry_loop(frame: FrameType) -> str | None:
     """`LOOP` or `LOOP/PASS`, if this frame of the program's own code is inside a retry loop."""
-    if not frame.f_code.co_exceptiontable:
-        return None
-    for loop in _loops_in(frame.f_code.co_filename):
-        if loop.first <= frame.f_lineno <= loop.last:
-            return _name(loop, frame)
+    if frame.f_code.co_exceptiontable:
+        for shape in _shapes_at(frame.f_code.co_filename, frame.f_lineno):
+            if isinstance(shape, _Loop):
+                return _name(shape, frame)
     return None
 
 
 def _name(loop: _Loop, frame: FrameType) -> str | None:
     mark = _mark(frame)
     if loop.is_queue:
-        return f"queue {mark.id}:{loop.first}" if mark else None
+        return f"queue {mark.id}:{loop.lines.start}" if mark else None
     variables = frame.f_locals if loop.counter or loop.items else {}
     counted = variables.get(loop.counter or "")
     number = counted if type(counted) is int else None
     if mark is None:
-        return None if number is None else f"{id(frame)}:{loop.first}/{number}"
+        return None if number is None else f"{id(frame)}:{loop.lines.start}/{number}"
     items = [_identity(variables.get(name)) for name in loop.items]
-    name = f"{mark.id}:{loop.first}.{mark.run_of(loop, items, number or 0)}"
+    name = f"{mark.id}:{loop.lines.start}.{mark.run_of(loop, items, number or 0)}"
     return name if number is None else f"{name}/{number}"
 
 
 def _identity(item: object) -> int:
     """Tells a batch's items apart, without keeping them alive or running their code."""
-    return hash(item) if type(item) in (int, str) else id(item)
+    return hash(item) if type(item) in (int, float, str) else id(item)
+
+
+def _states(frame: FrameType, names: tuple[str, ...]) -> list[int]:
+    """Numbers that change when these variables do."""
+    values: list[Any] = [frame.f_locals.get(name) for name in names]
+    return [len(v) if type(v) in (list, set, dict, deque) else _identity(v) for v in values]
 
 
 @lru_cache(maxsize=4096)
-def _loops_in(path: str) -> tuple[_Loop, ...]:
-    """The retry loops of a file, inner ones first."""
+def _shapes_at(path: str, line: int) -> tuple[_Loop | _Guarded, ...]:
+    """The retry loops and `try` blocks around a line, inner ones first."""
+    return tuple(shape for shape in _shapes_in(path) if line in shape.lines)
+
+
+@lru_cache(maxsize=4096)
+def _shapes_in(path: str) -> tuple[_Loop | _Guarded, ...]:
     try:
         # Not `open`, which tools that look for blocking calls watch.
         with FileIO(path) as file, warnings.catch_warnings(action="ignore"):
-            return tuple(_loops_under(ast.parse(file.readall()), (), is_in_a_retry=False))
+            module = ast.parse(file.readall())
+            return (*_loops_under(module, (), is_in_a_retry=False), *_guarded_under(module, None))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return ()
 
 
 def _loops_under(outer: ast.AST, items: tuple[str, ...], is_in_a_retry: bool) -> Iterator[_Loop]:
-    for node in ast.iter_child_nodes(outer):
-        if isinstance(node, ast.expr):
-            continue
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+    for node in _statements_in(outer):
+        if isinstance(node, _Function):
             yield from _loops_under(node, (), is_in_a_retry=False)
         elif isinstance(node, ast.For | ast.While) and (_retries(node) or _requeues(node)):
             yield from _loops_under(node, items, is_in_a_retry=True)
             target = node.target if isinstance(node, ast.For) else None
             counter = target.id if isinstance(target, ast.Name) else None
-            first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
-            yield _Loop(first, last, counter, not _retries(node), items, is_in_a_retry)
+            yield _Loop(_lines(node.body), counter, not _retries(node), items, is_in_a_retry)
         elif isinstance(node, ast.For | ast.AsyncFor) and not is_in_a_retry:
-            names = (name.id for name in ast.walk(node.target) if isinstance(name, ast.Name))
-            yield from _loops_under(node, (*items, *names), is_in_a_retry)
+            yield from _loops_under(node, (*items, *_names(node.target)), is_in_a_retry)
         else:
             yield from _loops_under(node, items, is_in_a_retry)
 
@@ -159,14 +216,33 @@ def _loops_under(outer: ast.AST, items: tuple[str, ...], is_in_a_retry: bool) ->
 def _retries(loop: ast.For | ast.While) -> bool:
     """Whether a loop goes round only by way of an `except`."""
     test = ast.walk(loop.test) if isinstance(loop, ast.While) else ()
-    flags = [node.id for node in test if isinstance(node, ast.Name)]
+    flags = [ast.unparse(node) for node in test if isinstance(node, ast.Name | ast.Attribute)]
     done = {f"{flag} = {value}" for flag in flags for value in (True, False)}
-    for position, step in enumerate(loop.body):
-        if isinstance(step, ast.With) and "suppress(" in ast.unparse(step.items[0]):
+    steps = list(_unwrapped(loop.body))
+    for position, step in enumerate(steps):
+        if isinstance(step, ast.With):  # it suppresses errors
             return _leaves(step.body, done)
         if isinstance(step, ast.Try) and step.handlers:
-            return _leaves([*step.body, *step.orelse, *loop.body[position + 1 :]], done)
+            return _leaves([*step.body, *step.orelse, *steps[position + 1 :]], done)
     return False
+
+
+def _leaves(steps: list[ast.stmt], done: set[str]) -> bool:
+    return any(
+        isinstance(step, ast.Return | ast.Break) or ast.unparse(step) in done
+        for step in takewhile(lambda step: not _holds(step, ast.Continue), _unwrapped(steps))
+    )
+
+
+def _unwrapped(steps: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements, with its body in place of each `with` that lets errors through."""
+    for step in steps:
+        if isinstance(step, ast.With | ast.AsyncWith) and "suppress(" not in ast.unparse(
+            step.items[0]
+        ):
+            yield from _unwrapped(step.body)
+        else:
+            yield step
 
 
 def _requeues(loop: ast.For | ast.While) -> bool:
@@ -181,14 +257,67 @@ def _requeues(loop: ast.For | ast.While) -> bool:
     return bool(added and added & receivers(loop, "pop", "get"))
 
 
-def _leaves(steps: list[ast.stmt], done: set[str]) -> bool:
-    for step in steps:
-        if isinstance(step, ast.Return | ast.Break):
-            return True
-        if isinstance(step, ast.Assign) and ast.unparse(step) in done:
-            return True
-        if isinstance(step, ast.With | ast.AsyncWith) and _leaves(step.body, done):
-            return True
-        if any(isinstance(inner, ast.Continue) for inner in ast.walk(step)):
-            return False
-    return False
+def _guarded_under(outer: ast.AST, loop: _AnyLoop | None) -> Iterator[_Guarded]:
+    for node in _statements_in(outer):
+        inner = (
+            node if isinstance(node, _AnyLoop) else None if isinstance(node, _Function) else loop
+        )
+        yield from _guarded_under(node, inner)
+        if isinstance(node, ast.Try) and loop and _may_end_at_a_success(loop, node):
+            everywhere = _changes(loop)
+            failures = [
+                n for n, times in _changes(*node.handlers).items() if times == everywhere[n]
+            ]
+            progress = [name for name in _progress(node) if everywhere[name] == 1]
+            if failures or progress:
+                yield _Guarded(_lines(node.body), tuple(failures), tuple(progress))
+
+
+def _may_end_at_a_success(loop: _AnyLoop, block: ast.Try) -> bool:
+    """A loop that goes on whatever happens, as a heartbeat's or a batch's does, is no retry."""
+    in_handlers = {node for handler in block.handlers for node in ast.walk(handler)}
+    if any(isinstance(n, ast.Break | ast.Return) and n not in in_handlers for n in ast.walk(loop)):
+        return True
+    tested = _names(loop.test) if isinstance(loop, ast.While) else []
+    return not _changes(*block.body, *block.orelse).keys().isdisjoint(tested)
+
+
+def _progress(block: ast.Try) -> list[str]:
+    """The variable that a `try` ends by advancing, if a pass runs each line before that once."""
+    *before, last = *block.body, *block.orelse
+    if any(_holds(step, ast.Continue | _AnyLoop) for step in before):
+        return []
+    match last:
+        case ast.AugAssign(ast.Name(name), ast.Add() | ast.Sub(), ast.Constant()):
+            return [name]
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method))) if method in _RESIZING:
+            return [name]
+    return []
+
+
+def _changes(*nodes: ast.AST) -> Counter[str]:
+    """In how many places this code assigns each variable, or adds to or takes from it."""
+    names: Counter[str] = Counter()
+    for node in (inner for outer in nodes for inner in ast.walk(outer)):
+        match node:
+            case ast.Name(name, ast.Store()):
+                names[name] += 1
+            case ast.Call(ast.Attribute(ast.Name(name), method)) if method in _RESIZING:
+                names[name] += 1
+    return names
+
+
+def _holds(outer: ast.AST, kind: type | UnionType) -> bool:
+    return any(isinstance(node, kind) for node in ast.walk(outer))
+
+
+def _statements_in(outer: ast.AST) -> Iterator[ast.AST]:
+    return (node for node in ast.iter_child_nodes(outer) if not isinstance(node, ast.expr))
+
+
+def _names(expression: ast.expr) -> list[str]:
+    return [node.id for node in ast.walk(expression) if isinstance(node, ast.Name)]
+
+
+def _lines(steps: list[ast.stmt]) -> range:
+    return range(steps[0].lineno, (steps[-1].end_lineno or 0) + 1)

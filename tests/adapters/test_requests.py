@@ -1,6 +1,7 @@
 """Plain programs with real clients, audited with no policy, against what the service applied."""
 
 import asyncio
+import hashlib
 import io
 import re
 import socket
@@ -13,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -96,6 +98,101 @@ def loop_until_a_job_reports_no_error(shop):
             outcomes.append((lambda: post(shop) and step())() or "done")
         except ValueError as error:
             outcomes.append(str(error))
+
+
+@faulty("repeated-effect", "the function that had made the call raised")
+def loop_whose_handler_counts_its_tries(shop):
+    confirm, tries, is_done = failing_once(), 0, False
+    while not is_done and tries < 3:
+        try:
+            post(shop)
+            is_done = confirm() is None
+        except ValueError:
+            tries += 1
+
+
+@faulty("repeated-effect", "the function that had made the call raised")
+def loop_whose_handler_keeps_the_error(shop):
+    confirm, errors = failing_once(), []
+    for _ in range(3):
+        try:
+            post(shop)
+            if confirm() is None:
+                return
+        except ValueError as error:
+            errors.append(error)
+
+
+@faulty("repeated-effect", "the function that had made the call raised")
+def job_that_leaves_its_queue_only_when_it_is_done(shop):
+    confirm, jobs = failing_once(), [ORDER, {"order": "o2"}]
+    while jobs:
+        try:
+            post(shop, body=jobs[0])
+            confirm()
+            jobs.pop(0)
+        except ValueError:
+            time.sleep(0)
+
+
+@faulty("duplicate-effect", "a retry loop made it again")
+def retry_loop_with_a_block_around_its_try(shop):
+    confirm, state = failing_once(), SimpleNamespace(is_done=False)
+    while not state.is_done:
+        with threading.Lock():
+            try:
+                post(shop)
+                confirm()
+                state.is_done = True
+            except ValueError:
+                pass
+
+
+@healthy
+def polling_that_counts_errors_and_meets_none(shop):
+    errors, polls = 0, []
+    while len(polls) < 3 and errors < 3:
+        try:
+            [post(shop, "/beats") for _ in range(2)]
+            polls.append(None)
+        except ValueError:
+            errors += 1
+
+
+@healthy
+def batch_that_counts_its_errors(shop):
+    work, errors = failing_once(), 0
+    for _ in range(3):
+        try:
+            post(shop, "/beats")
+            work()
+        except ValueError:
+            errors += 1
+
+
+@healthy
+def count_of_tries_that_is_reset_for_each_item(shop):
+    shop.faults["/beats"] = [429]
+    for _ in range(2):
+        tries, reply = 0, None
+        while not reply and tries < 3:
+            try:
+                reply = post(shop, "/beats")
+            except requests.HTTPError:
+                tries += 1
+
+
+@healthy
+def function_that_raises_only_after_its_equal_calls(shop):
+    def poll():
+        for _ in range(2):
+            post(shop, "/beats")
+        raise TimeoutError
+
+    try:
+        poll()
+    except TimeoutError:
+        get(shop)
 
 
 @healthy
@@ -616,8 +713,61 @@ def retry_by_recursion(shop, nonce=0):
     return retry_by_recursion(shop, nonce + 1)
 
 
-@pytest.mark.parametrize("program", [fresh_token_inside_the_retry, retry_by_recursion])
+def signed(body):
+    now = time.time()
+    return {**body, "createdAt": now, "sig": hashlib.sha256(f"{body}{now}".encode()).hexdigest()}
+
+
+def fresh_signature_in_a_loop_of_no_known_shape(shop):
+    reply = None
+    while not reply:
+        with suppress(requests.ConnectionError):
+            reply = post(shop, body=signed(ORDER))
+
+
+def fresh_signature_after_an_alert(shop):
+    try:
+        post(shop, body=signed(ORDER))
+    except requests.ConnectionError:
+        post(shop, "/alerts", {"level": "warning"})
+    post(shop, body=signed(ORDER))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        fresh_token_inside_the_retry,
+        retry_by_recursion,
+        fresh_signature_in_a_loop_of_no_known_shape,
+        fresh_signature_after_an_alert,
+    ],
+)
 def test_a_retry_of_an_unanswered_request_may_be_a_duplicate_though_it_differs(program, shop):
     shop.faults["/charges"] = ["drop"]
     (finding,) = audited(lambda: program(shop)).findings
     assert (finding.rule, "it got no answer" in finding.message) == ("duplicate-effect", True)
+
+
+def test_a_freshly_signed_request_after_a_caught_error_is_a_hazard(shop):
+    def program():
+        confirm, tries, is_done = failing_once(), 0, False
+        while not is_done:
+            try:
+                post(shop, body=signed(ORDER))
+                is_done = confirm() is None
+            except ValueError:
+                tries += 1
+
+    assert rules(audited(program)) == {"repeated-effect": 1}
+
+
+@pytest.mark.parametrize("lost", range(4))
+@pytest.mark.parametrize("body", [lambda _: {"host": "a"}, lambda number: {"order": number}])
+def test_a_signed_heartbeat_or_batch_that_loses_a_reply_passes(body, lost, shop):
+    def program():
+        for number in range(4):
+            with suppress(requests.ConnectionError):
+                post(shop, "/beats", signed(body(number)))
+
+    shop.faults["/beats"] = [None] * lost + ["drop"]
+    assert rules(audited(program)) == {}

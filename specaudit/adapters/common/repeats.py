@@ -122,9 +122,13 @@ _PROSE_NAME = re.compile(
     r"(?i)(?<![a-z])(subject|title|body|text|message|content|summary|note|reason|comment)s?$"
 )
 # What a program says about the attempt, and not about what is to be done.
+_WORD_START = "(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
 _PER_ATTEMPT = re.compile(
-    r"(?i)(?<![a-z])(attempts?|retry|retries|tries|nonce|timestamp|sent|sent_?at|trace_?id)$"
+    rf"{_WORD_START}(?i:attempts?|retry|retries|tries|nonce|timestamp|sent|sent_?at|trace_?id"
+    r"|signature|sig|sign|hmac)$"
 )
+# The same, if the recorder found that the value is a UUID or the time of sending.
+_TIME_NAME = re.compile(rf"{_WORD_START}(?i:time|ts|date|at|created|issued|iat|exp|expires)$")
 # Three words, or a field of a request that the recorder marks as prose.
 _PROSE = re.compile(r"\S\s+\S+\s+\S|^~hmac:")
 # A UUID or a time, which the recorder marks with `@`.
@@ -149,6 +153,8 @@ def differ_in_wording(
     for name in first.keys() | second.keys():
         values = str(first.get(name, "")), str(second.get(name, ""))
         if values[0] == values[1] or _PER_ATTEMPT.search(name):
+            continue
+        if values[1].startswith("@hmac:") and _TIME_NAME.search(name):
             continue
         is_prose = _PROSE_NAME.search(name) or any(map(_PROSE.search, values))
         if "request" not in one.ids and not is_secret(name):  # a long text is kept as its digest

@@ -234,12 +234,12 @@ class Follower:
             if has_failed:
                 errors[name] = place.order, call.tool.name
 
-    def _raised(self, fact: facts.Raised, _: Place) -> None:
+    def _raised(self, fact: facts.Raised, place: Place) -> None:
         """Mark the calls that the program had made before it raised."""
         if first := self._calls.get(fact.since):
             calls = self._by_actor[first.fact.actor]
             while calls and calls[-1].place.order >= first.place.order:
-                calls.pop().is_unwound = True
+                calls.pop().raised_at = place.order
 
     def _end(self, fact: End, place: Place) -> None:
         if fact.of in self._frames:

@@ -7,6 +7,7 @@ The rest is LangGraph's. A `Thread` is a tree of checkpoints (`Point`). A `Super
 checkpoint to the next, and runs `Task`s, each of which may take several tries.
 """
 
+import math
 from collections.abc import Iterator
 
 from msgspec import Struct, field, structs
@@ -231,7 +232,7 @@ class RecordedCall(Call, kw_only=True):
     earlier: "RecordedCall | None" = None
     error: tuple[int, str] = (0, "")  # the place and name of the last failure before it
     model_calls: int = 0  # how many requests to a model came before it
-    is_unwound: bool = False  # the code that made it went on to raise
+    raised_at: float = math.inf  # the place where the code that made it went on to raise
     # For a request:
     exchange: Exchange | None = None
     owner: "RecordedCall | None" = None  # the call of a declared tool, which stands for it
@@ -262,7 +263,7 @@ class RecordedCall(Call, kw_only=True):
     def ended(self) -> float:
         """When it ended. One that never did is taken to be still running."""
         end = self.exchange.reply if self.exchange else self.frame.end
-        return (end and end.ts) or float("inf")
+        return (end and end.ts) or math.inf
 
     @property
     def may_lose(self) -> bool:

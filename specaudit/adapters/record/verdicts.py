@@ -4,9 +4,11 @@ A call is compared with the latest equal one in its scope. Where there is none, 
 a call in other words: in work that ran again, at a join, or after a call that got no answer.
 """
 
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from itertools import pairwise
 
 from specaudit.adapters.common import repeats
 from specaudit.adapters.common.repeats import Memory, Repeats, differ_in_wording, judge
@@ -18,9 +20,11 @@ from specaudit.recorder.facts import Request, ToolCall
 
 _Judgement = tuple[Verdict, Cause | None]
 _MEANT: _Judgement = "meant", None
+_SERIES_SEARCHED = 10  # requests on each side of a retry, for a sign that it is a regular one
 _NO_ANSWER = re.compile(r"Timeout|Connection|Disconnect|^50[24]$")
 
 _SETTLE_FIRST = "ask the service whether the first call arrived, or send both under one key"
+_RAISED = "the function that had made the call raised"
 _ABANDONED = Cause("it is on a timeline that time travel or a restart left behind")
 
 
@@ -30,9 +34,9 @@ def judge_all(calls: list[RecordedCall], processes: Processes) -> None:
     for call in calls:
         verdicts.judge_equal(call)
         verdicts.judge_reworded(call)
-        verdicts.judge_after_silence(call)
         if call.cause is None and (task := call.frame.task) and task.step.timeline.lost:
             call.cause = _ABANDONED
+    _judge_after_failures(calls)
 
 
 class _Verdicts:
@@ -42,9 +46,6 @@ class _Verdicts:
         self._links = Counter(map(causes.client_link, calls))  # how many attempts each client made
         self._perhaps_regular: set[RecordedCall] = set()  # retries, unless the series goes on
         self._beside_others: dict[Hashable, RecordedCall] = {}  # the last from each line of a node
-        self._unanswered: dict[
-            Hashable, RecordedCall
-        ] = {}  # each scope's last, if it got no answer
 
     def judge_equal(self, call: RecordedCall) -> None:
         if (found := self._repeats.add(call, call, call.frame.scope)) is None:
@@ -102,19 +103,6 @@ class _Verdicts:
         if join := causes.join_of(*causes.apart(earlier, call)):
             _judge_in_other_words(call, earlier, join)
 
-    def judge_after_silence(self, call: RecordedCall) -> None:
-        """The call after one that got no answer may be that one again, though it is not equal."""
-        if not self._unanswered and call.outcome != "unknown":
-            return
-        kind = call.frame.scope, type(call.fact)
-        earlier = self._unanswered.pop(kind, None)
-        if earlier and call.verdict is None and (why := _in_disguise(earlier, call)):
-            if call.tool.effect != earlier.tool.effect:
-                call.tool, call.key = earlier.tool, None
-            judge(call, "reworded", earlier, Cause(why, _SETTLE_FIRST))
-        if call.outcome == "unknown" and not call.tool.entry.keyless:
-            self._unanswered[kind] = call
-
     def _forgotten(self, earlier: RecordedCall, later: RecordedCall) -> _Judgement:
         """The later call's caller did not know that the earlier call had succeeded."""
         rival = None if later.frame.task else _rival_branch(earlier, later)
@@ -171,37 +159,106 @@ def _judge_in_other_words(call: RecordedCall, earlier: RecordedCall, cause: Caus
     judge(call, "reworded", earlier, Cause(f"{cause.why}, in other words", cause.remedy))
 
 
-def _in_disguise(earlier: RecordedCall, later: RecordedCall) -> str | None:
-    """Why a call that differs from an unanswered one seems to be meant in its place."""
+def _judge_after_failures(calls: list[RecordedCall]) -> None:
+    """The call after one that failed may be that one again, though it is not equal."""
+    if all(call.outcome != "unknown" and call.raised_at == math.inf for call in calls):
+        return
+    by_kind: defaultdict[Hashable, list[RecordedCall]] = defaultdict(list)
+    by_effect: defaultdict[Hashable, list[RecordedCall]] = defaultdict(list)
+    for call in calls:
+        by_kind[call.frame.scope, type(call.fact)].append(call)
+        if request := call.request:
+            by_effect[call.frame.scope, request.effect].append(call)
+    for series in by_effect.values():
+        for index, (earlier, later) in enumerate(pairwise(series)):
+            if _may_be_disguised(earlier, later):
+                around = series[max(index - _SERIES_SEARCHED, 0) : index + _SERIES_SEARCHED]
+                _judge_next_request(earlier, later, around)
+    for earlier, later in (pair for series in by_kind.values() for pair in pairwise(series)):
+        if earlier.outcome == "unknown" and _may_be_disguised(earlier, later):
+            _judge_next_call(earlier, later)
+
+
+def _may_be_disguised(earlier: RecordedCall, later: RecordedCall) -> bool:
+    entry = earlier.tool.entry
+    if later.verdict is not None or entry.identity is not None or entry.keyless:
+        return False
+    return earlier.outcome == "unknown" or (earlier.succeeded and _raised_between(earlier, later))
+
+
+def _judge_next_request(
+    earlier: RecordedCall, later: RecordedCall, around: list[RecordedCall]
+) -> None:
+    """Judge the next request to a route, after one that got no answer or whose caller raised."""
+    fresh = "with a fresh time, nonce, signature or count"
+    if earlier.outcome != "unknown":
+        if _is_restamped(earlier, later) and not _is_regular(earlier, later, around):
+            why = f"{_RAISED}, and it was sent again {fresh}"
+            judge(later, "unexplained", earlier, Cause(why, repeats.OUT_OF_THE_RETRY))
+        return
+    if later.fact.handling and differ_in_wording(earlier, later, in_prose=False):
+        why = f"it was sent again with a fresh id, time or count, {causes.while_handling(later)}"
+    elif _is_next_attempt(earlier, later) and _differ_in_one_value(earlier, later):
+        why = "it got no answer, and its retry differs in one value, such as an id"
+    elif _is_restamped(earlier, later) and not _is_regular(earlier, later, around):
+        why = f"it got no answer, and was sent again {fresh}"
+    else:
+        return
+    judge(later, "reworded", earlier, Cause(why, _SETTLE_FIRST))
+
+
+def _is_restamped(one: RecordedCall, other: RecordedCall) -> bool:
+    """Whether two requests differ only in what they say about the attempt."""
+    return differ_in_wording(one, other, in_prose=False, or_in_ids=False)
+
+
+def _is_regular(earlier: RecordedCall, later: RecordedCall, around: list[RecordedCall]) -> bool:
+    """Whether one line sent both, and may well have done so had nothing failed.
+
+    A heartbeat shows that by sending its like after a plain success too. Bodies that differ where
+    the record has no fields may be for different things.
+    """
+    stack = earlier.fact.stack
+    if later.fact.stack != stack:
+        return False
+    return earlier.args == later.args or any(
+        one.succeeded
+        and not _raised_between(one, other)
+        and one.fact.stack == other.fact.stack == stack
+        and _is_restamped(one, other)
+        for one, other in pairwise(around)
+    )
+
+
+def _judge_next_call(earlier: RecordedCall, later: RecordedCall) -> None:
+    """Judge the very next call after one that got no answer: a fallback, or a model's new try."""
     one, other = earlier.request, later.request
-    if earlier.tool.entry.identity is not None:
-        return None
-    if one and other and other.handling:
-        handling = causes.while_handling(later)
-        if one.effect == other.effect and differ_in_wording(earlier, later, in_prose=False):
-            return f"it was sent again with a fresh id, time or count, {handling}"
-        if one.body and (one.method, one.last, one.body) == (other.method, other.last, other.body):
-            return f"the same body was sent to {other.effect} instead, {handling}"
-    if one and other and one.effect == other.effect:
-        if _is_next_attempt(earlier, later) and _differ_in_one_value(one, other):
-            return "it got no answer, and its retry differs in one value, such as an id"
-        is_next_in_a_loop = one.stack == other.stack
-        if not is_next_in_a_loop and differ_in_wording(
-            earlier, later, in_prose=False, or_in_ids=False
-        ):
-            return "it got no answer, and was sent again with a fresh time, nonce or count"
+    if one and other and other.handling and _is_rerouted(one, other):
+        why = f"the same body was sent to {other.effect} instead, {causes.while_handling(later)}"
+        if later.tool.effect != earlier.tool.effect:
+            later.tool, later.key = earlier.tool, None
+        judge(later, "reworded", earlier, Cause(why, _SETTLE_FIRST))
+        return
     # An error that the service or the tool raised on purpose makes a model try something else.
     sent, errors = earlier.last_sent, earlier.ending.errors if earlier.ending else ()
-    got_no_answer = (sent.exchange and sent.outcome == "unknown") or any(
-        map(_NO_ANSWER.search, errors)
-    )
+    is_lost = (sent.exchange and sent.outcome == "unknown") or any(map(_NO_ANSWER.search, errors))
     by_a_model = (
         earlier.model_calls < later.model_calls or later.frame.asked[0] != earlier.frame.asked[0]
     )
-    is_asked_again = got_no_answer and by_a_model and earlier.tool.effect == later.tool.effect
+    is_asked_again = is_lost and by_a_model and earlier.tool.effect == later.tool.effect
     if is_asked_again and differ_in_wording(earlier, later, or_in_ids=False):
-        return "it got no answer, and the model asked again in other words"
-    return None
+        why = "it got no answer, and the model asked again in other words"
+        judge(later, "reworded", earlier, Cause(why, _SETTLE_FIRST))
+
+
+def _is_rerouted(one: Request, other: Request) -> bool:
+    """Whether the same body goes to a route that ends alike."""
+    is_same = (one.method, one.last, one.body) == (other.method, other.last, other.body)
+    return is_same and one.body is not None
+
+
+def _raised_between(earlier: RecordedCall, later: RecordedCall) -> bool:
+    return earlier.raised_at < later.place.order and not earlier.fact.handling
 
 
 def _is_next_attempt(earlier: RecordedCall, later: RecordedCall) -> bool:
@@ -211,9 +268,10 @@ def _is_next_attempt(earlier: RecordedCall, later: RecordedCall) -> bool:
     return causes.went_round(earlier, later) or causes.next_attempt(earlier, later) is not None
 
 
-def _differ_in_one_value(one: Request, other: Request) -> bool:
+def _differ_in_one_value(earlier: RecordedCall, later: RecordedCall) -> bool:
     """Whether one field differs, UUIDs and times aside, and the path and some others do not."""
-    if one.path != other.path or one.fields.keys() != other.fields.keys():
+    one, other = earlier.request, later.request
+    if not (one and other) or one.path != other.path or one.fields.keys() != other.fields.keys():
         return False
     changed = [value for name, value in other.fields.items() if value != one.fields[name]]
     stable = [value for value in changed if not value.startswith("@")]
@@ -296,8 +354,8 @@ def _in_turn(earlier: RecordedCall, later: RecordedCall) -> _Judgement:
         return _MEANT
     if later.fact.handling:
         why = f"it was made again {causes.while_handling(later)}"
-    elif earlier.is_unwound:
-        why = "the function that had made the call raised, and the call was made again"
+    elif _raised_between(earlier, later):
+        why = f"{_RAISED}, and the call was made again"
     elif failed_at > earlier.place.order and earlier.fact.stack == later.fact.stack:
         why = f"the same code ran again after {failed} failed"
     else:
