@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
@@ -46,13 +47,13 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defaul
         topic = next(topic for topic in TOPICS if getattr(self, topic) is not None)
         return Fingerprint(self.rule, topic, getattr(self, topic))
 
+    @property
+    def severity(self) -> int:
+        """The highest `Finding.severity` that it hides."""
+        return 1 if self.kind == "hazard" else 2 + self.certain
+
     def __str__(self) -> str:
         return f"{'' if self.certain else 'possible '}{self.kind} {self.fingerprint}"
-
-
-def _severity(fault: Entry | Finding) -> int:
-    """An entry hides no finding that is worse than itself."""
-    return 0 if fault.kind == "hazard" else 2 if fault.certain else 1
 
 
 class _Document(msgspec.Struct, forbid_unknown_fields=True):
@@ -87,9 +88,7 @@ class Baseline:
         result = Comparison([], [], [entry for entry in self.entries if entry not in lines])
         for finding, each in zip(findings, matches, strict=True):
             is_known = all(
-                entry
-                and _severity(entry) >= _severity(finding)
-                and len(lines[entry]) <= entry.places
+                entry and entry.severity >= finding.severity and len(lines[entry]) <= entry.places
                 for entry, _ in each
             )
             (result.known if is_known else result.new).append(finding)
@@ -110,7 +109,7 @@ class Baseline:
                 continue  # an entry with no file would accept the fault anywhere
             faults: list[Finding | Entry] = [finding for finding, _ in each]
             kept = entries.get((fingerprint, file))
-            worst = max([*faults, kept] if kept else faults, key=_severity)
+            worst = max([*faults, kept] if kept else faults, key=attrgetter("severity"))
             old = self._entry(fingerprint, file)
             entries[fingerprint, file] = Entry(
                 fingerprint.rule,
@@ -153,7 +152,7 @@ class Baseline:
         entries = self._by_fingerprint.get(fingerprint, ())
         fitting = (entry for entry in entries if self._may_be_one_file(entry.file, file))
         # The worst wins, where a merge left a fault in twice.
-        return max(fitting, key=lambda e: (e.file == file, _severity(e)), default=None)
+        return max(fitting, key=lambda e: (e.file == file, e.severity), default=None)
 
     def _may_be_one_file(self, one: str | None, other: str | None) -> bool:
         """Each path starts from the folder that its program ran in, so one may end the other."""

@@ -2,12 +2,13 @@
 
 import glob
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import NamedTuple, get_args
 
 from specaudit import adapters
@@ -18,7 +19,7 @@ from specaudit.auditor.outcome import Audit, Hidden, Stale
 from specaudit.config import CONFIG_NAME, Config, FailOn, Ignore
 from specaudit.config.globs import GlobIndex
 from specaudit.errors import Problem, UsageError, did_you_mean
-from specaudit.files import display_name, is_stream, read_lines
+from specaudit.files import display_name, is_stream, read_text
 from specaudit.rules import RULES, choose_rules, rules_named
 
 # The lines of a record that start a recording, that act or resume, and that run a node.
@@ -34,6 +35,14 @@ class BaselineChange(NamedTuple):
     added: list[str]  # entries, in words
     removed: list[str]
     size: int
+
+
+class _Ignore(NamedTuple):
+    """An `[[ignore]]` entry that has been checked."""
+
+    entry: Ignore
+    globs: dict[str, set[str]]  # by a finding's field; those of `rule` are the rules' own names
+    is_expired: bool
 
 
 class Gate:
@@ -66,7 +75,7 @@ class Gate:
         self._partial = partial
         self._config_file = display_name(config.path or CONFIG_NAME)
         self._ignores = [
-            _Ignore(entry, f"{self._config_file}: [[ignore]] {number}")
+            _checked(entry, f"{self._config_file}: [[ignore]] {number}")
             for number, entry in enumerate(config.ignore_entries, 1)
         ]
         self._configured_rules = {r.name for r in choose_rules(config.select, config.ignored_rules)}
@@ -106,22 +115,21 @@ class Gate:
     def _apply_ignores(self, audit: Audit, fully_checked: set[str]) -> None:
         if not self._ignores:
             return
-        matching = _index([ignore for ignore in self._ignores if not ignore.expired])
-        hidden: dict[_Ignore, list[Finding]] = {}  # for each entry that matches anything
-        findings, audit.findings = audit.findings, []
-        for finding in findings:
-            ignores = matching(finding.rule, finding.effect, finding.resource, finding.unit)
-            for ignore in ignores:
-                hidden.setdefault(ignore, [])
-            (hidden[ignores[0]] if ignores else audit.findings).append(finding)
-        for ignore in self._ignores:
-            entry = ignore.entry
-            looked_for = ignore.rules & (self._configured_rules | fully_checked)
-            if ignore.expired:
+        rule, effect, resource, unit = (_matcher(self._ignores, f) for f in ("rule", *TOPICS))
+        hidden: list[list[Finding]] = [[] for _ in self._ignores]
+        findings, audit.findings, used = audit.findings, [], 0
+        for f in findings:
+            matching = rule(f.rule) & effect(f.effect) & resource(f.resource) & unit(f.unit)
+            first = (matching & -matching).bit_length() - 1  # the lowest bit
+            (hidden[first] if matching else audit.findings).append(f)
+            used |= matching
+        for number, (entry, globs, is_expired) in enumerate(self._ignores):
+            looked_for = globs["rule"] & (self._configured_rules | fully_checked)
+            if is_expired:
                 audit.stale.append(Stale("ignore", self._config_file, str(entry), entry.expires))
-            elif hidden.get(ignore):
-                audit.hidden.append(Hidden("ignore", self._config_file, str(entry), hidden[ignore]))
-            elif looked_for and looked_for <= fully_checked and ignore not in hidden:
+            elif hidden[number]:
+                audit.hidden.append(Hidden("ignore", self._config_file, str(entry), hidden[number]))
+            elif looked_for and looked_for <= fully_checked and not used >> number & 1:
                 audit.stale.append(Stale("ignore", self._config_file, str(entry)))
 
     def _unmet_requirements(self, found: Audit) -> list[Problem]:
@@ -165,10 +173,10 @@ def _ends_in_an_empty_recording(file: str, effects: Container[str]) -> bool:
     if is_stream(file):
         return False
     recordings, is_empty = 0, False
-    for _, lines in read_lines(file, lambda _: None):
-        if not recordings and not any('"fact"' in line for line in lines[:1]):
+    for text in read_text(file):
+        if not recordings and '"fact"' not in text:
             break
-        for opened, act, node in re.findall(_RECORD_LINE, "\n".join(lines)):
+        for opened, act, node in re.findall(_RECORD_LINE, text):
             if act or node in effects:
                 is_empty = False
             elif opened and '"inherited"' not in opened:  # as a recorded program's child is
@@ -187,58 +195,39 @@ def _apply_baseline(audit: Audit, baseline: Baseline, fully_checked: set[str]) -
     ]
 
 
-class _Ignore:
-    """An `[[ignore]]` entry that has been checked: it names real rules, and does not hide all."""
-
-    def __init__(self, entry: Ignore, where: str) -> None:
-        self.entry = entry
-        globs = entry.globs
-        try:
-            self.rules = {rule for each in globs.pop("rule", ["*"]) for rule in _rules_like(each)}
-        except UsageError as error:
-            raise UsageError(f"{where}: {error}") from None
-        narrowed = any(all(one.strip("*?") for one in each) for each in globs.values())
-        if not narrowed and len(self.rules) == len(RULES):
-            raise UsageError(f"{where}: it is too wide; name a rule, effect, resource or unit")
-        self.expired = entry.expires is not None and entry.expires < datetime.now(UTC).date()
-        # A name such as `items[0]` also stands for itself.
-        self.globs = {
-            field: {*each, *(glob.escape(one) for one in each if "[" in one)}
-            for field, each in globs.items()
-        }
-
-    def matches(self, rule: str, names: dict[str, str]) -> bool:
-        return rule in self.rules and all(
-            field in names and any(fnmatchcase(names[field], one) for one in globs)
-            for field, globs in self.globs.items()
-        )
+def _checked(entry: Ignore, where: str) -> _Ignore:
+    """Raises `UsageError` unless the entry names real rules, and leaves something to find."""
+    given = entry.globs
+    try:
+        rules = {rule for each in given.pop("rule", ["*"]) for rule in _rules_like(each)}
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+    narrowed = any(all(one.strip("*?") for one in each) for each in given.values())
+    if not narrowed and len(rules) == len(RULES):
+        raise UsageError(f"{where}: it is too wide; name a rule, effect, resource or unit")
+    # A name such as `items[0]` also stands for itself.
+    globs = {
+        field: {*each, *(glob.escape(one) for one in each if "[" in one)}
+        for field, each in given.items()
+    }
+    is_expired = entry.expires is not None and entry.expires < datetime.now(UTC).date()
+    return _Ignore(entry, globs | {"rule": rules}, is_expired)
 
 
-def _index(ignores: Sequence[_Ignore]) -> Callable[..., list[_Ignore]]:
-    """A function from a rule, an effect, a resource and a unit to the entries that match them.
+def _matcher(ignores: Sequence[_Ignore], field: str) -> Callable[[str | None], int]:
+    """A function from a finding's value of one field to the entries that it satisfies.
 
-    To try every entry would be quadratic, so each is filed under its least common glob.
+    Entry N is bit N of the result, so that a thousand entries are intersected in one step.
     """
-    uses = Counter((f, one) for ignore in ignores for f in ignore.globs for one in ignore.globs[f])
-    filed: dict[str, list[tuple[str, int]]] = {field: [] for field in TOPICS}
-    everywhere = []
-    for number, ignore in enumerate(ignores):
-        shared = {f: max(uses[f, one] for one in globs) for f, globs in ignore.globs.items()}
-        if shared:
-            rarest = min(shared, key=shared.__getitem__)
-            filed[rarest] += [(one, number) for one in ignore.globs[rarest]]
-        else:
-            everywhere.append(number)
-    indexes = {field: GlobIndex(globs) for field, globs in filed.items() if globs}
-
-    @cache
-    def matching(rule: str, *given: str | None) -> list[_Ignore]:
-        names = {f: name for f, name in zip(TOPICS, given, strict=True) if name is not None}
-        likely = {n for f in indexes if f in names for n in indexes[f].matching(names[f])}
-        tried = map(ignores.__getitem__, sorted(likely.union(everywhere)))
-        return [ignore for ignore in tried if ignore.matches(rule, names)]
-
-    return matching
+    satisfied_by: defaultdict[str, int] = defaultdict(int)
+    always = 0
+    for number, (_, globs, is_expired) in enumerate(ignores):
+        bit = 0 if is_expired else 1 << number
+        always |= 0 if field in globs else bit
+        for one in globs.get(field, ()):
+            satisfied_by[one] |= bit
+    index = GlobIndex(satisfied_by.items())
+    return cache(lambda name: always if name is None else reduce(or_, index.matching(name), always))
 
 
 @cache

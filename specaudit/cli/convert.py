@@ -1,6 +1,8 @@
 """`specaudit convert`."""
 
 import os
+from collections.abc import Iterator
+from itertools import islice
 
 import msgspec
 
@@ -9,9 +11,10 @@ from specaudit.cli.inputs import Files
 from specaudit.cli.output import write_output
 from specaudit.errors import UsageError
 from specaudit.journal.events import Defer, Effect, Event
+from specaudit.journal.history import History
 from specaudit.redact import keyed_digest, redacted
 
-_encode = msgspec.json.Encoder().encode
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def convert(given: Files, output: options.Output = None) -> None:
@@ -25,7 +28,9 @@ def convert(given: Files, output: options.Output = None) -> None:
     with given.open(output, together=True) as inputs:
         for source in inputs.sources:
             history = source.open(inputs.policy, inputs.progress, rename=keyed_digest)
-            lines += (_encode(_without_secrets(event)).decode() + "\n" for _, event in history)
+            events = _without_secrets(history)
+            while batch := list(islice(events, 1024)):
+                lines.append(_encode_lines(batch).decode())
             inputs.errors.extend(history.problems)
         if inputs.errors:
             raise UsageError("nothing was written: a journal of part of a record could pass")
@@ -33,8 +38,9 @@ def convert(given: Files, output: options.Output = None) -> None:
     write_output(lines, output)
 
 
-def _without_secrets(event: Event) -> Event:
-    """Its args, as the recorder would have kept them."""
-    if isinstance(event, Effect | Defer):
-        event.args = redacted(event.args)
-    return event
+def _without_secrets(history: History) -> Iterator[Event]:
+    """Its events, with their args as the recorder would have kept them."""
+    for _, event in history:
+        if isinstance(event, (Effect, Defer)) and event.args is not None:
+            event.args = redacted(event.args)
+        yield event

@@ -28,7 +28,7 @@ def render(audit: Audit, layout: Layout) -> Iterator[str]:
         written[level] += 1
         message = f"{printable(finding.message)} ({printable(finding.file)}:{finding.line})"
         if written[level] <= _MOST_ANNOTATIONS:
-            _, *proof = block_text([finding], Layout())
+            _, *proof = block_text([[finding]], Layout())
             message = f"{printable(finding.message)}\n{''.join(proof)}"
         yield _command(level, title, message, places.of(finding.primary))
     yield from _errors(audit.errors[_LEADING_ERRORS:], places)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from specaudit.auditor import Audit, Finding
+from specaudit.auditor import Audit
 from specaudit.auditor.fingerprint import digest
 from specaudit.redact import mask
 from specaudit.report.grouping import ranked
@@ -13,6 +13,8 @@ from specaudit.report.layout import Layout
 from specaudit.report.source_paths import Place, Places
 from specaudit.report.summary import remarks
 from specaudit.text import printable
+
+_SEVERITIES = ("minor", "minor", "major", "critical")  # for each of `Finding.severity`
 
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
@@ -43,12 +45,8 @@ def _issues(audit: Audit) -> Iterator[dict[str, Any]]:
         text = f"{finding.kind}[{finding.rule}]: {finding.message}. Fix: {finding.fix}."
         text += f" Replay: {finding.replay}" if finding.replay else ""
         about, place = f"{finding.kind} {fingerprint}", places.of(finding.primary)
-        yield issue(finding.rule, about, text, _severity(finding), place)
+        yield issue(finding.rule, about, text, _SEVERITIES[finding.severity], place)
     for remark in remarks(audit):
         check = remark.label.replace(" ", "-")
         about = remark.file if remark.label == "hidden" else remark.text  # counts come and go
         yield issue(check, about, str(remark), "info", places.in_file(remark.file))
-
-
-def _severity(finding: Finding) -> str:
-    return "minor" if finding.kind == "hazard" else "critical" if finding.certain else "major"

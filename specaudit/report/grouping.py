@@ -16,27 +16,28 @@ _MOST_FINGERPRINTS = 12  # in one section
 _MOST_TOPICS = 12  # pairs of a rule and an effect, in one block
 
 Item = TypeVar("Item")
+Block = list[list[Finding]]  # about one subject, worst first, with the repeats of each together
 LEVELS = {"harm": "error", "hazard": "warning"}  # as code hosts call them
 
 
 class Section(NamedTuple):
     """Blocks that break the same rules, worst first, and the findings that were left out."""
 
-    blocks: list[list[Finding]]
+    blocks: list[Block]
     folded: list[Finding]
 
 
 def sections(findings: Iterable[Finding]) -> list[Section]:
     """Every finding, either in a block or folded. The worst section comes first."""
     by_rules: dict[frozenset[str], list[list[Finding]]] = defaultdict(list)
-    for block in _gathered(worst_first(findings), attrgetter("history", "block")):
+    for block in gathered(worst_first(findings), attrgetter("history", "block")):
         by_rules[frozenset(map(attrgetter("rule"), block))].append(block)
     return [_fold(same_rules) for same_rules in by_rules.values()]
 
 
 def repeats(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Findings that say the same in one block, such as the retries of one call, together."""
-    return _gathered(findings, attrgetter("history", "block", "kind", "rule", "message", "fix"))
+    return gathered(findings, attrgetter("history", "block", "kind", "rule", "message", "fix"))
 
 
 def _fold(blocks: list[list[Finding]]) -> Section:
@@ -51,12 +52,14 @@ def _fold(blocks: list[list[Finding]]) -> Section:
             continue
         examples[fingerprint] += 1
         section.blocks.append([])
-        topics: Counter[tuple[str, str | None]] = Counter()
+        topics: dict[tuple[str, str | None], int] = defaultdict(int)
         for same in repeats(block):
             topic = same[0].rule, same[0].effect
             topics[topic] += 1
-            fits = topics[topic] <= _FINDINGS_PER_TOPIC and len(topics) <= _MOST_TOPICS
-            (section.blocks[-1] if fits else section.folded).extend(same)
+            if topics[topic] <= _FINDINGS_PER_TOPIC and len(topics) <= _MOST_TOPICS:
+                section.blocks[-1].append(same)
+            else:
+                section.folded.extend(same)
     return section
 
 
@@ -76,7 +79,7 @@ class Ranked(NamedTuple):
 def by_fingerprint(findings: Iterable[Finding]) -> dict[tuple[Kind, Fingerprint], list[Finding]]:
     """The findings of each kind of fault, worst first."""
     groups: dict[tuple[Kind, Fingerprint], list[Finding]] = defaultdict(list)
-    for same in _gathered(worst_first(findings), attrgetter("kind", "rule", "effect")):
+    for same in gathered(worst_first(findings), attrgetter("kind", "rule", "effect")):
         if same[0].effect is not None:  # then they all have one fingerprint
             groups[same[0].kind, fingerprint_of(same[0])] += same
             continue
@@ -110,19 +113,22 @@ def in_turns(groups: Iterable[Iterable[Item]]) -> Iterator[Item]:
             break
 
 
-def severity(finding: Finding) -> tuple[bool, bool]:
-    """Sorts certain harm first, then possible harm, then hazards."""
-    return finding.kind != "harm", not finding.certain
-
-
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    """As `severity` sorts them. "harm" comes before "hazard" in the alphabet too."""
-    return sorted(sorted(findings, key=attrgetter("certain"), reverse=True), key=attrgetter("kind"))
+    return sorted(findings, key=attrgetter("severity"), reverse=True)
 
 
-def _gathered(findings: Iterable[Finding], key: Callable[[Finding], object]) -> list[list[Finding]]:
-    """Findings by key. `groupby` takes a long run of equal keys without a loop in Python."""
-    groups: dict[object, list[Finding]] = defaultdict(list)
-    for name, run in groupby(findings, key):
+def gathered(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[Item]]:
+    """Items by key. `groupby` takes a long run of equal keys without a loop in Python."""
+    groups: dict[object, list[Item]] = defaultdict(list)
+    for name, run in groupby(items, key):
         groups[name] += run
     return list(groups.values())
+
+
+def within(budget: int, items: Iterable[Item], text: Callable[[Item], str]) -> Iterator[Item]:
+    """The first items, for as long as their texts fit in this many bytes."""
+    for item in items:
+        budget -= len(text(item).encode())
+        if budget < 0:
+            return
+        yield item

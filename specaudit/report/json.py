@@ -15,9 +15,6 @@ VERSION = 1
 
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
-    yield f'{{"version":{VERSION},"verdict":"{audit.verdict}","fail_on":"{audit.fail_on}",\n'
-    yield '"findings":'
-    yield from array(map(_finding_json, audit.findings))
     rest = {
         "errors": [error_json(error) for error in audit.errors],
         "hidden": [_hidden_json(hidden) for hidden in audit.hidden],
@@ -27,8 +24,16 @@ def render(audit: Audit, layout: Layout) -> Iterator[str]:
         **({"trials": [trial._asdict() for trial in audit.trials]} if audit.trials else {}),
         "summary": asdict(audit.summary) | {"rules": audit.rules, "hidden": audit.hidden_count},
     }
-    for name, value in rest.items():
-        yield f',\n"{name}":{dumps(masked(value))}'
+    findings = map(_finding_json, audit.findings)
+    return document(verdict=audit.verdict, fail_on=audit.fail_on, findings=findings, **masked(rest))
+
+
+def document(**fields: object) -> Iterator[str]:
+    """An object with the format's version and these fields. An iterator becomes an `array`."""
+    yield f'{{"version":{VERSION}'
+    for name, value in fields.items():
+        yield f',"{name}":' if isinstance(value, str) else f',\n"{name}":'
+        yield from array(value) if isinstance(value, Iterator) else [dumps(value)]
     yield "}\n"
 
 
@@ -53,12 +58,12 @@ def _finding_json(finding: Finding) -> dict[str, Any]:
         "certain": finding.certain,
         "file": mask(finding.file),
         "line": finding.line,
-        "unit": _mask_optional(finding.unit),
-        "branch": _mask_optional(finding.branch),
-        "effect": _mask_optional(finding.effect),
-        "resource": _mask_optional(finding.resource),
-        "at": _mask_optional(finding.at),
-        "origin": _mask_optional(finding.origin),
+        "unit": finding.unit and mask(finding.unit),
+        "branch": finding.branch and mask(finding.branch),
+        "effect": finding.effect and mask(finding.effect),
+        "resource": finding.resource and mask(finding.resource),
+        "at": finding.at and mask(finding.at),
+        "origin": finding.origin and mask(finding.origin),
         "message": mask(finding.message),
         "fix": mask(finding.fix),
         "fingerprint": finding.fingerprint,
@@ -69,18 +74,14 @@ def _finding_json(finding: Finding) -> dict[str, Any]:
         "rederive_complete": finding.rederive_complete,
     }
     if finding.fault is not None:
-        fields |= {"fault": mask(finding.fault), "replay": _mask_optional(finding.replay)}
+        fields |= {"fault": mask(finding.fault), "replay": finding.replay and mask(finding.replay)}
     return fields
-
-
-def _mask_optional(text: str | None) -> str | None:
-    return text and mask(text)
 
 
 def _rederive_json(branch: Rederive) -> dict[str, Any]:
     return {
-        "unit": _mask_optional(branch.unit),
-        "branch": _mask_optional(branch.branch),
+        "unit": branch.unit and mask(branch.unit),
+        "branch": branch.branch and mask(branch.branch),
         "lines": branch.lines,
         "seconds": branch.seconds,
         "cost": branch.cost,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from specaudit.auditor import Audit
 from specaudit.redact import mask
-from specaudit.report.grouping import ranked
+from specaudit.report.grouping import ranked, within
 from specaudit.report.layout import Layout
 from specaudit.report.summary import closing_text
 from specaudit.report.text import block_text
@@ -27,6 +27,10 @@ class _Case(NamedTuple):
     file: str
     outcome: str | None  # the element inside it; a passing case has none
     xml: str
+
+    def with_its_suite(self) -> str:
+        """As long as the case would be in a suite of its own."""
+        return self.xml + _attributes(name=self.file) + " " * _SUITE_SIZE
 
 
 def render(audit: Audit, layout: Layout) -> Iterator[str]:
@@ -50,22 +54,10 @@ def _suites(audit: Audit) -> dict[str, list[_Case]]:
     failing = [finding.file for finding in audit.findings if audit.fails(finding)]
     not_passing = {*failing, *(error.file for error in audit.errors)}
     passing = [file for file in dict.fromkeys(audit.files) if file not in not_passing]
-    left_out: Counter[str | None] = Counter(
-        {
-            "error": len(audit.errors),
-            "failure": len(failing),
-            "skipped": len(audit.findings) - len(failing),
-            None: len(passing),
-        }
-    )
+    left_out: Counter[str | None] = Counter({"error": len(audit.errors), "failure": len(failing)})
+    left_out.update({"skipped": len(audit.findings) - len(failing), None: len(passing)})
     suites: dict[str, list[_Case]] = defaultdict(list, {file: [] for file in audit.files})
-    room = _CASES_BUDGET
-    for case in _cases(audit, passing):
-        room -= len(case.xml.encode())
-        if not suites[case.file]:
-            room -= _SUITE_SIZE + len(_attributes(name=case.file).encode())
-        if room < 0:
-            break
+    for case in within(_CASES_BUDGET, _cases(audit, passing), _Case.with_its_suite):
         suites[case.file].append(case)
         left_out[case.outcome] -= 1
     nouns = {"error": "error", "failure": "finding", "skipped": "hazard", None: "passing file"}
@@ -90,7 +82,7 @@ def _cases(audit: Audit, passing: list[str]) -> Iterator[_Case]:
     for finding, fingerprint, _ in islice(ranked(audit.findings), MOST_FINDINGS):
         name = unique(finding.file, f"{finding.rule} ({clip(fingerprint.pattern)})")
         outcome = "failure" if audit.fails(finding) else "skipped"
-        proof = "".join(block_text([finding], Layout()))
+        proof = "".join(block_text([[finding]], Layout()))
         yield _case(finding.file, name, outcome, finding.kind, finding.message, proof)
     yield from (_case(file, "passes", None) for file in passing)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from specaudit.auditor import Audit
-from specaudit.report.grouping import by_fingerprint, sections
+from specaudit.report.grouping import Block, by_fingerprint, sections, within
 from specaudit.report.layout import Layout
 from specaudit.report.source_paths import Places
 from specaudit.report.summary import grounds_text, verdict_sentence
@@ -58,19 +58,17 @@ def _trials(audit: Audit) -> Iterator[str]:
 
 
 def _proofs(audit: Audit) -> Iterator[str]:
-    room, left_out = _PROOF_BUDGET, len(audit.findings)
-    for block in (block for section in sections(audit.findings) for block in section.blocks):
-        rules = ", ".join(dict.fromkeys(finding.rule for finding in block))
-        proof = (
-            f"### {block[0].kind.capitalize()}: {rules}\n\n{_fenced(block_text(block, _LAYOUT))}"
-        )
-        room -= len(proof.encode())
-        if room < 0:
-            break
-        left_out -= len(block)
-        yield proof
-    if left_out:
+    blocks = [block for section in sections(audit.findings) for block in section.blocks]
+    proofs = list(within(_PROOF_BUDGET, map(_proof, blocks), str))
+    yield from proofs
+    shown = sum(len(same) for block in blocks[: len(proofs)] for same in block)
+    if left_out := len(audit.findings) - shown:
         yield f"And {counted(left_out, 'more finding')}; `--format concise` lists them all.\n\n"
+
+
+def _proof(block: Block) -> str:
+    rules = ", ".join(dict.fromkeys(same[0].rule for same in block))
+    return f"### {block[0][0].kind.capitalize()}: {rules}\n\n{_fenced(block_text(block, _LAYOUT))}"
 
 
 def _fenced(lines: Iterable[str]) -> str:

@@ -1,16 +1,16 @@
 """A plan as a checklist or as JSON, and a unit's candidates as a table."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specaudit.auditor import ProofLine
 from specaudit.errors import Problem
 from specaudit.plan.api import Candidate, Comparison, RepairPlan, WhatIf
 from specaudit.plan.repairs import Repair
-from specaudit.report.json import VERSION, array, dumps, error_json
+from specaudit.report.json import document, dumps, error_json
 from specaudit.report.layout import STYLES, Layout, table
-from specaudit.report.text import errors_text
+from specaudit.report.text import errors_text, whereabouts
 from specaudit.text import clip, counted, printable, series, work_phrase
 
 _HEADINGS = {
@@ -75,9 +75,8 @@ def _checklist_item(repair: Repair, layout: Layout) -> Iterator[str]:
     yield f"  [ ] {layout.paint(printable(task), 'bold')}\n"
     subject = repair.subject
     yield layout.labelled(f"{subject.file}:{subject.line}", _said(subject), "blue", indent=6)
-    for label, where in (("at", subject.at), ("in", subject.origin)):
-        if where is not None:
-            yield layout.labelled(label, clip(where, 400), "blue", indent=6)
+    for label, where in whereabouts(subject):
+        yield layout.labelled(label, where, "blue", indent=6)
     yield layout.labelled("why", repair.why, "blue", indent=6)
     if repair.caution is not None:
         yield layout.labelled("caution", repair.caution, STYLES["hazard"], indent=6)
@@ -99,19 +98,11 @@ def _one_line_json(value: object) -> str:
 
 def plan_json(owed: RepairPlan) -> Iterator[str]:
     what_if = [{"file": f, "line": n, "winners": choice} for f, n, choice in owed.what_ifs]
-    yield f'{{"version":{VERSION}'
-    for name, repairs in owed.repairs.items():
-        yield from json_list(name, map(_repair_json, repairs))
-    if what_if:
-        yield from json_list("what_if", what_if)
-    yield from json_list("errors", map(error_json, owed.errors))
-    yield "}\n"
-
-
-def json_list(name: str, entries: Iterable[object]) -> Iterator[str]:
-    """A further field of an object, an entry a line."""
-    yield f',\n"{name}":'
-    yield from array(entries)
+    return document(
+        **{name: map(_repair_json, repairs) for name, repairs in owed.repairs.items()},
+        **({"what_if": iter(what_if)} if what_if else {}),
+        errors=map(error_json, owed.errors),
+    )
 
 
 def _repair_json(repair: Repair) -> dict[str, Any]:
@@ -156,11 +147,8 @@ def _as_of(candidate: Candidate) -> str:
 
 
 def comparison_json(comparisons: Sequence[Comparison], errors: Sequence[Problem]) -> Iterator[str]:
-    yield f'{{"version":{VERSION}'
     rows = (_candidate_json(c.unit, row) for c in comparisons for row in c.candidates)
-    yield from json_list("candidates", rows)
-    yield from json_list("errors", map(error_json, errors))
-    yield "}\n"
+    return document(candidates=rows, errors=map(error_json, errors))
 
 
 def _candidate_json(unit: str, candidate: Candidate) -> dict[str, Any]:

@@ -3,14 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from specaudit.auditor import Audit, Finding, ProofLine
 from specaudit.errors import Problem
-from specaudit.report.grouping import repeats, sections, severity
+from specaudit.report.grouping import Block, sections
 from specaudit.report.layout import STYLES, Layout, aligned, column_widths, width_of
 from specaudit.report.summary import chains, closing_text, rederive_sentence
 from specaudit.report.trials import trials_text
 from specaudit.text import clip, counted, printable, series
+
+if TYPE_CHECKING:
+    from specaudit.trace.story import TraceStep
 
 _MOST_ERRORS = 20  # for one file
 _MOST_REPEATS = 3  # of one finding, whose lines are all in the proof
@@ -34,11 +38,10 @@ def findings_text(findings: Sequence[Finding], layout: Layout) -> Iterator[str]:
             yield layout.labelled("and", _folded(section.folded), "bold") + "\n"
 
 
-def block_text(block: Sequence[Finding], layout: Layout) -> Iterator[str]:
+def block_text(block: Block, layout: Layout) -> Iterator[str]:
     """Findings about one subject. The worst leads, with the proof; each has its own fix."""
-    groups, lead = repeats(block), block[0]
-    fixes = list(dict.fromkeys(same[0].fix for same in groups))
-    groups.sort(key=lambda same: (severity(same[0]), fixes.index(same[0].fix)))
+    lead, fixes = block[0][0], list(dict.fromkeys(same[0].fix for same in block))
+    groups = sorted(block, key=lambda same: (-same[0].severity, fixes.index(same[0].fix)))
     yield _headline(groups[0], layout)
     is_made_up = lead.fault and lead.unit == "provoked"  # `provoke` puts its proofs in that unit
     unit = "" if lead.unit is None or is_made_up else f" (unit {clip(lead.unit)})"
@@ -120,9 +123,14 @@ def _proof(block: Sequence[Finding], layout: Layout) -> Iterator[str]:
             yield f"{gutter}{text.rstrip()}\n{under}{layout.paint(f'^ {role}', style)}\n"
         else:
             yield f"{gutter}{text}   {layout.paint(role, style)}\n"
-        for label, where in (("at", line.at), ("in", line.origin)):
-            if where is not None:
-                yield f"{under}{layout.paint(printable(f'{label} {clip(where, 400)}'), 'dim')}\n"
+        for label, where in whereabouts(line):
+            yield f"{under}{layout.paint(printable(f'{label} {where}'), 'dim')}\n"
+
+
+def whereabouts(line: "ProofLine | TraceStep") -> list[tuple[str, str]]:
+    """The code that made a line, and its place in another tool's record, each with its label."""
+    places = {"at": line.at, "in": line.origin}
+    return [(label, clip(where, 400)) for label, where in places.items() if where is not None]
 
 
 def _styled_lines(block: Sequence[Finding]) -> list[tuple[ProofLine, str]]:

@@ -6,10 +6,9 @@ from typing import Any
 
 from specaudit.errors import Problem
 from specaudit.journal.events import EARLIEST_DATE
-from specaudit.report.json import VERSION, dumps, error_json
+from specaudit.report.json import document, error_json
 from specaudit.report.layout import STYLES, Layout, aligned, column_widths
-from specaudit.report.plan import json_list
-from specaudit.report.text import errors_text
+from specaudit.report.text import errors_text, whereabouts
 from specaudit.text import clip, counted, printable
 from specaudit.trace.story import TraceStep
 
@@ -52,9 +51,8 @@ def _cells(step: TraceStep, *, with_unit: bool, timed: bool) -> list[str]:
 def _remarks(step: TraceStep, layout: Layout) -> Iterator[str]:
     if step.led_to:
         yield layout.paint(printable(f"→ {'; '.join(step.led_to)}"), "cyan")
-    for label, where in (("at", step.at), ("in", step.origin)):
-        if where is not None:
-            yield layout.paint(printable(f"{label} {clip(where, 400)}"), "dim")
+    for label, where in whereabouts(step):
+        yield layout.paint(printable(f"{label} {where}"), "dim")
     for rule, kind, message in step.findings:
         yield f"{layout.paint(f'{kind}[{rule}]', STYLES[kind])}: {printable(message)}"
 
@@ -69,10 +67,7 @@ def clock(time: float | None) -> str:
 
 
 def trace_json(title: str, steps: Sequence[TraceStep], errors: Sequence[Problem]) -> Iterator[str]:
-    yield f'{{"version":{VERSION},"subject":{dumps(title)}'
-    yield from json_list("steps", map(_step_json, steps))
-    yield from json_list("errors", map(error_json, errors))
-    yield "}\n"
+    return document(subject=title, steps=map(_step_json, steps), errors=map(error_json, errors))
 
 
 def _step_json(step: TraceStep) -> dict[str, Any]:

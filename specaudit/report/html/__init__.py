@@ -14,7 +14,7 @@ from specaudit.auditor import Audit, Finding, ProofLine, Summary
 from specaudit.auditor.fingerprint import digest
 from specaudit.plan.repairs import Repair
 from specaudit.redact import mask
-from specaudit.report.grouping import in_turns, repeats, severity, worst_first
+from specaudit.report.grouping import gathered, in_turns, repeats, within, worst_first
 from specaudit.report.html.cards import page_text
 from specaudit.report.html.scenes import Scene, Scenes
 from specaudit.report.json import dumps
@@ -69,8 +69,8 @@ def _script_json(value: object) -> str:
 
 def _content(audit: Audit) -> Item:
     scenes_of = {history.name: Scenes(history, graph) for history, graph in audit.audited}
-    findings = _findings(audit, scenes_of)
-    units = [] if audit.findings else list(_within_budget(_units(scenes_of.values())))
+    findings, scenes = _findings(audit, scenes_of), scenes_of.values()
+    units = [] if audit.findings else list(within(MOST_BYTES, _units(scenes), _script_json))
     source = audit.files[0] if len(audit.files) == 1 else counted(len(audit.files), "file")
     return {
         "source": page_text(source),
@@ -83,7 +83,7 @@ def _content(audit: Audit) -> Item:
         "checked": page_text(coverage_sentence(audit), 1500).split("; "),
         "trials": _trials(audit),
         "families": list(_families(audit)),
-        "owed": _owed([r for scenes in scenes_of.values() for r in scenes.repairs], _MOST_NOTICES),
+        "owed": _owed([repair for each in scenes for repair in each.repairs], _MOST_NOTICES),
     }
 
 
@@ -159,33 +159,18 @@ def _findings(audit: Audit, scenes_of: dict[str, Scenes]) -> list[Item]:
             "scene": scene.draw(),
         }
 
-    drawn = _within_budget(map(item, chosen, pictures))
-    order = [(severity(f), histories[f.history], f.primary.position) for f, *_ in chosen]
+    drawn = within(MOST_BYTES, map(item, chosen, pictures), _script_json)
+    order = [(-f.severity, histories[f.history], f.primary.position) for f, *_ in chosen]
     return [each for _, each in sorted(zip(order, drawn, strict=False), key=lambda pair: pair[0])]
 
 
 def _varied(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
     """In turns, so that a fault made in 10,000 places crowds out no other."""
-    by_rule: dict[str, list[list[Finding]]] = defaultdict(list)
-    for same in groups:
-        by_rule[same[0].rule].append(same)
-    return in_turns(map(_varied_by_fingerprint, by_rule.values()))
-
-
-def _varied_by_fingerprint(groups: list[list[Finding]]) -> Iterator[list[Finding]]:
-    faults: dict[str, list[list[Finding]]] = defaultdict(list)
-    for same in groups[:_SAMPLE]:
-        faults[same[0].fingerprint].append(same)
-    return in_turns(faults.values())
-
-
-def _within_budget(items: Iterable[Item]) -> Iterator[Item]:
-    size = 0
-    for item in items:
-        size += len(_script_json(item).encode())
-        if size > MOST_BYTES:
-            return
-        yield item
+    faults = (
+        gathered(of_rule[:_SAMPLE], lambda same: same[0].fingerprint)
+        for of_rule in gathered(groups, lambda same: same[0].rule)
+    )
+    return in_turns(map(in_turns, faults))
 
 
 def _anchor(name: str, *parts: object) -> str:

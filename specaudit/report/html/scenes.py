@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
@@ -49,6 +49,7 @@ class Scenes:
     def __init__(self, history: History, graph: Graph) -> None:
         self.locate = history.locate
         self.graph = graph
+        self.card = cache(partial(card, locate=history.locate))  # many pictures share a wide fork
         self._name = history.name
         self._branches: set[Branch] = set()  # that any picture draws
 
@@ -116,8 +117,7 @@ class Scenes:
         for step in [step for step in self.graph.steps if step.branch in drawn]:
             if not isinstance(step, Result):  # a call's card has its last outcome
                 found[step.branch].append(step)
-                call = step.attempt if isinstance(step, Undo) else step
-                if isinstance(call, Call) and call.unit and call.unit is not step.branch.unit:
+                if (call := step.call) and call.unit and call.unit is not step.branch.unit:
                     found[call.unit].append(step)
         return found
 
@@ -181,7 +181,7 @@ class Scene:
                 for branch, label in zip(self.lanes, labels, strict=True)
             ],
             "rows": [
-                card(step, self._scenes.locate, with_file=several_files)
+                self._scenes.card(step, with_file=several_files)
                 | self._marks(step, essential)
                 | {"lane": columns[step.branch]}
                 for step in steps
@@ -280,8 +280,7 @@ def _fork_behind(step: Step) -> Fork | None:
     """The fork of the branch that a line is by, or about."""
     if isinstance(step, Fork):
         return step
-    if isinstance(step, Undo):
-        step = step.attempt
+    step = step.call or step
     unit = step.unit if isinstance(step, Call | Merge) else None
     if unit is None or unit is step.branch.unit or not unit.branches:
         return step.branch.fork
@@ -291,10 +290,8 @@ def _fork_behind(step: Step) -> Fork | None:
 
 def _subject(step: Step) -> object:
     """The intent or the resource that a line is about, if any."""
-    if isinstance(step, Undo):
-        step = step.attempt
-    if isinstance(step, Call):
-        return step.intent
+    if step.call is not None:
+        return step.call.intent
     return step.resource if isinstance(step, Write | Read) else None
 
 
