@@ -199,6 +199,24 @@ def test_recovery_refuses_another_state(open_guard, tmp_path):
         open_guard(tmp_path / "two")
 
 
+def test_a_value_that_only_a_reader_kept_in_the_vault_goes_after_a_crash(guard, open_guard, state):
+    state["x"] = "first"
+    guard.fork("reader", 1)[1].read("x")
+    with guard.fork("writer", 1) as unit:
+        unit[1].write("x", "draft")
+        unit.abort()
+    crash(guard)
+    with open_guard() as guard:
+        guard.recover()
+    open_guard(None).close()  # there is nothing to take back, so it needs no state
+    guard = open_guard()
+    guard.write("x", "second")
+    guard.fork("u", 1)[1].write("x", "draft")
+    crash(guard)
+    open_guard().recover()
+    assert state == {"x": "second"}
+
+
 def test_an_edit_made_while_the_guard_was_down_is_kept(guard, open_guard, state):
     unit = guard.fork("u", 1)
     unit[1].write("a", "draft")

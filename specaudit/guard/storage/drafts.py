@@ -49,6 +49,12 @@ class StateTables:
         return [scope for (scope,) in rows]
 
     def drafts(self) -> dict[Draft, bytes | None]:
+        """What an earlier guard left to take back."""
+        # It kept an original for as long as any scope used the resource, if only to read it.
+        self._execute(
+            "DELETE FROM contents WHERE resource NOT IN "
+            "(SELECT resource FROM contents WHERE scope != '')"
+        )
         parts = defaultdict(list)
         query = "SELECT resource, scope, version, value FROM contents ORDER BY part"
         for *name, part in self._query(query):
