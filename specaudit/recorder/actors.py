@@ -86,6 +86,11 @@ class Blocks:
         """That block's id."""
         return block.id if (block := self.get()) else None
 
+    def has_thread_in(self, block: Block) -> bool:
+        """A daemon may be a worker that serves others next, but any other is still at its work."""
+        threads = (thread for thread in threading.enumerate() if not thread.daemon)
+        return any(self.of_threads.get(thread) is block for thread in threads)
+
     def is_unset(self) -> bool:
         """Whether no block was entered in this context, nor carried into it."""
         return self._variable.get() is _UNSET

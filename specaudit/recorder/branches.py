@@ -3,32 +3,20 @@
 Programs keep these calls in production, so nothing is imported until a recording is on.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
-
-if TYPE_CHECKING:
-    from specaudit.recorder import facts
+from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @contextmanager
-def fork(name: object) -> Iterator[MarkedUnit]:
+def fork(name: object) -> Iterator["MarkedUnit"]:
     """Mark a block that tries several branches and keeps some. It runs nothing itself."""
-    if not _is_recording():
-        yield MarkedUnit(None)
-        return
-    from specaudit.recorder import facts
-    from specaudit.recorder.log import log
-
-    fact = facts.ForkBlock(id=log.new_id(), name=_name(name))
-    with _recorded(fact):
-        yield MarkedUnit(fact.id)
+    with _recorded(name) if _is_recording() else nullcontext() as fork_id:
+        yield MarkedUnit(fork_id)
 
 
 class MarkedUnit:
@@ -37,9 +25,9 @@ class MarkedUnit:
     def __init__(self, fork_id: str | None) -> None:
         self._id = fork_id
 
-    def branch(self, name: object) -> _Marker:
+    def branch(self, name: object) -> "_Marker":
         """Mark a block or a function as this branch's work. A name used again is that branch."""
-        return _Marker(partial(_branch, self._id, name))
+        return _Marker(partial(self._branch, name))
 
     def keep(self, *names: object) -> None:
         """Name the winners, one by one or as a list. The other branches lose."""
@@ -53,15 +41,18 @@ class MarkedUnit:
             winners = [_name(name) for given in names for name in _several(given)]
             log.write(actors.stamp(facts.Keep(fork=self._id, names=winners)))
 
+    def _branch(self, name: object, /, *_: Any, **__: Any) -> AbstractContextManager[object]:
+        return _recorded(name, self._id) if self._id and _is_recording() else nullcontext()
+
 
 class _Marker:
     """A context manager that also decorates functions, and unlike contextlib's awaits them."""
 
-    def __init__(self, new_block: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, new_block: Callable[..., AbstractContextManager[object]]) -> None:
         self._new_block = new_block
-        self._block = new_block()
 
     def __enter__(self) -> None:
+        self._block = self._new_block()
         self._block.__enter__()
 
     def __exit__(self, *failure: Any) -> None:
@@ -74,19 +65,7 @@ class _Marker:
 
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("unit.branch cannot decorate a generator; use it in a with statement")
-        return cast(Function, run_inside(lambda *_, **__: self._new_block(), function))
-
-
-@contextmanager
-def _branch(fork_id: str | None, name: object) -> Iterator[None]:
-    if fork_id is None or not _is_recording():
-        yield
-        return
-    from specaudit.recorder import facts
-    from specaudit.recorder.log import log
-
-    with _recorded(facts.BranchBlock(id=log.new_id(), fork=fork_id, name=_name(name))):
-        yield
+        return cast(Function, run_inside(self._new_block, function))
 
 
 def _is_recording() -> bool:
@@ -95,9 +74,9 @@ def _is_recording() -> bool:
 
 
 def _name(given: object) -> str:
-    from specaudit.redact import encodable, mask
+    from specaudit.recorder.log import kept
 
-    return mask(encodable(str(given)))
+    return kept(given)
 
 
 def _several(given: object) -> Iterable[object]:
@@ -107,23 +86,23 @@ def _several(given: object) -> Iterable[object]:
 
 
 @contextmanager
-def _recorded(fact: facts.ForkBlock | facts.BranchBlock) -> Iterator[None]:
-    import threading
-
-    from specaudit.recorder import actors, facts, files
+def _recorded(name: object, fork_id: str | None = None) -> Iterator[str]:
+    """Record the block of a fork, or of a branch of one. Gives the block's id."""
+    from specaudit.recorder import actors, files
+    from specaudit.recorder.facts import BranchBlock, End, ForkBlock
     from specaudit.recorder.log import log
 
+    block = actors.Block(log.new_id())
     with log.guard("a fork or a branch"):
         files.catch_up()
-        log.write(actors.stamp(fact))
-    block, end = actors.Block(fact.id), facts.End(of=fact.id, how="raised")
+        kind = partial(BranchBlock, fork=fork_id) if fork_id else ForkBlock
+        log.write(actors.stamp(kind(id=block.id, name=_name(name))))
+    end = End(of=block.id, how="raised")
     try:
-        with files.watching(fact.id), actors.branches.inside(block):
-            yield
+        with files.watching(block.id), actors.branches.inside(block):
+            yield block.id
         end.how = "returned"
     finally:
-        # A daemon may be a worker that serves others next, but any other is still at our work.
-        threads = (each for each in threading.enumerate() if not each.daemon)
-        if any(actors.branches.of_threads.get(thread) is block for thread in threads):
+        if actors.branches.has_thread_in(block):
             end.result = "a thread is still running"
         log.write(end)

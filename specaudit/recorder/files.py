@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from types import FrameType
 from typing import Any
 
@@ -18,17 +18,17 @@ import msgspec
 
 from specaudit.recorder import actors, disk, source
 from specaudit.recorder.facts import ABSENT, Child, FileAccess, FileOperation
-from specaudit.recorder.log import log
+from specaudit.recorder.log import kept, log
 from specaudit.recorder.patches import Patches
-from specaudit.redact import encodable
 
 _MOST_FOLLOWED = 10_000
-_CHANGE_FACT = re.compile(rb'^\{"fact":"file".*"op":"(?:write|edit|append|delete)".*', re.MULTILINE)
+_CHANGE_FACT = re.compile(rb'\{"fact":"file".*"op":"(?:write|edit|append|delete)".*')
 # shutil and others ask these sets what a function can do.
 _ABILITIES = (
     os.supports_dir_fd, os.supports_effective_ids, os.supports_fd, os.supports_follow_symlinks
 )  # fmt: skip
 
+_kept_part = lru_cache(maxsize=1024)(kept)
 _lock = threading.RLock()  # so that facts are written in the order in which files were hashed
 _local = threading.local()
 _tap: "_Tap | None" = None
@@ -61,7 +61,7 @@ def watching(block: str) -> Iterator[None]:
 def catch_up() -> None:
     """Record what traced children have done so far, so that it comes before the next fact."""
     if _tap is not None and _tap.tracer.traces:
-        _run_locked(_tap.tracer.catch_up)
+        _run_locked(_tap.catch_up)
 
 
 def look_again() -> None:
@@ -74,6 +74,7 @@ def traced(child: Child, argv: list[str], cwd: Any, env: Mapping[str, str]) -> l
     """The command line by which a child's files are followed, if it needs that and allows it."""
     if (tap := _tap) is None or child.branch is None or child.python:
         return argv
+    catch_up()
     return _run_locked(tap.tracer.command, child, argv, cwd, env) or argv
 
 
@@ -132,7 +133,7 @@ class _Tap:
         from specaudit.recorder.strace import Tracer  # which imports much
 
         self.everywhere = False
-        self.tracer = Tracer(self._write, self._look)
+        self.tracer = Tracer()
         self._holders = 0  # how many blocks are open
         self._probes = Patches()
         self._last_probe: tuple[str | None, ...] = ()
@@ -147,7 +148,8 @@ class _Tap:
         global _tap
         _tap = None
         self._probes.close()
-        self.tracer.close()
+        for trace in self.tracer.traces:  # of the commands that still run
+            trace.close()
 
     def hold(self) -> None:
         """`exists()` raises no audit event, so it is patched, but only while a block is open."""
@@ -216,7 +218,7 @@ class _Tap:
         fact = actors.stamp(FileAccess(op=op, path=path, by=by))
         _swap_loop(None)
         with _lock:
-            self.tracer.catch_up()
+            self.catch_up()
             if op == "probe":
                 fact.version = None if os.path.lexists(path) else ABSENT
             elif op != "list":
@@ -226,13 +228,23 @@ class _Tap:
             if fact.version or op in ("probe", "list"):
                 self._write(fact)
 
+    def catch_up(self) -> None:
+        changed = set()
+        for fact in self.tracer.read() if self.tracer.traces else ():
+            if fact.op in disk.CHANGES:
+                changed.add(fact.path)
+            self._write(fact)
+        for path in sorted(changed):
+            self._look(path)
+
     def _write(self, fact: FileAccess) -> None:
         if fact.op in disk.CHANGES:
             self._follow(fact.path, fact.branch)
         probe = (fact.path, fact.version, fact.actor, fact.branch) if fact.op == "probe" else ()
         if not probe or probe != self._last_probe:  # a loop that waits for a file adds one fact
             self._last_probe = probe
-            fact.path = encodable(fact.path.removeprefix(os.path.join(source.home, "")))
+            parts = fact.path.removeprefix(os.path.join(source.home, "")).split(os.sep)
+            fact.path = os.sep.join(map(_kept_part, parts))
             log.write(fact)
 
     def _follow(self, path: str, block: str | None) -> None:
@@ -246,7 +258,7 @@ class _Tap:
 
     def settle(self, block: str | None) -> None:
         """Look at the files that a block changed, or with no block at all that are followed."""
-        self.tracer.catch_up()
+        self.catch_up()
         self._follow_other_processes()
         for path in [path for path, its in self._followed.items() if block in (its, None)]:
             self._look(path)
@@ -264,7 +276,8 @@ class _Tap:
                 for line in stream:
                     if line.endswith(b"\n") and _CHANGE_FACT.match(line):
                         fact = msgspec.json.decode(line, type=FileAccess)
-                        self._follow(os.path.join(source.home, fact.path), fact.branch)
+                        if "hmac:" not in fact.path:  # or the true name is not to be had
+                            self._follow(os.path.join(source.home, fact.path), fact.branch)
                 self._offsets[record] = stream.tell()
 
 

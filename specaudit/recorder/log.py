@@ -17,6 +17,7 @@ from specaudit.redact import encodable, key_id, keyed_digest
 from specaudit.redact.secrets import replace_secrets
 
 _PRIVATE = 0o600
+_FAR = 0x7F000000  # an offset that every file system allows, and few files reach
 _START = b'{"fact":'
 _encode = msgspec.json.Encoder().encode
 
@@ -43,6 +44,7 @@ class RecordFile:
         self.failed = False  # the program ended with an error
         self._pid = os.getpid()
         self._is_closed = False
+        self._mark = _FAR + int(self.id[:6], 16)  # the offset by which we know our descriptor
         try:
             ending = _last_byte(path)
             os.makedirs(os.path.dirname(self.real_path), exist_ok=True)
@@ -70,6 +72,7 @@ class RecordFile:
             while written < len(lines):
                 written += self._file.write(lines[written:])
             self._owed = b""
+            self._file.seek(self._mark)  # which appending pays no heed to
         except OSError as error:
             what = f"facts that could not be written ({error.strerror})"
             self._owed = b"\n" + _encode(Gap(what=what)) + b"\n"
@@ -97,7 +100,9 @@ class RecordFile:
     def _holds_descriptor(self) -> bool:
         """A daemon closes every descriptor, and its next file then gets our number."""
         try:
-            return self._fstat(self._descriptor).st_ino == self._inode
+            # The offset first: after an `fstat`, the next write costs several times as much.
+            is_marked = self._file.tell() == self._mark
+            return is_marked or self._fstat(self._descriptor).st_ino == self._inode
         except OSError:
             return False
 

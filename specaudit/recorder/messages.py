@@ -218,11 +218,13 @@ def _request_fields(body: bytes, content_type: str) -> Fields:
     if body.startswith(_GZIP):  # whose header holds the time of compressing
         return [("", keyed_digest(body[_GZIP_HEADER:]))]
     if len(body) <= MOST_BYTES:
-        with suppress(ValueError, RecursionError):
+        try:
             if body.lstrip().startswith((b"{", b"[")):
                 return _leaves(_decode(body))
             if "urlencoded" in content_type or not content_type:
                 return parse_qsl(body.decode(), keep_blank_values=True, strict_parsing=True)
+        except (ValueError, RecursionError):
+            pass  # it is not what it seems, so it is one value
     return [("", _text(body))]
 
 
@@ -289,28 +291,30 @@ def _without_keys(fact: Request, fields: Fields) -> Fields:
 def describe_reply(request: Request, sent: set[str], location: str | None, body: bytes) -> Receipt:
     """The ids in a reply that its request lacked, and whether it says no."""
     receipt = Receipt(of=request.id)
-    fields: Fields = []
-    if (document := _document(body)) is not None:
-        with suppress(RecursionError):
-            fields = _read(document, request, receipt)
+    try:
+        fields = _read(_document(body), request, receipt)
+    except RecursionError:
+        fields = []
     if location:
         fields.append(("Location", unquote(location.partition("?")[0]).rstrip("/").split("/")[-1]))
-    new = [(name, value) for name, value in fields if value not in sent and value not in _NO_VALUE]
     if seam.injector:
-        said = [
-            f"{name}={value}" for name, value in new if name and not _ACKNOWLEDGING.search(name)
-        ]
-        receipt.answer = keyed_digest("\0".join(said)) if said else None
-    ids = [
-        (name, value) for name, value in new if _is_id_field(name) and len(value) <= _LONGEST_NAME
-    ]
-    ids.sort(key=lambda field: _rank(field[0]))
+        news = _new([field for field in fields if not _ACKNOWLEDGING.search(field[0])], sent)
+        said = "\0".join(f"{name}={value}" for name, value in news if name)
+        receipt.answer = keyed_digest(said) if said else None
+    ids = _new([field for field in fields if _rank(field[0])], sent)
+    ids = sorted((id for id in ids if len(id[1]) <= _LONGEST_NAME), key=lambda id: _rank(id[0]))
     receipt.ids = {_field_name(name): keyed_digest(value) for name, value in ids[:_MOST_FIELDS]}
     if ids and not _rank(ids[0][0])[0]:
         name, value = ids[0]
-        is_private = _is_private(name, request.effect) or "@" in value
-        receipt.receipt = keyed_digest(value) if is_private or len(value) > 64 else kept(value)
+        is_private = _is_private(name, request.effect) or "@" in value or len(value) > 64
+        receipt.receipt = keyed_digest(value) if is_private else kept(value)
     return receipt
+
+
+def _new(fields: list[tuple[str, Any]], sent: set[str]) -> Fields:
+    """The fields, as text, that have a value which the request did not hold."""
+    texts = [(name, str(value)) for name, value in fields]
+    return [field for field in texts if field[1] not in sent and field[1] not in _NO_VALUE]
 
 
 @lru_cache(maxsize=1024)
@@ -320,13 +324,10 @@ def _is_private(name: str, effect: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _is_id_field(name: str) -> bool:
-    return name == "Location" or bool(_ID_FIELD.search(name) and not _NO_RECEIPT.search(name))
-
-
-@lru_cache(maxsize=4096)
-def _rank(name: str) -> tuple[bool, bool, int, bool]:
-    """Sorts first the field that most likely names what was made."""
+def _rank(name: str) -> tuple[int, ...]:
+    """Sorts first the field that most likely names what was made. Empty if it holds no id."""
+    if name != "Location" and (not _ID_FIELD.search(name) or _NO_RECEIPT.search(name)):
+        return ()
     last = name.rpartition(".")[2].lower()
     is_weak = last in ("url", "self", "name", "code", "token", "result")
     return is_weak, name == "Location", name.count("."), last not in ("id", "sid", "uuid", "ts")
@@ -345,20 +346,21 @@ def _document(body: bytes) -> Any:
         return None
 
 
-def _read(document: Any, request: Request, receipt: Receipt) -> Fields:
+def _read(document: Any, request: Request, receipt: Receipt) -> list[tuple[str, Any]]:
+    """A reply's fields. What it says of itself goes into the receipt."""
     if not isinstance(document, dict):
-        return _leaves(document)
+        return leaves(document)
     if request.protocol == "jsonrpc":
         result = document.get("result")
         receipt.refused = bool(document.get("error"))
-        return _read_mcp(result, receipt) if isinstance(result, dict) else [("result", str(result))]
+        return _read_mcp(result, receipt) if isinstance(result, dict) else [("result", result)]
     if request.protocol == "graphql":
         receipt.refused = bool(document.get("errors")) and not document.get("data")
     else:
         receipt.refused = document.get("ok") is False or document.get("success") is False
     for name in filter(_may_tell_replay, document):
         receipt.replayed |= bool(_REPLAY.match(f"{name}={document[name]}"))
-    return _leaves(document)
+    return leaves(document)
 
 
 @lru_cache(maxsize=1024)
@@ -366,9 +368,8 @@ def _may_tell_replay(name: str) -> bool:
     return any(_REPLAY.match(f"{name}={value}") for value in ("true", "false", "exists"))
 
 
-def _read_mcp(result: dict[str, Any], receipt: Receipt) -> Fields:
-    fields = _leaves(result)
-    values = dict(fields)
+def _read_mcp(result: dict[str, Any], receipt: Receipt) -> list[tuple[str, Any]]:
+    values = dict(fields := _leaves(result))
     receipt.read_only = tuple(
         values.get(name.replace("annotations.readOnlyHint", "name"), "")
         for name, value in fields
@@ -376,6 +377,4 @@ def _read_mcp(result: dict[str, Any], receipt: Receipt) -> Fields:
     )
     if "tools" in result:
         return []
-    if (document := _document(values.get("content.0.text", "").encode())) is not None:
-        fields += _leaves(document)
-    return fields
+    return fields + leaves(_document(values.get("content.0.text", "").encode()))

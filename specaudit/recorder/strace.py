@@ -8,11 +8,14 @@ import stat
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
+
+from msgspec.structs import replace
 
 from specaudit.recorder import disk
 from specaudit.recorder.facts import Child, FileAccess, FileOperation
@@ -43,66 +46,41 @@ _OPERATIONS: dict[str, tuple[FileOperation | None, ...]] = {  # for each path th
 }
 
 
-class _Use(NamedTuple):
-    """One use of a file by a traced process."""
-
-    time: float
-    program: str
-    op: FileOperation
-    path: str
-
-
 class Tracer:
     """Runs commands under strace, and turns what it tells into facts."""
 
-    def __init__(self, write: Callable[[FileAccess], None], look: Callable[[str], None]) -> None:
-        self.traces: dict[_Trace, Child] = {}
-        self._write = write
-        self._look = look
+    def __init__(self) -> None:
+        self.traces: list[_Trace] = []
         self._earlier: dict[str, tuple[int, str | None]] = {}  # a time of change, and a version
 
     def command(self, child: Child, argv: list[str], cwd: Any, env: Mapping[str, str]) -> list[str]:
         """The command line to run in place of `argv`."""
         cwd = disk.real(cwd or ".")
-        self.catch_up()
         if not _can_follow(argv, cwd, env):
             return argv
         words = _WORD.findall(" ".join(argv))
         self._remember([disk.real(os.path.join(cwd, word)) for word in [".", *words]])
-        trace = _Trace(cwd)
-        self.traces[trace], child.traced = child, True
+        self.traces.append(trace := _Trace(child, cwd))
+        child.traced = True
         return trace.command(argv, env)
 
-    def catch_up(self) -> None:
-        """Write the facts of all that the commands have done so far."""
-        if not self.traces:
-            return
-        uses = [(use, child) for trace, child in self.traces.items() for use in trace.read()]
-        changed: set[str] = set()
-        search_path = os.get_exec_path()
-        for (_, program, op, named), child in sorted(uses, key=lambda pair: pair[0].time):
-            if disk.is_system(named) or (op == "probe" and os.path.dirname(named) in search_path):
-                continue
-            path = disk.entry(named) if op == "delete" else disk.real(named)
-            if op == "list":
-                path = os.path.join(path, "*")
-            for each in (disk.files_at(path) if op == "write" else ()) or [path]:
-                fact = FileAccess(op=op, path=each, by=program, actor=child.actor, at=child.at)
-                fact.frame, fact.branch = child.frame, child.branch
-                if op in disk.CHANGES:
-                    fact.version = self._earlier.pop(each, (0, None))[1]
-                    changed.add(each)
-                self._write(fact)
-        for path in sorted(changed):
-            self._look(path)
+    def read(self) -> Iterator[FileAccess]:
+        """All that the commands have done since the last call, in order."""
+        uses = [use for trace in self.traces for use in trace.read()]
         for trace in [trace for trace in self.traces if trace.is_finished]:
-            del self.traces[trace]
+            self.traces.remove(trace)
             trace.close()
-
-    def close(self) -> None:
-        """Stop following the commands that still run."""
-        for trace in self.traces:
-            trace.close()
+        search_path = os.get_exec_path()
+        for use in sorted(uses, key=attrgetter("ts")):
+            is_search = use.op == "probe" and os.path.dirname(use.path) in search_path
+            if is_search or disk.is_system(use.path):
+                continue
+            path = disk.entry(use.path) if use.op == "delete" else disk.real(use.path)
+            if use.op == "list":
+                path = os.path.join(path, "*")
+            for each in (disk.files_at(path) if use.op == "write" else ()) or [path]:
+                version = self._earlier.pop(each, (0, None))[1] if use.op in disk.CHANGES else None
+                yield replace(use, path=each, version=version)
 
     def _remember(self, paths: list[str]) -> None:
         """strace tells of a write too late to hash the old file, so hash those nearest at hand."""
@@ -178,7 +156,9 @@ def _strace() -> str | None:
 class _Trace:
     """The output of one strace, which is read as it grows."""
 
-    def __init__(self, cwd: str) -> None:
+    def __init__(self, child: Child, cwd: str) -> None:
+        where = {name: getattr(child, name) for name in ("actor", "frame", "branch", "at")}
+        self._use = FileAccess(op="look", path="", **where)  # what all of its facts have in common
         descriptor, self._path = tempfile.mkstemp(prefix="specaudit-", suffix=".strace")
         os.close(descriptor)
         self._offset = 0
@@ -209,7 +189,7 @@ class _Trace:
         outer = f'exec {shlex.join(strace + inner)} "$@" 9<&0 <&2 2>/dev/null'
         return ["/bin/sh", "-c", outer, "sh", *argv]
 
-    def read(self) -> Iterator[_Use]:
+    def read(self) -> Iterator[FileAccess]:
         """What has happened since the last call."""
         with open(self._path, "rb", buffering=0) as stream:
             stream.seek(self._offset)
@@ -227,7 +207,7 @@ class _Trace:
                     if path in self._records:
                         self._recording.add(program)
                     if program not in self._recording and not self._is_survey(pid, op, path):
-                        yield _Use(float(time), program, op, path)
+                        yield replace(self._use, ts=float(time), op=op, path=path, by=program)
 
     def close(self) -> None:
         """Delete the output."""

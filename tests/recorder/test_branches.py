@@ -167,6 +167,19 @@ def test_a_key_may_be_used_again_only_by_a_fork_of_the_same_name(second, expecte
     assert set(rules()) == expected
 
 
+def test_branches_whose_names_are_secrets_stay_apart():
+    first, second = (f"sk_live_hunter{number}00000000000000000" for number in (12, 13))
+    with specaudit.record("run.jsonl"), specaudit.fork("plan") as unit:
+        with unit.branch(first):
+            Path(f"{second}.json").write_text("staging")
+        with unit.branch(second):
+            Path(f"{second}.json").read_text()
+        unit.keep(second)
+        Path(f"{second}.json").unlink()
+    assert rules() == ["aborted-read"]
+    assert "hunter" not in Path("run.jsonl").read_text()
+
+
 def test_a_fork_that_raises_keeps_nobody():
     def fail():
         with specaudit.fork("plan") as unit:

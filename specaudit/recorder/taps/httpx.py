@@ -131,9 +131,9 @@ class _Transports:
         return True
 
 
-def _headers(message: Any) -> Iterator[tuple[str, str]]:
-    for name, value in message.headers.raw:
-        yield name.decode("latin-1").lower(), value.decode("latin-1")
+def _headers(message: Any) -> list[tuple[str, str]]:
+    raw = message.headers.raw
+    return [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw]
 
 
 def _body(request: Any) -> bytes | None:
