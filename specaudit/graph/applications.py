@@ -10,6 +10,7 @@ from specaudit.graph.model import (
     Scope,
     Undo,
     differ,
+    name_index,
     same,
 )
 from specaudit.journal.events import elapsed
@@ -46,12 +47,12 @@ class _Service:
     """What the service behind one effect remembers."""
 
     def __init__(self) -> None:
-        self._by_key: dict[str | None, Application] = {}
+        self._by_key: dict[str | None, Application] = name_index()
         self._by_args: dict[tuple[Scope, bytes | None], Application] = {}
-        self._by_receipt: dict[str, Application] = {}
+        self._by_receipt: dict[str, Application] = name_index()
         # Receipts are nearly always unique, so only a later user of one is indexed in full.
         self._by_reused_receipt: dict[tuple[str, object], Application] = {}
-        self._undo_by_key: dict[str, Undo] = {}
+        self._undo_by_key: dict[str, Undo] = name_index()
         self._undo_by_reused_key: dict[tuple[str, str | None], Undo] = {}
 
     def attempt(self, attempt: Attempt) -> Application | None:

@@ -19,6 +19,7 @@ from specaudit.graph.model import (
     Scope,
     Step,
     Undo,
+    name_index,
     shared,
 )
 from specaudit.journal import events
@@ -183,7 +184,7 @@ class _Ids(Generic[Sent]):
     """What an `of` means: the latest line with that id by the same branch, else the latest."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, Sent] = {}
+        self._latest: dict[str, Sent] = name_index()
         self._displaced: dict[tuple[Branch, str], Sent] = {}
 
     def add(self, name: str, sent: Sent) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 
 from specaudit.errors import BadLineError, RefusedError, UnseenError, did_you_mean
 from specaudit.graph.declarations import Declaration
-from specaudit.graph.model import NEVER, Branch, Fork, Graph, Merge, Unit, shared
+from specaudit.graph.model import NEVER, Branch, Fork, Graph, Merge, Unit, name_index, shared
 from specaudit.journal import events
 
 MAX_FORK_DEPTH = 100_000
@@ -18,7 +18,8 @@ class Lineage:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._units = graph.units
-        self._unit_of: dict[str, Unit | None] = {}  # by branch name; None where several have it
+        # By a branch's name; None where several units have it.
+        self._unit_of: dict[str, Unit | None] = name_index()
 
     def actor(self, unit: str | None, branch: str | None) -> Branch:
         """Who made a line with these `unit` and `branch` fields."""

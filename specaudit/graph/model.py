@@ -14,7 +14,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.metadata import Metadata, PackedMetadata
@@ -26,6 +26,21 @@ Answer = TypeVar("Answer")
 
 # A unit's name, a stated scope, or (unit, branch) for an effect that is once per branch.
 Scope = str | tuple[str, str] | None
+
+
+# One copy of a name that many lines repeat. Unlike `sys.intern`, it forgets those used once.
+shared: Callable[[str], str] = lru_cache(maxsize=4096)(str)
+
+
+def name_index() -> dict[Any, Any]:
+    """An empty dict for millions of names.
+
+    CPython keeps no hashes in a dict that has had only text for keys, and fetches each from its
+    string, which in a large graph is a cache miss. One key of another type changes that for good.
+    """
+    index = {None: None}
+    del index[None]
+    return index
 
 
 class Unit(Struct, eq=False):
@@ -353,7 +368,7 @@ class Graph(Struct, eq=False):
 
     trunk: Branch
     steps: list[Step] = []
-    units: dict[str, Unit] = {}
+    units: dict[str, Unit] = field(default_factory=name_index)
     forks: list[Fork] = []
     merges: list[Merge] = []
     rollbacks: list[Rollback] = []
@@ -363,7 +378,7 @@ class Graph(Struct, eq=False):
     deferrals: list[Deferral] = []
     undos: list[Undo] = []
     intents: list[Intent] = []
-    resources: dict[str, Resource] = {}
+    resources: dict[str, Resource] = field(default_factory=name_index)
     reads: list[Read] = []
     listings: list[Listing] = []
     # What few lines have, kept here so that the other steps need no room for it.
@@ -401,10 +416,6 @@ class Graph(Struct, eq=False):
         if question not in self.answers:
             self.answers[question] = question(self)
         return cast(Answer, self.answers[question])
-
-
-# One copy of a name that many lines repeat. Unlike `sys.intern`, it forgets those used once.
-shared: Callable[[str], str] = lru_cache(maxsize=4096)(str)
 
 
 def differ(one: object, other: object) -> bool:
