@@ -66,7 +66,8 @@ def summarise(graph: Graph, files: int) -> Summary:
         deferrals=len(graph.deferrals),
         compensations=len(graph.undos),
         writes=sum(map(len, map(attrgetter("writes"), graph.resources.values()))),
-        reads=len(graph.reads) + len(graph.listings),
+        reads=sum(map(len, map(attrgetter("reads"), graph.resources.values())))
+        + len(graph.listings),
         sources=list(graph.sources),
         blind_spots=list(graph.blind_spots),
     )

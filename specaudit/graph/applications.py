@@ -94,7 +94,7 @@ class _Service:
         latest = self._by_key.get(attempt.key) if declaration.keyed else None
         if latest is None or (receipt is not None and differ(latest.receipt, receipt)):
             return None
-        is_forgotten = attempt.key_time is not None and key_expired(latest.first, attempt)
+        is_forgotten = declaration.key_ttl is not None and key_expired(latest.first, attempt)
         return None if is_forgotten else latest
 
     def _with_receipt(self, attempt: Attempt, receipt: str) -> Application | None:
@@ -155,10 +155,12 @@ def _started_at(application: Application) -> int:
 def key_expired(first: Attempt, later: Attempt) -> bool:
     """Whether the service is known to have forgotten the first attempt's key by the later one."""
     ttl = later.declaration.key_ttl
-    if ttl is None or later.key_time is None:
-        return False
-    age = elapsed(first.ts if first.key_time is None else first.key_time, later.key_time)
-    return age is not None and age > ttl
+    return ttl is not None and key_age(first, later) > ttl
+
+
+def key_age(first: Attempt, later: Attempt) -> float:
+    """The seconds from one attempt to a later one; 0 where either has no time."""
+    return elapsed(first.key_time or first.ts, later.key_time or later.ts) or 0
 
 
 def _land(application: Application, position: int) -> None:

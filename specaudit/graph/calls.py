@@ -59,6 +59,7 @@ class Calls:
                 intent.key = key
             elif key is not None:
                 intent.rekeyed = True
+        may_age = key is not None and (outcome != "ok" or declaration.key_ttl or intent.calls)
         attempt = Attempt(
             position,
             actor,
@@ -72,7 +73,7 @@ class Calls:
             outcome,
             line.receipt or None,
             position if outcome == "ok" else NEVER,
-            None if declaration.key_ttl is None else line.ts,
+            line.ts if may_age else None,
         )
         if line.id is not None:
             self._attempt_ids.add(line.id, attempt)

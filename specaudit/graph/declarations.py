@@ -41,17 +41,13 @@ class Declaration(Struct, eq=False):
     idempotent: bool = False
     compensable: bool = False
     keyed: bool = False  # the service applies one key once
+    needs_key: bool = False  # only a key makes it safe to speculate
     undo: "Declaration | None" = None  # the compensator's own declaration
 
     @property
     def is_known(self) -> bool:
         """Whether it has a class, and so has its compensator."""
         return self.effect_class is not None and (self.undo is None or self.undo.is_known)
-
-    @property
-    def needs_key(self) -> bool:
-        """Whether only a key makes it safe to speculate."""
-        return self.keyed and (self.idempotent or self.compensable)
 
     @property
     def safely_undone(self) -> bool:
@@ -116,6 +112,9 @@ class Catalogue(dict[str, Declaration]):
         declaration.compensable = effect_class is EffectClass.COMPENSABLE
         declaration.keyless = declaration.keyless and not declaration.irreversible
         declaration.keyed = not (declaration.irreversible or declaration.keyless)
+        declaration.needs_key = declaration.keyed and (
+            declaration.idempotent or declaration.compensable
+        )
         return declaration
 
 

@@ -60,8 +60,8 @@ class ReaderIndex:
         for fork in graph.forks:
             self.children[fork.branch] += fork.branches
         self.reads: dict[Branch, list[Read]] = defaultdict(list)
-        for read in graph.reads:
-            if read.source is not None and read.source.branch is not read.branch:
+        for read in graph.foreign_reads:
+            if read.source is not None:
                 self.reads[read.source.branch].append(read)
         # For each folder, the first and the last listing that saw the write, by position.
         self.listed: dict[Branch, list[tuple[str, int, int, Write]]] = defaultdict(list)

@@ -124,7 +124,7 @@ def _reads_from(graph: Graph) -> dict[tuple[Branch, Branch], dict[str, Any]]:
 
 
 def _sources(graph: Graph) -> Iterator[tuple[Write, Branch]]:
-    yield from ((read.source, read.branch) for read in graph.reads if read.source is not None)
+    yield from ((read.source, read.branch) for read in graph.foreign_reads if read.source)
     for listing, writes in listing_sources(graph, while_unsettled):
         yield from ((write, listing.branch) for write in islice(writes, MOST_LISTED))
     # However many a listing saw, the write for which it is run again has its edge.

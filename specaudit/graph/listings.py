@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
@@ -88,8 +89,13 @@ def listed_writes(
     for listing in graph.listings:
         if by_losers_too or not listing.branch.lost:
             folders.at(listing.name).items.append(listing)
-    for resource in graph.resources.values():
-        listed = [folder.items for folder in folders.above(resource.name) if folder.items]
+
+    @cache
+    def listings_above(folder: str) -> list[list[Listing]]:
+        return [each.items for each in folders.above(folder) if each.items]
+
+    for name, resource in graph.resources.items():
+        listed = listings_above(name[: name.rfind("/") + 1])
         for holding in _holdings(resource) if listed else ():
             for start, end in spans(*holding):
                 for listings in listed:

@@ -184,7 +184,7 @@ class Attempt(Call):
     outcome: Outcome
     receipt: str | None
     ok_at: int  # the first line that showed it to be ok
-    key_time: Time | None  # its `ts`, kept at hand where keys expire
+    key_time: Time | None  # its `ts`, kept at hand where the age of its key may matter
 
     # closing
     application: Application | None = None  # that it joined or, having failed, would have
@@ -379,7 +379,7 @@ class Graph(Struct, eq=False):
     undos: list[Undo] = []
     intents: list[Intent] = []
     resources: dict[str, Resource] = field(default_factory=name_index)
-    reads: list[Read] = []
+    foreign_reads: list[Read] = []  # by name, of what another branch wrote
     listings: list[Listing] = []
     # What few lines have, kept here so that the other steps need no room for it.
     causes: dict[Step, Cause] = {}

@@ -71,7 +71,8 @@ class Resources:
                     version = source.version  # equal, and one copy serves both
         read = Read(position, actor, resource, version, source)
         resource.reads.append(read)
-        self._graph.reads.append(read)
+        if source is not None and source.branch is not actor:
+            self._graph.foreign_reads.append(read)
         return read
 
     def roll_back(self, position: int, line: events.Rollback, branch: Branch) -> Rollback:

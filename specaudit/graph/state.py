@@ -108,7 +108,7 @@ def _lost_writes_of(resource: Resource, changes: list[Change]) -> Iterator[tuple
 def aborted_reads(graph: Graph) -> list[AbortedRead]:
     """Kept branches' reads of what lost branches wrote. Ask with `graph.ask`."""
     rightful = RightfulState()
-    found = list(aborted_among(graph, graph.reads, rightful))
+    found = list(aborted_among(graph, graph.foreign_reads, rightful))
 
     def harmful_spans(write: Write, start: int, end: int) -> list[tuple[int, int]]:
         if not write.branch.lost or rightful.agrees_with(write, start):
@@ -197,7 +197,7 @@ class Judging:
         self._ancestry = Ancestry()
         self._authors: dict[tuple[Resource, Branch], dict[Unit | None, Branch | None]] = {}
         judged: dict[tuple[Branch, Unit | None], set[Branch]] = defaultdict(set)
-        for read in graph.reads:
+        for read in graph.foreign_reads:
             if read.source is not None and (author := self._author(read, read.source)):
                 judged[read.branch, author.unit].add(author)
         self._judges = {judge for judge, authors in judged.items() if len(authors) > 1}

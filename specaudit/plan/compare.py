@@ -237,7 +237,7 @@ class _RightfulWith(RightfulState):
 
 def _reads_of_the_lost(graph: Graph, sides: dict[Branch, _Side]) -> Iterator[tuple[Read, Write]]:
     """A listing counts as an unversioned read of a few of the writes that it saw."""
-    yield from ((r, r.source) for r in graph.reads if r.source and r.source.branch.lost)
+    yield from ((r, r.source) for r in graph.foreign_reads if r.source and r.source.branch.lost)
     rightful = RightfulState()
 
     def if_lost(harmless: bool, write: Write, start: int, end: int) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from datetime import MAXYEAR, MINYEAR, UTC, datetime
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 
 from specaudit.graph.effects import attempts_of
 from specaudit.graph.model import Application, Attempt, Branch, Call, Deferral, Graph, Undo
+from specaudit.journal.events import seconds
 from specaudit.plan.owed import Restore
 from specaudit.redact import masked
 
@@ -199,7 +201,10 @@ def _stem(call: Call) -> str:
 def _mark(call: Call) -> str:
     """The same in every plan of this journal, and unlike that of another run with like names."""
     sent = (call.id, call.key) if isinstance(call, Attempt) else ()
-    shown = masked((call.position, str(call.ts), *sent))  # or a secret could be guessed from it
+    ts = call.ts
+    if isinstance(ts, datetime) and ts.tzinfo:  # the graph keeps the zone only of its last lines
+        ts = ts.astimezone(UTC) if MINYEAR < ts.year < MAXYEAR else seconds(ts)
+    shown = masked((call.position, str(ts), *sent))  # or a secret could be guessed from it
     return hashlib.sha256(repr(shown).encode()).hexdigest()[:8]
 
 

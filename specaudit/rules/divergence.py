@@ -89,9 +89,8 @@ def aborted_read(graph: Graph) -> Iterator[Breach]:
 def _aborted_reads_if_another_won(graph: Graph, choices: Choices) -> Iterator[Breach]:
     by_name = (
         (read, (source,))
-        for read in graph.reads
+        for read in graph.foreign_reads
         if (source := read.source) is not None
-        and source.branch is not read.branch
         and (source.branch.lost or source.branch.settled_at > read.position)
     )
     versions = _Versions()

@@ -1,12 +1,11 @@
 """One intent, one key, one application."""
 
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from specaudit.graph.applications import key_expired
+from specaudit.graph.applications import key_age, key_expired
 from specaudit.graph.describe import what, what_sent, who
 from specaudit.graph.effects import attempts_of, in_another_scope, was_dropped
 from specaudit.graph.model import (
@@ -20,7 +19,6 @@ from specaudit.graph.model import (
     differ,
     same,
 )
-from specaudit.journal.events import elapsed
 from specaudit.rules.choices import Choices
 from specaudit.rules.rule import Breach, Family, near_miss
 from specaudit.text import clip, series
@@ -150,15 +148,15 @@ def aged_key(graph: Graph) -> Iterator[Breach]:
         {"type":"effect","effect":"charge","intent":"pay","key":"o7","outcome":"unknown","ts":0}
         {"type":"effect","effect":"charge","intent":"pay","key":"o7","ts":259200}
     """
-    for application in _retried_long_after(graph):
+    for application in graph.applications:
         first = application.first
-        for again in application.attempts:
-            age = elapsed(first.ts, again.ts) or 0
-            if (
-                again.outcome != "failed"
-                and age > _USUAL_KEY_TTL
-                and not same(first.receipt, again.receipt)
-            ):
+        if first.outcome != "unknown" or first.key is None or first is application.last:
+            continue
+        if not first.declaration.keyed or first.declaration.key_ttl is not None:
+            continue
+        for again in application.attempts[1:]:
+            is_new = again.outcome != "failed" and not same(first.receipt, again.receipt)
+            if is_new and (age := key_age(first, again)) > _USUAL_KEY_TTL:
                 yield Breach(
                     step=again,
                     message=f"{who(again.branch)} sent {what(again)} again {age / 3600:,.0f} hours "
@@ -398,24 +396,6 @@ def unsafe_resume(graph: Graph) -> Iterator[Breach]:
             )
 
 
-def _retried_long_after(graph: Graph) -> Iterator[Application]:
-    """Keyed applications with no `key_ttl` and an unknown first try, which may span over a day."""
-    # Times are slow to look up, so those of a few attempts bound all the others.
-    marks = [*graph.attempts[::1024], *graph.attempts[-1:]]
-    positions, times = [mark.position for mark in marks], [mark.ts for mark in marks]
-    for application in graph.applications:
-        first, last = application.first, application.last
-        if first.outcome == "unknown" and first is not last and first.declaration.key_ttl is None:
-            before, after = (
-                bisect_right(positions, first.position) - 1,
-                bisect_left(positions, last.position),
-            )
-            span = elapsed(times[before], times[after])
-            is_short = span is not None and 0 <= span <= _USUAL_KEY_TTL
-            if first.key is not None and first.declaration.keyed and not is_short:
-                yield application
-
-
 def _overlapping(applications: Iterable[Application]) -> Iterator[tuple[Application, Application]]:
     """Each application that began while an earlier one stood, after the best such witness."""
     standing: list[Application] = []
@@ -470,7 +450,7 @@ def _duplicate(earlier: Application, later: Application, *, inferred: bool) -> B
         cause = "it was sent under another key"
         fix = f"send every attempt under {_right_key(again)}"
     elif key_expired(first, again):
-        cause = f"the key had expired ({elapsed(first.ts, again.ts):,g} s had passed)"
+        cause = f"the key had expired ({key_age(first, again):,g} s had passed)"
         fix = "decide within the key's lifetime, or remember the receipt and do not call again"
         certain = certain and differ(earlier.receipt, later.receipt)
     else:

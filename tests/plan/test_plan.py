@@ -258,3 +258,11 @@ def test_a_winners_queue_is_flushed_though_a_loser_sent_it_under_another_intent(
         [4],
         [6],
     ]
+
+
+def test_an_undo_key_stays_the_same_as_the_journal_grows():
+    charge = send("A", "charge", id="e", ts="2026-03-01T09:30:00+02:00")
+    journal = [*CATALOGUE, fork("u", "AB"), charge, merge("u", "B")]
+    longer = journal + [line("note")] * 300
+    [early], [late] = (plan_of(each)["compensate"] for each in (journal, longer))
+    assert early["undo_key"] == late["undo_key"]

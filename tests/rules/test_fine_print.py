@@ -233,3 +233,14 @@ def test_listings_of_two_folders_see_their_own_writes_and_a_rewound_winners():
         ("d/", [2]),
         ("e/", [3]),
     ]
+
+
+def test_an_aged_key_is_found_though_the_journal_is_not_in_order_of_time():
+    pay = {"type": "effect", "effect": "charge", "intent": "pay", "key": "o7"}
+    journal = [
+        {"type": "register", "effect": "charge", "class": "idempotent"},
+        pay | {"outcome": "unknown", "ts": 0},
+        pay | {"ts": 259_200},
+        pay | {"intent": "tip", "key": "o8", "ts": 5},  # from another worker's log, appended
+    ]
+    assert [finding.rule for finding in specaudit.audit(journal).findings] == ["aged-key"]
