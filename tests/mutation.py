@@ -14,24 +14,8 @@ from pathlib import Path
 
 from tests.support import ROOT
 
-# The tests that audit in their own process, where a mutant can be switched on.
-TESTS = [
-    *(
-        "cases.py",
-        "wording.py",
-        "rederive.py",
-        "graph.py",
-        "api.py",
-        "choosing_rules.py",
-        "fine_print.py",
-    ),
-    *(
-        "reference_corners.py",
-        "reference.py::test_the_auditor_agrees_with_the_model_on_random_journals",
-    ),
-    "manuals.py::test_the_failing_journal_fails_and_the_fixed_one_passes",
-    "reader.py::test_a_bad_line_is_named_and_skipped",
-]
+# Most of these tests audit in their own process, where a mutant can be switched on.
+TESTS = ["tests/graph", "tests/rules", "tests/ledger", "tests/plan/test_what_if.py"]
 SETTINGS = f"""
 [tool.mutmut]
 source_paths = ["specaudit"]
@@ -39,8 +23,8 @@ only_mutate = ["specaudit/graph/*", "specaudit/rules/*"]
 do_not_mutate = ["specaudit/graph/export.py", "specaudit/rules/rule.py"]
 also_copy = ["sample_journals"]
 timeout_multiplier = 2.0
-pytest_add_cli_args = ["-p", "no:cacheprovider", "-k", "not imports_no_framework"]
-pytest_add_cli_args_test_selection = {[f"tests/test_{name}" for name in TESTS]}
+pytest_add_cli_args = ["-p", "no:cacheprovider", "-m", "not slow"]
+pytest_add_cli_args_test_selection = {TESTS}
 """
 
 
