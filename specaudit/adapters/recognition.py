@@ -16,6 +16,7 @@ JOURNAL = "journal"
 TOOL_LIST = "mcp"
 _SQLITE = "SQLite format 3\0"
 _TOOL_LIST = r'"tools"\s*:\s*\[|"input_?[sS]chema"\s*:'
+_SURE_SIGN = r'"type\\*"+: ?\\*"+(?:fork\b.{0,999}"branches|effect\b.{0,999}"effect\\*"+:)'
 _LOG_NAME = r"(?i)(\.(jsonl|ndjson|log|out|txt|csv)([._-][\d._-]+)?|^[^.]*)(\.gz|\.zst)?$"
 
 
@@ -41,12 +42,14 @@ def recognise(file: str, head: str, *, is_named: bool = True) -> str | None:
     if (signed := _first_signature(head)) or is_stream(file):
         return signed
     # Any amount of other output may come first.
+    may_hold_events = False
     for text in read_text(file):
-        if EVENT_SIGN.search(text):
-            return JOURNAL if _holds_events(Journal.from_file(file)) else None
         if is_log and (signed := _first_signature(text)):
             return signed
-    return None
+        if is_log and re.search(_SURE_SIGN, text):
+            return JOURNAL  # if its wrapper is an unknown one, that is an error and not a skip
+        may_hold_events = may_hold_events or bool(EVENT_SIGN.search(text))
+    return JOURNAL if may_hold_events and _holds_events(Journal.from_file(file)) else None
 
 
 def _first_signature(text: str) -> str | None:

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from specaudit.journal.events import EVENT_TYPES
 from specaudit.journal.json_values import Complain, json_values
@@ -16,9 +17,10 @@ EVENT_SIGN = re.compile(rf'"type\\?"+\s*:\s*\\?"+(?i:{"|".join(EVENT_TYPES)})\\?
 # Where docker and Fluentd, CloudWatch, Google Cloud, journald and Loki put a line of output.
 _ENVELOPES = ("log", "message", "@message", "jsonPayload", "textPayload", "MESSAGE", "line")
 _ENVELOPE = re.compile(rf'"(?:{"|".join(_ENVELOPES)})"\s*:\s*["{{]')
-# A time or a pod's name, as kubectl, docker compose and `aws logs tail` put before each line.
-_PREFIX = re.compile(r'(?!\s*(?:#|//))[^{}"\n]*?[^\s{}",\[][ \t]+(?=\{\s*")')
+# A time, a pod's name or a level, as kubectl, docker compose and `logging` put before each line.
+_PREFIX = re.compile(r'(?!\s*(?:#|//|\[?\s*\{))[^{}"\n]+(?=\{\s*")')
 _CONTAINER_PREFIX = re.compile(r"\S+ std(?:out|err) (?P<tag>[PF]) ")  # P: the line goes on
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LIST = re.compile(r'\[|\{[^\[{}]*?"(?:events|logEvents|entries)"\s*:\s*\[')
 _CSV_HEADER = re.compile(r'[^{\n]*,"?@?message\b')
 _DOCKER_PIECE = 16_000  # bytes, past which docker cuts a line
@@ -26,7 +28,7 @@ _DOCKER_PIECE = 16_000  # bytes, past which docker cuts a line
 
 def unwrapper(lines: list[str]) -> Callable[[Lines, Complain], Lines] | None:
     """What gives one event a line, if the first lines of a file show that it needs that."""
-    line = next(filter(EVENT_SIGN.search, lines), None)
+    signed = list(islice(filter(EVENT_SIGN.search, lines), 8))
     start = "\n".join(lines[:8]).lstrip("\ufeff \t\n")
     is_list = re.match(rf"(?:{_LIST.pattern})\s*\{{", start) and not _is_event(lines[0])
     is_indented = re.match(r"\{[ \t]*\n|\{.*,[ \t]*\n\s*\"", start)
@@ -34,10 +36,10 @@ def unwrapper(lines: list[str]) -> Callable[[Lines, Complain], Lines] | None:
     is_run_together = not any(lines[1:]) and start.startswith("{") and '}{"' in start
     if is_list or is_indented or is_run_together:
         read = _spread
-    elif _CSV_HEADER.match(start) if line is None else '""type""' in line:
+    elif '""type""' in signed[0] if signed else _CSV_HEADER.match(start):
         read = _tabled
     # With no event so far, this may be a log that begins with other output.
-    elif line is None or _PREFIX.match(line) or _content(line) != line:
+    elif not signed or any(map(_is_wrapped_event, signed)):
         read = _logged
     else:
         return None
@@ -85,6 +87,7 @@ def _logged(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
 
 def _piece(line: str) -> tuple[str, bool]:
     """What the program wrote of one line of a log, and whether its own line goes on."""
+    line = _COLOUR.sub("", line)
     if prefix := _CONTAINER_PREFIX.match(line):
         return line[prefix.end() :], prefix["tag"] == "P"
     if prefix := _PREFIX.match(line):
@@ -121,6 +124,11 @@ def _only_events(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
             f"this log of docker, kubectl, CloudWatch or the like holds {counted(others, 'line')} "
             "of other output; pass it through `grep type` to keep only the journal",
         )
+
+
+def _is_wrapped_event(line: str) -> bool:
+    piece, goes_on = _piece(line)
+    return piece != line and (goes_on or _is_event(piece))
 
 
 def _is_event(line: str) -> bool:

@@ -349,3 +349,10 @@ def test_a_trace_that_starts_late_in_a_log_is_not_skipped():
 def test_a_misspelt_option_of_the_api_is_refused():
     with pytest.raises(TypeError, match="ledger"):
         specaudit.plan_repairs(journal("run.jsonl", clean()), ledger="charge=export.csv")
+
+
+@pytest.mark.parametrize("form", ['{{"level":"info","data":{}}}', 'level="info" data={}'])
+def test_a_journal_in_an_unknown_wrapper_is_an_error_and_not_skipped(form):
+    journal("runs/clean.jsonl", clean())
+    Path("runs/app.log").write_text("\n".join(form.format(json.dumps(e)) for e in duplicate()))
+    assert [error.file for error in specaudit.audit("runs").errors] == ["runs/app.log"]

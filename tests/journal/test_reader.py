@@ -85,6 +85,8 @@ TIME = "2030-01-31T09:30:00.123456789Z"
 LINE_BY_LINE = {
     "docker": each(docker),
     "docker compose": each("orders-1  | {}".format),
+    "in colour": each("\x1b[36morders-1  | \x1b[0m{}\x1b[0m".format),
+    "logging": each("INFO:root:{}".format),
     "kubectl": each(f"[pod/orders-7d9/app] {TIME} {{}}".format),
     "containerd": each(f"{TIME} stdout F {{}}".format),
     "aws logs tail": each(f"{TIME} 2030/01/31/[$LATEST]3fa8 {{}}".format),
