@@ -4,7 +4,6 @@ import re
 from bisect import insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING
 
@@ -24,12 +23,14 @@ _NAMES = ["gen_ai.agent.name", "gen_ai.workflow.name"]
 _UUID = re.compile(r"[\da-fA-F]{8}(-?[\da-fA-F]{4}){3}-?[\da-fA-F]{12}")
 
 
-class Run(Struct, eq=False, dict=True):
+class Run(Struct, eq=False):
     """One run of an agent, a graph or a workflow. A sub-agent's spans belong to its own run."""
 
     span: Span
     models: list[Span] = []
     steps: list[Span] = []
+    history: messages.History | None = None  # what its model was first given
+    prompt: str | None = None  # what the user last said, or the framework's name for the task
     last_try: messages.History | None = None  # what a task that retries inside one span ends with
 
     # The walk keeps these up to date.
@@ -47,20 +48,15 @@ class Run(Struct, eq=False, dict=True):
         """The agent's name."""
         return str(attributes.first_of(self.span, _NAMES) or self.span.name)
 
-    @cached_property
-    def history(self) -> messages.History | None:
-        """What its model was first given."""
+    def add_model(self, span: Span) -> None:
+        """File a request to its model."""
+        span.requests = messages.requests(span)
         if not self.models:
-            return None
-        own = ["gen_ai.input.messages"]  # some instrumentations put them only on the agent's span
-        return messages.history(self.models[0]) or messages.history(self.span, own)
-
-    @cached_property
-    def prompt(self) -> str | None:
-        """What the user last said, or the framework's own name for the task."""
-        if task := attributes.first_of(self.span, self.span.keys.task):
-            return str(task)
-        return self.history.prompts[-1] if self.history and self.history.prompts else None
+            own = ["gen_ai.input.messages"]  # some instrumentations put them on the agent's span
+            self.history = messages.history(span) or messages.history(self.span, own)
+            if self.history and self.history.prompts:
+                self.prompt = self.prompt or self.history.prompts[-1]
+        self.models.append(span)
 
     def is_before_first_turn(self, span: Span) -> bool:
         """Whether a call comes first, as one does that an earlier run asked for."""
@@ -258,15 +254,15 @@ def _enter(span: Span, tree: Tree, run: Run) -> Run:
     elif span.role == "model" and any(child.name == span.name for child in span.children):
         span.role = None  # LlamaIndex's wrapper, which holds no messages
     elif span.role == "model":
-        span.requests = messages.requests(span)
-        run.models.append(span)
+        run.add_model(span)
         tree.run, tree.last_run = tree.run or run, run
     elif span.role == "step":
         run.steps.append(span)
     elif span.role in ("agent", "workflow") or (span.keys.metadata and _is_graph(span)):
         run = Run(span)
-        if span.keys.task:
-            run.last_try, tree.run = messages.history(span, ["output.value"]), tree.run or run
+        if task := attributes.first_of(span, span.keys.task):
+            run.prompt, run.last_try = str(task), messages.history(span, ["output.value"])
+            tree.run = tree.run or run
         for call in reversed(tree.calls) if span.keys.late_start else ():
             if call.parent is not span.parent or call.run.span is not span.parent:
                 break
