@@ -12,6 +12,7 @@ A trace is read in five stages, each of which fills in more of the `Span` in `sp
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 
 from specaudit.adapters.common.transcript import Branch, Place, Start, Transcript
 from specaudit.adapters.otlp import attributes, messages, sessions
@@ -35,11 +36,7 @@ def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
     """What the traced agents did."""
     transcript = Transcript("otlp", display_name(files[0]), policy)
     transcript.add_blind_spot("spans that were sampled out, and calls made outside any tool span")
-    spans = []
-    for file in files:
-        for span in spans_in(file, transcript.report):
-            attributes.classify(span, policy)
-            spans.append(span)
+    spans = chain.from_iterable(spans_in(file, transcript.report) for file in files)
     forest = Forest(spans, transcript)
     if not forest.is_whole:
         return transcript
@@ -57,7 +54,7 @@ def _check_dropped_attributes(forest: Forest) -> None:
     """A span that lost the attributes which say what it is may have been a call."""
     transcript = forest.transcript
     advice = f"attributes that the SDK dropped; {attributes.RAISE_LIMIT}"
-    for span in forest.spans:
+    for span in forest.troubled:
         if span.lost_attributes and span.role != "model":
             transcript.add_blind_spot(advice)
             may_be_call = not transcript.acts or span.name in transcript.policy.effects

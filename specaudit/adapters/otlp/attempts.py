@@ -7,7 +7,7 @@ a client or a step may have retried inside one.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 from typing import Any
 
@@ -47,9 +47,8 @@ class Attempts:
         self._skipped: set[Span] = set()  # wrappers, tools that only delegate, and replayed steps
         self._paused: set[Span] = set()
         self._recovered: set[Span] = set()  # steps that a crash may have cut short
-        calls = [call for tree in forest.trees for call in tree.calls]
-        self._find_wrappers_and_delegates([call for call in calls if call.children])
-        self._find_pauses([call for call in calls if call.run.models or call.run.steps])
+        self._find_wrappers_and_delegates([span for span in forest.parents if span.tool])
+        self._find_pauses(call for tree in forest.trees if tree.has_turns for call in tree.calls)
         self._find_replays(forest.trees)
 
     def is_call(self, span: Span) -> bool:
@@ -177,7 +176,7 @@ class Attempts:
                         f"what {call.tool} does beside running a sub-agent, whose calls are audited"
                     )
 
-    def _find_pauses(self, calls: list[Span]) -> None:
+    def _find_pauses(self, calls: Iterable[Span]) -> None:
         """Find the pauses for approval that no attribute marks.
 
         Such a pause is a span with no result at the end of a run. It is known for a pause once a

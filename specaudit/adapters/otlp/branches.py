@@ -134,7 +134,7 @@ def _parallel_work(forest: Forest) -> dict[Span, _Group]:
     """The group of each span that needs an actor of its own. It also surveys the fan-outs."""
     policy, groups = forest.transcript.policy, {}
     shares_state = any(entry.writes for entry in policy.effects.values())
-    families = (span.children for span in forest.spans if len(span.children) > 1)
+    families = (span.children for span in forest.parents if len(span.children) > 1)
     for spans in (spans for siblings in families for spans in _side_by_side(siblings)):
         counts = Counter(span.label for span in spans)
         for name, span in {span.label: span for span in spans}.items():
@@ -176,15 +176,17 @@ def _lost_work(forest: Forest) -> dict[Span, Cause]:
         if root.role == "workflow" and root.failure:  # and nothing took it up again
             lost[root] = _GAVE_UP
     rejected = set()
-    for span in (span for span in forest.spans if span.failure or span.events):
+    for span in forest.troubled:
         if span.failure and span.run.is_agent and pattern("discarded").search(span.failure.text):
             lost.update(dict.fromkeys(_with_handoffs(span.run.span), _GUARDRAIL))
         for key in span.keys.approval:
             for event, is_approved in attributes.in_events(span, key):
                 if is_approved is False:
                     rejected.add((span.trace, str(event.attributes.get("gen_ai.tool.call.id"))))
-    calls = (span for span in forest.spans if rejected and (span.trace, span.call_id) in rejected)
-    return lost | dict.fromkeys(calls, _REJECTED)
+    for span in forest.spans if rejected else ():
+        if (span.trace, span.call_id) in rejected:
+            lost[span] = _REJECTED
+    return lost
 
 
 def _with_handoffs(agent: Span) -> Iterator[Span]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
+from sys import intern
 from typing import Any
 
 import msgspec
@@ -273,7 +274,10 @@ def _parent_id(written: str | None) -> str | None:
 def _attributes(attributes: _Attributes) -> dict[str, Any]:
     if not isinstance(attributes, tuple):
         return attributes or {}
-    return {a.key: a.value and (a.value.string_value or _plain(a.value)) for a in attributes}
+    # The same few names recur in every span, and can take more memory than their values.
+    return {
+        intern(a.key): a.value and (a.value.string_value or _plain(a.value)) for a in attributes
+    }
 
 
 def _plain(value: _Value | None) -> Any:

@@ -3,7 +3,8 @@
 import re
 from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING
 
@@ -79,6 +80,7 @@ class Tree(Struct, eq=False):
     run: Run | None = None  # the first of its runs that asked a model
     last_run: Run | None = None  # the last of them
     has_failed: bool = False
+    has_turns: bool = False  # spans of models, or of steps that stand for them
     has_tasks: bool = False  # of LangGraph
 
     # `sessions.assign` sets these.
@@ -100,41 +102,51 @@ class Tree(Struct, eq=False):
 class Forest:
     """All the spans of a history, in trees."""
 
-    def __init__(self, spans: list[Span], transcript: Transcript) -> None:
+    def __init__(self, spans: Iterable[Span], transcript: Transcript) -> None:
         self.transcript = transcript
         self.spans: list[Span] = []  # each before those inside it
         self.timeline: list[tuple[int, Span]] = []  # each span twice, at its start and at its end
-        spans = self._link(spans)
-        roots = [span for span in spans if span.parent is None]
+        # Most spans are in neither of these lists, which spares later stages a pass over them all.
+        self.parents: list[Span] = []
+        self.troubled: list[Span] = []  # those with a failure, events or lost attributes
+
+        linked, roots, named = self._link(spans)
         roots += self._crashed_runs(roots)
-        _attach_stray_requests(roots, spans)
+        _attach_stray_requests(roots, linked)
         roots = sorted((root for root in roots if root.parent is None), key=by_start)
-        self.trees = sorted(self._split(roots, spans), key=attrgetter("root.start"))
+        self.trees = sorted(self._split(roots, named), key=attrgetter("root.start"))
         for tree in self.trees:
             self._visit(tree.root, tree, Run(tree.root), 0)
         self.timeline.sort(key=itemgetter(0))
-        unreached = next((span for span in spans if span.tree is None), None)
+        unreached = next((span for span in linked if span.tree is None), None)
         self.is_whole = unreached is None
         if unreached and not transcript.problems:
             message = "these spans are each other's parents"
             transcript.complain(Place(unreached.file, unreached.line), message)
 
-    def _link(self, spans: list[Span]) -> list[Span]:
-        """The spans in order, with parents, children and tasks. One exported twice counts once."""
-        by_id: dict[tuple[str, str | None], Span] = {(span.trace, span.id): span for span in spans}
-        spans = sorted(by_id.values(), key=by_start)
-        tasks = []
+    def _link(self, spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]]:
+        """Give spans their roles, parents, children and tasks. One exported twice counts once.
+
+        Returns them all, the roots, and those that name a conversation, each in order of start.
+        """
+        by_id: defaultdict[str, dict[str | None, Span]] = defaultdict(dict)  # within each trace
         for span in spans:
-            if parent := by_id.get((span.trace, span.parent_id)):
-                span.parent = parent
-                parent.children.append(span)
+            attributes.classify(span, self.transcript.policy)
+            by_id[span.trace][span.id] = span
+        linked = sorted(chain.from_iterable(map(dict.values, by_id.values())), key=by_start)
+        roots, named, tasks = [], [], []
+        for span in linked:
+            parent = span.parent = by_id[span.trace].get(span.parent_id)
+            (parent.children if parent else roots).append(span)
+            if span.conversation and not (parent and parent.conversation):
+                named.append(span)
             if span.keys.metadata and (task := task_of(span)):
                 span.own_task, span.role = task, None
                 tasks.append(task)
         tries = Counter(task.id for task in tasks)
         for task in tasks:
             task.is_tried_again = tries[task.id] > 1
-        return spans
+        return linked, roots, named
 
     def _crashed_runs(self, roots: list[Span]) -> list[Span]:
         """A span for each run that crashed, since a span is written only when it ends.
@@ -190,12 +202,11 @@ class Forest:
         traces: defaultdict[str, set[str]] = defaultdict(set)  # that have each id
         by_trace: dict[str, str] = {}  # the first id in each
         for span in spans:
-            if span.conversation and not (span.parent and span.parent.conversation):
-                around = list(span.ancestors())
-                if not any(outer.conversation for outer in around):
-                    heads[around[-1] if around else span].append(span)
-                    traces[span.conversation].add(span.trace)
-                    by_trace.setdefault(span.trace, span.conversation)
+            around = list(span.ancestors())
+            if span.conversation and not any(outer.conversation for outer in around):
+                heads[around[-1] if around else span].append(span)
+                traces[span.conversation].add(span.trace)
+                by_trace.setdefault(span.trace, span.conversation)
 
         def is_anonymous(id: str | None) -> bool:
             return id is None or (len(traces[id]) == 1 and bool(_UUID.fullmatch(id)))
@@ -236,6 +247,10 @@ class Forest:
         span.tree, span.run = tree, run
         self.spans.append(span)
         self.timeline.append((span.start, span))
+        if span.children:
+            self.parents.append(span)
+        if span.failure or span.events or span.lost_attributes:
+            self.troubled.append(span)
         for child in span.children:
             self._visit(child, tree, run, depth + 1)
             if child.end > span.end:
@@ -267,6 +282,7 @@ def _enter(span: Span, tree: Tree, run: Run) -> Run:
             if call.parent is not span.parent or call.run.span is not span.parent:
                 break
             call.run = run
+    tree.has_turns |= span.role in ("model", "step")
     if span.failure and run.span is span and not span.tool_around():
         tree.has_failed = True
     return run
