@@ -134,7 +134,8 @@ class Forest:
             attributes.classify(span, self.transcript.policy)
             by_id[span.trace][span.id] = span
         linked = sorted(chain.from_iterable(map(dict.values, by_id.values())), key=by_start)
-        roots, named, tasks = [], [], []
+        roots: list[Span] = []
+        named, tasks = [], []
         for span in linked:
             parent = span.parent = by_id[span.trace].get(span.parent_id)
             (parent.children if parent else roots).append(span)
@@ -298,8 +299,8 @@ def _attach_stray_requests(roots: list[Span], spans: list[Span]) -> None:
     strays = {root for root in strays if root.parent is None}
     running: list[Span] = []
     for span in (s for s in spans if s.tool or s in strays) if strays else ():
-        running = [call for call in running if call.end >= span.start]
         if span in strays:
+            running = [call for call in running if call.end >= span.start]
             hosts = [call for call in running if call.tool.endswith(span.tool)]
             outer = {call.parent for call in hosts}
             if len(hosts := [call for call in hosts if call not in outer]) == 1:
