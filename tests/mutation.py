@@ -6,7 +6,7 @@ A pattern after FOLDER takes a sample: `"*[159]"` is three mutants in ten. Left 
 whose tests are slow, and rule.py, which runs on import, before a mutant can be switched on.
 """
 
-import re
+import ast
 import shutil
 import subprocess
 import sys
@@ -17,6 +17,9 @@ from tests.support import ROOT
 # Most of these tests audit in their own process, where a mutant can be switched on.
 TESTS = ["tests/graph", "tests/rules", "tests/ledger", "tests/plan/test_what_if.py"]
 SETTINGS = f"""
+[tool.pytest.ini_options]
+markers = ["slow"]
+
 [tool.mutmut]
 source_paths = ["specaudit"]
 only_mutate = ["specaudit/graph/*", "specaudit/rules/*"]
@@ -28,15 +31,23 @@ pytest_add_cli_args_test_selection = {TESTS}
 """
 
 
+def undecorated(source):
+    """A module in which each decorator of a function is a call that follows the function."""
+    module, body = ast.parse(source), []
+    for node in module.body:
+        body.append(node)
+        while isinstance(node, ast.FunctionDef) and node.decorator_list:
+            call = f"{node.name} = {ast.unparse(node.decorator_list.pop())}({node.name})"
+            body += ast.parse(call).body
+    return ast.unparse(ast.Module(body, []))
+
+
 def main(folder):
     for name in ("specaudit", "tests", "sample_journals"):
         shutil.copytree(ROOT / name, folder / name, dirs_exist_ok=True)
     (folder / "pyproject.toml").write_text(SETTINGS)
-    decorated = re.compile(r"^@(family\.rule\(.*\))\n(def (\w+))", re.MULTILINE)
     for module in (folder / "specaudit" / "rules").glob("*.py"):
-        source = module.read_text()
-        calls = [f"{call}({name})\n" for call, _, name in decorated.findall(source)]
-        module.write_text(decorated.sub(r"\2", source) + "".join(calls))
+        module.write_text(undecorated(module.read_text()))
     subprocess.run(["mutmut", "run", *sys.argv[2:]], cwd=folder, check=True)
 
 

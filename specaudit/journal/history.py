@@ -5,13 +5,15 @@ from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from specaudit.errors import Problem
 from specaudit.journal.events import Event
 
 MAX_PROBLEMS = 10_000
 
 
-class Entry(NamedTuple):
+class Entry(Struct, gc=False):
     """An event, and where it was found."""
 
     file: str
@@ -92,13 +94,12 @@ class EntryHistory(History):
     def __iter__(self) -> Iterator[tuple[int, Event]]:
         files, lines = self._files, self._lines
         for entry in self._entries:
-            if isinstance(entry, Problem):
-                self.report(entry)
+            if isinstance(entry, Entry):
+                files.append(entry.file)
+                lines.append(entry.line)
+                yield len(files), entry.event
             else:
-                file, line, event = entry
-                files.append(file)
-                lines.append(line)
-                yield len(files), event
+                self.report(entry)
 
     def locate(self, position: int) -> tuple[str, int]:
         return self._files[position - 1], self._lines[position - 1]
