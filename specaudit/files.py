@@ -286,14 +286,9 @@ def short_name(path: Path) -> str:
     return display_name(str(path.relative_to(here) if path.is_relative_to(here) else path))
 
 
-def open_private(path: str | os.PathLike[str], flags: int) -> int:
-    """An opener for `open` that creates a file for its owner alone."""
-    return os.open(path, flags, 0o600)
-
-
 def open_to_append(path: Path) -> FileIO:
-    """Open a journal, unbuffered. A new one is private."""
-    return FileIO(path, "a+", opener=open_private)
+    """Open a journal, unbuffered. A new one is for its owner alone."""
+    return FileIO(path, "a+", opener=partial(os.open, mode=0o600))
 
 
 def append_whole(file: FileIO, lines: bytes, end: int) -> int:

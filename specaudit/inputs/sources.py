@@ -2,9 +2,10 @@
 
 import gc
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import count
 from typing import NamedTuple, TypeVar
 
 from specaudit import adapters
@@ -83,8 +84,8 @@ class _WithoutDigests(FilteredHistory):
 
     def __init__(self, history: History, rename: Callable[[str], str] | None) -> None:
         super().__init__(history)
-        self._rename = rename or (lambda _: f"#{len(self._names) + 1}")
-        self._names: dict[str, str] = {}
+        numbers = count(1)
+        self._new_name = cache(rename or (lambda digest: f"#{next(numbers)}"))
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
         for position, event in self.inner:
@@ -99,12 +100,7 @@ class _WithoutDigests(FilteredHistory):
             yield position, event
 
     def _renamed(self, name: str) -> str:
-        return DIGEST.sub(self._new_name, name)
-
-    def _new_name(self, digest: re.Match[str]) -> str:
-        if digest[0] not in self._names:
-            self._names[digest[0]] = self._rename(digest[0])
-        return self._names[digest[0]]
+        return DIGEST.sub(lambda digest: self._new_name(digest[0]), name)
 
 
 def problems_of(history: History, graph: Graph) -> list[Problem]:

@@ -4,12 +4,13 @@ import dataclasses
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -24,6 +25,7 @@ MAX_ITEMS = 200  # the same, for the items of a list
 MAX_DEPTH = 24
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _SMALLEST_CARD = 10**13
+_COLLECTIONS = (list, tuple, deque, set, frozenset)
 
 
 def redacted(value: Any, secrets: list[str] | None = None) -> Any:
@@ -32,19 +34,20 @@ def redacted(value: Any, secrets: list[str] | None = None) -> Any:
     `secrets` gathers the hidden texts, and hides echoes of them: give one list to a call's args
     and to its result.
     """
-    return _Redactor(keyed_digest, [] if secrets is None else secrets).flatten(value)
+    return _Redactor(keyed_digest, secrets).flatten(value)
 
 
 def comparable(value: Any, secrets: list[str] | None = None) -> Any:
     """As `redacted`, for what is only held in memory. It is quicker, and needs no key."""
-    return _Flattener(digest, [] if secrets is None else secrets).flatten(value)
+    return _Redactor(digest, secrets, thorough=False).flatten(value)
 
 
 def shown(value: Any, name: str = "") -> str:
     """A value as JSON text for a report. `name` is that of the arg which holds it."""
     if is_secret(name):
         return MASK
-    return mask(msgspec.json.encode(_Masker(lambda _: MASK, []).flatten(value)).decode())
+    data = _Redactor(lambda _: MASK, None, whole_texts=True).flatten(value)
+    return mask(msgspec.json.encode(data).decode())
 
 
 def as_given(value: Any) -> Any:
@@ -116,14 +119,24 @@ def leaves(value: Any, name: str = "") -> list[tuple[str, Any]]:
     return found
 
 
-class _Flattener:
-    """Makes JSON data, with a digest in place of each value that is named like a secret."""
+class _Redactor:
+    """Makes JSON data, with a digest in place of each value that is named like a secret.
 
-    _knows_shapes = False
+    A `thorough` one also finds secrets by their shape, inside any text, and by their place in a
+    list. With `whole_texts`, no text is parsed as JSON or replaced for being long.
+    """
 
-    def __init__(self, hide: Callable[[Any], str], secrets: list[str]) -> None:
+    def __init__(
+        self,
+        hide: Callable[[Any], str],
+        secrets: list[str] | None,
+        thorough: bool = True,
+        whole_texts: bool = False,
+    ) -> None:
         self._digest = hide
-        self._secrets = secrets
+        self._secrets = [] if secrets is None else secrets
+        self._thorough = thorough
+        self._whole_texts = whole_texts
         self._inside: set[int] = set()
 
     def flatten(self, value: Any) -> Any:
@@ -143,7 +156,9 @@ class _Flattener:
             return value.copy()
         self._inside.add(id(value))
         try:
-            return self._composite(value)
+            if (fields := value if kind is dict else fields_of(value)) is not None:
+                return self._fields(fields)
+            return self._items(value) if isinstance(value, _COLLECTIONS) else self._other(value)
         finally:
             self._inside.remove(id(value))
 
@@ -151,7 +166,7 @@ class _Flattener:
         for name, item in fields.items():
             if type(item) is str:
                 is_plain = len(item) <= MAX_TEXT and item.isascii() and item[:1] not in "{["
-                is_plain = is_plain and not (self._knows_shapes and mask(item) != item)
+                is_plain = is_plain and not (self._thorough and mask(item) != item)
             else:
                 is_plain = type(item) is int and item < _SMALLEST_CARD
             if not (is_plain and _is_ordinary(name)):
@@ -161,33 +176,44 @@ class _Flattener:
     def _text(self, value: str) -> Any:
         value = encodable(value)
         # Tools pass and return JSON as text, and a policy needs to reach into it.
-        if value.startswith(("{", "[")):
+        if value.startswith(("{", "[")) and not self._whole_texts:
             with suppress(msgspec.DecodeError, RecursionError):
                 return self.flatten(msgspec.json.decode(value))
-        return self._digest(value) if len(value) > MAX_TEXT else self._short_text(value)
-
-    def _short_text(self, value: str) -> str:
+        if len(value) > MAX_TEXT and not self._whole_texts:
+            return self._digest(value)
+        if self._thorough:
+            if "sha256:" in value:  # from `comparable`
+                value = DIGEST.sub(lambda found: self._digest(found[0]), value)
+            value = replace_secrets(value, lambda secret: self._hide(secret) or "")
         for secret in self._secrets:
             if secret in value:
                 value = value.replace(secret, self._digest(secret))
         return value
 
-    def _composite(self, value: Any) -> Any:
-        if (fields := value if type(value) is dict else fields_of(value)) is not None:
-            if all(map(_is_ordinary, fields)):  # as most are
-                return {name: self.flatten(item) for name, item in fields.items()}
-            named = {self._name(name): item for name, item in fields.items()}
-            hidden = {name: self._hide(item) for name, item in named.items() if is_secret(name)}
-            return {name: hidden.get(name) or self.flatten(item) for name, item in named.items()}
-        if isinstance(value, list | tuple | deque | set | frozenset):
-            items = [self.flatten(item) for item in value]
-            if isinstance(value, set | frozenset):
-                items.sort(key=as_text)
-            return items if len(items) <= MAX_ITEMS else self._digest(items)
-        return self._other(value)
+    def _fields(self, fields: Mapping[Any, Any]) -> dict[str, Any]:
+        if self._thorough and "value" in fields and is_secret(str(fields.get("name"))):
+            fields = {**fields, "value": self._hide(fields["value"])}  # a header, or a variable
+        if all(map(_is_ordinary, fields)):
+            return {name: self.flatten(item) for name, item in fields.items()}
+        named = {self._name(name): item for name, item in fields.items()}
+        # These go first, so that their echoes in the other fields are hidden too.
+        hidden = {name: self._hide(item) for name, item in named.items() if is_secret(name)}
+        return {name: hidden.get(name) or self.flatten(item) for name, item in named.items()}
 
     def _name(self, name: object) -> str:
-        return encodable(str(name))
+        text = encodable(str(name))
+        return replace_secrets(text, self._digest) if self._thorough else text
+
+    def _items(self, value: Collection[Any]) -> Any:
+        if self._thorough and isinstance(value, list | tuple):
+            value = [
+                self._hide(item) if _announces_secret(before, len(value)) else item
+                for before, item in pairwise([None, *value])
+            ]
+        items = [self.flatten(item) for item in value]
+        if isinstance(value, set | frozenset):
+            items.sort(key=as_text)
+        return items if len(items) <= MAX_ITEMS else self._digest(items)
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, Enum):
@@ -214,38 +240,6 @@ class _Flattener:
         if is_new and 6 <= len(value) <= MAX_TEXT and len(self._secrets) < MAX_ITEMS:
             self._secrets.append(encodable(value))
         return self._digest(encodable(value))
-
-
-class _Redactor(_Flattener):
-    """Also finds secrets by their shape, inside any text, and by their place in a list."""
-
-    _knows_shapes = True
-
-    def _short_text(self, value: str) -> str:
-        if "sha256:" in value:  # from `comparable`
-            value = DIGEST.sub(lambda found: self._digest(found[0]), value)
-        value = replace_secrets(value, lambda secret: self._hide(secret) or "")
-        return super()._short_text(value)
-
-    def _name(self, name: object) -> str:
-        return replace_secrets(super()._name(name), self._digest)
-
-    def _composite(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            value = [
-                self._hide(item) if _announces_secret(before, len(value)) else item
-                for before, item in zip([None, *value], value, strict=False)
-            ]
-        elif isinstance(value, dict) and "value" in value and is_secret(str(value.get("name"))):
-            value = {**value, "value": self._hide(value["value"])}  # a header, or a variable
-        return super()._composite(value)
-
-
-class _Masker(_Redactor):
-    """Leaves each text whole, for a person to read."""
-
-    def _text(self, value: str) -> str:
-        return self._short_text(encodable(value))
 
 
 @lru_cache(maxsize=4096, typed=True)
