@@ -34,11 +34,15 @@ def redacted(value: Any, secrets: list[str] | None = None) -> Any:
     `secrets` gathers the hidden texts, and hides echoes of them: give one list to a call's args
     and to its result.
     """
+    if not secrets and _stays_as_it_is(value, thorough=True):
+        return value.copy()
     return _Redactor(keyed_digest, secrets).flatten(value)
 
 
 def comparable(value: Any, secrets: list[str] | None = None) -> Any:
     """As `redacted`, for what is only held in memory. It is quicker, and needs no key."""
+    if not secrets and _stays_as_it_is(value, thorough=False):
+        return value.copy()
     return _Redactor(digest, secrets, thorough=False).flatten(value)
 
 
@@ -152,8 +156,6 @@ class _Redactor:
             return self.flatten(int(value)) if value.is_integer() else value
         if id(value) in self._inside or len(self._inside) >= MAX_DEPTH:
             return "..."
-        if kind is dict and not self._secrets and self._stays_as_it_is(value):  # as most args do
-            return value.copy()
         self._inside.add(id(value))
         try:
             if (fields := value if kind is dict else fields_of(value)) is not None:
@@ -161,17 +163,6 @@ class _Redactor:
             return self._items(value) if isinstance(value, _COLLECTIONS) else self._other(value)
         finally:
             self._inside.remove(id(value))
-
-    def _stays_as_it_is(self, fields: dict[Any, Any]) -> bool:
-        for name, item in fields.items():
-            if type(item) is str:
-                is_plain = len(item) <= MAX_TEXT and item.isascii() and item[:1] not in "{["
-                is_plain = is_plain and not (self._thorough and mask(item) != item)
-            else:
-                is_plain = type(item) is int and item < _SMALLEST_CARD
-            if not (is_plain and _is_ordinary(name)):
-                return False
-        return "value" not in fields  # the `name` beside it may call it a secret
 
     def _text(self, value: str) -> Any:
         value = encodable(value)
@@ -240,6 +231,21 @@ class _Redactor:
         if is_new and 6 <= len(value) <= MAX_TEXT and len(self._secrets) < MAX_ITEMS:
             self._secrets.append(encodable(value))
         return self._digest(encodable(value))
+
+
+def _stays_as_it_is(value: Any, thorough: bool) -> bool:
+    """Most args do: they have ordinary names, with short plain texts and small numbers."""
+    if type(value) is not dict or "value" in value:  # a `name` beside that may call it a secret
+        return False
+    for name, item in value.items():
+        if type(item) is str:
+            is_plain = len(item) <= MAX_TEXT and item.isascii() and item[:1] not in "{["
+            is_plain = is_plain and not (thorough and mask(item) != item)
+        else:
+            is_plain = type(item) is int and item < _SMALLEST_CARD
+        if not (is_plain and _is_ordinary(name)):
+            return False
+    return True
 
 
 @lru_cache(maxsize=4096, typed=True)
