@@ -12,6 +12,7 @@ from typing import NamedTuple
 from specaudit.adapters import Format
 from specaudit.adapters.recognition import is_sqlite
 from specaudit.files import is_stream, read_text
+from specaudit.journal.decoding import decode_plain
 from specaudit.journal.events import (
     GUARD_SOURCE,
     Effect,
@@ -73,12 +74,23 @@ class JournalHead(NamedTuple):
         writer = re.match(r'.*?"source"\s*:\s*"([^"]*)"', head)
         lines = (line for line in head.split("\n") if "fork" in line.lower())
         forks = "\n".join(islice(lines, 4 * _MOST_FORKS)) if head.startswith('{"') else head
-        units = (event.unit for _, event in Journal.from_text(forks) if isinstance(event, Fork))
+        units = (event.unit for event in _events_in(forks) if isinstance(event, Fork))
         return cls(
             writer and writer[1],
             list(dict.fromkeys(islice(units, _MOST_FORKS))),
             head.rstrip() if len(head) < _SMALL else None,
         )
+
+
+def _events_in(text: str) -> Iterable[Event]:
+    try:
+        return list(map(decode_plain, text.split("\n")))  # the usual case, and much the quicker
+    except (ValueError, RecursionError):
+        return (event for _, event in Journal.from_text(text))
+
+
+def _events_of(file: str) -> Iterable[Event]:
+    return (event for _, event in Journal.from_file(file))
 
 
 def journal_parts(heads: Mapping[str, JournalHead]) -> tuple[list[list[str]], dict[str, set[str]]]:
@@ -92,8 +104,8 @@ def journal_parts(heads: Mapping[str, JournalHead]) -> tuple[list[list[str]], di
     views: defaultdict[str, list[_View]] = defaultdict(list)
     for file, head in files.items():
         if common := [name for name in head.units if forkers[name] > 1]:
-            journal = Journal.from_text(head.text) if head.text else Journal.from_file(file)
-            for name, view in _partial_views(file, journal, common).items():
+            events = _events_in(head.text) if head.text else _events_of(file)
+            for name, view in _partial_views(file, events, common).items():
                 views[name].append(view)
     links = list(_failovers([file for file, head in files.items() if head.writer == GUARD_SOURCE]))
     shared: defaultdict[str, set[str]] = defaultdict(set)
@@ -115,7 +127,7 @@ def _failovers(files: Sequence[str]) -> Iterator[list[str]]:
     forks: defaultdict[str, list[tuple[str, float]]] = defaultdict(list)
     takeovers = []
     for file in files:
-        for _, event in Journal.from_file(file):
+        for event in _events_of(file):
             if isinstance(event, Fork) and event.ts is not None:
                 forks[event.unit].append((file, seconds(event.ts)))
             elif isinstance(event, Note) and event.ts is not None:
@@ -156,11 +168,6 @@ class _View:
         if event.ts is not None:
             self.end = max(self.end, seconds(event.ts))
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether the file holds the lines of all of several branches, and so is no part."""
-        return len(self.acted) == len(self.branches) > 1
-
     def goes_with(self, later: "_View") -> bool:
         """Whether the two may be of one run."""
         if self._contradicts(later):
@@ -191,29 +198,28 @@ def _differ(one: object, other: object) -> bool:
     return one is not None and other is not None and one != other
 
 
-def _partial_views(file: str, journal: Journal, units: Sequence[str]) -> dict[str, _View]:
+def _partial_views(file: str, events: Iterable[Event], units: Sequence[str]) -> dict[str, _View]:
     """What a file shows of each of these units, unless it shows the whole unit."""
     views: dict[str, _View] = {}
-    pending = set(units)
-    trunk_calls = False
-    for _, event in islice(journal, _MOST_EVENTS):
-        if isinstance(event, Fork) and event.unit in pending and event.unit not in views:
+    unforked, trunk_calls = set(units), False
+    for event in islice(events, _MOST_EVENTS):
+        if isinstance(event, Fork) and event.unit in unforked:
+            unforked.remove(event.unit)
             start = None if event.ts is None else seconds(event.ts)
             views[event.unit] = _View(file, event.checkpoint, start)
         trunk_calls |= isinstance(event, Effect) and event.branch is None
-        for name in pending.intersection(views):
-            view = views[name]
+        for name, view in list(views.items()):
             if event.unit == name or (event.unit is None and event.branch in view.branches):
                 view.see(event)
             elif isinstance(event, Fork) and event.parent_unit in (None, name):
                 view.acted.update(view.branches & {event.parent})
-            if view.is_whole:
-                pending.remove(name)
-        if not pending:
+            if len(view.acted) == len(view.branches) > 1:  # the file holds all of it
+                del views[name]
+        if not (views or unforked):
             break
     for view in views.values():
         view.trunk_calls = trunk_calls
-    return {name: view for name, view in views.items() if not view.is_whole}
+    return views
 
 
 def _views_of_one_run(views: list[_View]) -> list[list[_View]]:

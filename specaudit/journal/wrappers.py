@@ -28,9 +28,11 @@ _DOCKER_PIECE = 16_000  # bytes, past which docker cuts a line
 
 def unwrapper(lines: list[str]) -> Callable[[Lines, Complain], Lines] | None:
     """What gives one event a line, if the first lines of a file show that it needs that."""
+    if not lines or _is_event(lines[0]):
+        return None
     signed = list(islice(filter(EVENT_SIGN.search, lines), 8))
     start = "\n".join(lines[:8]).lstrip("\ufeff \t\n")
-    is_list = re.match(rf"(?:{_LIST.pattern})\s*\{{", start) and not _is_event(lines[0])
+    is_list = re.match(rf"(?:{_LIST.pattern})\s*\{{", start)
     is_indented = re.match(r"\{[ \t]*\n|\{.*,[ \t]*\n\s*\"", start)
     # Kinesis Firehose and `jq -j` put nothing between two values.
     is_run_together = not any(lines[1:]) and start.startswith("{") and '}{"' in start
