@@ -37,7 +37,7 @@ class CleanRuns:
     """The most that any run with no fault did."""
 
     def __init__(self, runs: list[Run]) -> None:
-        self._made = [applications(run) for run in runs]
+        self._made = [applications(run) + _rows(run) for run in runs]
         self.effects = {call.effect for run in runs for call in run.effects}
         self.by_content, self.by_site, self.by_stack = map(self._most, (_CONTENT, _SITE, _STACK))
         self.foreign_reads = {use.fact.at for run in runs for use in _foreign_reads(run)}
@@ -92,7 +92,8 @@ class Comparison:
                 found.append(harm)
                 blamed |= involved
         found += [harm for harm in self._half_undone(undoable) if harm.subject not in blamed]
-        return [*found, *self._bad_undos(), *self.collisions(), *self._aborted_reads()]
+        found += [*self._bad_undos(), *self._collisions(), *self._aborted_reads()]
+        return [*found, *self._repeated_rows()]
 
     def _is_ticking(self, harm: Harm) -> bool:
         """A task that acts on a timer acts more often in a run that a slow reply made longer."""
@@ -152,6 +153,14 @@ class Comparison:
             is_candidate = other.position > one.position and not is_next_step
             if is_candidate and self._stands_in(one, other) and self._is_more(one, other):
                 yield self._likely_duplicate(first, again)
+
+    def _repeated_rows(self) -> Iterator[Harm]:
+        """A row of a kind that clean runs write stands twice, where they write fewer."""
+        surplus = _beyond(self._clean.by_site, _rows(self._run), _SITE)
+        for content, equal in _grouped(list(surplus), _CONTENT).items():
+            is_repeated = len(equal) > max(self._clean.by_content[content], 1)
+            if is_repeated and self._clean.by_site[equal[0].site]:
+                yield Harm("duplicate-effect", equal[0], equal[1])
 
     def _likely_duplicate(self, first: Application, again: Application) -> Harm:
         is_alike = first.is_unheard and not self._clean.differences(first.call, again.call)
@@ -267,7 +276,7 @@ class Comparison:
 
     # Keys, undos and reads
 
-    def collisions(self) -> Iterator[Harm]:
+    def _collisions(self) -> Iterator[Harm]:
         """A call that was answered has its key used again for another, which is then dropped."""
         for each in self.made:
             first = each.call
@@ -296,6 +305,10 @@ class Comparison:
         for use in _foreign_reads(self._run) if not self._run.gave_up else ():
             if use.source and use.source.undone and use.fact.at not in self._clean.foreign_reads:
                 yield Harm("aborted-read", use)
+
+
+def _rows(run: Run) -> list[Application]:
+    return [Application([row]) for row in run.rows]
 
 
 def _grouped(

@@ -92,6 +92,13 @@ def explain(run: Run, harm: Harm) -> Explanation:
     name = _short(subject.call.target)
     if other is None or harm.rule == "missing-compensation":
         return _left_standing(run, subject, other)
+    if subject.call.role == "row":
+        return Explanation(
+            f"{name.removeprefix('append ')} may get the same row twice",
+            "the row is appended inside the work that is run again",
+            "append it after the last step that can fail, or skip a row that is already there. "
+            f"If the file is a log of attempts, write {policy_line(name)}",
+        )
     if harm.rule == "duplicate-effect":
         return _duplicate(run, subject, other, harm.is_exact)
     if harm.rule == "orphaned-effect":

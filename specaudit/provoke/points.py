@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from specaudit.provoke import words
+from specaudit.provoke.applications import is_undo
 from specaudit.provoke.runs import Call, Run
 from specaudit.recorder.faults.orders import Injection, Kind, Scenario
 
@@ -35,7 +37,8 @@ class _Point(NamedTuple):
     follows_effect: bool
 
     def struck(self, kind: Kind) -> Injection:
-        times = _OUTAGE if kind == "reset" else 1
+        # A service that has declined a request declines each retry of it too.
+        times = _OUTAGE if kind in ("reset", "402", "409") else 1
         return Injection(kind, self.call.target, self.number, self.actor, times)
 
 
@@ -101,12 +104,27 @@ def _kinds(point: _Point, has_rivals: bool) -> Iterator[tuple[int, Kind]]:
         yield _SECOND, "reset"
         # With no effect before it, a refusal can only uncover a fallback.
         yield _SECOND if point.follows_effect else _THIRD, "503"
+        if kind := _decline(point):
+            yield _THIRD, kind
     elif point.follows_effect:
         yield _SECOND, "503"
     # A tool that sends nothing has no deadline of a client's, and matters only in a race.
     may_have_deadline = call.actor != "main" and call.exchange is not None
     if call.role != "model" and (has_rivals or may_have_deadline):
         yield _SECOND, "slow"
+
+
+def _decline(point: _Point) -> Kind | None:
+    """The 4xx that a request may get in earnest: a declined payment, or a thing that is gone."""
+    call = point.call
+    # A program may rightly take a 4xx in answer to an undo to mean that nothing is left to undo.
+    if call.exchange is None or call.method != "POST" or is_undo(call):
+        return None
+    if call.exchange.request.protocol is not None:  # AWS, GraphQL and JSON-RPC have their own ways
+        return None
+    if words.says(call.target, words.PAYING):
+        return "402"
+    return "409" if point.follows_effect else None
 
 
 def _points(run: Run, calls: Sequence[Call]) -> Iterator[_Point]:
@@ -123,4 +141,5 @@ def _points(run: Run, calls: Sequence[Call]) -> Iterator[_Point]:
         turns[call.target, call.stack] += 1
         if turn < _CALLS_OF_A_LINE:
             follows_effect = any(each.position < call.position for each in run.effects[:1])
+            follows_effect |= any(row.ts < call.ts for row in run.rows[:1])
             yield _Point(call, turn, numbers[call.target, actor], actor, follows_effect)

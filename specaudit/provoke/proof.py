@@ -22,6 +22,8 @@ def journal(made: list[Application], harm: Harm, said: Explanation) -> Iterator[
     if isinstance(subject, FileUse):
         yield from _aborted_read(subject)
         return
+    if subject.call.role == "row" and other:
+        made = [subject, other]
     yield from _declarations(made, harm.rule, subject)
     lines = _lines(made, subject)
     if harm.rule in _ON_A_LOST_BRANCH:

@@ -1,5 +1,6 @@
 """One run as `provoke` sees it: requests, tool calls and nodes in one shape, and how it ended."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -17,13 +18,14 @@ from specaudit.adapters.record.files import FileUse, file_uses
 from specaudit.config import EffectPolicy, Policy
 from specaudit.journal.events import Outcome
 from specaudit.provoke import words
+from specaudit.provoke.rows import Tables
 from specaudit.recorder import facts, meaning
 from specaudit.recorder.faults import orders
 from specaudit.recorder.faults.orders import Injection, Kind, Needed, Orders, Scenario, target_of
 from specaudit.recorder.faults.safety import names_program, place_name
 from specaudit.recorder.messages import fields_of
 
-Role = Literal["effect", "read", "presumed read", "model", "node"]
+Role = Literal["effect", "read", "presumed read", "model", "node", "row"]
 Frame = facts.Run | facts.Try | facts.ToolCall | facts.RetryAttempt
 _NO_ENTRY = EffectPolicy()
 _REPLAY = re.compile(r"(?i)already|duplicate(?!\W+false)")
@@ -45,7 +47,7 @@ class Exit(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    """One attempt at a request or a tool, or one try of a LangGraph node."""
+    """One attempt at a request or a tool, one try of a LangGraph node, or one row of a table."""
 
     id: str
     position: int
@@ -116,6 +118,7 @@ class Run:
     has_processes: bool
     calls: list[Call]  # with only those nodes that the policy calls effects
     nodes: list[Call]
+    rows: list[Call]
     files: list[FileUse[str]]
     needs: list[Needed]
     problems: list[str]  # with its record
@@ -149,6 +152,7 @@ class RunReader:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._wrappers: set[str] = set()  # tools whose effects are the calls that they make
+        self._tables = Tables()
 
     def read(self, record: str, given: Orders, exit: Exit) -> Run:
         transcript = Transcript("record", record, self._policy)
@@ -160,6 +164,9 @@ class RunReader:
         fired = Counter(note.index for note in given.read_notes(orders.Fired))
         gaps = [f"the recorder missed {f.what}" for f in found if isinstance(f, facts.Gap)]
         accesses = [fact for fact in found if isinstance(fact, facts.FileAccess)]
+        files = file_uses(accesses, index.actor_of)
+        changed = {use.path for use in files}  # which leaves out logs and caches
+        rows = self._tables.new_rows(accesses)
         return Run(
             scenario=tuple(each.at_most(fired[n]) for n, each in enumerate(given.scenario)),
             exit=exit,
@@ -169,7 +176,8 @@ class RunReader:
             has_processes=sum(each.kind == "process" for each in index.actors.values()) > 1,
             calls=calls,
             nodes=index.nodes(calls),
-            files=file_uses(accesses, index.actor_of),
+            rows=index.rows([(fact, row) for fact, row in rows if fact.path in changed]),
+            files=files,
             needs=given.needs() + _unrecorded_children(found, given),
             problems=[each.message for each in transcript.problems] + gaps,
         )
@@ -216,6 +224,18 @@ class _Index:
             elif end and end.how == "interrupted":
                 self.calls[each.id].rerun = "resume"
         return [self.calls[each.id] for each in tries]
+
+    def rows(self, appended: list[tuple[facts.FileAccess, str]]) -> list[Call]:
+        rows = []
+        for number, (fact, text) in enumerate(appended):
+            name = f"append {os.path.basename(fact.path)}"
+            row = Call(f"row {number}", number, fact.ts or 0, name, name, fact.at, "row")
+            # Rows that differ only in their ids are taken to come from one place in the program.
+            row.content, row.stack = text, _ID.sub("*", text)
+            tool = self._transcript.tool(name)
+            if tool.matters and not tool.entry.repeatable:
+                rows.append(row)
+        return rows
 
     def _outwards(self, id: str | None) -> Iterator[Frame | facts.Request]:
         """The fact with this id, and then each frame around it."""

@@ -106,6 +106,7 @@ class Sweep:
         self._judge = Judge(program.name, settings.audit)
         self._clean = self._judge.clean
         self._numbers = count(1)
+        self._appended_by_any_start: set[str] = set()
         self._tried: dict[Run, Plan] = {}
         self._untried: list[Plan] = []
         self._audit = Audit(rules=settings.audit.rules)
@@ -147,6 +148,7 @@ class Sweep:
         if run.has_fired and any(injection.kind == "crash" for injection in scenario):
             exit = self._program.run(record, replace(orders, scenario=()), settings.limit)
             run = self._reader.read(record, orders, exit)
+            run.rows = [row for row in run.rows if row.target not in self._appended_by_any_start]
         return run
 
     def _run(self, scenario: Scenario = (), *, afresh: bool = True) -> Run:
@@ -204,6 +206,7 @@ class Sweep:
         second = self._run(afresh=False)
         if not self._settings.reset and not second.gave_up:
             self._judge.add(second)
+        self._appended_by_any_start = {row.target for row in second.rows}
         both = dataclasses.replace(first, calls=first.calls + second.calls)
         # To ask again for what the first start has undone is to repeat the work too.
         made, again = applications(both), set(second.calls)

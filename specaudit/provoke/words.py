@@ -27,6 +27,12 @@ LOGGING = _vocabulary(
     "log logs logging metric metrics heartbeat heartbeats ping telemetry analytics track progress "
     "trace traces audit keepalive"
 )
+# A local file or row with one of these tells how the work is going, and is not the work.
+NARRATING = _vocabulary(
+    "start started starting begin trying sending pending processing running step steps stage run "
+    "runs call calls request requests response responses event events history journal transcript "
+    "messages usage stats timings debug info level"
+)
 FAILING = _vocabulary("error errors exception failure failures failed")
 # These tell a person that something failed. They repeat its values, and do not repeat its work.
 ALERTING = FAILING | _vocabulary(

@@ -8,7 +8,7 @@ from specaudit.auditor.outcome import Trial
 from specaudit.report.layout import Layout, table
 from specaudit.text import counted, series
 
-_KINDS = ("timeout", "reset", "503", "504", "slow", "crash", "retry", "resume")
+_KINDS = ("timeout", "reset", "402", "409", "503", "504", "slow", "crash", "retry", "resume")
 _WORST_FIRST = ("harm", "gave up", "survived", "not tried")
 
 

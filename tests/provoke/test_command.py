@@ -101,6 +101,25 @@ def test_the_policy_clears_a_call(provoke, setting):
     assert provoke(RETRYING + '    post("/email")')["status"] == 0
 
 
+def test_only_the_rows_of_one_run_count_and_the_policy_clears_a_file(provoke):
+    source = """
+        def pay():
+            with open("paid.csv", "a") as table:
+                table.write("o-1,500\\n")
+            post("/orders")
+        try:
+            pay()
+        except TimeoutError:
+            pay()
+    """
+    (finding,) = provoke(source)["findings"]
+    assert "paid.csv may get the same row twice" in finding["message"]
+    assert provoke(source.replace("except TimeoutError", "except KeyError"))["status"] == 0
+    setting, _, table = finding["fix"].partition("write ")[2].partition(" under ")
+    Path("specaudit.toml").write_text(f"{table}\n{setting}")
+    assert provoke(source)["status"] == 0
+
+
 def test_same_as_ties_a_fallback_that_shares_no_values_to_its_call(provoke):
     source = "try:\n post('/sms')\nexcept TimeoutError:\n urlopen(URL + '/backup/send', b'n=1')"
     assert provoke(source)["status"] == 0
@@ -138,7 +157,7 @@ def test_the_budget_reports_what_it_left_untried(provoke):
     source = "try:\n post()\nexcept TimeoutError:\n time.sleep(6)"
     report = provoke(source, "--budget", "6")
     assert (report["status"], len(tried(report))) == (0, 1)
-    assert report["notes"] == ["the time ran out with 2 faults untried; raise --budget"]
+    assert report["notes"] == ["the time ran out with 3 faults untried; raise --budget"]
 
 
 def test_nothing_reaches_a_server_that_the_command_did_not_start(provoke, server, other):

@@ -35,6 +35,8 @@ NEED_A_PROCESS = {
     "bad_checkpoint_between_two_effects": "operations.py",
     "ok_context_manager": "operations.py",
     "bad_cursor_saved_at_the_end": "shops.py",
+    "bad_row_appended_again_after_a_crash": "updates.py",
+    "ok_row_for_each_start": "updates.py",
 }
 
 
@@ -105,7 +107,7 @@ def test_crashes_and_children(name, server):
 
     is_faulty = name.startswith("bad_")
     assert (report["status"], report["errors"]) == (is_faulty, [])
-    assert server.saw_harm() or not is_faulty
+    assert server.saw_harm() or not is_faulty or "_row_" in name  # no service sees a row
 
 
 @pytest.mark.parametrize(

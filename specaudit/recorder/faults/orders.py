@@ -14,11 +14,13 @@ from specaudit.recorder.meaning import effect_of
 
 ORDERS_VARIABLE = "SPECAUDIT_PROVOKE"
 
-Kind = Literal["timeout", "reset", "503", "504", "slow", "crash", "retry", "resume"]
+Kind = Literal["timeout", "reset", "402", "409", "503", "504", "slow", "crash", "retry", "resume"]
 # What each does to a call, in the words of a finding.
 KINDS: dict[Kind, str] = {
     "timeout": "the reply to {} is lost",
     "reset": "the connection drops after {} has applied",
+    "402": "{} is declined with a 402",
+    "409": "{} is turned down with a 409",
     "503": "{} is refused",
     "504": "{} applies but a gateway answers 504",
     "slow": "the reply to {} is slow",
@@ -48,7 +50,7 @@ class Injection(Struct, frozen=True, omit_defaults=True):
     @property
     def is_refusal(self) -> bool:
         """Whether the call that it strikes does not apply."""
-        return self.kind == "503"
+        return self.kind in ("402", "409", "503")
 
     def at_most(self, times: int) -> Self:
         return msgspec.structs.replace(self, times=max(min(self.times, times), 1))

@@ -1,4 +1,4 @@
-"""Programs that update a document or roll an order back. Run one as `updates.py NAME URL`.
+"""Programs that update a document or a file, or roll an order back. Run `updates.py NAME URL`.
 
 A name that starts with `bad_` does harm under some fault. One that starts with `ok_` looks as if
 it did.
@@ -8,6 +8,7 @@ import asyncio
 import sys
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -156,6 +157,120 @@ def ok_doubtful_payment_is_written_down():
     except TransportError:
         Path("to-reconcile").write_text("charge-4")
         release()
+
+
+# Declines
+
+
+def on_a_decline(status, path, undo):
+    charge = thrice(post)("/charge", "charge-4", ref="4")["id"]
+    try:
+        post(path, "step-4", ref="4")
+    except HTTPStatusError as error:
+        if error.response.status_code != status:
+            raise
+        undo(f"/charge/{charge}/refund")
+
+
+def bad_deposit_refunded_with_no_key_after_a_declined_card():
+    on_a_decline(402, "/payments", thrice(post))
+
+
+def bad_refunded_with_no_key_when_sold_out():
+    on_a_decline(409, "/seats", thrice(post))
+
+
+def ok_refunded_under_a_key_when_sold_out():
+    on_a_decline(409, "/seats", lambda path: thrice(post)(path, "refund-4"))
+
+
+def bad_lock_kept_after_a_declined_card():
+    lock = thrice(post)("/locks", "lock-4", ref="4")["id"]
+    with suppress(TransportError):
+        if http.post("/charge", json={"ref": "4"}).status_code == 402:
+            return
+    thrice(delete)(f"/locks/{lock}")
+
+
+def delete(path):
+    if (reply := http.delete(path)).is_server_error:
+        reply.raise_for_status()
+
+
+def ok_another_card_after_a_decline():
+    for card in ("visa", "amex"):
+        if http.post("/charge", json={"ref": "4", "card": card}).status_code != 402:
+            return
+
+
+def ok_conflict_means_that_it_is_there():
+    thrice(post)("/charge", "charge-4", ref="4")
+    if http.post("/users", json={"ref": "ada"}).status_code == 409:
+        send("PATCH", "/accounts/17", plan="pro")
+
+
+# Rows in local files
+
+
+def append(name, row):
+    with open(name, "a") as table:
+        print(row, file=table)
+
+
+def paying_out(name, row, *, first=lambda: None):
+    @thrice
+    def pay():
+        first()
+        append(name, row.format(**post("/payouts", "june", ref="ada")))
+        post("/email", "june", ref="ada")
+
+    pay()
+
+
+def bad_row_appended_inside_the_retry():
+    paying_out("payouts.csv", "ada,700,{id}")
+
+
+def bad_row_appended_before_a_read():
+    thrice(lambda: (append("stock.jsonl", '{"paper": -4}'), send("GET", "/status")))()
+    thrice(post)("/email", "june", ref="ada")
+
+
+def bad_row_appended_again_after_a_crash():
+    if not Path("done").exists():
+        append("payouts.csv", "ada,700")
+        post("/payouts", "june", ref="ada")
+        Path("done").touch()
+
+
+def ok_row_for_each_start():
+    append("payouts.csv", "ada,700")
+    post("/payouts", "june", ref="ada")
+
+
+def ok_file_is_named_as_a_log():
+    paying_out("attempts.csv", "ada,700")
+
+
+def ok_row_tells_of_a_try():
+    paying_out("payouts.csv", "ada,started")
+
+
+def ok_row_has_the_time():
+    paying_out("payouts.csv", "ada,12:30")
+
+
+def ok_file_is_read_as_a_set():
+    Path("paid.csv").touch()
+    paying_out("paid.csv", "ada", first=Path("paid.csv").read_text)
+
+
+def ok_row_for_each_answer():
+    for _ in range(3):
+        reply = http.post("/payouts", json={"ref": "ada"})
+        append("payouts.csv", f"ada,{reply.status_code}")
+        if reply.status_code != 503:
+            return
 
 
 if __name__ == "__main__":
