@@ -53,7 +53,7 @@ def check(
     """
     config = load_config(given.config)
     options = reporting.audit_options(config, show_args=show_args, any_winner=any_winner)
-    effects = [name for each in require_effects or () for name in each.split(",")]
+    effects = [name.strip() for each in require_effects or () for name in each.split(",")]
     gate = reporting.gate(config, partial, effects, require_fork)
     with reading(given.find(config=config)) as inputs:
         reporting.protect(config, inputs.files)

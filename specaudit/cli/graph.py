@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from specaudit.cli.inputs import Histories
-from specaudit.cli.options import Output, option, require_format
+from specaudit.cli.options import Output, format_named, option
 from specaudit.cli.output import COULD_NOT_AUDIT, STDOUT, complain, complain_of, write_output
 from specaudit.errors import unknown
 from specaudit.graph.export import Network, network_of
@@ -32,9 +32,8 @@ def graph(
       specaudit graph run.jsonl --unit plan-1
       specaudit graph run.jsonl --format dot | dot -Tsvg -o run.svg
     """
-    if graph_format is None:
-        graph_format = _BY_SUFFIX.get((output or STDOUT).suffix.lower(), "mermaid")
-    require_format(graph_format, FORMATS)
+    by_suffix = _BY_SUFFIX.get((output or STDOUT).suffix.lower(), "mermaid")
+    graph_format = format_named(graph_format or by_suffix, FORMATS)
     with given.open(output) as inputs:
         network = _network(inputs, unit)
     pieces = list(FORMATS[graph_format](network))

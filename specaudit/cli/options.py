@@ -25,10 +25,12 @@ def flag(name: str, help: str) -> Any:
     return typer.Option(name, help=help)
 
 
-def require_format(name: str, formats: Collection[str]) -> None:
-    if name not in formats:
+def format_named(name: str, formats: Collection[str]) -> str:
+    """The format that the user means, in any letter case."""
+    if name.lower() not in formats:
         hint = did_you_mean(name, formats)
         raise UsageError(f"unknown format {name!r}{hint}; use {', '.join(formats)}")
+    return name.lower()
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -6,7 +6,7 @@ import typer
 
 from specaudit.cli import options
 from specaudit.cli.inputs import HistoriesWithEvidence
-from specaudit.cli.options import flag, option, require_format
+from specaudit.cli.options import flag, format_named, option
 from specaudit.cli.output import COULD_NOT_AUDIT, Color, layout_of, write_output
 from specaudit.errors import UsageError
 from specaudit.plan.api import compare_candidates, plan_of
@@ -43,8 +43,8 @@ def plan(
       specaudit plan run.jsonl --unit plan-1
       specaudit plan run.jsonl --unit plan-1 --winner B --format json
     """
-    require_format(report_format, ("text", "json"))
-    as_json, layout = report_format == "json", layout_of(output, color)
+    as_json = format_named(report_format, ("text", "json")) == "json"
+    layout = layout_of(output, color)
     choice = _choice(units or [], winners or [], no_winner)
     with given.open(output) as inputs:
         errors, owes = inputs.errors, False

@@ -16,7 +16,7 @@ from specaudit.auditor.baseline import open_baseline
 from specaudit.auditor.gate import Gate
 from specaudit.auditor.run import AuditOptions
 from specaudit.cli import options
-from specaudit.cli.options import flag, option, require_format
+from specaudit.cli.options import flag, format_named, option
 from specaudit.cli.output import (
     COULD_NOT_AUDIT,
     STDOUT,
@@ -135,7 +135,7 @@ def _destinations(formats: Sequence[str], output: Path | None) -> list[tuple[str
     plain, named = [], []
     for each in formats:
         name, has_file, file = each.partition("=")
-        require_format(name := name.lower(), report.FORMATS)
+        name = format_named(name, report.FORMATS)
         if has_file and not file:
             raise UsageError(f"--format {name}= needs a file after the =")
         if has_file:

@@ -6,7 +6,7 @@ import typer
 
 from specaudit.cli import options
 from specaudit.cli.inputs import HistoriesWithEvidence
-from specaudit.cli.options import option, require_format
+from specaudit.cli.options import format_named, option
 from specaudit.cli.output import COULD_NOT_AUDIT, Color, layout_of, write_output
 from specaudit.errors import UsageError
 from specaudit.report.trace import trace_json, trace_text
@@ -42,14 +42,12 @@ def trace(
       specaudit trace run.jsonl --branch B --unit plan-1
       specaudit trace runs/ --effect charge --arg order=o1
     """
-    require_format(report_format, ("text", "json"))
+    as_json = format_named(report_format, ("text", "json")) == "json"
     question = Question(line, key, resource, branch, unit, effect, list(map(_arg, args or ())))
     with given.open(output) as inputs:
         story = trace_of(inputs, question, show_args=show_args)
     layout = layout_of(output, color)
-    write_output(
-        trace_json(*story) if report_format == "json" else trace_text(*story, layout), output
-    )
+    write_output(trace_json(*story) if as_json else trace_text(*story, layout), output)
     raise typer.Exit(COULD_NOT_AUDIT if story.errors else 0)
 
 

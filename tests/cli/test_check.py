@@ -184,3 +184,16 @@ def test_completion_in_bash(typed, offered):
         echo "${{COMPREPLY[@]}}"
     """
     assert subprocess.check_output([program("bash"), "-c", script], text=True) == f"{offered}\n"
+
+
+@pytest.mark.parametrize("words", [["check"], ["plan"], ["trace", "--line", "2"]])
+def test_a_format_may_be_named_in_any_letter_case(words):
+    path = write_journal(Path("run.jsonl"), duplicate())
+    assert run(*words, path, "--format", "JSON").stdout.startswith('{"version":1')
+
+
+def test_a_list_of_required_effects_may_have_spaces():
+    calls = [line("register", effect=name, class_="idempotent") for name in "ab"]
+    calls += [line("effect", effect=name, intent="i", key=name) for name in "ab"]
+    path = write_journal(Path("run.jsonl"), calls)
+    assert run("check", path, "--require-effect", "a, b").returncode == 0
