@@ -8,7 +8,7 @@ places each call in a `Frame` (`model.py`), and has each of these answer one que
 - `forks.py`, `files.py`: which marked branches were kept, and which files did they share?
 - `wire.py`: what did each request do, and what does that show about the tool that sent it?
 - `classes.py`: what class has a call that the policy gives none?
-- `verdicts.py`, `causes.py`: was a repeat meant, and if not, what caused it?
+- `verdicts.py`, `rewording.py`, `causes.py`: was a repeat meant, and if not, what caused it?
 - `fates.py`: was the work around a call thrown away, or will a resume run it again?
 - `state.py`: who answers for each read and write of shared state?
 """

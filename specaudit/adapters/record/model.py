@@ -270,6 +270,10 @@ class RecordedCall(Call, kw_only=True):
         """Whether it was speculated, or its branch was thrown away."""
         return any(branch.unit.speculative or branch.lost for branch in lineage(self.actor))
 
+    def raised_before(self, later: "RecordedCall") -> bool:
+        """Whether the code that made it raised before the later call, and was not cleaning up."""
+        return self.raised_at < later.place.order and not self.fact.handling
+
     def applied_before(self) -> "RecordedCall | None":
         """The latest call that this one repeats, not on purpose, and that may have been applied."""
         call = self
