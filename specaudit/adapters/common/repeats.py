@@ -225,13 +225,11 @@ class Memory(Struct, eq=False):
             call.nth = turn.claim(call_key, call_id, done)
             self._claims[call] = turn
 
-    def inside(self, call: Call) -> "Memory":
-        """The memory of the calls that this call makes."""
-        inner = self.copy()
+    def enter(self, call: Call) -> None:
+        """Make this copy of a caller's memory that of the calls which `call` makes."""
         if call.nth and call.nth > self._done(call.call_key)[0]:
             # Neither of two equal calls in one turn has forgotten what the other one does.
-            inner._lane += f" in call {call.nth + 1} of {call.tool.name}"
-        return inner
+            self._lane += f" in call {call.nth + 1} of {call.tool.name}"
 
     def knows(self, call: Call) -> bool:
         """Whether it has learned that this call succeeded."""
@@ -279,7 +277,8 @@ class Memory(Struct, eq=False):
             self._recent[call_key] = floor, frozenset(numbers)
 
     def _done(self, call_key: _CallKey) -> _Done:
-        return self._recent.get(call_key) or _get(self._known, call_key)
+        done = self._recent.get(call_key)
+        return done or (self._known and _get(self._known, call_key)) or _NOTHING
 
 
 # Any checkpoint can be returned to, so each keeps its own map. They share all but what changed:
@@ -287,12 +286,12 @@ class Memory(Struct, eq=False):
 _NO_CHILDREN: list[Any] = [None] * 16
 
 
-def _get(root: Any, call_key: _CallKey) -> _Done:
+def _get(root: Any, call_key: _CallKey) -> _Done | None:
     code = hash(call_key)
-    middle = root and root[code & 15]
+    middle = root[code & 15]
     last = middle and middle[code >> 4 & 15]
     leaf = last and last[code >> 8 & 15]
-    return leaf.get(call_key, _NOTHING) if leaf else _NOTHING
+    return leaf.get(call_key) if leaf else None
 
 
 def _put(root: Any, call_key: _CallKey, done: _Done) -> Any:

@@ -5,7 +5,7 @@ for a call only where it first enters the state. After time travel, that happens
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -85,7 +85,7 @@ class Answers:
         """
         found = []
         for messages in lists:
-            counts: Counter[object] = Counter()
+            counts: defaultdict[object, int] = defaultdict(int)
             for message in messages:
                 if message["type"] != "tool":
                     self._add_requests(thread, message)

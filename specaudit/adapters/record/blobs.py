@@ -10,6 +10,8 @@ Message = dict[str, Any]
 _LAST_OBJECT_CODE = 5  # up to here, an extension is [module, class, data]
 _SNAPSHOT_CODE = 7
 _DEEPEST = 24
+_decode = msgspec.msgpack.Decoder().decode
+_CALL_FIELDS = {"id", "name", "args"}
 
 
 class BlobError(Exception):
@@ -23,7 +25,7 @@ def decode(kind: str, blob: bytes) -> Any:
     if kind != "msgpack":
         raise BlobError(f"a value is saved as {kind!r}, and only plain msgpack can be read")
     try:
-        return msgspec.msgpack.decode(blob)
+        return _decode(blob)
     except (msgspec.DecodeError, RecursionError, TypeError) as error:
         raise BlobError(f"a saved value is damaged ({error})") from None
 
@@ -49,6 +51,8 @@ class Messages:
 
     def in_value(self, value: Any) -> list[Message]:
         """The messages that a value is, lists or overwrites with."""
+        if not isinstance(value, Ext | dict | list):
+            return []
         match value := unpacked(value, 0):
             case {"__overwrite__": inner} | {"type": "__overwrite__", "value": inner}:
                 value = unpacked(inner, 0)
@@ -70,7 +74,7 @@ def _message(value: Any) -> Message | None:
     kind = value.get("type") or value.get("role")
     if kind == "tool" and "tool_call_id" not in value:
         return None
-    calls = [c for c in value.get("tool_calls") or () if {"id", "name", "args"} <= set(c)]
+    calls = [call for call in value.get("tool_calls") or () if _CALL_FIELDS.issubset(call)]
     return {**value, "type": kind, "tool_calls": calls} if kind else None
 
 

@@ -10,13 +10,13 @@ import shutil
 import sqlite3
 from collections import defaultdict
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
 from itertools import chain, count, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import orjson
+from msgspec import Struct
 from msgspec.structs import replace
 
 from specaudit.adapters.common.transcript import Place, Transcript
@@ -61,8 +61,7 @@ _HOOK = re.compile(r"^__start__$|\.(before|after)_(model|agent)$")
 _TOOL_NODE = re.compile(r"(?i)((call|run|execute)_?)?tools?(_?node)?|action")
 
 
-@dataclass(eq=False, slots=True)
-class _Saved:
+class _Saved(Struct, eq=False):
     """A row of `checkpoints`."""
 
     row: int
@@ -72,26 +71,27 @@ class _Saved:
     parent: str | None
     source: str
     step: int
-    children: list["_Saved"] = field(default_factory=list)
+    # The checkpoint after its tasks ran. Its other children are forks, updates or new inputs.
+    successor: "_Saved | None" = None
+    was_updated: bool = False  # one of those children is `update_state`'s
     position: Position | None = None  # its own, or for a subgraph's, that of its parent's step
-    sent_to: dict[str, list[str]] = field(default_factory=dict)  # the nodes that led to each node
-    subgraphs: dict[str, list["_Saved"]] = field(default_factory=dict)  # by namespace
+    sent_to: dict[str, list[str]] = {}  # the nodes that led to each node
+    subgraphs: dict[str, list["_Saved"]] = {}  # by namespace
 
-    @property
-    def successor(self) -> "_Saved | None":
-        """The checkpoint after its tasks ran. Other children are forks, updates or new inputs."""
-        made = [child for child in self.children if child.source == "loop"]
-        return min(made, key=lambda child: child.step != self.step + 1, default=None)
+    def add_child(self, child: "_Saved") -> None:
+        self.was_updated |= child.source == "update"
+        if child.source == "loop":
+            made = filter(None, (self.successor, child))
+            self.successor = min(made, key=lambda one: one.step != self.step + 1)
 
 
-@dataclass(slots=True)
-class _Writes:
+class _Writes(Struct):
     """What one task wrote."""
 
     row: int = 0
     path: str | None = None
-    values: list[tuple[str, Any]] = field(default_factory=list)
-    stops: dict[str, Any] = field(default_factory=dict)  # the errors and pauses of its tries
+    values: list[tuple[str, Any]] = []
+    stops: dict[str, Any] = {}  # the errors and pauses of its tries
 
 
 def facts(path: str, transcript: Transcript) -> Facts:
@@ -163,7 +163,7 @@ class _Reader:
             saved = _Saved(row, thread, namespace, id, parent, source, step)
             self._saved[thread, id] = saved
             if (thread, parent) in self._saved:
-                self._saved[thread, parent].children.append(saved)
+                self._saved[thread, parent].add_child(saved)
             outer = {ns: at for ns, at in about.get("parents", {}).items() if ns != namespace}
             if namespace and outer:
                 nested.append((saved, outer[max(outer, key=len)]))
@@ -380,14 +380,13 @@ class _Reader:
     def _tasks(self, start: _Saved, *, from_update: bool = False) -> dict[str, _Writes]:
         """What each task wrote after a checkpoint, or else what `update_state` did."""
         tasks: defaultdict[str, _Writes] = defaultdict(_Writes)
-        was_updated = any(child.source == "update" for child in start.children)
         for row, task_id, path, channel, kind, blob in self._database.execute(
             f"SELECT rowid, task_id, {self._task_path}, channel, type, value FROM writes "
             "WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ? ORDER BY rowid",
             (start.thread, start.namespace, start.id),
         ):
             # `update_state` stores its values as if a node had run and written them.
-            is_from_update = was_updated and not (
+            is_from_update = start.was_updated and not (
                 "__pregel_" in path if path is not None else start.successor
             )
             if is_from_update == from_update and task_id.strip("0-"):
@@ -425,8 +424,10 @@ class _Reader:
         self, thread: str, writes: _Writes, at: Position, *, has_subgraph: bool = False
     ) -> list[Answer]:
         """The tools' messages among these writes that no earlier step had written."""
-        values = (value for name, value in writes.values if value and name != "__pregel_tasks")
+        values = [value for name, value in writes.values if value and name != "__pregel_tasks"]
         lists = list(filter(None, map(self._messages.in_value, values)))
+        if not lists:
+            return []
         only_results = all(message["type"] == "tool" for each in lists for message in each)
         found = self._answers.add_lists(thread, lists, at, are_fresh=only_results)
         if only_results:
@@ -455,9 +456,9 @@ class _Reader:
                 # With no checkpoints for inputs, a new request would pass for a prompt to retry.
                 call.prompted &= start.thread not in self._threads_with_gaps
             self._tools_called.add(called)
-            ending = end_of(call.id, message, secrets)
-            ending.in_state = any(name == "files" and value for name, value in writes.values)
-            self._add(writes.row, call, replace(stop, of=call.id) if stop else ending)
+            ending = replace(stop, of=call.id) if stop else end_of(call.id, message, secrets)
+            ending.in_state = not stop and any(n == "files" and value for n, value in writes.values)
+            self._add(writes.row, call, ending)
 
     def _channels(self, saved: _Saved) -> dict[str, Any]:
         """A checkpoint's state. Only the latest is kept, since each holds all the messages."""

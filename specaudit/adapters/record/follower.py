@@ -143,7 +143,7 @@ class Follower:
         if (fact.tool, fact.at) in self._wrappers:
             return
         call = self._call(fact, place, frame, parent, fact.tool, fact.args)
-        frame.memory = call.memory = parent.memory.inside(call)
+        frame.memory.enter(call)
         if fact.adrift and not call.tool.is_pure:
             self._transcript.complain(
                 place,
@@ -276,9 +276,10 @@ class Follower:
         if call.tool.needs_end_time:
             self._transcript.acts.append(Return(frame.locate(place, call.place.at), call))
         # The wire overrules a tool if none of its requests succeeded, or its last is in doubt.
-        outcomes = [request.outcome for request in call.requests]
-        if outcomes and (outcomes[-1] == "unknown" or "ok" not in outcomes):
-            call.outcome = outcomes[-1]
+        if call.requests:
+            last = call.requests[-1].outcome
+            if last == "unknown" or all(request.outcome != "ok" for request in call.requests):
+                call.outcome = last
         self._note_error(call, call.call_key, place, fact.how == "raised")
         call.is_explained |= fact.handoff
         if fact.handoff and frame.task:
