@@ -61,6 +61,31 @@ def workflow(*steps, **fields):
     return span("order", *steps, attrs=attrs, **fields)
 
 
+def node(name, *children, task="t1", number=1, **fields):
+    """One try of a LangGraph task."""
+    metadata = {
+        "thread_id": "thread",
+        "langgraph_node": name,
+        "langgraph_step": number,
+        "langgraph_path": ["__pregel_pull", name],
+        "langgraph_checkpoint_ns": f"{name}:{task}",
+    }
+    return span(name, *children, attrs={"metadata": json.dumps(metadata)}, **fields)
+
+
+def with_attributes(one, **attrs):
+    return one | {"attrs": one["attrs"] | attrs}
+
+
+def listed(attributes):
+    def typed(value):
+        if isinstance(value, dict):
+            return {"kvlistValue": {"values": listed(value)}}
+        return {"boolValue": value} if isinstance(value, bool) else {"stringValue": str(value)}
+
+    return [{"key": k, "value": typed(v)} for k, v in attributes.items() if v is not None]
+
+
 def flattened(roots):
     """Each span in OTLP's terms, with a trace for each root. A `crashed` one is never written."""
     spans, clock = [], iter(range(1000, 10**9, 1000))
@@ -69,7 +94,6 @@ def flattened(roots):
         start = next(clock)
         for child in one["children"]:
             add(child, trace, f"{start:016x}")
-        attrs = [(k, str(v)) for k, v in one["attrs"].items() if v is not None]
         raw = {
             "traceId": f"{trace:032x}",
             "spanId": f"{start:016x}",
@@ -77,10 +101,13 @@ def flattened(roots):
             "name": one["name"],
             "startTimeUnixNano": start,
             "endTimeUnixNano": next(clock),
-            "attributes": [{"key": k, "value": {"stringValue": v}} for k, v in attrs],
+            "attributes": listed(one["attrs"]),
             "droppedAttributesCount": one.get("dropped", 0),
             "status": {"code": 2, "message": one["error"]} if one["error"] else {},
         }
+        raw["events"] = [
+            {"name": name, "attributes": listed(given)} for name, given in one.get("events", ())
+        ]
         raw |= one.get("raw", {})
         spans.extend([] if one.get("crashed") else [raw])
 
@@ -200,6 +227,30 @@ REPEATS = {
         [span("job", agent(mail(), session="s"), attrs={"messaging.message.id": "m1"})] * 2,
         "a redelivery of the job",
     ),
+    "a node's retry": (
+        [span("graph", node("send", mail(), error="x"), node("send", mail()))],
+        "a retry ran send again, after an error",
+    ),
+    "a node whose result was lost": (
+        [span("graph", node("send", mail())), span("graph", node("send", mail()))],
+        "a resume ran send again, after its result was lost",
+    ),
+    "a resume in other words": (
+        [
+            span("graph", node("send", mail(args=WORDS[0]), error="GraphInterrupt")),
+            span("graph", node("send", mail(args=WORDS[1]))),
+        ],
+        "after an interrupt",
+    ),
+    "args as a map, and then as a repr": (
+        [
+            agent(
+                with_attributes(mail(error="x"), **{"gen_ai.tool.call.arguments": TO_A}),
+                mail(args=repr(TO_A)),
+            )
+        ],
+        "the call failed",
+    ),
     "a recovery": (
         [workflow(step("look"), crashed=True), workflow(step("look"), step("mail"))],
         "DBOS recovered the workflow",
@@ -218,6 +269,7 @@ def test_a_repeat_names_its_cause(name):
 HEALTHY = {
     "a refused request": [agent(mail(post(429), post()))],
     "a refused call": [agent(mail(post(429), error="x"), mail(post()))],
+    "a request that never connected": [agent(mail(post(None) | {"error": "ConnectError"}, post()))],
     "two requests of one call": [agent(mail(post(), post()))],
     "a model's request": [
         agent(
@@ -350,3 +402,58 @@ def test_a_pause_with_no_resume_is_a_blind_spot():
 
 def test_a_span_that_lost_what_it_is_does_not_pass_for_no_call():
     assert "OTEL_ATTRIBUTE_COUNT_LIMIT" in errors(checked(agent(span("mail", dropped=5))))
+
+
+@pytest.mark.parametrize(
+    "again",
+    [mail(dropped=3), with_attributes(mail(), metadata='{"thread_id": "thr')],
+    ids=["dropped", "cut"],
+)
+def test_a_repeat_is_not_taken_as_meant_if_its_attributes_are_cut_short(again):
+    assert "would show why are cut short" in errors(checked(agent(mail(), again)))
+
+
+def test_a_rewind_is_found_beside_an_unrelated_langgraph_trace():
+    turns = [[model("hi")], [model("hi", "mail"), mail()], [model("hi", "no")]]
+    chat = [agent(*turn, session="s") for turn in turns]
+    assert rules(checked(*chat, span("graph", node("plan")))) == {"orphaned-effect": 1}
+
+
+def test_a_final_answer_is_not_said_to_have_paused():
+    assert "paused" not in blind_spots(
+        checked(span("job", agent(model("go"), tool("final_answer", {}))))
+    )
+
+
+@pytest.mark.parametrize(("is_approved", "found"), [(False, {"orphaned-effect": 1}), (True, {})])
+def test_a_call_that_a_person_rejected_must_not_run(is_approved, found):
+    answer = {"pydantic_ai.approval.approved": is_approved, "gen_ai.tool.call.id": "c1"}
+    assert rules(checked(agent(mail(call_id="c1"), events=[("approval", answer)]))) == found
+
+
+@pytest.mark.parametrize("events", [2, 3])
+def test_a_step_that_ran_out_of_retries_made_as_many_attempts_as_it_says(events):
+    failed = [(f"Step attempt {n} failed", {"error": "TimeoutError"}) for n in range(events)]
+    gave_up = step("mail", events=failed, error="Step mail has exceeded its maximum of 3 retries")
+    assert checked(workflow(gave_up)).summary.calls == {"mail": 3}
+
+
+@pytest.mark.parametrize(("key", "found"), [("session_id", False), ("call_id", True)])
+def test_a_key_can_be_made_of_the_ids_in_a_trace(key, found):
+    policy = f'[effects.mail]\nclass = "idempotent"\nkey = "{{{key}}}"'
+    run = agent(mail(call_id="c1", error="x"), mail(call_id="c2"), session="s")
+    assert ("duplicate-effect" in rules(checked(run, policy=policy))) == found
+
+
+def test_a_finding_points_at_the_source_line_that_a_span_gives():
+    located = with_attributes(mail(), **{"code.file.path": "shop.py", "code.line.number": 7})
+    [finding] = checked(agent(mail(error="x"), located)).findings
+    assert finding.primary.at == "shop.py:7"
+
+
+def test_calls_that_only_the_messages_show_are_an_error_if_they_may_repeat():
+    asked = {"role": "assistant", "parts": [{"name": "mail", "arguments": TO_A}]}
+    said = json.dumps([{"role": "user", "content": "go"}, asked])
+    run = agent(with_attributes(model("go"), **{"gen_ai.input.messages": said}))
+    assert "asked for but with no span" in blind_spots(checked(run))
+    assert "may have been repeated, but has no span" in errors(checked(run, run))

@@ -142,3 +142,11 @@ def test_an_event_that_workers_may_ignore_needs_no_attributes():
 def test_a_workflow_that_no_worker_took_is_no_pass():
     export(1, closing="TimedOut")
     assert "no worker has run" in errors(audit(".", "temporal", POLICY))
+
+
+def test_repeatable_does_not_excuse_a_retry_whose_args_are_hidden():
+    encrypted = {"metadata": {"encoding": "YmluYXJ5L2VuY3J5cHRlZA=="}, "data": ""}
+    policy = POLICY + "\nrepeatable = true"
+    for payload, verdict in (("o1", "fail"), (encrypted, "error")):
+        export(1, *activity(2, "charge", payload, ending="Failed"), *activity(5, "charge", payload))
+        assert audit(".", "temporal", policy).verdict == verdict

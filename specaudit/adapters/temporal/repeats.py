@@ -173,5 +173,5 @@ def _judge_unreadable(
     elif latest is not None and (last := latest.attempts[-1]).outcome == "unknown":
         sign = None if is_local and was_declined(last.ending) else "the call before it failed"
     entry = call.tool.entry
-    is_safe = entry.repeatable or (entry.effect_class == "idempotent" and entry.keyless)
+    is_safe = entry.effect_class == "idempotent" and entry.keyless
     transcript.lacks_args(call, None if is_safe else sign)
