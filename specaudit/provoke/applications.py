@@ -1,13 +1,14 @@
 """What a run's attempts came to: which of them the service took for one, and what was undone."""
 
 from collections import defaultdict
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from specaudit.provoke import words
 from specaudit.provoke.runs import Call, Run
 from specaudit.recorder import meaning
+from specaudit.recorder.messages import fields_of
 
 # The grounds for taking two attempts for one. All but the first are presumed, and are reported.
 KNOWN = "the key or the protocol says so"
@@ -246,12 +247,17 @@ def _is_related(undo: Call, made: Call) -> bool:
 
 def _names(undo: Call, made: Call) -> bool:
     """Whether an undo names a call by its receipt, or by the values that it was sent."""
-    if made.receipt and made.receipt in {value.lstrip("~@") for value in undo.fields.values()}:
+    # A receipt is kept as it is, unless it may be a secret.
+    if made.receipt and _digests(undo.fields) & {made.receipt, *_digests(fields_of(made.receipt))}:
         return True
     if undo.exchange is not None:
         path = {undo.exchange.request.last, *undo.exchange.request.path_ids}
         own_path = made.exchange.request.path_ids if made.exchange else ()
-        if path & {*own_path, *(value.lstrip("~@") for value in made.fields.values())}:
+        if path & {*own_path, *_digests(made.fields)}:
             return True
     shared = [name for name in undo.fields if name in made.fields and not undo.is_prose(name)]
     return bool(shared) and all(undo.fields[name] == made.fields[name] for name in shared)
+
+
+def _digests(fields: Mapping[str, str]) -> set[str]:
+    return {value.lstrip("~@") for value in fields.values()}

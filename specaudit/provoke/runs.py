@@ -151,7 +151,9 @@ class RunReader:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._wrappers: set[str] = set()  # tools whose effects are the calls that they make
+        self._wrappers: set[str] = (
+            set()
+        )  # tools and nodes whose effects are the calls that they make
         self._tables = Tables()
 
     def read(self, record: str, given: Orders, exit: Exit) -> Run:
@@ -196,17 +198,18 @@ class _Index:
         self._facts = {f.id: f for f in found if isinstance(f, Frame | facts.Request)}
         self.actors = {f.id: f for f in found if isinstance(f, facts.Actor)}
         self.wrappers: set[str] = set()
-        self.calls = {
-            fact.id: self._call(fact, position)
-            for position, fact in enumerate(found)
-            if isinstance(fact, facts.Request | facts.ToolCall | facts.Try)
-        }
-        for fired in given.read_notes(orders.Fired):
-            if call := self.calls.get(
-                fired.call
-            ):  # a crash elsewhere may have come before its fact
-                call.struck_by = given.scenario[fired.index]
-                call.outcome = "failed" if call.struck_by.is_refusal else call.outcome
+        self.calls: dict[str, Call] = {}
+        for position, fact in enumerate(found):
+            if isinstance(fact, facts.Request | facts.ToolCall | facts.Try):
+                self.calls[fact.id] = self._call(fact, position)
+        # A crash in one process can come between another's note and its fact.
+        for fired in (each for each in given.read_notes(orders.Fired) if each.call in self.calls):
+            call, injection = self.calls[fired.call], given.scenario[fired.index]
+            call.struck_by = injection
+            if injection.is_refusal:
+                call.outcome = "failed"
+            elif injection.kind == "retry":  # the node failed only once its work was done
+                call.outcome = "ok"
         for cancelled in given.read_notes(orders.Cancelled):
             self.calls[cancelled.call].is_cancelled = True
 
@@ -247,22 +250,29 @@ class _Index:
         target = target_of(fact)
         call = Call(fact.id, position, fact.ts or 0, target, target, fact.at)
         if isinstance(fact, facts.Try):
-            node = self._transcript.tool(fact.node)
-            call.role = "effect" if node.entry.node and node.matters else "node"
-            call.entry, call.stack = node.entry, fact.node
-            call.effect = node.effect if node.effect in self._shared else target
-            call.outcome = node.outcome(self._ending(fact.id))
+            self._describe_node(call, fact)
             return call
-        tools = [f for f in self._outwards(fact.frame) if isinstance(f, facts.ToolCall)]
-        self.wrappers.update(each.tool for each in tools)
+        around = list(self._outwards(fact.frame))
         call.actor, call.stack = self.actor_of(fact), fact.stack
         if isinstance(fact, facts.Request):
-            call.tool = next(iter(tools), None)
+            call.tool = next((each for each in around if isinstance(each, facts.ToolCall)), None)
             self._describe_request(call, self._exchanges[fact.id])
         else:
             call.tool, call.at = fact, fact.called_at or fact.at
             self._describe_tool_call(call, fact)
+        for outer in (self.calls[each.id] for each in around if each.id in self.calls):
+            # A read does not show all that a tool does, if the policy calls that an effect.
+            if call.role == "effect" or outer.entry.effect_class is None:
+                self.wrappers.add(outer.target)
         return call
+
+    def _describe_node(self, call: Call, fact: facts.Try) -> None:
+        node = self._transcript.tool(fact.node)
+        call.role = "effect" if node.entry.node and node.matters else "node"
+        call.effect = node.effect if node.effect in self._shared else call.target
+        call.entry, call.outcome = node.entry, node.outcome(self._ending(fact.id))
+        # Each try of one task starts from the same state, and so makes the same key.
+        call.stack, call.content, call.key = fact.node, fact.task, node.entry.key and fact.task
 
     def _describe_request(self, call: Call, exchange: meaning.Exchange) -> None:
         request, policy = exchange.request, self._transcript.policy

@@ -29,6 +29,7 @@ from specaudit.report.layout import Layout
 from specaudit.text import printable
 
 LAYOUT = Layout(width=100)
+JOURNALS = pytest.StashKey[Path]()  # on a test, a folder to use in place of the run's
 _RECORDING_FIXTURE = "specaudit_langgraph"
 _ACT = re.compile(rb'^\{"fact":"(?!opened|closed|actor|listener)', re.MULTILINE)
 _SETTINGS = pytest.StashKey["Settings"]()
@@ -102,7 +103,8 @@ class AuditedFile:
 
     def __init__(self, item: pytest.Item, *, is_record: bool) -> None:
         settings, marker = Settings.of(item.config), _marker(item)
-        self.path = _fresh_path(item, settings.journals, "langgraph" if is_record else "")
+        folder = item.stash.get(JOURNALS, settings.journals)
+        self.path = _fresh_path(item, folder, "langgraph" if is_record else "")
         self.found: Audit | None = None  # by the last audit, before the gate
         self.body_passed = False
         self._is_record = is_record

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import pytest
 from _pytest.runner import runtestprotocol
 
@@ -23,7 +22,7 @@ from specaudit.provoke.command import NoVerdictError
 from specaudit.provoke.explain import permission_request
 from specaudit.provoke.runs import Exit
 from specaudit.pytest_plugin import ATTACHMENT
-from specaudit.pytest_plugin.audits import LAYOUT, PackedAudit, Settings
+from specaudit.pytest_plugin.audits import JOURNALS, LAYOUT, PackedAudit, Settings
 from specaudit.recorder import actors, faults, seam
 from specaudit.recorder.faults.orders import Needed, Orders
 from specaudit.report.text import errors_text, findings_text
@@ -40,14 +39,14 @@ class _Test:
     def __init__(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
         self.name = str(item.nodeid)
         self.reports: list[pytest.TestReport] = []
-        self._item, self._next_item = item, next_item
+        self.item, self._next_item = item, next_item
 
     def replay(self, options: list[tuple[str, str]]) -> str:
-        test = f"{os.path.relpath(self._item.path)}::{self.name.partition('::')[2]}"
+        test = f"{os.path.relpath(self.item.path)}::{self.name.partition('::')[2]}"
         return shlex.join(["pytest", test, f"{_PREFIX}provoke", *map("=".join, options)])
 
     def run(self, record: str, orders: Orders, limit: float) -> Exit:
-        item = self._item
+        item = self.item
         if self.reports and vars(item).pop("_instance", None) is not None:
             vars(item)["_obj"] = None  # so that a method gets a new instance of its class
         self._record, self._orders, self._limit = record, orders, limit
@@ -76,7 +75,7 @@ class _Test:
     def _line(self) -> int:
         """The line of the test that is running."""
         frame: Any = sys._getframe()
-        name = getattr(self._item, "originalname", None)
+        name = getattr(self.item, "originalname", None)
         while frame is not None and frame.f_code.co_name != name:
             frame = frame.f_back
         return frame.f_lineno if frame else 0
@@ -101,19 +100,6 @@ class _Test:
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, before)
-
-
-@contextmanager
-def _journals_kept(reports: list[pytest.TestReport]) -> Iterator[None]:
-    """A test that is also audited writes its journal in each run. The first run's must stay."""
-    packed = filter(None, getattr(reports[-1], ATTACHMENT, ()))
-    files = (file for each in packed for file in msgspec.json.decode(each, type=PackedAudit).files)
-    contents = {path: path.read_bytes() for path in map(Path, files) if path.is_file()}
-    try:
-        yield
-    finally:
-        for path, content in contents.items():
-            path.write_bytes(content)
 
 
 class ProvokeHooks:
@@ -177,8 +163,9 @@ class ProvokeHooks:
         self._needs += [need for need in needs if need.what != "program" or first.effects]
         if self._needs or first.gave_up or not first.effects:
             return reports, Audit()
-        with _journals_kept(reports):
-            found = runs.audit()
+        # A test that is also audited writes its journal in each run. The first run's must stay.
+        test.item.stash[JOURNALS] = Path(folder)
+        found = runs.audit()
         self._needs += runs.needs + of_fixtures.needs()
         if self._needs:
             found.errors = []  # one message for all the tests follows

@@ -120,6 +120,26 @@ def test_only_the_rows_of_one_run_count_and_the_policy_clears_a_file(provoke):
     assert provoke(source)["status"] == 0
 
 
+@pytest.mark.parametrize(
+    ("source", "policy"),
+    [
+        (
+            RETRYING.replace("post()", "post('/webhook')"),
+            '[effects."POST */webhook"]\nclass = "idempotent"\nkeyless = true',
+        ),
+        (
+            "try:\n post('/seats')\nexcept TimeoutError:\n post('/seats/back'), post('/seats')",
+            '[effects."POST */seats"]\ncompensator = "POST */seats/back"',
+        ),
+    ],
+)
+def test_the_policy_says_what_a_name_does_not(provoke, source, policy):
+    fault = ("--fault", f"timeout POST 127.0.0.1{re.search('/[a-z]+', source)[0]}")
+    assert provoke(source, *fault)["status"] == 1
+    Path("specaudit.toml").write_text(policy)
+    assert provoke(source, *fault)["status"] == 0
+
+
 def test_same_as_ties_a_fallback_that_shares_no_values_to_its_call(provoke):
     source = "try:\n post('/sms')\nexcept TimeoutError:\n urlopen(URL + '/backup/send', b'n=1')"
     assert provoke(source)["status"] == 0
@@ -448,6 +468,40 @@ def test_audited(specaudit_journal):
     assert {each["effect"] for each in faults} == {"POST pay.invalid/charge", "notify"}
     again = run_pytest(baseline)
     assert (again.returncode, "stale" in again.stdout) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("entry", "faults"),
+    [
+        ('class = "irreversible"', ["retry node pay"]),
+        ('class = "idempotent"\nkey = "{args.order}"', []),
+    ],
+)
+def test_pytest_runs_a_node_again_that_the_policy_calls_an_effect(entry, faults):
+    Path("specaudit.toml").write_text(f"[effects.pay]\nnode = true\n{entry}")
+    Path("test_graph.py").write_text(
+        dedent("""
+        from langgraph.graph import START, StateGraph
+        from langgraph.types import RetryPolicy
+        def test_graph():
+            graph = StateGraph(dict)
+            graph.add_node("pay", lambda state: {}, retry_policy=RetryPolicy(0, jitter=False))
+            graph.add_edge(START, "pay").compile().invoke({"order": "o-1"})
+        """)
+    )
+    shown = run_pytest().stdout
+    assert "1 faulted run" in shown
+    assert re.findall(r"(?m)^  replay: .*fault=(.*)'", shown) == faults, shown
+
+
+def test_a_read_does_not_stand_for_a_tool_that_the_policy_calls_an_effect(provoke):
+    Path("specaudit.toml").write_text('[effects.pay]\nclass = "irreversible"')
+    source = """
+        from langchain_core.tools import tool
+        pay = tool("pay", description="Pay.")(lambda order: urlopen(URL + "/status").status)
+        pay.with_retry(wait_exponential_jitter=False).invoke("o-1")
+    """
+    assert provoke(source, "--fault", "timeout pay")["status"] == 1
 
 
 def test_pytest_stops_a_faulted_run_at_its_limit():

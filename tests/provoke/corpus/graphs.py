@@ -174,6 +174,16 @@ def ok_fake_reads_beside_a_keyed_request():
     run_agent(in_turn(*steps), web_search, current_time, order_paper, middleware=quick_retry())
 
 
+def ok_fake_booking_is_cancelled_by_its_id():
+    book = tool("book_room", description="A tool.")(lambda trip: f"bk_{uuid.uuid4().int}")
+    cancel = tool("cancel_booking", description="A tool.")(lambda booking: "Cancelled.")
+    for _ in range(2):
+        booking = book.invoke("t-1")
+        with suppress(httpx.HTTPError):
+            return post("/charge", "t-1", ref="t-1")
+        cancel.invoke(booking)
+
+
 def bad_runnable_with_retry():
     send = RunnableLambda(lambda order: post("/charge", ref=order))
     send.with_retry(wait_exponential_jitter=False).invoke("o-1")

@@ -159,6 +159,23 @@ def ok_doubtful_payment_is_written_down():
         release()
 
 
+# Undos that name no id
+
+
+def ok_refund_by_order_then_again():
+    try:
+        post("/charge", ref="4")
+    except TransportError:
+        post("/charge/refund", "undo-4", ref="4")
+        post("/charge", ref="4")
+
+
+def bad_named_machine_is_kept():
+    thrice(post)("/eu/machines", "web-1", ref="web-1")
+    send("GET", "/status")
+    thrice(delete)("/eu/machines/web-1")
+
+
 # Declines
 
 

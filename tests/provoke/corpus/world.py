@@ -84,7 +84,8 @@ class World(service.World):
             self.standing[path] = (first, None)
             return 200, {"ok": True}
         if method == "DELETE":
-            return (200, {}) if self.standing.pop(rest[-1], None) else (404, {})
+            named = (id for id, (_, ref) in self.standing.items() if rest[-1] in (id, ref))
+            return (200, {}) if self.standing.pop(next(named, None), None) else (404, {})
         if rest and rest[-1] in UNDOES:
             return self.undo(first, rest, fields, key)
         return self.create(path, first, fields, key)
