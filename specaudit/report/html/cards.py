@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from specaudit.auditor.judge import Locate
@@ -67,8 +69,7 @@ def short_names(names: Sequence[str]) -> list[str]:
 
 
 def _shared_length(one: str, other: str) -> int:
-    differing = (n for n, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(one), len(other)))
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def lane(branch: Branch, rows: Mapping[Step, int], columns: Mapping[Branch, int]) -> dict[str, Any]:
@@ -148,42 +149,34 @@ def arrows(
     rows: Mapping[Step, int], proof: Sequence[Step], sources: Mapping[Step, Write | None]
 ) -> Iterator[dict[str, Any]]:
     """From each line to the later one that came of it. `proof` starts with the line at fault."""
-    links = dict(_links(rows)) | dict(_links_of_proof(proof))
-    links |= {(write, read): ("read", "read by") for read, write in sources.items() if write}
-    for (first, second), (kind, label) in links.items():
-        if first in rows and second in rows and first.position < second.position:
-            at_fault = first in proof and second in proof and proof[0] in (first, second)
+    pairs = [(_origin(step), step) for step in rows]
+    for other in proof[1:]:
+        pairs.append((other, proof[0]) if other.position < proof[0].position else (proof[0], other))
+    pairs += [(write, read) for read, write in sources.items()]
+    for first, second in dict.fromkeys(pairs):
+        if first is None or first not in rows or second not in rows:
+            continue
+        if first.position < second.position and (link := _relation(first, second)):
             yield {
                 "from": rows[first],
                 "to": rows[second],
-                "kind": kind,
-                "label": label,
-                "fault": at_fault,
+                "kind": link[0],
+                "label": link[1],
+                "fault": first in proof and second in proof and proof[0] in (first, second),
             }
 
 
-_Link = tuple[tuple[Step, Step], tuple[str, str]]
-
-
-def _links(steps: Mapping[Step, int]) -> Iterator[_Link]:
-    for step in steps:
-        if isinstance(step, Read) and step.source and step.source.branch is not step.branch:
-            yield (step.source, step), ("read", "read by")
-        elif isinstance(step, Undo):
-            yield (step.attempt, step), _undo_link(step)
-        elif isinstance(step, Attempt) and step.application and step.application.first is not step:
-            yield (step.application.first, step), ("same", "same key" if step.key else "same call")
-
-
-def _links_of_proof(proof: Sequence[Step]) -> Iterator[_Link]:
-    """What the finding itself says of the line at fault and each of the others."""
-    for other in proof[1:]:
-        first, second = sorted((proof[0], other), key=lambda step: step.position)
-        if (link := _relation(first, second)) is not None:
-            yield (first, second), link
+def _origin(step: Step) -> Step | None:
+    """The other branch's write that a line read, or the call that it undoes or repeats."""
+    if isinstance(step, Read) and step.source and step.source.branch is not step.branch:
+        return step.source
+    if isinstance(step, Attempt) and step.application:
+        return step.application.first
+    return step.attempt if isinstance(step, Undo) else None
 
 
 def _relation(first: Step, second: Step) -> tuple[str, str] | None:
+    """The kind and the label of an arrow."""
     match first, second:
         case Write(), Read() | Listing():
             return "read", "read by"
@@ -193,7 +186,7 @@ def _relation(first: Step, second: Step) -> tuple[str, str] | None:
             return "same", "overwritten by"
         case Attempt() as one, Attempt() as other:
             joined = one.application is other.application and one.application is not None
-            return "same", "same key" if joined else "sent again by"
+            return "same", ("same key" if other.key else "same call") if joined else "sent again by"
         case Attempt() as one, Row() as row if same(one.receipt, row.receipt):
             return "same", "in the ledger"
         case Deferral(), Attempt():

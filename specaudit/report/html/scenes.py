@@ -51,7 +51,7 @@ class Scenes:
         self.graph = graph
         self.card = cache(partial(card, locate=history.locate))  # many pictures share a wide fork
         self._name = history.name
-        self._branches: set[Branch] = set()  # that any picture draws
+        self.drawn: set[Branch] = set()  # each picture adds its own
 
     def around(self, finding: Finding) -> "Scene":
         """The picture of a finding."""
@@ -60,7 +60,7 @@ class Scenes:
         found = self.graph.ask(dependencies) if finding.rederive else None
         if found and isinstance(read := proof[0], Read | Listing) and read.branch in found.network:
             readers = [each for each in found.caused_by(read, _MOST_EDGES)[0] if each.via]
-        return self._scene(proof, readers[:_MOST_TAINTED], is_finding=True)
+        return Scene(self, proof, readers[:_MOST_TAINTED], is_finding=True)
 
     def units(self) -> Iterator[tuple[str, str, "Scene"]]:
         """The name, place and picture of each unit; of the trunk, where there is none."""
@@ -69,9 +69,9 @@ class Scenes:
             if fork.unit not in seen:
                 seen.add(fork.unit)
                 file, line = self.locate(fork.position)
-                yield fork.unit.name, f"{file}:{line}", self._scene([fork], [], is_finding=False)
+                yield fork.unit.name, f"{file}:{line}", Scene(self, [fork], [], is_finding=False)
         if self.graph.steps and not seen:
-            yield "the trunk", self._name, self._scene(self.graph.steps[:1], [], is_finding=False)
+            yield "the trunk", self._name, Scene(self, self.graph.steps[:1], [], is_finding=False)
 
     @cached_property
     def repairs(self) -> list[Repair]:
@@ -113,7 +113,7 @@ class Scenes:
     def steps_of(self) -> dict[Branch | Unit, list[Step]]:
         """By branch; and by unit, the flushes and undos that its parent made for it."""
         found: dict[Branch | Unit, list[Step]] = defaultdict(list)
-        drawn = self._branches
+        drawn = self.drawn
         for step in [step for step in self.graph.steps if step.branch in drawn]:
             if not isinstance(step, Result):  # a call's card has its last outcome
                 found[step.branch].append(step)
@@ -131,11 +131,6 @@ class Scenes:
             # A finding points to the write that was wiped, but the rollback did the harm.
             proof.sort(key=lambda step: not isinstance(step, Rollback))
         return proof
-
-    def _scene(self, proof: list[Step], readers: list[Dependency], *, is_finding: bool) -> "Scene":
-        scene = Scene(self, proof, readers, is_finding=is_finding)
-        self._branches.update(scene.lanes)
-        return scene
 
 
 class Scene:
@@ -163,6 +158,7 @@ class Scene:
             if len(lanes) < _MOST_LANES + 1 - len(self._forks):
                 lanes[branch] = None
         self.lanes = sorted(lanes, key=_lane_order)
+        scenes.drawn.update(lanes)
 
     def draw(self) -> dict[str, Any]:
         essential = self._essential()
