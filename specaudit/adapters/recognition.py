@@ -16,7 +16,8 @@ JOURNAL = "journal"
 TOOL_LIST = "mcp"
 _SQLITE = "SQLite format 3\0"
 _TOOL_LIST = r'"tools"\s*:\s*\[|"input_?[sS]chema"\s*:'
-_SURE_SIGN = r'"type\\*"+: ?\\*"+(?:fork\b.{0,999}"branches|effect\b.{0,999}"effect\\*"+:)'
+# A fork or a call, with its own field near by, under any escaping of quotes.
+_SURE_SIGN = r'(?s)"type\\*"+: ?\\*"+(?:fork\b.{0,999}"branches|effect\b.{0,999}"effect)\\*"+:'
 _LOG_NAME = r"(?i)(\.(jsonl|ndjson|log|out|txt|csv)([._-][\d._-]+)?|^[^.]*)(\.gz|\.zst)?$"
 
 

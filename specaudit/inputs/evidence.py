@@ -87,7 +87,7 @@ class _WithEvidence(FilteredHistory):
     @property
     def problems(self) -> list[Problem]:
         problems = self.inner.problems
-        if self._graph.live is None:
+        if self._graph.live is None or not self._graph.steps:
             return problems
         torn = _torn_ends(self.inner, self._graph)
         return [problem for problem in problems if problem not in torn]

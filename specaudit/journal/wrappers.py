@@ -114,7 +114,9 @@ def _only_events(lines: Lines, complain: Complain) -> Iterator[tuple[int, str]]:
     has_begun, first_other, others = False, None, 0
     for number, line in lines:
         line = line.strip().removeprefix("\ufeff")
-        if line.startswith("{") and (has_begun := has_begun or _is_event(line)):
+        has_begun = has_begun or (line.startswith("{") and _is_event(line))
+        may_be_torn = number == 1 and line.endswith("}")  # as a slice's first line is
+        if may_be_torn or (has_begun and line.startswith("{")):
             yield number, line
         elif line:
             first_other, others = first_other or (number, line), others + 1

@@ -522,3 +522,13 @@ class TestTogether:
     def test_a_lone_part_says_how_to_join_it(self):
         [(_, message)] = errors([line("note", branch="A")])
         assert "--together" in message
+
+
+@pytest.mark.parametrize("wrapper", ["docker", "docker compose", "google cloud"])
+def test_a_slice_of_a_wrapped_log_may_begin_inside_a_line(tmp_path, wrapper):
+    path = saved(tmp_path, LINE_BY_LINE[wrapper](INCIDENT)[40:])
+    assert (errors(path, live="1s"), [number for number, _ in errors(path)]) == ([], [1])
+
+
+def test_a_slice_of_nothing_but_a_torn_line_does_not_pass(tmp_path):
+    assert errors(saved(tmp_path, '[{"type":"fork","un'), live="1s")
