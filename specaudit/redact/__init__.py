@@ -30,32 +30,25 @@ from specaudit.redact.values import (
     shown,
 )
 
-text, valid, key, plain, cut = as_text, encodable, digest_key, redacted, safe_prefix
-
 __all__ = [
     "DIGEST",
     "KEY_VARIABLE",
     "as_given",
     "as_text",
     "comparable",
-    "cut",
     "digest",
     "digest_args",
     "digest_key",
     "encodable",
     "fields_of",
     "is_secret",
-    "key",
     "key_id",
     "keyed_digest",
     "leaves",
     "map_texts",
     "mask",
     "masked",
-    "plain",
     "redacted",
     "safe_prefix",
     "shown",
-    "text",
-    "valid",
 ]
