@@ -24,7 +24,7 @@ markers = ["slow"]
 source_paths = ["specaudit"]
 only_mutate = ["specaudit/graph/*", "specaudit/rules/*"]
 do_not_mutate = ["specaudit/graph/export.py", "specaudit/rules/rule.py"]
-also_copy = ["sample_journals"]
+also_copy = ["sample_journals", "docs"]
 timeout_multiplier = 2.0
 pytest_add_cli_args = ["-p", "no:cacheprovider", "-m", "not slow"]
 pytest_add_cli_args_test_selection = {TESTS}
@@ -43,7 +43,7 @@ def undecorated(source):
 
 
 def main(folder):
-    for name in ("specaudit", "tests", "sample_journals"):
+    for name in ("specaudit", "tests", "sample_journals", "docs"):
         shutil.copytree(ROOT / name, folder / name, dirs_exist_ok=True)
     (folder / "pyproject.toml").write_text(SETTINGS)
     for module in (folder / "specaudit" / "rules").glob("*.py"):

@@ -19,9 +19,10 @@ class LedgerPolicy(Struct, forbid_unknown_fields=True, frozen=True, kw_only=True
 
     receipt: str | None = None
     key: str | None = None
-    time: str | None = None
+    time: str | list[str] | None = None  # several, where the date and the time of day are apart
     status: str | None = None
     args: list[str] | dict[str, str] = []  # each with its column, if that is named otherwise
+    where: dict[str, str | list[str]] = {}  # what this effect's rows hold, among others' rows
     applied: list[str] = []  # statuses, beside the usual words
     not_applied: list[str] = []
     day_first: bool | None = None  # for a date such as 01/02/2027

@@ -19,23 +19,27 @@ from specaudit.files import display_name, read_head, read_lines, unreadable
 from specaudit.journal.json_values import NOT_TEXT
 from specaudit.journal.spelling import letters
 from specaudit.redact import as_text, encodable
-from specaudit.text import clip
+from specaudit.text import clip, series
 
 # A call that is `cancelled` was applied if the journal undid it, and otherwise never was.
 Status = Literal["applied", "not applied", "cancelled", "pending"]
+_Rows = Iterator[tuple[int, Sequence[str]]]  # the wanted cells of each, with its line
 
 _STATUSES: dict[Status, str] = {
     "applied": "ok success successful succeeded complete completed done applied created accepted "
     "approved authorized captured uncaptured paid settled posted processed confirmed active held "
-    "refunded partiallyrefunded disputed reversed released sent delivered opened clicked bounced "
-    "true yes",
+    "authorised sentforsettle submittedforsettlement settling cleared requirescapture "
+    "refunded partiallyrefunded disputed chargeback reversed released "
+    "send sent delivery delivered undelivered notdelivered opened read click clicked bounce "
+    "bounced complaint complained spamreport unsubscribe unsubscribed true yes",
     "not applied": "failed failure error errored declined rejected refused denied blocked dropped "
-    "incomplete unpaid false no",
+    "reject processordeclined gatewayrejected requirespaymentmethod incomplete unpaid false no",
     "cancelled": "canceled cancelled void voided expired",
-    "pending": "pending processing queued scheduled deferred intransit",
+    "pending": "pending processing queued sending scheduled deferred intransit requiresaction",
 }
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
+_MOST_LISTED = 20
 _LONGEST_ROW = 1 << 16  # of indented JSON, within which the next row is looked for
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d+")
 _TOTAL = re.compile(r"(?i)(?:(?:grand |sub)?totals?|sum)(?:\W*$|(?P<more>[\s:]))")
@@ -73,22 +77,42 @@ class Export:
         self.entries: list[Entry] = []  # one for each receipt
         self.by_receipt: dict[str, Entry] = {}
         args = columns.args.values() if isinstance(columns.args, dict) else columns.args
-        self._wanted = [columns.receipt, columns.key, columns.time, columns.status, *args]
+        times = columns.time if isinstance(columns.time, list) else [columns.time]
+        self._wanted = [columns.receipt, columns.key, columns.status, *args, *times, *columns.where]
         self._wanted_letters = {_letters(name) for name in self._wanted if name}
         self._decimal_mark = "."
         try:
             is_json = read_head(path).lstrip().startswith(("{", "["))
         except OSError as error:
             _raise(unreadable(path, error))
-        self._add(self._json(path) if is_json else self._csv(path))
+        rows = self._json(path) if is_json else self._csv(path)
+        self._add(self._of_this_effect(rows) if columns.where else rows)
 
     def refuse(self, line: int | None, message: str) -> NoReturn:
         _raise(Problem(self.name, line, message))
 
-    def _add(self, rows: Iterable[tuple[int, Sequence[str]]]) -> None:
-        statuses: dict[str, tuple[str, Status]] = {}
+    def _of_this_effect(self, rows: _Rows) -> _Rows:
+        """The rows that `where` picks, without its columns."""
+        where = self.columns.where
+        wanted = [{*map(_letters, [w] if isinstance(w, str) else w)} for w in where.values()]
+        others: dict[str, None] = {}
+        is_picked = False
         for line, cells in rows:
-            receipt, key, time, word, *args = map(str.strip, cells)
+            held = cells[-len(where) :]
+            if all(_letters(cell) in words for cell, words in zip(held, wanted, strict=True)):
+                is_picked = True
+                yield line, cells[: -len(where)]
+            elif len(others) < _MOST_LISTED:
+                others[repr(" and ".join(held))] = None
+        if others and not is_picked:
+            self.refuse(None, f"no row fits `where`; they have {series(others, _MOST_LISTED)}")
+
+    def _add(self, rows: _Rows) -> None:
+        statuses: dict[str, tuple[str, Status]] = {}
+        count = len(self.columns.args)
+        for line, cells in rows:
+            receipt, key, word, *rest = map(str.strip, cells)
+            args, time = rest[:count], " ".join(rest[count:]).strip()
             if not (receipt or key or any(args)):
                 continue
             if not (joined := "".join(cells)).isascii() and encodable(joined) != joined:
@@ -122,7 +146,7 @@ class Export:
             )
         return fitting[0]
 
-    def _csv(self, path: str) -> Iterator[tuple[int, Sequence[str]]]:
+    def _csv(self, path: str) -> _Rows:
         lines = (f"{line}\n" for _, run in read_lines(path, _raise) for line in run)
         head = list(islice(lines, _MOST_TITLE_LINES))
         above, separator, header = self._header(head)
@@ -175,7 +199,7 @@ class Export:
             places.append(found[0] if found else None)
         return places
 
-    def _json(self, path: str) -> Iterator[tuple[int, Sequence[str]]]:
+    def _json(self, path: str) -> _Rows:
         objects = self._objects(path)
         # An export leaves out empty fields, so any of its first rows may show a column.
         head = list(islice(objects, 1000))

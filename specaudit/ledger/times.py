@@ -22,6 +22,7 @@ _ZONE_STEP = 900  # every zone is a whole number of these seconds from UTC
 _DRIFT = 120  # seconds that a service may take, or its clock be off
 _SPREADSHEET_EPOCH = 25_569  # 1970 as a spreadsheet's count of days
 _TIME_OF_DAY = re.compile(r"(?i)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?(?:\s*([ap])\.?m\b\.?)?")
+_ZONE_NAME = re.compile(r"\(?\b(?:(?!UTC|GMT)[A-Z]{1,3}T|[A-Z][a-z]+/[A-Za-z_/]+)\b\)?\s*$")
 _DAY_AND_MONTH = re.compile(r"\s*(\d\d?)[./-](\d\d?)[./-]\d+")
 
 
@@ -78,14 +79,23 @@ class Clock:
     def set_by(self, pairs: Iterable[tuple[Entry, float]]) -> None:
         """Work out the export's zone, from rows and the times of the calls that they match."""
         votes: Counter[int | None] = Counter()
+        midnights = []  # of rows with a date alone: how far each is ahead of its call
         for entry, time in pairs:
-            if (moment := self.time(entry)) and not moment.has_zone and moment.length < DAY:
-                ahead = moment.start + self._offset - time
+            if (moment := self.time(entry)) is None or moment.has_zone:
+                continue
+            ahead = moment.start + self._offset - time
+            if moment.length == DAY:
+                midnights.append(ahead)
+            else:
                 zone = round(ahead / _ZONE_STEP) * _ZONE_STEP
                 votes[zone if abs(ahead - zone) <= _DRIFT and abs(zone) < DAY else None] += 1
         for offset, count in votes.most_common(1):
             if offset is not None and 2 * count > votes.total():
                 self._offset = offset
+        if midnights:  # then the zone is the nearest to UTC that puts each call on its row's day
+            least, most = max(midnights), min(midnights) + DAY - 1
+            zones = range(-12 * 3600, 14 * 3600 + 1, 3600)
+            self._offset = min((z for z in zones if least <= z <= most), key=abs, default=0)
 
     def _parse(self, entry: Entry) -> Moment:
         text = entry.time
@@ -141,19 +151,11 @@ def _day(text: str, day_first: bool) -> datetime | None:
     from dateutil import parser
 
     # A zone's name, such as CST, may mean several. Without it, the matched rows show the offset.
-    text = (
-        re.sub(r"\(?\b(?!UTC|GMT)[A-Z]{1,3}T\b\)?\s*$", "", text)
-        .replace("GMT+", "+")
-        .replace("GMT-", "-")
-    )
+    text = re.sub(r"(?:GMT|UTC)(?=[+-])", "", _ZONE_NAME.sub("", text))
     with suppress(ValueError, ArithmeticError):
         # Two defaults show a date that lacks a part, which the parser would fill in.
         one, other = (
-            parser.parse(
-                re.sub(r"UTC(?=[+-])", "", text),
-                default=datetime(2001 + n, 1 + n, 1 + n),
-                dayfirst=day_first,
-            )
+            parser.parse(text, default=datetime(2001 + n, 1 + n, 1 + n), dayfirst=day_first)
             for n in (0, 1)
         )
         return one if one == other else None

@@ -141,3 +141,42 @@ def test_a_missing_column_exits_2_and_lists_those_that_are_there(tmp_path, comma
 def test_a_row_that_only_starts_like_a_total_is_a_row(rules, first):
     rows = [*([first, *row, ""] for row in ROWS), ["Total (9 rows)", "", "", "276.80"]]
     assert rules(table(rows, ["Customer", *HEADER, "Remark"])) == FOUND
+
+
+ACTIVITY = """[effects.charge.ledger]
+receipt = "Transaction ID"
+time = ["Date", "Time", "TimeZone"]
+status = "Status"
+args = { order = "Invoice Number" }
+where = { Type = ["Website Payment", "General Payment"] }
+"""
+
+
+def activity(zone="PST"):
+    """As PayPal lays it out: local times in three columns, and rows that are no charges."""
+    rows = [["03/02/2026", "01:32:00", zone, "General Withdrawal", "Unclaimed", "w_1", ""]]
+    for receipt, created, _, status, order in ROWS:
+        time = datetime.fromisoformat(created) - timedelta(hours=8)
+        status = {"Paid": "Completed", "Failed": "Denied"}[status]
+        when = [f"{time:%m/%d/%Y}", f"{time:%X}", zone]
+        rows.append([*when, "website payment", status, receipt, order])
+    header = ["Date", "Time", "TimeZone", "Type", "Status", "Transaction ID", "Invoice Number"]
+    return table(rows, header, quoting=csv.QUOTE_ALL)
+
+
+@pytest.mark.parametrize("zone", ["PST", "America/Los_Angeles", "GMT-08:00"])
+def test_a_mixed_export_with_its_time_in_several_columns(rules, tmp_path, zone):
+    (tmp_path / "specaudit.toml").write_text(ACTIVITY)
+    assert rules(activity(zone), tmp_path / "specaudit.toml") == FOUND
+
+
+def test_a_filter_that_fits_no_row_is_refused_with_what_they_hold(rules, tmp_path):
+    (tmp_path / "specaudit.toml").write_text(ACTIVITY.replace("Website", "Web"))
+    with pytest.raises(specaudit.UsageError, match="'General Withdrawal' and 'website payment'"):
+        rules(activity(), tmp_path / "specaudit.toml")
+
+
+@pytest.mark.parametrize("hours", [-11, 0, 14])
+def test_a_local_date_without_a_time_still_shows_the_differences(rules, hours):
+    found = rules(dated(lambda t: f"{t + timedelta(hours=hours):%Y-%m-%d}"))
+    assert set(found) == set(FOUND)
