@@ -138,16 +138,18 @@ def _ground_for_equal_calls(call: Call, first: Call) -> str | None:
         return None if words.says(call.target, words.REPAYING) else KNOWN
     if call.answer and call.answer == first.answer and not call.is_fake:
         return _SAME_ANSWER
-    own_ids = [name for name in call.fields if words.is_own_id(name)]
+    own_ids = words.own_ids(call.target, call.fields)
     if own_ids and all(call.fields[name] == first.fields.get(name) for name in own_ids):
         return _OWN_ID
     return _SETS_STATE if words.sets_state(call.target) else None
 
 
 def _accumulates(call: Call, first: Call) -> bool:
-    """Whether it adds to a balance, and the reply shows that it did so again."""
+    """Whether it adds to a balance, or bytes to a file, and the reply shows it added again."""
     names = (words.verb(call.target), *call.fields)
-    return call.answer != first.answer and any(words.says(n, words.ACCUMULATING) for n in names)
+    adds = any(words.says(name, words.ACCUMULATING) for name in names)
+    is_raw_patch = call.method == "PATCH" and "" in call.fields  # the body has no fields to set
+    return (adds or is_raw_patch) and call.answer != first.answer
 
 
 def _is_update(call: Call) -> bool:

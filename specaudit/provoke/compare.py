@@ -199,7 +199,7 @@ class Comparison:
 
     def _stands_in(self, one: Call, other: Call) -> bool:
         """Whether the other call does the work of the one, and does not just mention it."""
-        if _is_notice(one, other):
+        if _is_notice(one, other) or _updates(other, one):
             return False
         differences = self._clean.differences(one, other)
         if one.effect == other.effect:
@@ -351,6 +351,12 @@ def _is_notice(failed: Call, call: Call) -> bool:
     has_prose, had_prose = (any(map(c.is_prose, c.fields)) for c in (call, failed))
     is_alert = not new_words.isdisjoint(words.ALERTING)
     return is_alert or (is_message and not was_message) or (has_prose and not had_prose)
+
+
+def _updates(update: Call, made: Call) -> bool:
+    """Whether it is a `PUT /entries/17` after a `POST /entries`, as in "create, or else update"."""
+    item = update.target.partition(" ")[2].rpartition("/")[0]
+    return update.method in ("PUT", "PATCH") and made.target == f"POST {item}"
 
 
 def _is_readdressed(differences: list[str]) -> bool:

@@ -182,7 +182,7 @@ def _why_twice(run: Run, first: Application, other: Call) -> tuple[str, str]:
             return "the mock ignores the key", fix
         return "the service ignores the key", _ASK_FIRST
     repeater = _repeater(run, one, other)
-    own_id = next((name for name in other.fields if words.is_own_id(name)), None)
+    own_id = next(iter(words.own_ids(other.target, other.fields)), None)
     if other.key is None and own_id and other.fields[own_id] != one.fields.get(own_id):
         return f"its {own_id} is new in each attempt", f"make the {own_id} once; or {_ONE_KEY}"
     if other.key is None and other.method == "PUT" and one.path != other.path:

@@ -1,6 +1,7 @@
 """What the name of a route or a tool suggests. The policy overrides each of these guesses."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
 
 
@@ -22,6 +23,8 @@ ASKING = _vocabulary(
     "ask recommend summarize extract convert introspect login signin authenticate receive "
     "pull poll dequeue"
 )
+# These make a credential or a cache fresh, and a second one does no harm.
+_REFRESHING = _vocabulary("refresh presign presigned purge invalidate invalidation flush warm")
 # One more line of these, for each attempt, is what they are for.
 LOGGING = _vocabulary(
     "log logs logging metric metrics heartbeat heartbeats ping telemetry analytics track progress "
@@ -44,17 +47,20 @@ MESSAGING = _vocabulary(
     "notify notification notifications notice notices message messages mail email emails sms "
     "smtp slack chat webhook webhooks hooks ticket tickets event events"
 )
+_HOOKS = _vocabulary("webhook webhooks hook hooks callback callbacks events")
+_OWN_ID = re.compile(r"(?i)(request|event|message|delivery|operation|client_?msg)_?id")
 # These set a state, so that a second call changes nothing more.
 SETTING = _vocabulary(
     "close ack acknowledge enable disable activate deactivate archive resolve upsert ensure set "
     "status state mark lock stop pause confirm approve complete commit assign update save labels "
     "tags subscribe"
 )
+_SETTINGS = _vocabulary("settings preferences config configuration flags features")
 # These do their work each time that they are asked.
 DOING = _vocabulary(
     "send resend remind invite reply comment post publish print call run rerun retry trigger "
     "dispatch execute invoke start restart reboot deploy add create copy clone book order buy "
-    "purchase vote index"
+    "purchase vote index toggle flip rotate bump increase decrease spend"
 )
 # These add to what is there, and answer with the id of the whole.
 ACCUMULATING = _vocabulary("credit debit increment decrement delta topup deposit withdraw append")
@@ -92,9 +98,11 @@ def says(name: str, vocabulary: frozenset[str]) -> bool:
 
 
 def is_reading_route(name: str) -> bool:
-    """Whether it only asks or logs, as `/tax/calculate` and `/quote/flights` do."""
+    """Whether it only asks, logs or refreshes, as `/tax/calculate` and `/quote/flights` do."""
     is_asking = re.search(r"/(quote|search|lookup|estimate|price|availability)/\w+$", name)
-    return verb(name) in ASKING | LOGGING or (is_asking is not None and verb(name) not in DOING)
+    return verb(name) in ASKING | LOGGING | _REFRESHING or bool(
+        is_asking and verb(name) not in DOING
+    )
 
 
 def sets_state(name: str) -> bool:
@@ -104,7 +112,9 @@ def sets_state(name: str) -> bool:
     if verb(name) == "put":  # PutItem does, and PutEvents and PutRecord do not
         return not says(name, MESSAGING | {"record", "records"})
     is_action = re.search(r"/\*[/:][\w-]*[^\Ws]/?$", name) is not None  # a plural is a collection
-    return is_action and not any(says(name.rpartition("*")[2], each) for each in _ADDING)
+    return (is_action or says(name, _SETTINGS)) and not any(
+        says(name.rpartition("*")[2], each) for each in _ADDING
+    )
 
 
 def is_reading_tool(name: str) -> bool:
@@ -126,9 +136,7 @@ def is_undoing(name: str) -> bool:
     return _UNDOING.fullmatch(verb(name)) is not None
 
 
-def is_own_id(field: str) -> bool:
-    """Whether a field is the sender's name for its message, as `event_id` is."""
-    return (
-        re.fullmatch(r"(?i)(request|event|message|delivery|operation|client_?msg)_?id", field)
-        is not None
-    )
+def own_ids(name: str, fields: Collection[str]) -> list[str]:
+    """The fields of a call that are the sender's name for its message, as `event_id` is."""
+    is_event = "type" in fields and says(name, _HOOKS)  # whose envelope says just `id`
+    return [field for field in fields if _OWN_ID.fullmatch(field) or (is_event and field == "id")]

@@ -118,6 +118,31 @@ def ok_states_are_set_again_from_the_start():
     work()
 
 
+def bad_bytes_are_patched_on_again():
+    thrice(lambda: http.patch("/files/7", content=b"chunk").raise_for_status())()
+
+
+def bad_toggle():
+    thrice(post)("/lamps/7/toggle")
+
+
+def ok_create_or_else_update():
+    try:
+        thrice(post)("/users", ref="ada", plan="pro")
+    except HTTPStatusError as error:
+        if error.response.status_code == 409:
+            thrice(send)("PUT", "/users/ada", ref="ada", plan="pro")
+
+
+def ok_setting_and_then_a_purge():
+    thrice(post)("/settings/theme", dark=True)
+    thrice(post)("/cdn/purge", prefix="/")
+
+
+def ok_event_keeps_its_id():
+    thrice(post)("/webhook", id=f"evt_{uuid.uuid4().hex}", type="paid", ref="4")
+
+
 def hold_a_seat():
     hold = thrice(post)("/holds", "hold-4", ref="4")["id"]
     return lambda: thrice(post)(f"/holds/{hold}/release")

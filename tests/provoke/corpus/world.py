@@ -42,7 +42,8 @@ NOTES = (
     "/job-events",
     "/ops",
 )
-READS = ("/search", "/oauth/token", "/quote", "/receipts", "/price", "/status")
+READS = ("/search", "/oauth/token", "/quote", "/receipts", "/price", "/status", "/cdn")
+SETS = ("/close", "/ship", "/labels", "/transition")
 UNDOES = ("cancel", "release", "refund", "void", "give-back", "restock", "unreserve")
 
 
@@ -65,6 +66,9 @@ class World(service.World):
             return 200, {"currency": "EUR", "cents": 460}
         if path == "/inventory/levels":
             return 200, {"levels": [{"warehouse": "north", "free": 3}]}
+        if first == "files":
+            self.standing[uuid.uuid4().hex] = ("chunk", None)
+            return 200, {"length": len(self.standing)}
         if path == "/fraud/assess":
             return 200, {"id": uuid.uuid4().hex, "risk": "low"}
         if rest[-1:] == ["credit"]:
@@ -75,12 +79,7 @@ class World(service.World):
             wanted = (KINDS.get(path, first), fields.get("ref"))
             found = [id for id, what in self.standing.items() if what == wanted]
             return 200, {"found": found, "tickets": found}
-        if method in ("PUT", "PATCH") or rest[-1:] in (
-            ["close"],
-            ["ship"],
-            ["labels"],
-            ["transition"],
-        ):
+        if method in ("PUT", "PATCH") or first == "settings" or path.endswith(SETS):
             self.standing[path] = (first, None)
             return 200, {"ok": True}
         if method == "DELETE":
@@ -105,7 +104,11 @@ class World(service.World):
                 "made": [self.create(path, first, {"ref": r}, None)[1] for r in fields["refs"]]
             }
         kind, ref = KINDS.get(path, first), fields.get("ref") or fields.get("metadata[ref]")
-        key = None if path in service.IGNORES_KEYS else key or fields.get("request_id")
+        key = (
+            None
+            if path in service.IGNORES_KEYS
+            else key or fields.get("request_id", fields.get("id"))
+        )
         if first in ("users", "orders", "subscribers") and (kind, ref) in self.standing.values():
             if first == "orders":
                 return 200, {"id": next(i for i, w in self.standing.items() if w == (kind, ref))}
@@ -115,7 +118,7 @@ class World(service.World):
         id = f"{first[:2]}_{uuid.uuid4().hex[:12]}"
         if not path.startswith(NOTES) and fields.get("to") != "ops":
             self.standing[id] = (kind, ref)
-        reply = {"ok": True} if first in ("webhook", "subscribers", "api") else {"id": id}
+        reply = {"ok": True} if first in ("webhook", "subscribers", "api", "lamps") else {"id": id}
         if key:
             self.replies[path, key] = reply
         return 200, reply
