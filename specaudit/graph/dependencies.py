@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from specaudit.graph.lineage import depth
+from specaudit.graph.ancestry import depth
 from specaudit.graph.listings import listed_writes, whenever_held
 from specaudit.graph.model import Branch, Fork, Graph, Listing, Merge, Read, Write, position_of
 from specaudit.graph.state import aborted_reads

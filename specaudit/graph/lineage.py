@@ -1,8 +1,9 @@
-"""Units and branches: who is meant by a name, who won, and who descends from whom."""
+"""Units and branches: who is meant by a name, who won and who lost."""
 
 from collections.abc import Container, Iterable
 
 from specaudit.errors import BadLineError, RefusedError, UnseenError, did_you_mean
+from specaudit.graph.ancestry import jump_from
 from specaudit.graph.declarations import Declaration
 from specaudit.graph.model import NEVER, Branch, Fork, Graph, Merge, Unit, name_index, shared
 from specaudit.journal import events
@@ -57,6 +58,7 @@ class Lineage:
             line.checkpoint,
             branches,
             parent.fork.depth + 1 if parent.fork else 1,
+            jump_from(parent),
         )
         named, unit_of = unit.branches, self._unit_of
         for name in map(shared, line.branches):
@@ -168,47 +170,3 @@ def settle_fates(graph: Graph) -> None:
             lost = branch.lost = first or parent.lost
             branch.survivor = not lost and won is not None and parent.survivor
             branch.settled_at = NEVER if won is None else max(won.position, parent.settled_at)
-
-
-def depth(branch: Branch) -> int:
-    return branch.fork.depth if branch.fork else 0
-
-
-class Ancestry:
-    """Questions of descent, in logarithmic time however deep the nesting."""
-
-    def __init__(self) -> None:
-        self._leaps: dict[tuple[Branch, int], Branch] = {}
-
-    def descends(self, branch: Branch, ancestor: Branch) -> bool:
-        """Whether `branch` is `ancestor` or lies under it."""
-        return self._at_depth(branch, depth(ancestor)) is ancestor
-
-    def child_toward(self, ancestor: Branch, branch: Branch) -> Branch | None:
-        """The child of `ancestor` that is `branch` or lies above it, if there is one."""
-        child = self._at_depth(branch, depth(ancestor) + 1)
-        return child if child.parent is ancestor else None
-
-    def sides(self, one: Branch, other: Branch) -> tuple[Branch, Branch] | None:
-        """The two siblings under which these lie, unless one lies under the other."""
-        level = min(depth(one), depth(other))
-        one, other = self._at_depth(one, level), self._at_depth(other, level)
-        if one is other:
-            return None
-        for power in reversed(range(level.bit_length())):
-            if 1 << power < depth(one) and self._leap(one, power) is not self._leap(other, power):
-                one, other = self._leap(one, power), self._leap(other, power)
-        return one, other
-
-    def _at_depth(self, branch: Branch, level: int) -> Branch:
-        while (distance := depth(branch) - level) > 0:
-            branch = self._leap(branch, distance.bit_length() - 1)
-        return branch
-
-    def _leap(self, branch: Branch, power: int) -> Branch:
-        """The ancestor 2**power levels up."""
-        if power == 0:
-            return branch.parent or branch
-        if (branch, power) not in self._leaps:
-            self._leaps[branch, power] = self._leap(self._leap(branch, power - 1), power - 1)
-        return self._leaps[branch, power]

@@ -26,6 +26,10 @@ def fold_dots(name: str) -> str:
     return "/".join([*parts, last]) or "./"
 
 
+def folder_of(name: str) -> str:
+    return name[: name.rfind("/") + 1]
+
+
 class Folders(Generic[Item]):
     """A list of items for each folder."""
 
@@ -95,7 +99,7 @@ def listed_writes(
         return [each.items for each in folders.above(folder) if each.items]
 
     for name, resource in graph.resources.items():
-        listed = listings_above(name[: name.rfind("/") + 1])
+        listed = listings_above(folder_of(name))
         for holding in _holdings(resource) if listed else ():
             for start, end in spans(*holding):
                 for listings in listed:

@@ -140,6 +140,7 @@ class Fork(Step):
     checkpoint: str | None
     branches: list[Branch]
     depth: int  # 1 for a fork of the trunk
+    jump: Branch  # a far ancestor, for `graph.ancestry`
 
 
 class Merge(Step):

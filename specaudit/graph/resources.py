@@ -1,9 +1,10 @@
 """Shared state as the journal goes by: what each resource holds, and what a rollback takes back."""
 
 from bisect import bisect_left
+from functools import cache
 
 from specaudit.errors import BadLineError
-from specaudit.graph.listings import Folders, fold_dots
+from specaudit.graph.listings import Folders, fold_dots, folder_of
 from specaudit.graph.model import (
     Branch,
     Change,
@@ -31,7 +32,8 @@ class Resources:
         self._versions: dict[Resource, tuple[int, dict[str | None, Write]]] = {}
         # Everything that changed a resource, sorted into folders only once one is restored.
         self._unsorted: list[Write | Change] = []
-        self._folders: Folders[Write | Change] = Folders()
+        folders: Folders[Write | Change] = Folders()
+        self._folders_above = cache(lambda folder: list(folders.above(folder, create=True)))
         self._last_reset: dict[Folders[Write | Change], tuple[int, int]] = {}
 
     def write(self, position: int, line: events.Write, actor: Branch) -> Write | Note:
@@ -159,7 +161,7 @@ class Resources:
         self._unsorted.append(change)
 
     def _reset_folder(self, rollback: Rollback, name: str, forked_at: int) -> None:
-        folder = self._folders.at(name)
+        folder = self._folders_above(name)[-1]
         self._sort_into_folders()
         log = folder.items
         start = bisect_left(log, forked_at, key=position_of)
@@ -182,7 +184,7 @@ class Resources:
 
     def _sort_into_folders(self) -> None:
         for item in self._unsorted:
-            for folder in self._folders.above(_resource_of(item).name, create=True):
+            for folder in self._folders_above(folder_of(_resource_of(item).name)):
                 folder.items.append(item)
         self._unsorted.clear()
 

@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 
 from msgspec import Struct
 
-from specaudit.graph.lineage import Ancestry, depth
+from specaudit.graph.ancestry import child_toward, depth, descends
 from specaudit.graph.listings import ListedWrite, listed_writes
 from specaudit.graph.model import (
     NEVER,
@@ -165,12 +165,12 @@ def _one_per_listing(listed: list[ListedWrite], judging: "Judging") -> Iterator[
             yield AbortedRead(listing, source, len(current) - 1)
 
 
-def is_stale(base: Read, earlier: Write, ancestry: Ancestry) -> bool:
+def is_stale(base: Read, earlier: Write) -> bool:
     """Whether a branch's last look at a resource missed another's write to it."""
     return (
         (base.position < earlier.position or _saw_past(base, earlier))
         and not same(base.version, earlier.version)
-        and not ancestry.descends(earlier.branch, base.branch)
+        and not descends(earlier.branch, base.branch)
     )
 
 
@@ -194,7 +194,6 @@ class Judging:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._ancestry = Ancestry()
         self._authors: dict[tuple[Resource, Branch], dict[Unit | None, Branch | None]] = {}
         judged: dict[tuple[Branch, Unit | None], set[Branch]] = defaultdict(set)
         for read in graph.foreign_reads:
@@ -212,7 +211,7 @@ class Judging:
         reader = read.branch
         if write.branch is reader:
             return None
-        candidate = self._ancestry.child_toward(reader, write.branch)
+        candidate = child_toward(reader, write.branch)
         if candidate is None or candidate.decided_at < read.position:
             return None
         if not (candidate.fork and candidate.fork.speculative):
@@ -224,7 +223,7 @@ class Judging:
         if (resource, judge) not in self._authors:
             writers = self._authors[resource, judge] = {}
             for write in resource.writes:
-                candidate = self._ancestry.child_toward(judge, write.branch)
+                candidate = child_toward(judge, write.branch)
                 if candidate and writers.setdefault(candidate.unit, candidate) is not candidate:
                     writers[candidate.unit] = None
         return self._authors[resource, judge]

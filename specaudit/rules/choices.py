@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from specaudit.graph.lineage import Ancestry
+from specaudit.graph.ancestry import descends, sides_of
 from specaudit.graph.model import (
     Branch,
     Call,
@@ -50,7 +50,6 @@ class Choices:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self.ancestry = Ancestry()
         self.of: dict[Branch, OpenChoice] = {}
         self._open_until: dict[Branch, int] = {}  # while it and a rival were both undecided
         for candidates in _rounds(graph):
@@ -105,12 +104,12 @@ class Choices:
     def to_part(self, step: Step, other: Branch) -> Winners | None:
         """What it would take, as of a step, to keep its branch and lose another."""
         pivot = self.pivot(other, step.position)
-        if pivot is None or self.ancestry.descends(step.branch, pivot):
+        if pivot is None or descends(step.branch, pivot):
             return None
         winners = self.to_keep(step)
         if winners is None or pivot.own_loss is not None:
             return winners
-        sides = self.ancestry.sides(step.branch, pivot)
+        sides = sides_of(step.branch, pivot)
         if sides is not None and self.are_rivals(sides[0], pivot):
             return winners if sides[0] in winners else (*winners, sides[0])
         return (*winners, self.of[pivot].other_than([pivot]))

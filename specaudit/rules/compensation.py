@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from specaudit.graph.ancestry import descends
 from specaudit.graph.describe import how_lost, loss_of, undo_fault, what, what_sent, who
 from specaudit.graph.effects import (
     attempts_by_declaration,
@@ -327,7 +328,7 @@ def _undone_winners_if_another_won(graph: Graph, choices: Choices) -> Iterator[B
                 continue
             winners = choices.to_keep(holder)
             # Where the undo was for its own attempt, or an ancestor's, it cancelled on purpose.
-            if not winners or choices.ancestry.descends(branch, undo.attempt.branch):
+            if not winners or descends(branch, undo.attempt.branch):
                 continue
             if holder.outcome == "failed" or not choices.worked_after(undo.position, winners[0]):
                 continue

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from specaudit.graph.ancestry import descends, sides_of
 from specaudit.graph.dependencies import dependencies
 from specaudit.graph.describe import how_lost, loss_of, who
-from specaudit.graph.lineage import Ancestry
 from specaudit.graph.listings import listing_sources, while_unsettled
 from specaudit.graph.model import (
     Branch,
@@ -297,13 +297,12 @@ def lost_update(graph: Graph) -> Iterator[Breach]:
         {"type":"write","branch":"B","resource":"notes.md","version":"3"}
         {"type":"merge","unit":"u1","winners":["A","B"]}
     """
-    ancestry = Ancestry()
     for resource in graph.resources.values():
         if len(resource.writes) == 1:
             continue
         for earlier, later, between, base in _overwrites(resource):
-            stale = base is not None and is_stale(base, earlier, ancestry)
-            if stale or _raced(earlier, later, between, ancestry):
+            stale = base is not None and is_stale(base, earlier)
+            if stale or _raced(earlier, later, between):
                 yield _lost_update(earlier, later, base if stale else None)
 
 
@@ -313,9 +312,9 @@ def _lost_updates_if_another_won(graph: Graph, choices: Choices) -> Iterator[Bre
         if len(resource.writes) == 1:
             continue
         for base, earlier, later in _overwrites_by_losers(resource):
-            sides = choices.ancestry.sides(later.branch, earlier.branch)
+            sides = sides_of(later.branch, earlier.branch)
             rivals = sides is not None and choices.are_rivals(*sides)
-            if rivals or not is_stale(base, earlier, choices.ancestry):
+            if rivals or not is_stale(base, earlier):
                 continue
             if winners := choices.to_keep(later):
                 victim = who(earlier.branch, later.branch)
@@ -384,17 +383,17 @@ def _overwrites(resource: Resource) -> Iterator[tuple[Write, Write, list[Read], 
         earlier = later
 
 
-def _raced(earlier: Write, later: Write, between: list[Read], ancestry: Ancestry) -> bool:
+def _raced(earlier: Write, later: Write, between: list[Read]) -> bool:
     if earlier.branch.settled_at < later.position:
         return False
-    sides = ancestry.sides(earlier.branch, later.branch)
+    sides = sides_of(earlier.branch, later.branch)
     if sides is None or sides[0].unit is not sides[1].unit:
         return False
     if any(side.won is not None and side.won.position < later.position for side in sides):
         return False
     return not any(
         (read.source is earlier or same(read.version, earlier.version))
-        and ancestry.descends(read.branch, sides[1])
+        and descends(read.branch, sides[1])
         for read in between
     )
 

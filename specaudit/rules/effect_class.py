@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from specaudit.graph.ancestry import depth
 from specaudit.graph.describe import how_lost, loss_of, speculation_of, undo_fault, what, who
 from specaudit.graph.effects import (
     abandoned,
@@ -10,7 +11,6 @@ from specaudit.graph.effects import (
     flushed_for_losers,
     unsent,
 )
-from specaudit.graph.lineage import depth
 from specaudit.graph.model import (
     Application,
     Attempt,

@@ -10,7 +10,7 @@ from benchmarks import shapes
 from specaudit.config import Policy
 from specaudit.errors import BadLineError
 from specaudit.graph import GraphBuilder
-from specaudit.graph.lineage import Ancestry
+from specaudit.graph.ancestry import descends, sides_of
 from specaudit.graph.listings import listing_sources, whenever_held, while_unsettled
 from specaudit.graph.metadata import Metadata
 from specaudit.journal import events
@@ -39,15 +39,14 @@ def test_ancestry_agrees_with_walking_up():
             fork.parent, fork.parent_unit = parent.name, parent.unit.name
         for branch in builder.add(number, fork).branches:
             lineages[branch] = [*lineages[parent], branch]
-    ancestry = Ancestry()
     for one, other in (rng.sample(list(lineages), 2) for _ in range(500)):
-        assert ancestry.descends(one, other) == (other in lineages[one])
+        assert descends(one, other) == (other in lineages[one])
         apart = (
             pair
             for pair in zip(lineages[one], lineages[other], strict=False)
             if pair[0] is not pair[1]
         )
-        assert ancestry.sides(one, other) == next(apart, None)
+        assert sides_of(one, other) == next(apart, None)
 
 
 def test_a_read_finds_its_source_among_many_writes():
