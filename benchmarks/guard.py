@@ -66,6 +66,7 @@ def within_one_unit(sizes=(1_000, 10_000)):
         "long": lambda guard, size: _best_of(guard, "u", 2, size // 2),
         "wide": lambda guard, size: _best_of(guard, "u", size, 1),
         "one hot resource": _hot_resource,
+        "many resources": _many_resources,
         "many nested units": _many_nested,
     }
     figures = {name: {} for name in shapes}
@@ -76,18 +77,18 @@ def within_one_unit(sizes=(1_000, 10_000)):
     return figures
 
 
-def bytes_kept_per_unit(units=2_000):
-    """How much Python memory a guard holds on to for each unit that it has finished."""
+def memory_held(counts=(1_000, 2_000, 4_000)):
+    """Bytes of Python memory that a guard has gained, by how many units it has finished."""
+    held = {}
     with _guard() as guard:
         tracemalloc.start()
-        held = []
-        for start in 0, units:
-            for name in range(start, start + units):
+        for done, count in itertools.pairwise([0, *counts]):
+            for name in range(done, count):
                 _hot_resource(guard, 3, name)
             gc.collect()
-            held.append(tracemalloc.get_traced_memory()[0])
+            held[count] = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
-    return (held[1] - held[0]) / units
+    return held
 
 
 def calls_a_second(journal, workers, *, units=100, latency=0.0):
@@ -159,6 +160,14 @@ def _hot_resource(guard, size, name="u"):
     return size
 
 
+def _many_resources(guard, size):
+    with guard.fork("u", 2) as unit:
+        for step in range(size):
+            unit[1 + step % 2].write(f"notes/{step}", step)
+        guard.commit(unit[1])
+    return size
+
+
 def _many_nested(guard, size):
     with guard.fork("u", 1) as outer:
         for step in range(size):
@@ -186,7 +195,8 @@ def main():
         for size, cost in costs.items()
     ]
     table("Guard: one large unit", ["shape", "steps", "µs a step"], rows)
-    print(f"\nMemory kept for each finished unit: {bytes_kept_per_unit():.1f} bytes")
+    rows = [[f"{count:,}", f"{held / 1000:,.0f}"] for count, held in memory_held().items()]
+    table("Guard: memory held", ["units finished", "kB"], rows)
     with tempfile.TemporaryDirectory() as folder, Postgres(fsync=True) as server:
         files = (Path(folder, f"{number}.jsonl") for number in itertools.count())
         rows = [
