@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -25,12 +24,13 @@ from specaudit.guard.handles import Agent, Branch, Unit, Work, clean_up_after
 from specaudit.guard.methods import async_twin, atomic, blocking
 from specaudit.guard.scope import Actor, Scope
 from specaudit.guard.state import State
-from specaudit.guard.steps import Steps, run
+from specaudit.guard.steps import Steps
 from specaudit.guard.storage import Storage
 from specaudit.guard.storage.local import LocalStorage
 from specaudit.guard.storage.postgres import PostgresStorage
 from specaudit.guard.values import TRUNK, name_of, scope_of_trunk_call, unit_or_branch
 from specaudit.guard.worker import Worker
+from specaudit.journal.writer import journal_file
 from specaudit.postgres import is_postgres_url
 
 logger = logging.getLogger(__name__)
@@ -81,12 +81,8 @@ class SpeculationGuard(Agent):
                 )
             storage = PostgresStorage(location, lease)
             self.path = storage.name
-        elif re.match(r"[a-zA-Z][\w+]+://|postgres(ql)?:/", location):
-            raise ValueError(
-                "a journal is the path of a file, or a postgresql:// URL given as text"
-            )
         else:
-            self.path = Path(journal)
+            self.path = journal_file(journal)
             storage = LocalStorage(self.path.resolve(), lease, sync=sync)
         super().__init__(Worker(storage, state, attempts, backoff, classes), None)
 
@@ -96,11 +92,9 @@ class SpeculationGuard(Agent):
     async def __aenter__(self) -> Self:
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        run(clean_up_after(error, self._close()))
-
-    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        await self._worker.run_async(clean_up_after(error, self._close()))
+    @blocking
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> Steps[None]:
+        return clean_up_after(error, self._close())
 
     @atomic
     def register_effect(self, spec: EffectSpec) -> None:
@@ -187,6 +181,7 @@ class SpeculationGuard(Agent):
     def resolve(self, debt: Debt, *, happened: bool, result: Any = None) -> None:
         """Record that what a debt names has happened, even by hand, or certainly has not.
 
+        Pass the debt as it was listed before the service was asked.
         `result` stands in for what the effect's `send` would have returned.
         """
         self._worker.require_recovered()
@@ -219,6 +214,7 @@ class SpeculationGuard(Agent):
         """Abort any unit that is still open, and release the journal."""
         return self._close()
 
+    __aexit__ = async_twin(__exit__)
     key_for_async = async_twin(key_for)
     admit_effect_async = async_twin(admit_effect)
     rollback_branch_async = async_twin(rollback_branch)
@@ -236,13 +232,8 @@ class SpeculationGuard(Agent):
 
     def _own(self, branch: Branch) -> Branch:
         if not isinstance(branch, Branch):
-            given = type(branch).__name__
-            hint = (
-                "unpack it with *"
-                if isinstance(branch, list)
-                else "take one from its unit: unit['A']"
-            )
-            raise TypeError(f"expected a Branch, not {given}; {hint}")
+            hint = "unpack it with *" if isinstance(branch, list) else "take one from its unit"
+            raise TypeError(f"expected a Branch, not {type(branch).__name__}; {hint}")
         if branch._worker is not self._worker:
             raise SpeculationInvariantError(f"{branch!r} belongs to another guard")
         return branch

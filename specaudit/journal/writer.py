@@ -1,6 +1,7 @@
 """Appending events to a journal, from any number of threads and processes."""
 
 import os
+import re
 import sys
 import threading
 import time
@@ -65,7 +66,7 @@ class JournalWriter:
     _pid: int  # of the process that opened the file
 
     def __init__(self, path: str | os.PathLike[str], *, sync: bool = False) -> None:
-        self.path = Path(path)
+        self.path = journal_file(path)
         if self.path.suffix.lower() in (".gz", ".zst"):
             raise ValueError(f"{self.path}: a journal is written as plain text; compress it later")
         self._location = self.path.absolute()
@@ -243,35 +244,29 @@ class JournalWriter:
         """Anything else worth a place on the timeline."""
         self._add("note", common, text=text)
 
-    def append(self, lines: bytes) -> None:
-        """Add all or none of these lines of JSON, unchecked."""
-        if self._pid != os.getpid() and not self._file.closed:
-            self._open()  # a forked child shares its parent's file lock, and so excludes nobody
-        with self._lock:
-            if self._file.closed:
-                raise ValueError(f"the writer of {self.path} is closed")
-            lock(self._file)
-            try:
-                self._append(lines)
-            finally:
-                unlock(self._file)
-
     def _open(self) -> None:
         self._file = open_to_append(self._location)
         self._lock = threading.Lock()
         self._end = 0  # of the file, after this writer's last line
         self._pid = os.getpid()
 
-    def _append(self, lines: bytes) -> None:
-        file = self._file
-        end = file.seek(0, os.SEEK_END)
-        if end and end != self._end:
-            file.seek(end - 1)
-            if file.read(1) != b"\n":  # another writer died in mid-line: do not join ours to it
-                lines = b"\n" + lines
-        self._end = append_whole(file, lines, end)
-        if self._sync:
-            os.fsync(file.fileno())
+    def _append(self, line: bytes) -> None:
+        if self._pid != os.getpid() and not self._file.closed:
+            self._open()  # a forked child shares its parent's file lock, and so excludes nobody
+        with self._lock:
+            if (file := self._file).closed:
+                raise ValueError(f"the writer of {self.path} is closed")
+            lock(file)
+            try:
+                if (end := file.seek(0, os.SEEK_END)) not in (0, self._end):
+                    file.seek(end - 1)
+                    if file.read(1) != b"\n":  # another writer died in mid-line
+                        line = b"\n" + line
+                self._end = append_whole(file, line, end)
+                if self._sync:
+                    os.fsync(file.fileno())
+            finally:
+                unlock(file)
 
     def _add(self, kind: str, common: Mapping[str, object], /, **fields: object) -> None:
         for name in common.keys() - _COMMON:
@@ -288,7 +283,17 @@ class JournalWriter:
         if len(line) > MAX_LINE_LENGTH:
             raise BadLineError("the line is too long to audit; log a digest of a large value")
         decode(line.decode())  # what the auditor would reject is refused here, where it was made
-        self.append(line + b"\n")
+        self._append(line + b"\n")
+
+
+def journal_file(path: str | os.PathLike[str]) -> Path:
+    """Refuse a URL, which would else become a folder with the password in its name."""
+    if re.match(r"[a-zA-Z][\w+]+://|(postgres(ql)?|https?|s3|gs):/", os.fspath(path)):
+        raise ValueError(
+            "a journal is written to the path of a file; only a guard also takes a "
+            "postgresql:// URL, given as text"
+        )
+    return Path(path)
 
 
 def caller(home: str, line: tuple[str, int] | None = None) -> str:

@@ -5,6 +5,7 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -98,6 +99,15 @@ def test_a_bad_line_is_refused_where_it_is_made(journal, call, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         call(journal)
     assert lines(journal) == []
+
+
+@pytest.mark.parametrize("url", ["postgresql://app:hunter2@127.0.0.1/db", "s3://logs/run.jsonl"])
+def test_a_url_is_never_taken_for_a_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for mistake in url, Path(url):
+        with pytest.raises(ValueError, match="path of a file"):
+            JournalWriter(mistake)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_closed_writer_says_so(journal):
