@@ -42,7 +42,7 @@ def diverging(unit: OpenUnit, winners: list[str]) -> dict[str, Cause]:
         return {}
     if len(graph.units) > 1:
         graph = _trial(unit, winners, _flattened(graph, unit.lines))
-    bad_reads = [read for read in graph.foreign_reads if read.position in aborted]
+    bad_reads = [s for s in graph.steps if isinstance(s, Read) and s.position in aborted]
     branches = graph.units[unit.name].branches
     spread = Dependencies(ReaderIndex(graph), bad_reads, restarted=[branches[n] for n in causes])
     for dependency in spread.readers:

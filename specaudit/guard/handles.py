@@ -213,8 +213,7 @@ class Unit:
         return self._branches[str(name)]
 
     def __enter__(self) -> Self:
-        if self._opened is None:
-            run(self._open())
+        run(self._open())
         return self
 
     async def __aenter__(self) -> Self:
@@ -227,11 +226,9 @@ class Unit:
             raise
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        run(clean_up_after(error, self._leave(error)))
-
-    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        await self._worker.run_async(clean_up_after(error, self._leave(error)))
+    @blocking
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> Steps[None]:
+        return clean_up_after(error, self._leave(error))
 
     @property
     def name(self) -> str:
@@ -273,7 +270,7 @@ class Unit:
     @blocking
     def abort(self) -> Steps[None]:
         """Keep no branch. The unit may be forked again."""
-        yield from self._abort()
+        return self._abort()
 
     @blocking
     def suspend(self) -> Steps[None]:
@@ -286,6 +283,7 @@ class Unit:
         self._worker.atomically(merge.suspend, unit, results)
         self._suspended = True
 
+    __aexit__ = async_twin(__exit__)
     add_async = async_twin(add)
     abort_async = async_twin(abort)
     suspend_async = async_twin(suspend)
@@ -296,7 +294,9 @@ class Unit:
 
     @property
     def _branches(self) -> dict[str, Branch]:
-        return self.__enter__()._handles
+        if self._opened is None:
+            run(self._open())
+        return self._handles
 
     def _open(self) -> Steps[OpenUnit]:
         if self._opened is None:

@@ -55,8 +55,8 @@ class SentCall(Struct, eq=False):
     flight: Flight | None = None  # its latest try in this process
 
     @property
-    def in_flight(self) -> bool:
-        return self.flight is not None and self.flight.owner is not None
+    def in_flight(self) -> Flight | None:
+        return self.flight if self.flight and self.flight.owner else None
 
     @property
     def stands(self) -> bool:

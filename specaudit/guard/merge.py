@@ -216,6 +216,14 @@ def _take(worker: Worker, name: str) -> Scope:
 def _log_fork(
     scope: Scope, unit: str, parent: Branch, branches: list[str], reach: Iterable[str] | None
 ) -> None:
+    scope.worker.state.mend(scope)
+    for name, leak in scope.leaks.items():
+        # The line that says it is restored has to name the branch that wrote it.
+        if leak.writer and unit_name(leak.writer) == unit and leak.writer.name in branches:
+            raise SpeculationInvariantError(
+                f"{leak.writer.name} of {unit} cannot be run again until its write to {name} is "
+                f"taken back: {leak.reason}"
+            ) from leak.error
     line = events.Fork(
         unit=unit,
         branches=branches,

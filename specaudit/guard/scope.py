@@ -102,10 +102,6 @@ class Scope:
         self._unsaved: set[bytes] = set()  # those that the vault has yet to get
 
     @property
-    def unit(self) -> str | None:
-        return None if self.top is None else self.name
-
-    @property
     def winners(self) -> list[str]:
         return self.top.winner_names if self.top else []
 

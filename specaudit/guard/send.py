@@ -168,8 +168,8 @@ def _persist(
 
     def take_turn(flight: Flight) -> Any:
         sent = scope.keys.standing(intent_key, args)
-        if sent and sent.flight and sent.in_flight:
-            return sent.flight.joined()
+        if sent and (other := sent.in_flight):
+            return other.joined()
         if scope.pauses and (sleep := _pause(scope, intent_key)):
             return sleep
         if type(found := begin()) is _Outgoing:
@@ -289,8 +289,8 @@ def _fly(scope: Scope, intent_key: IntentKey, outgoing: _Outgoing) -> Steps[Answ
 def log_undo(scope: Scope, sent: SentCall, **fields: Any) -> Any:
     # In the unit's name: the loser's own may since have passed to a branch that is kept.
     of, name = str(sent.first.id), scope.worker.fresh_id("c")
-    line = events.Compensate(unit=scope.unit, of=of, key=sent.undo_key, id=name, **fields)
-    return scope.record(line)
+    unit = scope.name if scope.top else None
+    return scope.record(events.Compensate(unit=unit, of=of, key=sent.undo_key, id=name, **fields))
 
 
 def log_outcome(scope: Scope, step: Attempt | Undo, outcome: events.Outcome, **fields: Any) -> None:

@@ -105,7 +105,7 @@ def debt_for(scope: Scope, owed: Owed, *, wanted: bool = False) -> Debt:
             return debt_for(scope, sent, wanted=True)
         key = scope.keys.key(intent_key)
         return Debt("send", scope.title, *intent_key[1:], key, reason="it is still queued")
-    tries = owed.tries - owed.in_flight
+    tries = owed.tries - bool(owed.in_flight)  # the one in flight may yet land
     debt = Debt("settle", scope.title, *owed.intent_key[1:], owed.first.key, tries=tries)
     if wanted or not (owed.unwanted and owed.ready_to_undo):
         return replace(debt, reason="its outcome is unknown")

@@ -1,4 +1,5 @@
 import json
+import threading
 import time
 import uuid
 from decimal import Decimal
@@ -259,6 +260,77 @@ def test_the_line_is_in_the_journal_before_the_call_is_made(guard):
     last = guard.call("peek", "now").result
     assert (last["effect"], last["outcome"]) == ("peek", "unknown")
     assert "test_effects.py:" in last["at"]
+
+
+def test_a_queued_call_that_was_sent_by_hand_is_not_sent_again(guard, world):
+    world.fault = lambda request: "refused"
+    unit = guard.fork("u", 1)
+    ticket = unit[1].defer("capture", "pay")
+    with pytest.raises(OwedError, match="send capture"):
+        guard.commit(unit[1])
+    world.fault = failing()
+    guard.resolve(*guard.owed(), happened=True, result="by phone")
+    guard.recover()
+    assert (ticket.result, world.applied, found(guard.path)) == ("by phone", [], [])
+
+
+@pytest.mark.parametrize(
+    ("receipt", "logged"),
+    [(lambda result: "seat-12C", "seat-12C"), (lambda result: 1 / 0, "guard:")],
+)
+def test_each_booking_has_a_receipt_of_its_own(guard, receipt, logged):
+    undo = EffectSpec("cancel", "idempotent", lambda request: None)
+    guard.register_effect(
+        EffectSpec("book", "compensable", lambda request: 1, compensator=undo, receipt=receipt)
+    )
+    for winners in [], [1]:
+        with guard.fork("u", 1) as unit:
+            unit[1].call("book", "seat")
+            guard.commit(unit[1]) if winners else unit.abort()
+    lines = map(json.loads, guard.path.read_text().splitlines())
+    first, second = (each["receipt"] for each in lines if "receipt" in each)
+    assert (first.startswith(logged), first != second, found(guard.path)) == (True, True, [])
+
+
+def test_a_result_that_cannot_be_stored_is_still_returned_and_undone(guard):
+    undo = EffectSpec("unlock", "idempotent", lambda request: request.undoes.result.release())
+    lock = threading.Lock()
+    guard.register_effect(
+        EffectSpec("lock", "compensable", lambda r: lock.acquire() and lock, compensator=undo)
+    )
+    with guard.fork("u", 1) as unit:
+        assert unit[1].call("lock", "door").result.locked()
+        unit.abort()
+    assert not lock.locked()
+
+
+def test_a_pure_call_is_sent_every_time(guard, world):
+    tickets = [guard.call("search", "flights") for _ in range(2)]
+    assert [(ticket.queued, ticket.result) for ticket in tickets] == [(False, "found")] * 2
+    assert sent(world) == ["search"] * 2
+
+
+@pytest.mark.parametrize(
+    ("mistake", "complaint"),
+    [
+        (lambda guard: guard.fork("u", "AB"), "list of names"),
+        (lambda guard: guard.fork("u", ["A", "A"]), "a different name for each"),
+        (lambda guard: guard.fork("a > b", 1), "which the guard uses"),
+        (lambda guard: guard.fork("u", 1, wait=-1), "number of seconds"),
+        (lambda guard: guard.fork("u", 1, wanted_by_all=["email"]), "cannot be wanted_by_all"),
+        (lambda guard: guard.fork("u", ["north"])["nort"], "did you mean 'north'"),
+        (lambda guard: guard.commit(list(guard.fork("u", 1))), r"unpack it with \*"),
+        (lambda guard: guard.commit(), "one or more winners"),
+        (lambda guard: guard.call("notify", None), "must be text"),
+        (lambda guard: guard.call("notify", "a\nb"), "printable"),
+        (lambda guard: guard.call("notify", "x", threading.Lock()), "picklable"),
+        (lambda guard: guard.register_effect(EffectSpec("hold", "pure", id)), "in another way"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_sent(guard, world, mistake, complaint):
+    with pytest.raises(Exception, match=complaint):
+        mistake(guard)
+    assert (world.requests, guard.owed()) == ([], [])
 
 
 def test_the_trunk_does_not_repeat_a_call(guard, world):

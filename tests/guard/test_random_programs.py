@@ -300,6 +300,62 @@ def judge_ledger(world, survivors, excused=frozenset()):
     assert world.abuses == []
 
 
+class FlakyStore(dict):
+    fails = staticmethod(lambda: False)
+
+    def __setitem__(self, name, value):
+        if self.fails():
+            raise ConnectionError
+        super().__setitem__(name, value)
+
+
+class TroubledRun(Run):
+    """The store fails too, and a person resolves debts some steps after asking the service."""
+
+    def __init__(self, seed, folder):
+        super().__init__(seed, folder)
+        self.guard.close()
+        self.state, self.answers = FlakyStore(), []
+        self.state.fails = lambda: self.random.random() < min(self.fault_rate, 0.2)
+        self.open()
+
+    def attempt(self, action, *args, **options):
+        with suppress(ConnectionError):
+            super().attempt(action, *args, **options)
+
+    def act(self, actor=None):
+        super().act(actor)
+        if self.random.random() < 0.3:
+            self.work_at_the_desk()
+
+    def work_at_the_desk(self):
+        for debt, happened in self.answers:
+            self.attempt(self.guard.resolve, debt, happened=happened)
+        self.world.land_late_calls()
+        # An undo of the other effects needs the result, which this person does not supply.
+        askable = {"lease", "notify", "email", "capture"}
+        debts = [d for d in self.guard.owed() if d.action == "settle" and d.effect in askable]
+        self.answers = [(debt, self.world.knows(debt.key)) for debt in debts]
+        if self.random.random() < 0.5:
+            self.guard.recover()
+
+
+@pytest.mark.slow
+def test_a_failing_store_and_late_answers_leave_the_world_right(tmp_path):
+    for seed in range(SEEDS):
+        print("seed", seed)
+        run = TroubledRun(seed, tmp_path / str(seed))
+        run.guard.note("begin")
+        for _ in range(90):
+            run.step()
+        run.finish()
+        run.put_right()
+        run.guard.close()
+        run.judge_effects([])
+        run.judge_state()
+        assert found(run.journal) == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("batch", range(4))
 def test_the_world_ends_right_or_the_guard_names_what_is_owed(batch, tmp_path):

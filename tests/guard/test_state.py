@@ -196,6 +196,64 @@ def test_a_restore_that_fails_is_owed(open_guard, fault):
     assert (store, guard.owed(), found(guard.path)) == ({"x": "0"}, [], [])
 
 
+def test_a_branch_is_not_run_again_until_its_write_is_restored(open_guard):
+    guard = open_guard(store := Flaky(x=0))
+    with guard.fork("u", 2) as unit:
+        unit[1].write("x", 1)
+        store.fault = "before"
+        with pytest.raises(SpeculationInvariantError, match="until its write to x is taken back"):
+            unit.add(1)
+        store.fault = None
+        guard.commit(unit.add(1))
+    assert (store, guard.owed(), found(guard.path)) == ({"x": "0"}, [], [])
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_restore_that_keeps_failing_may_be_done_by_hand(open_guard, restart):
+    guard = open_guard(store := Flaky(x=0))
+    unit = guard.fork("u", 1)
+    unit[1].write("x", 1)
+    store.fault = "before"
+    if restart:
+        crash(guard)
+        guard = open_guard(store)
+    with pytest.raises(OwedError, match="restore x"):
+        guard.recover() if restart else unit.abort()
+    store.data["x"] = "0"
+    guard.resolve(*guard.owed(), happened=True)
+    assert (guard.read("x"), guard.owed(), found(guard.path)) == ("0", [], [])
+
+
+def test_a_restore_is_logged_though_the_store_was_already_failing_at_the_restart(open_guard):
+    guard = open_guard(store := Flaky(x=0))
+    with guard.fork("u", 2) as unit:
+        unit[1].write("x", 1)
+        unit.suspend()
+    crash(guard)
+    store.fault = "before"
+    guard = open_guard(store)
+    guard.recover()
+    with pytest.raises(OwedError, match="restore x"), guard.resume("u") as unit:
+        guard.commit(unit[2])
+    store.fault = None
+    guard.recover()
+    assert (store, found(guard.path)) == ({"x": "0"}, [])
+
+
+def test_a_listing_shows_a_deletion_that_bypassed_the_guard(guard, state):
+    unit = guard.fork("u", 1)
+    unit[1].write("x", 1)
+    del state["x"]
+    assert unit[1].list() == []
+
+
+def test_a_missing_resource_raises_as_its_store_would(guard, open_guard, tmp_path):
+    with guard, pytest.raises(KeyError):
+        guard.read("x")
+    with pytest.raises(FileNotFoundError):
+        open_guard(tmp_path / "state").read("x")
+
+
 def test_a_write_that_raised_is_taken_back_even_if_it_landed(open_guard):
     guard = open_guard(store := Flaky(x=0))
     unit = guard.fork("u", 2)

@@ -74,6 +74,16 @@ def test_a_dead_workers_recovery_spares_what_another_has_committed(new_worker, w
     assert (world.standing(), len(world.applied), found(journal)) == ([("hold", "B")], 2, [])
 
 
+def test_args_outlive_a_worker_that_kept_more_than_its_own_file_holds(new_worker, world):
+    dead = new_worker()
+    unit = dead.fork("u", 1)
+    for number in range(4):
+        unit[1].call("hold", number, bytes([number]) * 100_000)
+    crash(dead)
+    new_worker().recover()
+    assert [request.args[0] for request in world.requests] == [0, 1, 2, 3, 3, 2, 1, 0]
+
+
 def test_a_second_request_finishes_what_a_dead_worker_had_merged(new_worker, world, journal):
     dead, other = new_worker(), new_worker()
     unit = dead.fork("u", 1)

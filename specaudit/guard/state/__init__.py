@@ -520,8 +520,8 @@ class SharedState:
             raise
         except Exception as error:
             resource.strays += [] if resource.strays else [resource.top().value]
-            leak = scope.leaks.setdefault(resource.name, Leak(writer, error))
-            leak.error = error
+            earlier = scope.leaks.get(resource.name)
+            scope.leaks[resource.name] = Leak((earlier and earlier.writer) or writer, error)
             return False
         resource.confirm()
         return True

@@ -23,6 +23,7 @@ from typing import Any
 import msgspec
 
 from specaudit.files import append_whole, sync_folder
+from specaudit.graph.model import NEVER
 from specaudit.guard.errors import JournalError
 from specaudit.guard.storage import (
     FENCE_HOLDS,
@@ -141,9 +142,9 @@ class LocalStorage(Storage):
         if self._fences.get(scope, math.inf) > declared_at:
             if not self.query(FENCE_HOLDS, scope, self.worker, declared_at):
                 raise FenceError
-            if len(self._fences) > 1_000:
-                self._fences.clear()
             self._fences[scope] = declared_at
+        if declared_at == NEVER:  # it is being given up
+            del self._fences[scope]
 
     def commit(self) -> None:
         if self._locked:
