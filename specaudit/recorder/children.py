@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import lru_cache
 from io import FileIO
 
-from specaudit.recorder import actors, files, source
+from specaudit.recorder import actors, source
 from specaudit.recorder.actors import Origin
 from specaudit.recorder.facts import Child
 from specaudit.recorder.log import kept, log
@@ -77,19 +77,6 @@ def inheritance() -> tuple[list[str], str, Origin]:
     handed = json.loads(os.environ[_RECORD])
     origin = Origin.from_text(os.environ.pop(ORIGIN, "{}"))
     return list(dict.fromkeys(handed["paths"])), handed["home"], origin
-
-
-def settle_in(origin: Origin) -> None:
-    """Finish the start of a process that was handed a recording."""
-    # What this process starts unseen is known to be its child, though not which.
-    os.environ[ORIGIN] = Origin(f"{origin.name}/process", actors.current().id()).as_text()
-    watch_files(origin)
-
-
-def watch_files(origin: Origin) -> None:
-    """Record the files of work that comes from inside a fork."""
-    if origin.branch and log.files:
-        files.watch()
 
 
 def describe(argv: list[str], env: Mapping[str, str]) -> Child:

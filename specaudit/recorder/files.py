@@ -45,6 +45,12 @@ def watch(*, everywhere: bool = False) -> None:
         _tap.hold()
 
 
+def watch_for(origin: actors.Origin) -> None:
+    """Record the files of work that another process handed over from inside a fork."""
+    if origin.branch and log.files:
+        watch()
+
+
 @contextmanager
 def watching(block: str) -> Iterator[None]:
     """Record files during a fork's or a branch's block, and look at those that it changed."""

@@ -5,13 +5,24 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
 from importlib import _bootstrap
-from importlib.machinery import ModuleSpec
-from inspect import getattr_static, iscoroutinefunction
+from inspect import getattr_static, isbuiltin, iscoroutinefunction
 from types import ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 Function = Callable[..., Any]
 OnImport = Callable[[ModuleType], object]
+W = TypeVar("W")
+
+
+class Proxy(Generic[W]):
+    """Stands in for one object of a library's. What a subclass does not define is passed on."""
+
+    def __init__(self, original: Any, watcher: W) -> None:
+        self._original = original
+        self._watcher = watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_original"), name)  # a copy lacks it at first
 
 
 def run_inside(new_block: Callable[..., AbstractContextManager[object]], function: Any) -> Any:
@@ -59,7 +70,8 @@ class Patches(ExitStack):
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
             return await (tapped if self.active else original)(*args, **kwargs)
 
-        chosen = wraps(original)(async_wrapper if iscoroutinefunction(original) else wrapper)
+        chosen: Any = async_wrapper if iscoroutinefunction(original) else wrapper
+        chosen = wraps(original)(_Builtin(original, chosen) if isbuiltin(original) else chosen)
         if isinstance(owner, ModuleType):
             chosen.__module__ = owner.__name__  # or `os.system`, say, could not be pickled
         self.put(owner, name, classmethod(chosen) if is_classmethod else chosen)
@@ -91,7 +103,7 @@ class Patches(ExitStack):
     def _find_spec(self, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         spec = original(name, *args, **kwargs)
         if name in self._awaited and spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _NotifyingLoader(spec, self._imported)
+            spec.loader = _NotifyingLoader(spec.loader, self._imported)
         return spec
 
     def _imported(self, module: ModuleType) -> None:
@@ -99,18 +111,20 @@ class Patches(ExitStack):
             then(module)
 
 
-class _NotifyingLoader:
+class _Builtin(Proxy[Function]):
+    """Like a builtin, and unlike a function, it stays unbound in `class Job: exit = sys.exit`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._watcher(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return str(self.__name__)
+
+
+class _NotifyingLoader(Proxy[OnImport]):
     """Stands in for a module's loader until the module runs, and leaves no trace in it."""
 
-    def __init__(self, spec: ModuleSpec, then: OnImport) -> None:
-        self._spec = spec
-        self._loader: Any = spec.loader
-        self._then = then
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        self._then(module)
+    def exec_module(self, module: Any) -> None:
+        module.__spec__.loader = module.__loader__ = self._original
+        self._original.exec_module(module)
+        self._watcher(module)

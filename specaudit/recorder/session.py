@@ -85,7 +85,10 @@ def join() -> None:
             records.append(start(path, origin, home))
     if not records:
         return
-    children.settle_in(origin)
+    # What this process starts unseen is known to be its child, though not which.
+    unseen = actors.Origin(f"{origin.name}/process", actors.current().id())
+    os.environ[children.ORIGIN] = unseen.as_text()
+    files.watch_for(origin)
     if os.environ.get("SPECAUDIT_PROVOKE"):
         import_module("specaudit.recorder.faults").install()
 

@@ -211,6 +211,11 @@ def test_what_is_patched_can_still_be_pickled_and_a_stand_in_is_left_alone(monke
     assert file.gaps == 0
 
 
+def test_a_patched_builtin_does_not_become_a_method():
+    done = record("import sys\nclass Job:\n    exit = sys.exit\nJob().exit(3)")
+    assert (done.returncode, [closed.failed for closed in facts(Closed)]) == (3, [True])
+
+
 def test_a_python_that_would_not_record_is_refused():
     done = run("record", "--", "python", "-I", "-c", "")
     assert (done.returncode, "skips the start-up hook" in done.stderr) == (2, True)

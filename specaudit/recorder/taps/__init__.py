@@ -15,13 +15,12 @@ from collections.abc import Callable
 from functools import partial, reduce
 from inspect import iscoroutinefunction
 from types import ModuleType
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from specaudit.recorder.patches import Function, Patches, run_inside
 
 Installer = Callable[[Patches, ModuleType], None]
 F = TypeVar("F", bound=Function)
-W = TypeVar("W")
 
 installers: defaultdict[str, list[Installer]] = defaultdict(list)  # by the module to wait for
 
@@ -79,14 +78,3 @@ around = partial(_tap, partial)
 before = partial(_tap, _run_before)
 after = partial(_tap, _run_after)
 inside = partial(_tap, run_inside)
-
-
-class Proxy(Generic[W]):
-    """Stands in for one object of a library's. What a subclass does not define is passed on."""
-
-    def __init__(self, original: Any, watcher: W) -> None:
-        self._original = original
-        self._watcher = watcher
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_original"), name)  # a copy lacks it at first

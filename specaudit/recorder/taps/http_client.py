@@ -17,8 +17,8 @@ from specaudit.recorder.exchange import (
     unavailable_socket,
 )
 from specaudit.recorder.messages import Description, describe_request
-from specaudit.recorder.patches import Patches
-from specaudit.recorder.taps import Proxy, around, on_import
+from specaudit.recorder.patches import Patches, Proxy
+from specaudit.recorder.taps import around, on_import
 
 # Kept on a connection, from one of its methods to the next.
 _BODY = "_specaudit_body"

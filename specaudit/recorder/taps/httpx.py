@@ -10,8 +10,8 @@ from typing import Any
 from specaudit.recorder import seam
 from specaudit.recorder.exchange import UNAVAILABLE, LiveExchange, port_of, seconds
 from specaudit.recorder.messages import Description, describe_request
-from specaudit.recorder.patches import Patches
-from specaudit.recorder.taps import Proxy, on_import
+from specaudit.recorder.patches import Patches, Proxy
+from specaudit.recorder.taps import on_import
 
 _MOST_BUFFERED = 1 << 20
 

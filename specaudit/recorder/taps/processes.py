@@ -110,7 +110,7 @@ def _start_process(process: Any) -> None:
 def _in_process(process: Any, /, *_: Any, **__: Any) -> Iterator[None]:
     if text := vars(process).pop(_ORIGIN, None):
         actors.become(origin := Origin.from_text(text))
-        children.watch_files(origin)
+        files.watch_for(origin)
     try:
         yield
     finally:
@@ -134,6 +134,6 @@ def _apply(original: Any, pool: Any, /, func: Any, *args: Any, **kwargs: Any) ->
 
 
 def _work(origin: Origin, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    children.watch_files(origin)
+    files.watch_for(origin)
     with actors.working_for(origin):
         return function(*args, **kwargs)

@@ -12,8 +12,8 @@ from specaudit.recorder import actors
 from specaudit.recorder.actors import LiveFrame
 from specaudit.recorder.facts import RetryAttempt
 from specaudit.recorder.log import log
-from specaudit.recorder.patches import Patches, run_inside
-from specaudit.recorder.taps import Proxy, around, before, on_import
+from specaudit.recorder.patches import Patches, Proxy, run_inside
+from specaudit.recorder.taps import around, before, on_import
 
 _LOOP = "_specaudit_loop"  # kept on tenacity's state of one retry
 _ATTEMPT = "_specaudit_attempt"  # kept on the object of its `with` statement
