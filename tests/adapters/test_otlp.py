@@ -8,6 +8,10 @@ import pytest
 from tests.adapters.support import audit, errors, rules
 
 POLICY = '[effects.mail]\nclass = "irreversible"\n'
+SAGA = POLICY + (
+    '[effects.book]\nclass = "compensable"\nkeyless = true\ncompensator = "cancel"\n'
+    '[effects.cancel]\nclass = "idempotent"\nkeyless = true\n'
+)
 TO_A = {"to": "a@example.test"}
 
 
@@ -353,14 +357,10 @@ def test_a_rewind_orphans_its_turn_and_trimming_does_not(prompts, found):
 
 
 def test_a_workflow_that_fails_for_good_owes_only_what_it_can_undo():
-    policy = POLICY + (
-        '[effects.book]\nclass = "compensable"\nkeyless = true\ncompensator = "cancel"\n'
-        '[effects.cancel]\nclass = "idempotent"\nkeyless = true\n'
-    )
     done = step("book"), step("mail")
-    [finding] = checked(workflow(*done, error="x"), policy=policy).findings
+    [finding] = checked(workflow(*done, error="x"), policy=SAGA).findings
     assert finding.effect == "book"
-    assert rules(checked(workflow(*done, step("cancel"), error="x"), policy=policy)) == {}
+    assert rules(checked(workflow(*done, step("cancel"), error="x"), policy=SAGA)) == {}
 
 
 @pytest.mark.parametrize(("delay", "found"), [(20, {"lost-update": 1}), (0, {})])
@@ -457,3 +457,18 @@ def test_calls_that_only_the_messages_show_are_an_error_if_they_may_repeat():
     run = agent(with_attributes(model("go"), **{"gen_ai.input.messages": said}))
     assert "asked for but with no span" in blind_spots(checked(run))
     assert "may have been repeated, but has no span" in errors(checked(run, run))
+
+
+JOBS = {
+    "a redelivery": (REPEATS["a redelivery"][0], {"duplicate-effect": 1}),
+    "a failed job": ([span("job", mail(), error="x"), span("job", mail())], {"repeated-effect": 1}),
+    "a failed workflow": ([workflow(step("book"), error="x")], {"missing-compensation": 1}),
+    "a replayed step": (HEALTHY["a replayed step"], {}),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_span_around_each_job_changes_no_finding(name):
+    jobs, found = JOBS[name]
+    assert rules(checked(*jobs, policy=SAGA)) == found
+    assert rules(checked(*(span("POST /jobs", job) for job in jobs), policy=SAGA)) == found

@@ -153,7 +153,7 @@ class Attempts:
         with_agents: list[Span] = []
         with_tools: set[str] = set()
         for call in calls:
-            inside = list(_descendants(call))
+            inside = list(call.descendants())
             tools = [span for span in inside if span.tool]
             for inner in tools:
                 if _is_same_call(call, inner):
@@ -288,16 +288,6 @@ def _is_same_call(outer: Span, inner: Span) -> bool:
         return False
     around = islice(inner.ancestors(), _WRAPPER_DEPTH)
     return next((one for one in around if one.role in ("tool", "agent", "model")), None) is outer
-
-
-def _descendants(call: Span) -> Iterator[Span]:
-    """The spans below a call, down to the next calls."""
-    waiting = list(call.children)
-    while waiting:
-        span = waiting.pop()
-        yield span
-        if not span.tool:
-            waiting += span.children
 
 
 def _writes(span: Span) -> Iterator[tuple[str, Span]]:

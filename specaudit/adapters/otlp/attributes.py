@@ -43,8 +43,9 @@ def classify(span: Span, policy: Policy) -> None:
     if keys.metadata:
         attributes["metadata"] = _read_metadata(span)
     if keys.session or keys.metadata:
-        named = first_of(span, keys.session) or metadata(span).get("thread_id")
-        span.conversation = str(named) if named else None
+        span.conversation = _id(first_of(span, keys.session) or metadata(span).get("thread_id"))
+    if keys.message:
+        span.message = _id(first_of(span, keys.message))
 
     role = role_by_name(span.name)
     for key, roles in keys.roles:
@@ -57,8 +58,8 @@ def classify(span: Span, policy: Policy) -> None:
     else:
         span.role = None if role == "request" and span.is_server else role
         return
-    call_id = first_of(span, keys.call_id) or _call_id_in_langchain(span)
-    span.role, span.call_id = "tool", str(call_id) if call_id else None
+    span.role = "tool"
+    span.call_id = _id(first_of(span, keys.call_id) or _call_id_in_langchain(span))
 
 
 def first_of(span: Span, keys: list[str]) -> Any:
@@ -162,6 +163,10 @@ def parsed(value: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(value)
     return value
+
+
+def _id(value: Any) -> str | None:
+    return str(value) if value else None
 
 
 def _read_metadata(span: Span) -> dict[str, Any]:

@@ -172,7 +172,7 @@ def _side_by_side(siblings: list[Span]) -> Iterator[list[Span]]:
 def _lost_work(forest: Forest) -> dict[Span, Cause]:
     """The spans whose work was thrown away or given up, each with why."""
     lost = {tree.root: _REWOUND for tree in forest.trees if tree.was_rewound}
-    for root in {tree.session: tree.root for tree in forest.trees}.values():
+    for root in {(tree.session, tree.root.name): tree.root for tree in forest.trees}.values():
         if root.role == "workflow" and root.failure:  # and nothing took it up again
             lost[root] = _GAVE_UP
     rejected = set()

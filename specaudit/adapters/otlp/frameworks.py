@@ -31,6 +31,7 @@ class Framework(NamedTuple):
     result: tuple[str, ...] = ()
     call_id: tuple[str, ...] = ()
     session: tuple[str, ...] = ()
+    message: tuple[str, ...] = ()  # the id of a queue's message, which each delivery of it has
     prompt: tuple[str, ...] = ()  # the messages that a model was given
     reply: tuple[str, ...] = ()  # what the model said
     metadata: tuple[str, ...] = ()  # LangChain's, which names LangGraph's tasks
@@ -272,6 +273,7 @@ FRAMEWORKS = (
             "http.method": {"post": "request", "patch": "request"},
         },
     ),
+    Framework("messaging", message=("messaging.message.id",)),
     Framework(
         "OpenInference",
         marker="openinference.span.kind",
@@ -329,6 +331,7 @@ class Keys:
         self.args, self.result, self.status = map(present, ("args", "result", "status"))
         self.prompt, self.reply, self.metadata = map(present, ("prompt", "reply", "metadata"))
         self.task, self.approval, self.late_start = map(present, ("task", "approval", "late_start"))
+        self.message = present("message")
         self.roles = [pair for one in FRAMEWORKS for pair in one.roles.items() if pair[0] in names]
         self.cancelled = [p for one in FRAMEWORKS for p in one.cancelled.items() if p[0] in names]
         self.source = next(filter(names.issuperset, _SOURCES), None)

@@ -109,14 +109,14 @@ def _got_no_reply(tree: Tree) -> bool:
 def _links_back(tree: Tree) -> Iterator[_Link]:
     """What may tie a tree to an earlier one, the most telling first."""
     root = tree.root
-    if message := root.attributes.get("messaging.message.id"):
-        yield "message", str(message)
+    if root.message:
+        yield "message", root.message
     if not tree.is_anonymous:
         return
-    yield "trace", root.trace
     values = map(str, root.attributes.values())
     if root.role == "workflow" and any(map(pattern("fork_queue").match, values)):
         yield "workflow", root.name
+    yield "trace", root.trace
     for call in tree.calls:
         # An id that this run's own model gave is no link: tests replay recorded replies.
         run, id = call.run, call.call_id
@@ -132,8 +132,8 @@ def _links_back(tree: Tree) -> Iterator[_Link]:
 def _links_on(tree: Tree) -> Iterator[_Link]:
     """What a later tree may be tied to this one by."""
     root, run = tree.root, tree.run
-    if message := root.attributes.get("messaging.message.id"):
-        yield "message", str(message)
+    if root.message:
+        yield "message", root.message
     if root.role == "workflow":
         yield "workflow", root.name
     yield from (("call", call.call_id) for call in tree.calls if call.call_id)

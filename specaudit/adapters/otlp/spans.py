@@ -60,6 +60,7 @@ class Span(Struct, eq=False):
     tool: str = ""  # the name of the tool that it calls
     call_id: str | None = None  # the id that a model gave that call
     conversation: str | None = None  # the session id in its attributes
+    message: str | None = None  # the id of the queue's message that it handles
 
     # From `trees`: where it is.
     parent: "Span | None" = None
@@ -95,6 +96,14 @@ class Span(Struct, eq=False):
                 return
             yield outer
             outer = outer.parent
+
+    def descendants(self) -> Iterator["Span"]:
+        """The spans inside it, down to the nearest tool spans."""
+        waiting = list(self.children)
+        while waiting:
+            yield (span := waiting.pop())
+            if not span.tool:
+                waiting += span.children
 
     def tool_around(self) -> "Span | None":
         """The nearest tool span around it."""

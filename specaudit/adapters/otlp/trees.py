@@ -113,11 +113,14 @@ class Forest:
         linked, roots, named = self._link(spans)
         roots += self._crashed_runs(roots)
         _attach_stray_requests(roots, linked)
+        roots += _detach(self._jobs(named))
         roots = sorted((root for root in roots if root.parent is None), key=by_start)
         self.trees = sorted(self._split(roots, named), key=attrgetter("root.start"))
         for tree in self.trees:
             self._visit(tree.root, tree, Run(tree.root), 0)
         self.timeline.sort(key=itemgetter(0))
+        for span in filter(_is_failed_run, self.troubled):
+            span.tree.has_failed = True
         unreached = next((span for span in linked if span.tree is None), None)
         self.is_whole = unreached is None
         if unreached and not transcript.problems:
@@ -127,7 +130,7 @@ class Forest:
     def _link(self, spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]]:
         """Give spans their roles, parents, children and tasks. One exported twice counts once.
 
-        Returns them all, the roots, and those that name a conversation, each in order of start.
+        Returns them all, the roots, and those with a session or message id, in order of start.
         """
         by_id: defaultdict[str, dict[str | None, Span]] = defaultdict(dict)  # within each trace
         for span in spans:
@@ -139,7 +142,7 @@ class Forest:
         for span in linked:
             parent = span.parent = by_id[span.trace].get(span.parent_id)
             (parent.children if parent else roots).append(span)
-            if span.conversation and not (parent and parent.conversation):
+            if span.message or (span.conversation and not (parent and parent.conversation)):
                 named.append(span)
             if span.keys.metadata and (task := task_of(span)):
                 span.own_task, span.role = task, None
@@ -195,6 +198,22 @@ class Forest:
         attributes.classify(span, self.transcript.policy)
         return span
 
+    def _jobs(self, spans: list[Span]) -> list[Span]:
+        """The spans that need trees of their own, whatever request or worker's span they are in.
+
+        These are outermost workflows, and the deliveries of a message that came more than once.
+        """
+        deliveries = Counter((span.name, span.message) for span in spans if span.children)
+
+        def is_job(span: Span) -> bool:
+            if span.role == "workflow":
+                return all(outer.role in (None, "request") for outer in span.ancestors())
+            return span.message is not None and deliveries[span.name, span.message] > 1
+
+        return [
+            span for span in spans if span.parent and is_job(span) and not self._is_helper(span)
+        ]
+
     def _split(self, roots: list[Span], spans: list[Span]) -> Iterator[Tree]:
         """A tree for each root, and one more for each further conversation that it serves."""
         heads: defaultdict[Span, list[Span]] = defaultdict(
@@ -215,12 +234,10 @@ class Forest:
         for root in roots:
             own = heads[root][0].conversation if root in heads else by_trace.get(root.trace)
             yield Tree(root, own, is_anonymous(own))
-            for head in heads.get(root, ()):
-                id = head.conversation
-                if id != own and head.parent and not is_anonymous(id) and not self._is_helper(head):
-                    head.parent.children.remove(head)
-                    head.parent = None
-                    yield Tree(head, id, is_anonymous=False)
+            others = [one for one in heads.get(root, ()) if one.conversation != own]
+            others = [one for one in others if not is_anonymous(one.conversation)]
+            for head in _detach([one for one in others if not self._is_helper(one)]):
+                yield Tree(head, head.conversation, is_anonymous=False)
 
     def _is_helper(self, span: Span) -> bool:
         """A sub-agent or a candidate can have an id of its own, and still work for its caller."""
@@ -284,9 +301,25 @@ def _enter(span: Span, tree: Tree, run: Run) -> Run:
                 break
             call.run = run
     tree.has_turns |= span.role in ("model", "step")
-    if span.failure and run.span is span and not span.tool_around():
-        tree.has_failed = True
     return run
+
+
+def _is_failed_run(span: Span) -> bool:
+    """Whether a run failed, or a program's own span that made calls outside any agent or graph."""
+    if span.failure is None or span.tool_around():
+        return False
+    is_plain = not (span.role or span.task or span.run.span.role)
+    return span.run.span is span or (is_plain and any(one.tool for one in span.descendants()))
+
+
+def _detach(spans: list[Span]) -> list[Span]:
+    """Make roots of these spans."""
+    parents = {span.parent for span in spans}
+    for span in spans:
+        span.parent = None
+    for parent in filter(None, parents):
+        parent.children = [child for child in parent.children if child.parent]
+    return spans
 
 
 def _is_graph(span: Span) -> bool:
