@@ -4,7 +4,7 @@ Python has no cheap hook for an exception that the program catches, so there are
 
 - A function made a call and then raised: see `_Mark`.
 - The variables around a `try` show that it failed: see `_Guarded`.
-- A loop's `try` ends by leaving the loop, so a second pass means that the first one failed. A
+- A pass that meets no error leaves its loop, so a second pass means that the first one failed. A
   worker's loop whose `except` puts the job back in its queue is such a retry loop too.
 
       for attempt in range(3):
@@ -22,7 +22,6 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from functools import lru_cache
 from io import FileIO
-from itertools import takewhile
 from opcode import opmap
 from types import FrameType, UnionType
 from typing import Any, NamedTuple
@@ -40,7 +39,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 class _Loop(NamedTuple):
     """A retry loop."""
 
-    lines: range  # of its body
+    lines: range  # those that only an error can lead back to
     counter: str | None  # the variable that a `for` counts its passes in
     is_queue: bool  # its next pass may be for another job
     items: tuple[str, ...]  # the variables of the plain `for` loops around it
@@ -59,7 +58,7 @@ class _Pass(NamedTuple):
     """The first call of a pass through a `_Guarded`, and the states of its variables then."""
 
     call: str
-    line: int
+    instruction: int
     failures: list[int]
     progress: list[int]
 
@@ -95,7 +94,7 @@ class _Mark:
         """
         for guarded, begun in list(self._passes.items()):
             has_advanced = _states(frame, guarded.progress) != begun.progress
-            is_back = is_new_call and frame.f_lineno == begun.line
+            is_back = is_new_call and frame.f_lasti == begun.instruction
             has_stalled = guarded.progress and is_back and not has_advanced
             failures = _states(frame, guarded.failures)
             no_failures = self._no_failures.setdefault(guarded, begun.failures)
@@ -106,7 +105,7 @@ class _Mark:
         for shape in _shapes_at(frame.f_code.co_filename, frame.f_lineno):
             if isinstance(shape, _Guarded) and shape not in self._passes:
                 states = _states(frame, shape.failures), _states(frame, shape.progress)
-                self._passes[shape] = _Pass(call, frame.f_lineno, *states)
+                self._passes[shape] = _Pass(call, frame.f_lasti, *states)
 
     def __call__(self, *_: object) -> None:
         """Do nothing, if a debugger takes this for the frame's trace function."""
@@ -202,47 +201,62 @@ def _loops_under(outer: ast.AST, items: tuple[str, ...], is_in_a_retry: bool) ->
     for node in _statements_in(outer):
         if isinstance(node, _Function):
             yield from _loops_under(node, (), is_in_a_retry=False)
-        elif isinstance(node, ast.For | ast.While) and (_retries(node) or _requeues(node)):
+        elif isinstance(node, ast.For | ast.While) and (
+            (retried := _retried_lines(node)) or _requeues(node)
+        ):
             yield from _loops_under(node, items, is_in_a_retry=True)
             target = node.target if isinstance(node, ast.For) else None
             counter = target.id if isinstance(target, ast.Name) else None
-            yield _Loop(_lines(node.body), counter, not _retries(node), items, is_in_a_retry)
+            yield _Loop(retried or _lines(node.body), counter, not retried, items, is_in_a_retry)
         elif isinstance(node, ast.For | ast.AsyncFor) and not is_in_a_retry:
             yield from _loops_under(node, (*items, *_names(node.target)), is_in_a_retry)
         else:
             yield from _loops_under(node, items, is_in_a_retry)
 
 
-def _retries(loop: ast.For | ast.While) -> bool:
-    """Whether a loop goes round only by way of an `except`."""
-    test = ast.walk(loop.test) if isinstance(loop, ast.While) else ()
-    flags = [ast.unparse(node) for node in test if isinstance(node, ast.Name | ast.Attribute)]
-    done = {f"{flag} = {value}" for flag in flags for value in (True, False)}
-    steps = list(_unwrapped(loop.body))
-    for position, step in enumerate(steps):
-        if isinstance(step, ast.With):  # it suppresses errors
-            return _leaves(step.body, done)
-        if isinstance(step, ast.Try) and step.handlers:
-            return _leaves([*step.body, *step.orelse, *steps[position + 1 :]], done)
-    return False
+def _retried_lines(loop: ast.For | ast.While) -> range | None:
+    """The lines from which a loop goes round only by way of an `except`, if it has any.
+
+    It follows a pass that meets no error, with the constants that the pass gives its flags.
+    """
+    first, steps, catches = loop.body[0].lineno, deque(loop.body), False
+    flags: dict[str, object] = {}
+    while steps:
+        match step := steps.popleft():
+            case ast.Return() | ast.Break():
+                return range(first, _lines([step]).stop) if catches else None
+            case ast.Try(body, handlers, orelse, finalbody):
+                catches |= bool(handlers)
+                steps.extendleft(reversed([*body, *orelse, *finalbody]))
+            case ast.With([item, *_], body) | ast.AsyncWith([item, *_], body):
+                catches |= "suppress(" in ast.unparse(item)
+                steps.extendleft(reversed(body))
+            case ast.If(test, body, orelse) if (is_true := _truth(test, flags)) is not None:
+                steps.extendleft(reversed(body if is_true else orelse))
+            case ast.Assign([flag], ast.Constant(value)):
+                flags[ast.unparse(flag)] = value
+            case _:  # it may call code that sets an attribute
+                changed = _changes(step)
+                flags = {n: v for n, v in flags.items() if n.isidentifier() and n not in changed}
+                if _holds(step, ast.Continue):
+                    first = _lines([step]).stop
+    has_ended = isinstance(loop, ast.While) and _truth(loop.test, flags) is False
+    return range(first, _lines([step]).stop) if catches and has_ended else None
 
 
-def _leaves(steps: list[ast.stmt], done: set[str]) -> bool:
-    return any(
-        isinstance(step, ast.Return | ast.Break) or ast.unparse(step) in done
-        for step in takewhile(lambda step: not _holds(step, ast.Continue), _unwrapped(steps))
-    )
-
-
-def _unwrapped(steps: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements, with its body in place of each `with` that lets errors through."""
-    for step in steps:
-        if isinstance(step, ast.With | ast.AsyncWith) and "suppress(" not in ast.unparse(
-            step.items[0]
-        ):
-            yield from _unwrapped(step.body)
-        else:
-            yield step
+def _truth(test: ast.expr, flags: dict[str, object]) -> bool | None:
+    """What a condition gives, if the flags decide it."""
+    match test:
+        case ast.UnaryOp(ast.Not(), inner):
+            is_true = _truth(inner, flags)
+            return None if is_true is None else not is_true
+        case ast.BoolOp(ast.And(), parts):
+            return False if False in (_truth(part, flags) for part in parts) else None
+        case ast.Compare(flag, [ast.Is() | ast.IsNot() as op], [ast.Constant(value)]):
+            name = ast.unparse(flag)
+            return (flags[name] is value) == isinstance(op, ast.Is) if name in flags else None
+    name = ast.unparse(test)
+    return bool(flags[name]) if name in flags else None
 
 
 def _requeues(loop: ast.For | ast.While) -> bool:
@@ -276,7 +290,8 @@ def _guarded_under(outer: ast.AST, loop: _AnyLoop | None) -> Iterator[_Guarded]:
 def _may_end_at_a_success(loop: _AnyLoop, block: ast.Try) -> bool:
     """A loop that goes on whatever happens, as a heartbeat's or a batch's does, is no retry."""
     in_handlers = {node for handler in block.handlers for node in ast.walk(handler)}
-    if any(isinstance(n, ast.Break | ast.Return) and n not in in_handlers for n in ast.walk(loop)):
+    exits = (n for n in ast.walk(loop) if isinstance(n, ast.Break | ast.Return))
+    if any(node.lineno > block.lineno and node not in in_handlers for node in exits):
         return True
     tested = _names(loop.test) if isinstance(loop, ast.While) else []
     return not _changes(*block.body, *block.orelse).keys().isdisjoint(tested)

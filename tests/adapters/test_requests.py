@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import io
+import queue
 import re
 import socket
 import subprocess
@@ -146,6 +147,88 @@ def retry_loop_with_a_block_around_its_try(shop):
                 state.is_done = True
             except ValueError:
                 pass
+
+
+@faulty("duplicate-effect", "a retry loop made it again")
+def loop_that_ends_unless_its_handler_kept_an_error(shop):
+    confirm = failing_once()
+    for _attempt in range(3):
+        with suppress(OSError):
+            get(shop)
+        error = None
+        try:
+            try:
+                post(shop)
+                confirm()
+            finally:
+                time.sleep(0)
+        except ValueError as caught:
+            error = caught
+        if error is None:
+            break
+
+
+@healthy
+def polling_in_a_loop_that_goes_on_to_a_try(shop):
+    polls = []
+    while True:
+        polls.append(post(shop, "/beats"))
+        if len(polls) < 3:
+            continue
+        try:
+            return get(shop)
+        except OSError:
+            pass
+
+
+@healthy
+def loop_whose_flag_is_set_again_with_no_error(shop):
+    has_more, rounds = True, iter([True, False])
+    while has_more:
+        try:
+            post(shop, "/beats")
+            has_more = False
+            if next(rounds):
+                has_more = True
+        except OSError:
+            pass
+
+
+@healthy
+def worker_that_beats_before_each_job_and_counts_bad_ones(shop):
+    jobs, failures = [0, 1], 0
+    while True:
+        if not jobs:
+            break
+        try:
+            post(shop, "/beats")
+            1 / jobs.pop(0)
+        except ZeroDivisionError:
+            failures += 1
+
+
+@healthy
+def equal_calls_on_one_line_of_a_try(shop):
+    rounds = 0
+    while rounds < 2:
+        try:
+            assert post(shop, "/beats") != post(shop, "/beats")
+            rounds += 1
+        except OSError:
+            pass
+
+
+@healthy
+def heartbeat_whose_wait_ends_in_a_timeout(shop):
+    stops = queue.Queue()
+    while True:
+        try:
+            stops.get(timeout=0.001)
+            break
+        except queue.Empty:
+            pass
+        if post(shop, "/beats")["id"].endswith("3"):
+            stops.put(None)
 
 
 @healthy
