@@ -59,6 +59,7 @@ class _Pass(NamedTuple):
 
     call: str
     instruction: int
+    callee: str | None  # what that instruction had called, if the pass has progress to watch
     failures: list[int]
     progress: list[int]
 
@@ -87,15 +88,12 @@ class _Mark:
         self._runs[loop] = count, items, number
         return count
 
-    def check_passes(self, frame: FrameType, call: str, *, is_new_call: bool) -> None:
-        """Record an error if the variables show one since an earlier call in this function.
-
-        `is_new_call` is false while the function still waits for what made that earlier call.
-        """
+    def check_passes(self, frame: FrameType, call: str) -> None:
+        """Record an error if the variables show one since an earlier call in this function."""
         for guarded, begun in list(self._passes.items()):
-            has_advanced = _states(frame, guarded.progress) != begun.progress
-            is_back = is_new_call and frame.f_lasti == begun.instruction
-            has_stalled = guarded.progress and is_back and not has_advanced
+            has_advanced = _sizes(frame, guarded.progress) != begun.progress
+            is_back = begun.callee and frame.f_lasti == begun.instruction
+            has_stalled = is_back and not has_advanced and _callee(frame) != begun.callee
             failures = _states(frame, guarded.failures)
             no_failures = self._no_failures.setdefault(guarded, begun.failures)
             if has_stalled or failures not in (begun.failures, no_failures):
@@ -104,8 +102,9 @@ class _Mark:
                 del self._passes[guarded]
         for shape in _shapes_at(frame.f_code.co_filename, frame.f_lineno):
             if isinstance(shape, _Guarded) and shape not in self._passes:
-                states = _states(frame, shape.failures), _states(frame, shape.progress)
-                self._passes[shape] = _Pass(call, frame.f_lasti, *states)
+                failures, progress = _states(frame, shape.failures), _sizes(frame, shape.progress)
+                callee = _callee(frame) if progress else None
+                self._passes[shape] = _Pass(call, frame.f_lasti, callee, failures, progress)
 
     def __call__(self, *_: object) -> None:
         """Do nothing, if a debugger takes this for the frame's trace function."""
@@ -135,14 +134,13 @@ def invocation_of(frame: FrameType) -> str | None:
 
 
 def watch_for_errors(frames: list[FrameType], call: str) -> None:
-    """Have it recorded if the code around a call goes on to raise. Inner frames come first."""
-    is_new_call = True
+    """Have it recorded if the code around a call goes on to raise."""
     for frame in frames:
         if (mark := _mark(frame)) is None:
             return
         if frame.f_code.co_exceptiontable:
-            mark.check_passes(frame, call, is_new_call=is_new_call)
-        if is_new_call := mark.first_call is None:
+            mark.check_passes(frame, call)
+        if mark.first_call is None:
             mark.first_call, mark.recording = call, log.attached
 
 
@@ -176,8 +174,23 @@ def _identity(item: object) -> int:
 
 def _states(frame: FrameType, names: tuple[str, ...]) -> list[int]:
     """Numbers that change when these variables do."""
+    return [_identity(frame.f_locals.get(name)) for name in names] + _sizes(frame, names)
+
+
+def _sizes(frame: FrameType, names: tuple[str, ...]) -> list[int]:
+    """The values of those that are local counters, and the lengths of plain containers."""
     values: list[Any] = [frame.f_locals.get(name) for name in names]
-    return [len(v) if type(v) in (list, set, dict, deque) else _identity(v) for v in values]
+    return [
+        v if type(v) is int else len(v) for v in values if type(v) in (int, list, dict, set, deque)
+    ]
+
+
+def _callee(frame: FrameType) -> str | None:
+    """An id for the call that a frame of the running stack waits for."""
+    inner: FrameType | None = sys._getframe()
+    while inner is not None and inner.f_back is not frame:
+        inner = inner.f_back
+    return inner and invocation_of(inner)
 
 
 @lru_cache(maxsize=4096)

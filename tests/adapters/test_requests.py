@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import uuid
+from collections import UserList
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -229,6 +230,35 @@ def heartbeat_whose_wait_ends_in_a_timeout(shop):
             pass
         if post(shop, "/beats")["id"].endswith("3"):
             stops.put(None)
+
+
+@healthy
+def equal_calls_in_turn_that_a_library_calls_back(shop):
+    async def beat():
+        post(shop, "/beats")
+
+    async def main():
+        for _ in range(2):
+            await asyncio.create_task(beat())
+
+    rounds = 0
+    while rounds < 1:
+        try:
+            asyncio.run(main())
+            rounds += 1
+        except OSError:
+            pass
+
+
+@healthy
+def loop_that_advances_a_list_of_its_own_class(shop):
+    jobs = UserList("ab")
+    while jobs:
+        try:
+            post(shop, "/beats")
+            jobs.pop()
+        except OSError:
+            pass
 
 
 @healthy
