@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import lru_cache
 from time import time
 from typing import Any, NamedTuple, Self, TypeVar
@@ -40,8 +39,7 @@ _MOST_LINES = 60
 A = TypeVar("A", bound=Act)
 
 
-@dataclass(eq=False)
-class Block:
+class Block(msgspec.Struct, eq=False):
     """A frame, fork or branch that code can run inside."""
 
     id: str
@@ -49,7 +47,6 @@ class Block:
     outer: "Block | None" = None
 
 
-@dataclass(eq=False)
 class LiveFrame(Block):
     """A try of a task, a call of a tool, or an attempt of a retry loop."""
 

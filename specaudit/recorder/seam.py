@@ -3,9 +3,10 @@
 import errno
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal
+
+from msgspec import Struct
 
 from specaudit.recorder import source
 from specaudit.recorder.facts import Fact
@@ -21,8 +22,7 @@ PLAIN_ERRORS: Errors = {  # of a socket, and of a tool or node
 _SYNC_CLIENTS = frozenset({"http.client", "urllib3.connection", "smtplib"})
 
 
-@dataclass
-class Fault:
+class Fault(Struct):
     """What is to happen to a request, tool call, try, child or connection.
 
     `refuse` and `unavailable` come in place of the act. The others come after it: `timeout`,

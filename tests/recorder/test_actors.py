@@ -25,7 +25,7 @@ from starlette.routing import Route
 
 import specaudit
 from specaudit.recorder import actors
-from specaudit.recorder.facts import Actor, Request, RetryAttempt
+from specaudit.recorder.facts import Actor, End, Request, RetryAttempt
 from tests.recorder.services import Web, facts, serving
 
 TRANSPORT = httpx.MockTransport(lambda _: httpx.Response(200))
@@ -157,6 +157,24 @@ def test_the_attempts_of_one_retry_share_a_loop(by):
     one, two, three, four = attempts = facts(RetryAttempt)
     assert one.loop == two.loop != three.loop == four.loop
     assert [(by, request.frame) for request in facts(Request)] == [(a.by, a.id) for a in attempts]
+
+
+def test_so_do_those_of_tenacitys_other_forms():
+    settings = {"stop": tenacity.stop_after_attempt(2), "retry_error_callback": lambda _: None}
+
+    async def fail():
+        post()
+        raise KeyError
+
+    for attempt in tenacity.Retrying(**settings):
+        with attempt:
+            post()
+            raise KeyError
+    asyncio.run(tenacity.retry(**settings)(fail)())
+    one, two, three, four = attempts = facts(RetryAttempt)
+    assert one.loop == two.loop != three.loop == four.loop
+    assert [request.frame for request in facts(Request)] == [attempt.id for attempt in attempts]
+    assert [end.how for end in facts(End)] == ["raised"] * 4
 
 
 def test_the_passes_of_a_hand_written_retry_share_a_loop():

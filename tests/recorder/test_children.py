@@ -191,8 +191,9 @@ assert set(taps.installers) == known
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_connections_of_psycopg2_and_grpc_are_named():
+def test_the_connections_of_c_libraries_are_named():
     import grpc
+    import psycopg
     import psycopg2
 
     with socket.socket() as closed, specaudit.record("run.jsonl"):
@@ -201,7 +202,11 @@ def test_the_connections_of_psycopg2_and_grpc_are_named():
         with pytest.raises(psycopg2.OperationalError):
             psycopg2.connect(host="127.0.0.1", port=port)
         grpc.insecure_channel(f"127.0.0.1:{port}").close()
-    assert [(c.port, c.client) for c in facts(Connection)] == [(port, "psycopg2"), (port, "grpc")]
+        with pytest.raises(psycopg.OperationalError):
+            asyncio.run(psycopg.AsyncConnection.connect(host="127.0.0.1", port=port))
+    assert [(c.port, c.client) for c in facts(Connection)] == [
+        (port, client) for client in ("psycopg2", "grpc", "psycopg")
+    ]
 
 
 def test_what_is_patched_can_still_be_pickled_and_a_stand_in_is_left_alone(monkeypatch):
@@ -228,12 +233,15 @@ def test_what_uvloop_does_in_c_is_recorded_too(web):
         (await asyncio.open_connection("127.0.0.1", web.server_port))[1].close()
         (await asyncio.start_server(print, "127.0.0.1")).close()
         await (await asyncio.create_subprocess_exec(sys.executable, "-c", "", env={})).wait()
+        await (await asyncio.create_subprocess_shell(f"{sys.executable} -c ''", env={})).wait()
+        async with await asyncio.start_unix_server(lambda _, writer: writer.close(), "s"):
+            (await asyncio.open_unix_connection("s"))[1].close()
 
     with specaudit.record("run.jsonl"):
         uvloop.run(act())
-    assert [connection.port for connection in facts(Connection)] == [web.server_port]
-    assert len(facts(Listener)) == 1
-    assert [child.id for child in facts(Child)] == [facts(Opened)[1].child]
+    assert [connection.port for connection in facts(Connection)] == [web.server_port, None]
+    assert len(facts(Listener)) == 2
+    assert [child.id for child in facts(Child)] == [opened.child for opened in facts(Opened)[1:]]
 
 
 def test_the_environment_is_put_back(monkeypatch):

@@ -26,13 +26,14 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import InjectedState, ToolNode
 from langgraph.pregel._loop import PregelLoop, SyncPregelLoop
-from langgraph.store.base import BaseStore
+from langgraph.store.base import BaseStore, GetOp, PutOp
+from langgraph.store.base.batch import AsyncBatchedBaseStore
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command
 
 import specaudit
 from specaudit.recorder import actors
-from specaudit.recorder.facts import Request, RetryAttempt, Run, ToolCall, Update
+from specaudit.recorder.facts import Request, RetryAttempt, Run, StoreAccess, ToolCall, Update
 from tests.adapters.agents import (
     BEST_OF,
     GO,
@@ -151,6 +152,28 @@ def test_a_secret_is_not_kept_where_it_serves_as_a_name():
         store.search(("sessions", token))
     assert "hunter" not in Path("run.jsonl").read_text()
     assert facts(Run)[0].thread == facts(Update)[0].thread
+
+
+def test_each_use_of_a_store_is_recorded_once_however_it_is_made():
+    class Queued(AsyncBatchedBaseStore):  # as the PostgreSQL store is
+        async def abatch(self, ops):
+            return [None for _ in ops]
+
+    async def use(store):
+        await store.aput(("a",), "one", {"n": 1})
+        await store.abatch(op for op in [PutOp(("a",), "two", None), GetOp(("a",), "three")])
+
+    async def use_both():
+        await use(InMemoryStore())
+        await use(Queued())
+
+    with specaudit.record("run.jsonl"):
+        asyncio.run(use_both())
+        InMemoryStore().batch(op for op in [GetOp(("a",), "four")])
+    assert [(access.write, access.items[0][1]) for access in facts(StoreAccess)] == [
+        *[(True, "one"), (True, "two"), (False, "three")] * 2,
+        (False, "four"),
+    ]
 
 
 def test_any_value_can_be_an_argument_and_equal_ones_stay_equal():

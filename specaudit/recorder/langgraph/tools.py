@@ -195,7 +195,7 @@ def _came_before_sending(error: BaseException, tool: BaseTool) -> bool:
     if codes[-2:] == [getattr(function, "__code__", None) for function in callers]:
         return _is_first(codes[-2], stack[-2].tb_lasti)
     names = [code.co_name for code in codes]
-    # Past `_run`, it is another tool's input that was refused.
+    # Past the tool's own `_run`, it is another tool's input that was refused.
     return "_parse_input" in names and not {"_run", "_arun"}.intersection(names)
 
 
