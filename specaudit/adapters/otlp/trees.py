@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 by_start = attrgetter("start")
 _NAMES = ["gen_ai.agent.name", "gen_ai.workflow.name"]
+_NO_PARENTS = "the parents of some spans, which are not in these files"
 _UUID = re.compile(r"[\da-fA-F]{8}(-?[\da-fA-F]{4}){3}-?[\da-fA-F]{12}")
 
 
@@ -162,12 +163,9 @@ class Forest:
         for root in roots:
             if root.parent_id is not None:
                 orphans[root.trace].append(root)
-        if orphans:
-            self.transcript.add_blind_spot(
-                "the parents of some spans, which are not in these files"
-            )
         runs = []
         for spans in orphans.values():
+            self.transcript.add_blind_spot(_NO_PARENTS)
             own = (span for span in spans if not span.is_server)
             if inner := [s for s in own if s.role in ("tool", "model", "step") or s.own_task]:
                 run = self._unwritten(spans[0], "the run", {})
@@ -210,15 +208,12 @@ class Forest:
                 return all(outer.role in (None, "request") for outer in span.ancestors())
             return span.message is not None and deliveries[span.name, span.message] > 1
 
-        return [
-            span for span in spans if span.parent and is_job(span) and not self._is_helper(span)
-        ]
+        return [one for one in spans if one.parent and is_job(one) and not self._is_helper(one)]
 
     def _split(self, roots: list[Span], spans: list[Span]) -> Iterator[Tree]:
         """A tree for each root, and one more for each further conversation that it serves."""
-        heads: defaultdict[Span, list[Span]] = defaultdict(
-            list
-        )  # the outermost with an id, by root
+        # By root: the outermost spans that have a session id.
+        heads: defaultdict[Span, list[Span]] = defaultdict(list)
         traces: defaultdict[str, set[str]] = defaultdict(set)  # that have each id
         by_trace: dict[str, str] = {}  # the first id in each
         for span in spans:
@@ -328,8 +323,8 @@ def _is_graph(span: Span) -> bool:
 
 def _attach_stray_requests(roots: list[Span], spans: list[Span]) -> None:
     """Give a request that lost the trace's context to the one call that was running at the time."""
-    strays = {root for root in roots if root.role == "request" or (root.tool and root.keys.is_mcp)}
-    strays = {root for root in strays if root.parent is None}
+    loose = (root for root in roots if root.parent is None)
+    strays = {root for root in loose if root.role == "request" or (root.tool and root.keys.is_mcp)}
     running: list[Span] = []
     for span in (s for s in spans if s.tool or s in strays) if strays else ():
         if span in strays:

@@ -50,10 +50,8 @@ class Walk:
         earlier_try = task and session.thread.latest.get(task.id)
         if task and (abandoned := session.thread.begin(task)):
             self._branches.abandon(session, abandoned)
-        if self._branches.are_needed:
+        if self._branches.are_needed or earlier_try:
             self._branches.start(span, earlier_try)
-        elif earlier_try:
-            span.actor = earlier_try.span.actor
         if span.role == "model":
             _ask_model(span)
         elif span.tool and self._attempts.is_call(span):
