@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Annotated, TypedDict
 
 import specaudit
-from benchmarks.measure import SPECAUDIT, bare_loop, side_by_side, table
+from benchmarks.measure import PYTHON, SPECAUDIT, bare_loop, side_by_side, table
 
 POLICY = '[effects.charge]\nclass = "irreversible"\n'
 SIZES = (100, 2_000, 20_000)
 _EPOCH = 1_800_000_000
+_BARE_LOAD = "import json, sys; json.load(open(sys.argv[1]))"
 
 
 def write_langgraph_record(path, steps):
@@ -74,28 +75,45 @@ def write_temporal_history(path, steps):
 
 def write_otlp_spans(path, steps):
     """One agent's span around this many GenAI tool spans, a batch a line."""
+    with open(path, "w") as file:
+        for step in range(steps):
+            file.write(_batch(1, step + 2, 2 * step + 1, 2 * step + 2, _tool_attributes(step)))
+        file.write(_batch(1, 1, 0, 2 * steps + 1, {"gen_ai.conversation.id": "c"}))
 
-    def batch(number, start, end, parent, attributes):
-        span = {
-            "traceId": "0" * 31 + "1",
-            "spanId": f"{number:016x}",
-            "parentSpanId": parent,
-            "startTimeUnixNano": str(_EPOCH * 10**9 + start * 1000),
-            "endTimeUnixNano": str(_EPOCH * 10**9 + end * 1000),
-            "attributes": [{"key": k, "value": {"stringValue": v}} for k, v in attributes.items()],
+
+def write_otlp_agent_runs(path, steps):
+    """This many traces, in each of which a model asks for one call and then answers."""
+
+    def model(messages, reply):
+        return {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.input.messages": json.dumps(messages),
+            "gen_ai.output.messages": json.dumps([reply]),
         }
-        return json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}) + "\n"
+
+    def message(role, **part):
+        return {"role": role, "parts": [part]}
 
     with open(path, "w") as file:
         for step in range(steps):
-            attributes = {
-                "gen_ai.operation.name": "execute_tool",
-                "gen_ai.tool.name": "charge",
-                "gen_ai.tool.call.id": f"call-{step}",
-                "gen_ai.tool.call.arguments": json.dumps(_args(step)),
-            }
-            file.write(batch(step + 2, 2 * step + 1, 2 * step + 2, f"{1:016x}", attributes))
-        file.write(batch(1, 0, 2 * steps + 1, "", {"gen_ai.conversation.id": "c"}))
+            call_id = f"call-{step}"
+            prompt = message("user", type="text", content=f"Please charge order {step}.")
+            request = message(
+                "assistant", type="tool_call", id=call_id, name="charge", arguments=_args(step)
+            )
+            result = message("tool", type="tool_call_response", id=call_id, response="charged")
+            answer = message("assistant", type="text", content="The order is charged.")
+            spans = (
+                model([prompt], request),
+                _tool_attributes(step) | {"gen_ai.tool.call.result": "charged"},
+                model([prompt, request, result], answer),
+            )
+            trace, start = step + 1, 10 * step
+            for number, attributes in enumerate(spans, 2):
+                began = start + 2 * number
+                file.write(_batch(trace, number, began, began + 1, attributes))
+            agent = {"gen_ai.operation.name": "invoke_agent"}
+            file.write(_batch(trace, 1, start, start + 9, agent))
 
 
 # By name: the value of --from, a file name, and what writes a record of N steps there.
@@ -105,6 +123,7 @@ SOURCES = {
     "LangGraph SQLite": ("langgraph", "run.db", write_langgraph_checkpoints),
     "Temporal": ("temporal", "run.json", write_temporal_history),
     "OTLP": ("otlp", "spans.jsonl", write_otlp_spans),
+    "OTLP, a trace a step": ("otlp", "runs.jsonl", write_otlp_agent_runs),
 }
 
 
@@ -139,7 +158,8 @@ def adapter_costs(folder, sizes=SIZES, runs=3):
             with ProcessPoolExecutor(1) as pool:
                 pool.submit(write, path, steps).result()
             command = [*SPECAUDIT, "check", "--from", source_format, "--config", policy, path]
-            bare = {"bare": bare_loop(path)} if path.suffix == ".jsonl" else {}
+            parsers = {".jsonl": bare_loop(path), ".json": [PYTHON, "-c", _BARE_LOAD, path]}
+            bare = {"bare": parsers[path.suffix]} if path.suffix in parsers else {}
             costs = side_by_side({name: command} | bare, runs)
             cost = costs[name]
             ratio = f"{cost.cpu / costs['bare'].cpu:.1f}" if bare else "-"
@@ -157,6 +177,28 @@ def adapter_costs(folder, sizes=SIZES, runs=3):
 def _args(step):
     # Every other call equals all its kind, which is the most that an adapter has to remember.
     return {"order": f"o{step if step % 2 else 0}", "cents": 500}
+
+
+def _tool_attributes(step):
+    return {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": "charge",
+        "gen_ai.tool.call.id": f"call-{step}",
+        "gen_ai.tool.call.arguments": json.dumps(_args(step)),
+    }
+
+
+def _batch(trace, number, start, end, attributes):
+    """A line of OTLP/JSON with one span. Span 1 is the parent of the others."""
+    span = {
+        "traceId": f"{trace:032x}",
+        "spanId": f"{number:016x}",
+        "parentSpanId": f"{1:016x}" if number > 1 else "",
+        "startTimeUnixNano": str(_EPOCH * 10**9 + start * 1000),
+        "endTimeUnixNano": str(_EPOCH * 10**9 + end * 1000),
+        "attributes": [{"key": k, "value": {"stringValue": v}} for k, v in attributes.items()],
+    }
+    return json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}) + "\n"
 
 
 def _payloads(value):
