@@ -15,7 +15,7 @@ from pathlib import Path
 from tests.support import ROOT
 
 # Most of these tests audit in their own process, where a mutant can be switched on.
-TESTS = ["tests/graph", "tests/rules", "tests/ledger", "tests/plan/test_what_if.py"]
+TESTS = ["tests/graph", "tests/rules", "tests/ledger", "tests/plan"]
 SETTINGS = f"""
 [tool.pytest.ini_options]
 markers = ["slow"]
@@ -26,7 +26,7 @@ only_mutate = ["specaudit/graph/*", "specaudit/rules/*"]
 do_not_mutate = ["specaudit/graph/export.py", "specaudit/rules/rule.py"]
 also_copy = ["sample_journals", "docs"]
 timeout_multiplier = 2.0
-pytest_add_cli_args = ["-p", "no:cacheprovider", "-m", "not slow"]
+pytest_add_cli_args = ["-p", "no:cacheprovider"]
 pytest_add_cli_args_test_selection = {TESTS}
 """
 

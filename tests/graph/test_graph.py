@@ -97,6 +97,13 @@ def test_every_line_keeps_its_own_metadata_however_long_the_journal():
         assert steps[number].metadata == Metadata(number, f"app.py:{number}", None, number)
 
 
+def test_metadata_that_only_some_lines_have_is_found_across_blank_lines(tmp_path):
+    lines = [json.dumps({"type": "note"} | ({"at": str(n)} if n % 3 else {})) for n in range(600)]
+    (tmp_path / "run.jsonl").write_text("\n".join(lines[:300]) + "\n\n" + "\n\n".join(lines[300:]))
+    steps = specaudit.audit(tmp_path / "run.jsonl").audited[0].graph.steps
+    assert [step.at for step in steps] == [str(n) if n % 3 else None for n in range(600)]
+
+
 def test_the_summary_counts_what_there_was_to_go_on():
     lines = journal(
         """register find pure; register hold compensable compensator=free

@@ -64,10 +64,24 @@ JOURNALS = [
     "B effect hook i outcome=failed",
     f"fork u {'n' * 130}end,a,b,c,d,e",
 ]
+# Runs that pass only because of who won.
+LUCKY = [
+    f"{MAIL} fork u A,B; A effect mail i key=k; merge u A",
+    "fork u A,B; A write x; B read x; merge u A",
+    "fork u A,B; A write x; fork v p,q parent=B; p read x; merge v p; merge u A",
+    "fork u A,B; A write x; fork v A parent=B; v/A read x; merge v A; merge u A",
+    f"{HELD}; fork u C; C effect hold i key=k; rollback B; B compensate e; C note; merge u A",
+    f"{HOLD} fork u A,B; B effect hold i key=k id=e receipt=1;"
+    "B effect hold i key=k id=f receipt=2; merge u A; B compensate e; B compensate f",
+    'fork u A,B,C; B write x 1; rollback C restored={"x":null}; B note; merge u A; rollback B',
+    "fork u A,B; A write x 1; B write x 2; rollback B; merge u A",
+    'write y; fork u A,B; B read x 0; write x 1; B write x 2; rollback B restored={"x":"1"};'
+    "merge u A",
+]
 
 
-def described(source):
-    audit = specaudit.audit(source)
+def described(source, **options):
+    audit = specaudit.audit(source, **options)
     assert audit.errors == []
     for finding in audit.findings:
         doubt = "" if finding.certain else ", not certain"
@@ -82,9 +96,9 @@ def described(source):
 def test_wording():
     sources = {case.stem: case for case in sorted(CASES.glob("*.jsonl")) if "-ok" not in case.stem}
     sources |= {text: journal(text) for text in JOURNALS}
-    text = "".join(
-        "\n".join([f"# {title}", *described(source), "", ""]) for title, source in sources.items()
-    )
+    told = {title: described(source) for title, source in sources.items()}
+    told |= {f"any winner: {text}": described(journal(text), any_winner=True) for text in LUCKY}
+    text = "".join("\n".join([f"# {title}", *lines, "", ""]) for title, lines in told.items())
     if os.environ.get("UPDATE_SNAPSHOTS"):
         SNAPSHOT.write_text(text, encoding="utf-8")
     assert text == SNAPSHOT.read_text(encoding="utf-8")
