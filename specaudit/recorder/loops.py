@@ -21,6 +21,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 from functools import lru_cache
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from io import FileIO
 from opcode import opmap
 from types import FrameType, UnionType
@@ -30,6 +31,7 @@ from specaudit.recorder.facts import Raised
 from specaudit.recorder.log import log
 
 _POP_EXCEPT = opmap["POP_EXCEPT"]
+_RESUMES = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _RESIZING = ("append", "insert", "pop", "popleft", "remove")
 
 _AnyLoop = ast.For | ast.AsyncFor | ast.While
@@ -74,8 +76,9 @@ class _Mark:
     first_call: str | None = None  # the id of the first recorded call that was made inside it
     recording = 0
 
-    def __init__(self) -> None:
+    def __init__(self, tracer: Any) -> None:
         self.id = log.new_id()
+        self._tracer = tracer  # that of a debugger or a coverage tool, whose place this takes
         self._runs: dict[_Loop, tuple[int, list[int], int]] = {}  # its count, items and pass
         self._passes: dict[_Guarded, _Pass] = {}
         self._no_failures: dict[_Guarded, list[int]] = {}  # the first, to which a reset returns
@@ -106,8 +109,9 @@ class _Mark:
                 callee = _callee(frame) if progress else None
                 self._passes[shape] = _Pass(call, frame.f_lasti, callee, failures, progress)
 
-    def __call__(self, *_: object) -> None:
-        """Do nothing, if a debugger takes this for the frame's trace function."""
+    def __call__(self, *event: object) -> None:
+        if self._tracer:
+            self._tracer = self._tracer(*event) or self._tracer
 
     def __del__(self) -> None:
         if self.first_call and log and self.recording == log.attached:  # `log` is None at exit
@@ -122,10 +126,12 @@ def _is_ending_a_handler(frame: FrameType) -> bool:
 
 
 def _mark(frame: FrameType) -> _Mark | None:
-    """The frame's mark, unless a debugger or a coverage tool is tracing it."""
-    if frame.f_trace is None and sys.gettrace() is None:
-        frame.f_trace = _Mark()
-    return frame.f_trace if isinstance(frame.f_trace, _Mark) else None
+    """The frame's mark. A traced coroutine has none, since each resume would replace it."""
+    if not isinstance(frame.f_trace, _Mark):
+        if frame.f_code.co_flags & _RESUMES and sys.gettrace():
+            return None
+        frame.f_trace = _Mark(frame.f_trace)
+    return frame.f_trace
 
 
 def invocation_of(frame: FrameType) -> str | None:
@@ -137,7 +143,7 @@ def watch_for_errors(frames: list[FrameType], call: str) -> None:
     """Have it recorded if the code around a call goes on to raise."""
     for frame in frames:
         if (mark := _mark(frame)) is None:
-            return
+            continue
         if frame.f_code.co_exceptiontable:
             mark.check_passes(frame, call)
         if mark.first_call is None:
