@@ -25,7 +25,7 @@ from starlette.routing import Route
 
 import specaudit
 from specaudit.recorder import actors
-from specaudit.recorder.facts import Actor, End, Request, RetryAttempt
+from specaudit.recorder.facts import Actor, End, Raised, Request, RetryAttempt
 from tests.recorder.services import Web, facts, serving
 
 TRANSPORT = httpx.MockTransport(lambda _: httpx.Response(200))
@@ -278,3 +278,26 @@ def test_work_that_a_task_hands_to_anyio_is_the_tasks_own():
 
     asyncio.run(both())
     assert by_path("name") == {"direct": "main/task-1", "offloaded": "main/task-1"}
+
+
+def test_a_caught_error_is_noticed_under_a_tracer_which_misses_no_line():
+    def send_and_fail():
+        post()
+        raise ValueError
+
+    def tracer(frame, event, _):
+        if frame.f_code is not send_and_fail.__code__:
+            return None
+        events.append(event)
+        return tracer
+
+    events, outer = [], sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        send_and_fail()
+    except ValueError:
+        pass
+    finally:
+        sys.settrace(outer)
+    assert events == ["call", "line", "line", "exception", "return"]
+    assert [raised.since for raised in facts(Raised)] == [facts(Request)[0].id]
