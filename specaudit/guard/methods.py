@@ -47,9 +47,12 @@ def async_twin(
         yield from ()
         return method(self, *args, **options)
 
+    @wraps(method)
     async def twin(self: Owner, /, *args: Params.args, **options: Params.kwargs) -> Value:
         steps = getattr(method, "steps", one_step)
         return await self._worker.run_async(steps(self, *args, **options))
 
+    twin.__name__ += "_async"  # for tracebacks, and the warning that it was never awaited
+    twin.__qualname__ += "_async"
     twin.__doc__ = f"As `{method.__name__}`, without blocking the event loop."
     return twin

@@ -179,6 +179,11 @@ def test_a_cancellation_during_a_disk_write_leaves_nothing_in_doubt(guard, world
     assert (world.requests, guard.owed(), found(guard.path)) == ([], [], [])
 
 
+def test_a_forgotten_await_is_reported_by_the_methods_name(guard):
+    with pytest.warns(RuntimeWarning, match=r"SpeculationGuard\.commit_async' was never awaited"):
+        guard.commit_async()
+
+
 def test_calls_that_are_gathered_are_queued_in_order(guard, world):
     async def main():
         async with guard.fork("u", 1) as unit:
