@@ -40,7 +40,8 @@ def recognise(file: str, head: str, *, is_named: bool = True) -> str | None:
         return None
     if EVENT_SIGN.search(head) and _holds_events(Journal.from_text(head)):
         return JOURNAL
-    if (signed := _first_signature(head)) or is_stream(file):
+    # A signature mostly stands at the very start, and to search for the others takes long.
+    if (signed := _first_signature(head[:1024]) or _first_signature(head)) or is_stream(file):
         return signed
     # Any amount of other output may come first.
     may_hold_events = False

@@ -29,7 +29,7 @@ def convert(given: Files, output: options.Output = None) -> None:
         for source in inputs.sources:
             history = source.open(inputs.policy, inputs.progress, rename=keyed_digest)
             events = _without_secrets(history)
-            while batch := list(islice(events, 1024)):
+            while batch := list(islice(events, 64)):
                 lines.append(_encode_lines(batch).decode())
             inputs.errors.extend(history.problems)
         if inputs.errors:
