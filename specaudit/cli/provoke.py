@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
@@ -20,14 +20,7 @@ from specaudit.cli.reporting import Reporting
 from specaudit.config import load_config
 from specaudit.errors import UsageError
 from specaudit.provoke.command import Command
-from specaudit.provoke.sweep import (
-    BUDGET_SECONDS,
-    RUN_SECONDS,
-    Options,
-    Settings,
-    ShowProgress,
-    Sweep,
-)
+from specaudit.provoke.sweep import BUDGET_SECONDS, RUN_SECONDS, Options, Settings, Sweep
 from specaudit.recorder.children import describe
 from specaudit.recorder.faults.safety import names_program
 from specaudit.text import printable
@@ -86,12 +79,14 @@ def provoke(
     gate = reporting.gate(config, partial=True)
     config_name = None if config_file is None else str(config_file)
     given = Options(disposable, allow_reads, reset, config_name, run_limit, fault, budget)
-    settings = Settings(given, config, reporting.audit_options(config), prefix="--")
+    settings = Settings(given, config, prefix="--")
     argv = _guardable(command, settings.disposable)
     program = Command(_name(command), argv, as_typed=command, shows_output=fault is not None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job cleans up too
-    with tempfile.TemporaryDirectory(prefix="specaudit-") as folder, _progress_bar() as show:
-        found = Sweep(program, settings, folder, show).audit()
+    with tempfile.TemporaryDirectory(prefix="specaudit-") as folder:
+        sweep = Sweep(program, settings, reporting.audit_options(config), folder)
+        with _progress_bar(sweep) if sys.stderr.isatty() else nullcontext():
+            found = sweep.audit()
     reporting.conclude(found, gate)
 
 
@@ -117,13 +112,11 @@ def _name(command: list[str]) -> str:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[ShowProgress]:
-    if not sys.stderr.isatty():
-        yield lambda doing, done, total: None
-        return
+def _progress_bar(sweep: Sweep) -> Iterator[None]:
     from rich.progress import MofNCompleteColumn
 
     with progress_bar("provoking", MofNCompleteColumn()) as update:
-        yield lambda doing, done, total: update(
+        sweep.show_progress = lambda doing, done, total: update(
             description=printable(doing), completed=done, total=total or None
         )
+        yield

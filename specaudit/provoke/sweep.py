@@ -33,8 +33,6 @@ _TRIES_TO_FIRE = 5
 _CLEAN_RUNS_TO_CONFIRM = 4
 _CLEAN_RUNS_IF_VARYING = 8
 
-ShowProgress = Callable[[str, int, int], None]  # what it is doing, and how many runs of how many
-
 
 class Program(Protocol):
     """Something that can be run again and again: a command, or a test."""
@@ -64,20 +62,19 @@ class Options(NamedTuple):
 class Settings:
     """The options, with the configuration and the defaults. `prefix` starts an option's name."""
 
-    def __init__(self, given: Options, config: Config, audit: AuditOptions, prefix: str) -> None:
-        self._given, self.audit, self.prefix = given, audit, prefix
+    def __init__(self, given: Options, config: Config, prefix: str) -> None:
+        self._given, self.prefix = given, prefix
+        self._policy = Policy(effects=config.effects)
         self.disposable = (*config.disposable, *(given.disposable or ()))
         self.allow_reads = (*config.allow_reads, *(given.allow_reads or ()))
         self.reset = config.reset if given.reset is None else given.reset
         self.limit = RUN_SECONDS if given.run_limit is None else given.run_limit
         self.only = () if given.fault is None else scenario_named(given.fault)
-        self.deadline = time.monotonic() + (
-            BUDGET_SECONDS if given.budget is None else given.budget
-        )
+        budget = BUDGET_SECONDS if given.budget is None else given.budget
+        self.deadline = time.monotonic() + budget
 
     def orders(self, stem: str) -> Orders:
-        policy = Policy(effects=self.audit.policy.effects)
-        return Orders(stem, os.getpid(), self.disposable, self.allow_reads, policy)
+        return Orders(stem, os.getpid(), self.disposable, self.allow_reads, self._policy)
 
     def to_replay(self, fault: str) -> list[tuple[str, str]]:
         """The options, each with its value, that try only this fault."""
@@ -97,19 +94,19 @@ class Sweep:
     """`folder` is for the records of the runs."""
 
     def __init__(
-        self, program: Program, settings: Settings, folder: str, show: ShowProgress | None = None
+        self, program: Program, settings: Settings, audit: AuditOptions, folder: str
     ) -> None:
         self.needs: list[Needed] = []  # what stopped it, if that was safety
+        self.show_progress: Callable[[str, int, int], None] = lambda doing, done, total: None
         self._program, self._settings, self._folder = program, settings, folder
-        self._show = show or (lambda *_: None)
-        self._reader = RunReader(settings.audit.policy)
-        self._judge = Judge(program.name, settings.audit)
+        self._reader = RunReader(audit.policy)
+        self._judge = Judge(program.name, audit)
         self._clean = self._judge.clean
         self._numbers = count(1)
         self._appended_by_any_start: set[str] = set()
         self._tried: dict[Run, Plan] = {}
         self._untried: list[Plan] = []
-        self._audit = Audit(rules=settings.audit.rules)
+        self._audit = Audit(rules=audit.rules)
 
     def first_run(self) -> Run:
         """Make the first clean run now, for a caller that may want no others."""
@@ -186,7 +183,7 @@ class Sweep:
 
     def _add_clean_runs(self, total: int) -> None:
         while len(self._clean) < total:
-            self._show("a clean run", len(self._tried), 0)
+            self.show_progress("a clean run", len(self._tried), 0)
             run = self._run()
             if run.gave_up:
                 which = "a later run with no fault" if self._clean else "the clean run"
@@ -246,7 +243,7 @@ class Sweep:
 
     def _try(self, plan: Plan, total: int) -> Run | None:
         name = name_of(plan.scenario)
-        self._show(name, len(self._tried), total)
+        self.show_progress(name, len(self._tried), total)
         for _ in range(_TRIES_TO_FIRE):
             run = self._run(plan.scenario)
             if run.has_fired:
@@ -279,7 +276,7 @@ class Sweep:
 
     def _confirm(self, cause: Cause, run: Run, harm: Harm | Finding) -> bool:
         if not self._settings.only:
-            self._show(f"confirming {name_of(run.scenario)}", 0, 0)
+            self.show_progress(f"confirming {name_of(run.scenario)}", 0, 0)
             once = tuple(each.at_most(1) for each in run.scenario)
             if once != run.scenario and cause in self._judge.harms(smaller := self._run(once)):
                 run, harm = smaller, self._judge.harms(smaller)[cause]

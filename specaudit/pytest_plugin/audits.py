@@ -21,7 +21,7 @@ from specaudit.auditor.fingerprint import digest
 from specaudit.auditor.gate import Gate
 from specaudit.auditor.outcome import Trial
 from specaudit.auditor.run import AuditOptions
-from specaudit.config import FailOn, load_config
+from specaudit.config import Config, FailOn, load_config
 from specaudit.errors import Problem, UsageError
 from specaudit.pytest_plugin import ATTACHMENT, FIXTURES
 from specaudit.recorder.faults.orders import Needed
@@ -47,6 +47,23 @@ class Marker(msgspec.Struct, forbid_unknown_fields=True):
     any_winner: bool = False
     show_args: bool = False
 
+    @classmethod
+    def of(cls, item: pytest.Item) -> "Marker":
+        given: dict[str, Any] = {}
+        for marker in item.iter_markers("specaudit"):
+            if marker.args:
+                raise UsageError("pytest.mark.specaudit takes only keyword arguments")
+            given = {**marker.kwargs, **given}  # the nearest comes first, and wins
+        try:
+            return msgspec.convert(given, cls)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"pytest.mark.specaudit: {error}") from None
+
+    def options(self, config: Config) -> AuditOptions:
+        return options_for(
+            config, self.select, self.ignore, show_args=self.show_args, any_winner=self.any_winner
+        )
+
 
 class Settings:
     """The run's configuration and baseline, found from the folder where pytest started."""
@@ -60,7 +77,7 @@ class Settings:
 
         start = started_in if started_in.is_relative_to(run.rootpath) else run.rootpath
         self.config = load_config(path("specaudit_config"), start)
-        self.options = options_for(self.config, None, None, show_args=False, any_winner=False)
+        self.options = Marker().options(self.config)
         self.updating: bool = run.getoption("specaudit_update_baseline")
         self.journals = path("specaudit_journals")
         baseline = open_baseline(self.config, path("specaudit_baseline"), create=self.updating)
@@ -102,7 +119,7 @@ class AuditedFile:
     """A journal that a test writes, or its record."""
 
     def __init__(self, item: pytest.Item, *, is_record: bool) -> None:
-        settings, marker = Settings.of(item.config), _marker(item)
+        settings, marker = Settings.of(item.config), Marker.of(item)
         folder = item.stash.get(JOURNALS, settings.journals)
         self.path = _fresh_path(item, folder, "langgraph" if is_record else "")
         self.found: Audit | None = None  # by the last audit, before the gate
@@ -112,13 +129,7 @@ class AuditedFile:
         self._size = -1
         self._is_settled = marker.fail_on is not None
         self._updating = settings.updating
-        self._options = options_for(
-            settings.config,
-            marker.select,
-            marker.ignore,
-            show_args=marker.show_args,
-            any_winner=marker.any_winner,
-        )
+        self._options = marker.options(settings.config)
         self._gate = settings.gate(
             fail_on=marker.fail_on or item.config.getoption("specaudit_fail_on"),
             require_effects=marker.require_effects,
@@ -297,18 +308,6 @@ def _needs(
     fixtures = _fixtures(item)
     needed = fixtures[name][-1].argnames if name in fixtures and name not in seen else ()
     return name in wanted or any(_needs(item, each, wanted, seen | {name}) for each in needed)
-
-
-def _marker(item: pytest.Item) -> Marker:
-    given: dict[str, Any] = {}
-    for marker in item.iter_markers("specaudit"):
-        if marker.args:
-            raise UsageError("pytest.mark.specaudit takes only keyword arguments")
-        given = {**marker.kwargs, **given}  # the nearest comes first, and wins
-    try:
-        return msgspec.convert(given, Marker)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"pytest.mark.specaudit: {error}") from None
 
 
 @contextmanager

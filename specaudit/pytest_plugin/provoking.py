@@ -22,7 +22,7 @@ from specaudit.provoke.command import NoVerdictError
 from specaudit.provoke.explain import permission_request
 from specaudit.provoke.runs import Exit
 from specaudit.pytest_plugin import ATTACHMENT
-from specaudit.pytest_plugin.audits import JOURNALS, LAYOUT, PackedAudit, Settings
+from specaudit.pytest_plugin.audits import JOURNALS, LAYOUT, Marker, PackedAudit, Settings
 from specaudit.recorder import actors, faults, seam
 from specaudit.recorder.faults.orders import Needed, Orders
 from specaudit.report.text import errors_text, findings_text
@@ -105,10 +105,8 @@ class _Test:
 class ProvokeHooks:
     def __init__(self, config: pytest.Config) -> None:
         self._given = given = Settings.of(config)
-        options = sweep.Options(
-            *(config.getoption(f"specaudit_{n}") for n in sweep.Options._fields)
-        )
-        self._settings = sweep.Settings(options, given.config, given.options, _PREFIX)
+        options = (config.getoption(f"specaudit_{name}") for name in sweep.Options._fields)
+        self._settings = sweep.Settings(sweep.Options(*options), given.config, _PREFIX)
         self._folder = tempfile.TemporaryDirectory(prefix="specaudit-", ignore_cleanup_errors=True)
         config.add_cleanup(self._folder.cleanup)
         self._test: _Test | None = None
@@ -156,7 +154,8 @@ class ProvokeHooks:
         self, test: _Test, folder: str, of_fixtures: Orders
     ) -> tuple[list[pytest.TestReport], Audit]:
         """The reports of the test's first run, and what the others found."""
-        runs = sweep.Sweep(test, self._settings, folder)
+        options = Marker.of(test.item).options(self._given.config)
+        runs = sweep.Sweep(test, self._settings, options, folder)
         first = runs.first_run()
         reports, needs = test.reports, first.needs + of_fixtures.needs()
         # A program that a test starts is a risk only if the test runs again. A connection lasts.

@@ -84,7 +84,7 @@ def _total(parts: list[PackedAudit], settings: Settings) -> Audit:
 
 
 def _update_baseline(gate: Gate, found: Audit, passed: bool) -> Iterator[str]:
-    if not (passed and found.files):
+    if not (passed and found.files) and not found.errors:  # an error is the better reason
         cause = "no test was recorded" if passed else "the tests did not all pass"
         raise UsageError(f"the baseline was not updated, because {cause}")
     for remark in change_remarks(gate.update_baseline(found)):

@@ -504,6 +504,13 @@ def test_a_read_does_not_stand_for_a_tool_that_the_policy_calls_an_effect(provok
     assert provoke(source, "--fault", "timeout pay")["status"] == 1
 
 
+def test_pytest_provokes_a_test_with_the_rules_of_its_marker():
+    marked = '@pytest.mark.specaudit(ignore="key-scope")\ndef test_no_key'
+    Path("test_shop.py").write_text(TESTS.replace("def test_no_key", marked))
+    result = run_pytest("--specaudit", "-k", "no_key")
+    assert (result.returncode, "faulted runs" in result.stdout) == (0, True), result.stdout
+
+
 def test_pytest_stops_a_faulted_run_at_its_limit():
     Path("test_shop.py").write_text(TESTS.replace("   pass", "   __import__('time').sleep(60)"))
     options = ("--specaudit-run-limit=0.2", "--specaudit-fault=timeout POST pay.invalid/charge")
