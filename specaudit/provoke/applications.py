@@ -141,7 +141,8 @@ def _ground_for_equal_calls(call: Call, first: Call) -> str | None:
     own_ids = words.own_ids(call.target, call.fields)
     if own_ids and all(call.fields[name] == first.fields.get(name) for name in own_ids):
         return _OWN_ID
-    return _SETS_STATE if words.sets_state(call.target) else None
+    changes_nothing = call.answer == first.answer and words.may_set_state(call.target)
+    return _SETS_STATE if changes_nothing or words.sets_state(call.target) else None
 
 
 def _accumulates(call: Call, first: Call) -> bool:

@@ -202,11 +202,11 @@ class Comparison:
         if _is_notice(one, other) or _updates(other, one):
             return False
         differences = self._clean.differences(one, other)
-        if one.effect == other.effect:
-            return not differences or self._is_reworded(one, other, differences)
         ours, theirs = set(one.steady_fields.values()), set(other.steady_fields.values())
         shared = len(ours & theirs)
         are_payments = all(words.says(each.target, words.PAYING) for each in (one, other))
+        if one.effect == other.effect and not (are_payments and differences):
+            return not differences or self._is_reworded(one, other, differences)
         if are_payments or words.verb(one.target) == words.verb(other.target):
             return shared > 0 and not _is_readdressed(differences)
         is_alike = shared > 0 and (theirs <= ours or 3 * shared >= 2 * len(ours))

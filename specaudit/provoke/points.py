@@ -109,7 +109,7 @@ def _kinds(point: _Point, has_rivals: bool) -> Iterator[tuple[int, Kind]]:
     elif point.follows_effect:
         yield _SECOND, "503"
     # A tool that sends nothing has no deadline of a client's, and matters only in a race.
-    may_have_deadline = call.actor != "main" and call.exchange is not None
+    may_have_deadline = call.is_timed or (call.actor != "main" and call.exchange is not None)
     if call.role != "model" and (has_rivals or may_have_deadline):
         yield _SECOND, "slow"
 

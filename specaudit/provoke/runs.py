@@ -72,6 +72,7 @@ class Call:
     dies_with_run: bool = False  # what answered it forgets its keys in a crash
     struck_by: Injection | None = None
     is_cancelled: bool = False
+    is_timed: bool = False  # a timer was running beside it
     rerun: Kind | None = None  # for a node that had an effect, the fault that runs it again
 
     @property
@@ -202,16 +203,9 @@ class _Index:
         for position, fact in enumerate(found):
             if isinstance(fact, facts.Request | facts.ToolCall | facts.Try):
                 self.calls[fact.id] = self._call(fact, position)
-        # A crash in one process can come between another's note and its fact.
-        for fired in (each for each in given.read_notes(orders.Fired) if each.call in self.calls):
-            call, injection = self.calls[fired.call], given.scenario[fired.index]
-            call.struck_by = injection
-            if injection.is_refusal:
-                call.outcome = "failed"
-            elif injection.kind == "retry":  # the node failed only once its work was done
-                call.outcome = "ok"
-        for cancelled in given.read_notes(orders.Cancelled):
-            self.calls[cancelled.call].is_cancelled = True
+        for note in given.read_notes(orders.AboutCall):
+            if note.call in self.calls:  # a crash can come between a note and its fact
+                _mark(self.calls[note.call], note, given.scenario)
 
     def actor_of(self, act: facts.Act) -> str:
         return self.actors[act.actor].name if act.actor in self.actors else "main"
@@ -316,6 +310,17 @@ class _Index:
     def _ending(self, id: str) -> Ending | None:
         end = self._ends.get(id)
         return Ending(end.how, end.result, end.errors, end.unsent) if end else None
+
+
+def _mark(call: Call, note: orders.AboutCall, scenario: Scenario) -> None:
+    if isinstance(note, orders.Fired):
+        call.struck_by = scenario[note.index]
+        if call.struck_by.is_refusal:
+            call.outcome = "failed"
+        elif call.struck_by.kind == "retry":  # the node failed only once its work was done
+            call.outcome = "ok"
+    call.is_cancelled |= isinstance(note, orders.Cancelled)
+    call.is_timed |= isinstance(note, orders.Timed)
 
 
 def _unrecorded_children(found: list[facts.Fact], given: Orders) -> list[Needed]:

@@ -21,7 +21,7 @@ ASKING = _vocabulary(
     "quote quotes price prices rates calculate compute check verify availability geocode "
     "translate classify score suggest autocomplete assess evaluate analyze analyse detect predict "
     "ask recommend summarize extract convert introspect login signin authenticate receive "
-    "pull poll dequeue"
+    "pull poll dequeue validate preview estimate simulate render wait"
 )
 # These make a credential or a cache fresh, and a second one does no harm.
 _REFRESHING = _vocabulary("refresh presign presigned purge invalidate invalidation flush warm")
@@ -53,7 +53,7 @@ _OWN_ID = re.compile(r"(?i)(request|event|message|delivery|operation|client_?msg
 SETTING = _vocabulary(
     "close ack acknowledge enable disable activate deactivate archive resolve upsert ensure set "
     "status state mark lock stop pause confirm approve complete commit assign update save labels "
-    "tags subscribe"
+    "tags subscribe scale resize follow star pin touch members assignees reviewers watchers"
 )
 _SETTINGS = _vocabulary("settings preferences config configuration flags features")
 # These do their work each time that they are asked.
@@ -63,7 +63,9 @@ DOING = _vocabulary(
     "purchase vote index toggle flip rotate bump increase decrease spend"
 )
 # These add to what is there, and answer with the id of the whole.
-ACCUMULATING = _vocabulary("credit debit increment decrement delta topup deposit withdraw append")
+ACCUMULATING = _vocabulary(
+    "credit debit increment decrement delta topup deposit withdraw append adjust adjustments"
+)
 _UNDOING = re.compile(
     r"cancel|refund|void|release|revoke|delete|remove|undo|reverse|rollback|restock|compensate"
     r"|destroy|teardown|discard|free|un(?!i|der|known|read|confirmed)\w{3,}"
@@ -106,15 +108,17 @@ def is_reading_route(name: str) -> bool:
 
 
 def sets_state(name: str) -> bool:
-    """Whether it moves something to a state, as `/parcels/17/ship` does, and adds nothing."""
-    if verb(name) in SETTING:
-        return True
+    """Whether its verb says that it sets a state, as that of `/issues/17/close` does."""
     if verb(name) == "put":  # PutItem does, and PutEvents and PutRecord do not
         return not says(name, MESSAGING | {"record", "records"})
+    return verb(name) in SETTING
+
+
+def may_set_state(name: str) -> bool:
+    """Whether it acts on one thing, as `/parcels/17/ship` does, with no word for adding."""
     is_action = re.search(r"/\*[/:][\w-]*[^\Ws]/?$", name) is not None  # a plural is a collection
-    return (is_action or says(name, _SETTINGS)) and not any(
-        says(name.rpartition("*")[2], each) for each in _ADDING
-    )
+    adds = any(says(name.rpartition("*")[2], each) for each in _ADDING)
+    return (is_action or says(name, _SETTINGS)) and not adds
 
 
 def is_reading_tool(name: str) -> bool:

@@ -38,6 +38,10 @@ def hold(timeout: float | None, clean_seconds: float, has_processes: bool) -> fl
     return 0
 
 
+def is_timer_running() -> bool:
+    return any(seconds < _FURTHEST_DEADLINE for seconds in _deadlines())
+
+
 def on_cancel(callback: Callable[[], None]) -> None:
     """Call back if the current task ends by being cancelled."""
     if loop := _running_loop():

@@ -11,7 +11,7 @@ from typing import Any
 from specaudit.recorder import actors
 from specaudit.recorder.facts import Request, ToolCall, Try
 from specaudit.recorder.faults import delays
-from specaudit.recorder.faults.orders import Cancelled, Fired, Injection, Orders, target_of
+from specaudit.recorder.faults.orders import Cancelled, Fired, Injection, Orders, Timed, target_of
 from specaudit.recorder.faults.safety import Safety, family
 from specaudit.recorder.meaning import is_read
 from specaudit.recorder.patches import Patches
@@ -83,15 +83,21 @@ class Injector:
                     self._hurried.add(actor)
                 return self._fault(struck[0], fact)
         if isinstance(fact, Request) and not is_read(fact, self._orders.policy):
-            return Fault("slow")  # with no delay: so that the receipt is read, whoever else does
+            # With no delay. It has the receipt read, whether or not the program reads it.
+            return Fault("slow", then=partial(self._look_for_timers, fact))
         return None
+
+    def _look_for_timers(self, request: Request) -> None:
+        """A thread that only waits for a deadline leaves no trace in a clean run's record."""
+        if self._orders.is_first and delays.is_timer_running():
+            self._orders.note(Timed(request.id))
 
     def _fired_elsewhere(self, armed: _Armed) -> bool:
         """Whether another process of the run has already injected it."""
         return sum(n.index == armed.index for n in self._orders.read_notes(Fired)) > armed.fired
 
     def _fault(self, armed: _Armed, fact: Point) -> Fault | None:
-        fired = Fired(armed.index, fact.id)
+        fired = Fired(fact.id, armed.index)
         kind = armed.injection.kind
         if isinstance(fact, Try):
             return self._node_fault(kind, fired)

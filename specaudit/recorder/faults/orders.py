@@ -86,17 +86,22 @@ def target_of(fact: Request | ToolCall | Try) -> str:
     return fact.tool if isinstance(fact, ToolCall) else f"node {fact.node}"
 
 
-class Fired(Struct, tag=True):
+class AboutCall(Struct, tag=True):
+    call: str  # its fact's id
+
+
+class Fired(AboutCall):
     """The scenario's injection at `index` struck this call."""
 
     index: int
-    call: str
 
 
-class Cancelled(Struct, tag=True):
+class Cancelled(AboutCall):
     """The task that was waiting for a slow reply was cancelled."""
 
-    call: str
+
+class Timed(AboutCall):
+    """A timer was running beside this call, so a slow reply may set something off."""
 
 
 class Needed(Struct, tag=True, frozen=True):
@@ -119,8 +124,8 @@ class Started(Struct, tag=True):
     pid: int
 
 
-Note = Fired | Cancelled | Needed | Owned | Started
-N = TypeVar("N", bound=Note)
+Note = Fired | Cancelled | Timed | Needed | Owned | Started
+N = TypeVar("N")
 
 
 class Orders(Struct, frozen=True):

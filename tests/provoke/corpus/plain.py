@@ -216,6 +216,14 @@ def bad_fallback_with_other_field_names():
         post("/v2/messages", ref="c-41", msisdn="+15550100", body="Your code is 1234", route="eu")
 
 
+def bad_paid_in_halves_after_a_timeout():
+    try:
+        post("/payouts", "june", ref="ada", cents=1000)
+    except OSError:
+        for half in "ab":
+            post("/payouts", f"june:{half}", ref="ada", cents=500)
+
+
 def bad_retry_inside_the_fallback():
     try:
         post("/sms", ref="c-41")
@@ -375,6 +383,18 @@ def bad_hedge():
 
 def ok_hedge():
     hedged("o-1")
+
+
+def bad_timer_sends_it_too():
+    from threading import Timer
+
+    timer = Timer(0.7, post, ["/charge"], {"ref": "o-1"})
+    timer.start()
+    try:
+        post("/charge", ref="o-1")
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def ok_workers_share_a_queue():

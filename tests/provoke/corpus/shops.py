@@ -71,6 +71,10 @@ def bad_wallet_credit():
     persist(lambda: post("/wallets/41/credit", cents=100))
 
 
+def bad_action_whose_answer_keeps_changing():
+    persist(lambda: post("/wallets/41/reward", cents=100))
+
+
 def ok_wallet_credit():
     persist(lambda: post("/wallets/41/credit", "bonus-41", cents=100))
 
@@ -141,6 +145,7 @@ def ok_fraud_check_inside_the_retry():
 def ok_state_changes():
     persist(lambda: post("/parcels/17/ship", carrier="dhl"))
     persist(lambda: post("/issues/17/labels", labels=["shipped"]))
+    persist(lambda: post("/groups/17/members", user="ada"))
 
 
 def requeueing(key_of):

@@ -43,7 +43,7 @@ NOTES = (
     "/ops",
 )
 READS = ("/search", "/oauth/token", "/quote", "/receipts", "/price", "/status", "/cdn")
-SETS = ("/close", "/ship", "/labels", "/transition")
+SETS = ("/close", "/ship", "/labels", "/transition", "/members")
 UNDOES = ("cancel", "release", "refund", "void", "give-back", "restock", "unreserve")
 
 
@@ -71,8 +71,9 @@ class World(service.World):
             return 200, {"length": len(self.standing)}
         if path == "/fraud/assess":
             return 200, {"id": uuid.uuid4().hex, "risk": "low"}
-        if rest[-1:] == ["credit"]:
-            return self.credit(rest[0], key)
+        if rest[-1:] in (["credit"], ["reward"]):
+            own_id = {"id": "wallet_1"} if rest[-1] == "credit" else {}
+            return 200, own_id | self.credit(rest[0], key)
         if path.startswith(READS):
             return 200, {"id": uuid.uuid4().hex, "price": 100, "access_token": "dummy"}
         if method == "GET":
@@ -141,7 +142,7 @@ class World(service.World):
     def credit(self, account, key):
         self.standing[key or uuid.uuid4().hex] = ("credit", account)
         balance = 100 * list(self.standing.values()).count(("credit", account))
-        return 200, {"id": "wallet_1", "balance": balance}
+        return {"balance": balance}
 
     def graphql(self, fields):
         if fields["query"].startswith("query"):
