@@ -144,7 +144,11 @@ class Run:
         return [call for call in self.calls if call.position > earlier.position]
 
     def asks_a_model_between(self, one: Call, other: Call) -> bool:
-        return any(c.role == "model" and c.position < other.position for c in self.after(one))
+        return any(one.position < call.position < other.position for call in self._model_calls)
+
+    @cached_property
+    def _model_calls(self) -> list[Call]:
+        return [call for call in self.calls if call.role == "model"]
 
 
 class RunReader:
