@@ -16,15 +16,15 @@ def check(
     given: HistoriesWithEvidence,
     reporting: Reporting,
     require_effects: Annotated[
-        list[str] | None, option("--require-effect", "NAME,...", "Exit 2 unless these are called.")
+        list[str] | None, option("--require-effect", "NAME,...", "Exit 2 unless each is called.")
     ] = None,
     require_fork: Annotated[bool, flag("--require-fork", "Exit 2 unless there is a fork.")] = False,
     partial: Annotated[
         bool,
         flag(
             "--partial",
-            "These are only some of the journals: no entry is stale, and the configuration's "
-            "requirements do not apply.",
+            "These are only some of your journals, so call no baseline entry stale, and skip the "
+            "configuration's requirements.",
         ),
     ] = False,
     any_winner: Annotated[
@@ -50,6 +50,7 @@ def check(
       specaudit check runs/ --format github --format sarif=specaudit.sarif
       specaudit check runs/ --baseline specaudit-baseline.json --update-baseline
       specaudit check --together per-branch/
+      specaudit check tail.log --live 5m --ledger charge=payments.csv
     """
     config = load_config(given.config)
     options = reporting.audit_options(config, show_args=show_args, any_winner=any_winner)

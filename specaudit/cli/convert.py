@@ -18,7 +18,7 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def convert(given: Files, output: options.Output = None) -> None:
-    """Write another tool's record as a journal. That audits the same with no configuration.
+    """Write another tool's record as a journal, with the policy's classes in it.
 
     \b
     Example:

@@ -20,7 +20,7 @@ def explain(
     ] = False,
     color: options.ColorOption = Color.AUTO,
 ) -> None:
-    """List the rules, or show one's manual. That has a failing and a fixed journal.
+    """List the rules, or explain one, with a failing and a fixed journal.
 
     \b
     Example:

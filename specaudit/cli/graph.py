@@ -25,7 +25,7 @@ def graph(
     graph_format: Annotated[str | None, option("--format", "FORMAT", _FORMAT_HELP, FORMATS)] = None,
     output: Output = None,
 ) -> None:
-    """Export the speculation graph. It has units, branches, their fates, and who read from whom.
+    """Export the graph of branches: their units, their fates, and who read from whom.
 
     \b
     Examples:

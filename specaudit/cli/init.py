@@ -26,7 +26,7 @@ def init(
     paths: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[PATH...]", help="Records, journals or MCP tools/list replies, or folders."
+            metavar="PATH", help="Records, journals or MCP tools/list replies, or folders."
         ),
     ] = None,
     source_format: options.From = None,

@@ -62,7 +62,7 @@ class Files:
 @dataclass
 class Histories(Files):
     together: Annotated[
-        bool, flag("--together", "Take the files for one history, interleaved by time.")
+        bool, flag("--together", "Read the files as one history, interleaved by time.")
     ] = False
 
 
@@ -73,7 +73,8 @@ class HistoriesWithEvidence(Histories):
         option(
             "--live",
             "DURATION",
-            "This is a slice of a running system, in which no work pauses for longer, as in 5m.",
+            "The log was cut from a running system. Give the longest time that any work goes "
+            "without a line, such as 5m.",
         ),
     ] = None
     ledgers: Annotated[
@@ -81,7 +82,8 @@ class HistoriesWithEvidence(Histories):
         option(
             "--ledger",
             "EFFECT=FILE",
-            "Check an effect against the service's CSV or JSON export. May be repeated.",
+            "Compare an effect with the service's CSV or JSON export, whose columns you name under "
+            "[effects.EFFECT.ledger] in specaudit.toml. May be repeated.",
         ),
     ] = None
 

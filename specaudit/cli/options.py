@@ -52,7 +52,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 _SOURCES = ["journal", *adapters.ALIASES, *adapters.FORMATS]
-_FROM_HELP = f"Read only this source: {', '.join(_SOURCES)}. [default: each file tells its own]"
+_FROM_HELP = f"Read only this source: {', '.join(_SOURCES)}. [default: told from the content]"
 
 From = Annotated[str | None, option("--from", "SOURCE", _FROM_HELP, _SOURCES)]
 ConfigFile = Annotated[

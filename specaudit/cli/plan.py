@@ -35,7 +35,7 @@ def plan(
     show_args: options.ShowArgs = False,
     color: options.ColorOption = Color.AUTO,
 ) -> None:
-    """List what is still owed. Exits 0 if nothing, 1 if anything, 2 on bad input.
+    """List the repairs that a run needs. Exits 0 if there are none, 1 if any, 2 on bad input.
 
     \b
     Examples:

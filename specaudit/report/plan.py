@@ -27,7 +27,7 @@ _HEADINGS = {
         "for the effects that they no longer ask for",
     ),
     "cannot_undo": ("Cannot be undone", "these need a person"),
-    "review": ("Review", "harm that no step mends, and that stays in the journal"),
+    "review": ("Review", "these need a person, and stay listed after their repair"),
 }
 
 
@@ -52,6 +52,8 @@ def plan_text(owed: RepairPlan, layout: Layout) -> Iterator[str]:
         yield layout.labelled("error", incomplete, STYLES["error"])
     elif counts:
         yield layout.labelled("owed", ", ".join(counts), STYLES["fail"])
+    elif owed.blind_spots:
+        yield layout.labelled("owed", "nothing, outside the blind spots below", STYLES["pass"])
     else:
         yield layout.labelled("owed", "nothing, and no decision is open", STYLES["pass"])
     for blind_spot in owed.blind_spots:
@@ -101,6 +103,7 @@ def plan_json(owed: RepairPlan) -> Iterator[str]:
     return document(
         **{name: map(_repair_json, repairs) for name, repairs in owed.repairs.items()},
         **({"what_if": iter(what_if)} if what_if else {}),
+        blind_spots=owed.blind_spots,
         errors=map(error_json, owed.errors),
     )
 
