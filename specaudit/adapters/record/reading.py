@@ -38,7 +38,8 @@ def _as_written(path: str) -> Facts | None:
 
 def _carefully(path: str, transcript: Transcript) -> Iterator[tuple[int, Fact]]:
     name, has_begun = display_name(path), False
-    for value, _, line in documents(path, transcript.report):
+    for document in documents(path, transcript.report):
+        value, line = document.value, document.line
         if refusal := _refusal(value, has_begun):
             transcript.report(Problem(name, line, refusal))
             return
