@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import orjson
@@ -17,7 +16,7 @@ from specaudit.redact import encodable
 MAX_LINE_LENGTH = 512 << 20  # an exporter may write a whole history on one line
 
 
-class Document(msgspec.Struct, gc=False):
+class Document(NamedTuple):
     """A JSON value, its text, and the line that it starts on."""
 
     value: Any
@@ -76,7 +75,7 @@ def damage(error: Exception) -> str:
 
 
 def _spread(text: str, first_line: int, complain: Complain) -> Iterator[Document]:
-    for document in starmap(Document, json_values(text, first_line, complain)):
+    for document in map(Document._make, json_values(text, first_line, complain)):
         if encodable(document.text) != document.text:  # unlike orjson, `json` lets bad bytes pass
             complain(document.line, NOT_TEXT)
             return
