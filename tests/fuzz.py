@@ -11,6 +11,7 @@ import json
 import random
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import atheris
@@ -119,10 +120,14 @@ def main(reader, *flags):
             else:
                 options = {"live": 2} if reader == "slice" else {"source_format": reader}
                 result = specaudit.audit(paths, config=config, any_winner=True, **options)
-            for name in ("text", "json"):
+            for name in ("text", "json", "html"):
                 "".join(report.render(name, result, Layout())).encode()
             for history, graph in result.audited:
                 Planner(graph, history.locate).repairs()
+                for unit in list(graph.units)[:1] if reader == "journal" else ():
+                    with suppress(specaudit.UsageError):
+                        specaudit.trace_steps(paths, unit=unit)
+                        specaudit.compare_winners(paths, unit)
 
         arguments = [sys.argv[0], str(corpus), "-max_len=100000", "-len_control=0", *flags]
         atheris.Setup(arguments, audit, custom_mutator=mutate)

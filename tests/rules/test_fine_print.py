@@ -244,3 +244,41 @@ def test_an_aged_key_is_found_though_the_journal_is_not_in_order_of_time():
         pay | {"intent": "tip", "key": "o8", "ts": 5},  # from another worker's log, appended
     ]
     assert [finding.rule for finding in specaudit.audit(journal).findings] == ["aged-key"]
+
+
+def test_a_call_that_names_the_one_it_repeats():
+    again = 'effect mail j args=1 cause={"repeats":"e"}'
+    assert rules(f"effect mail i args=1 id=e; {again}") == ["repeated-effect"]
+
+
+def test_a_compensator_that_is_registered_after_its_effect_was_used_counts_from_then_on():
+    early = "register hold compensable compensator=free; effect hold i key=i"
+    late = "fork u A; A effect hold j key=j; merge u A"
+    assert rules(f"{early}; {late}") == ["unsafe-compensator"]
+    assert rules(f"{early}; register free idempotent; {late}") == []
+
+
+def test_a_rollback_may_spell_what_it_restored_with_dots():
+    text = 'fork u A,B; B write x; B write y; rollback B restored={"./x":null}; merge u A'
+    assert found(journal(text)) == [(3, "leaked-write")]
+
+
+def test_a_judge_may_list_the_drafts_that_it_reads():
+    drafts = "fork u A,B; A write d/a; B write d/b; read d/"
+    assert rules(f"{drafts}; read d/a; read d/b; merge u A; rollback B") == []
+    assert rules(f"{drafts}; merge u A; rollback B") == ["aborted-read"]
+
+
+def test_to_overwrite_a_write_that_was_wiped_before_the_read_is_no_lost_update():
+    wiped = 'fork u A,B; write x 1; rollback B restored={"x":null}'
+    assert rules(f"{wiped}; A read x 0; A write x 2; merge u A") == ["lost-write"]
+
+
+def test_a_slice_waits_for_a_retry_outside_any_unit():
+    tries = f"{MAIL} note ts=0; effect mail i key=k outcome=unknown ts=100"
+    again = "effect mail i key=l outcome=unknown ts=130"
+    for end, expected in [(190, True), (191, False)]:
+        text = f"{tries}; {again}; note ts={end}"
+        assert specaudit.audit(journal(text), live=60).ok is expected
+    busy = f"{tries}; {again}; effect mail i key=l outcome=unknown ts=185; note ts=200"
+    assert specaudit.audit(journal(busy), live=60)

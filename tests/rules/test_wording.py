@@ -34,6 +34,8 @@ JOURNALS = [
     f"{MAIL} effect mail i key=k; effect mail i outcome=unknown",
     f"{MAIL} effect mail i outcome=unknown; effect mail i; effect mail i; effect mail i",
     "effect mail i key=k; effect mail i key=k",
+    "register pay irreversible; effect pay i key=k receipt=1; effect pay i key=k receipt=2",
+    f"{MAIL} effect mail i key=k outcome=unknown ts=0; effect mail i key=k ts=90000",
     "register tag idempotent keyless=true; effect tag i args=1; effect tag i args=2",
     "register mail idempotent key_ttl=5; effect mail i key=k receipt=1 ts=0;"
     "effect mail i key=k receipt=2 ts=6",
