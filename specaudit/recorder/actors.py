@@ -348,7 +348,7 @@ def stamp(act: A) -> A:
     if isinstance(act, AnyCall):
         act.stack = _stack_digest(lines or (act.at or "",))
         act.handling = type(error).__name__ if (error := sys.exception()) else None
-        act.loop = next(filter(None, map(loops.retry_loop, stack.frames)), None)
+        act.loop = loops.retry_loop(stack.frames)
         loops.watch_for_errors(stack.frames, act.id)
     if stack.callee and isinstance(act, (Request, Connection)):
         act.client = act.client or source.package_of(stack.callee)

@@ -16,10 +16,12 @@ Python has no cheap hook for an exception that the program catches, so there are
 """
 
 import ast
+import re
 import sys
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from io import FileIO
@@ -33,6 +35,7 @@ from specaudit.recorder.log import log
 _POP_EXCEPT = opmap["POP_EXCEPT"]
 _RESUMES = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _RESIZING = ("append", "insert", "pop", "popleft", "remove")
+_CONTAINERS = (list, deque, dict, set)
 
 _AnyLoop = ast.For | ast.AsyncFor | ast.While
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -56,14 +59,23 @@ class _Guarded(NamedTuple):
     progress: tuple[str, ...]  # only its last statement does, as in `jobs.pop(0)`
 
 
+class _Poll(NamedTuple):
+    """A loop that sleeps between its passes, and so comes to a call again with no error."""
+
+    lines: range
+
+
+_Shape = _Loop | _Guarded | _Poll
+
+
 class _Pass(NamedTuple):
     """The first call of a pass through a `_Guarded`, and the states of its variables then."""
 
     call: str
     instruction: int
     callee: str | None  # what that instruction had called, if the pass has progress to watch
-    failures: list[int]
-    progress: list[int]
+    failures: list[object]
+    progress: list[object]
 
 
 class _Mark:
@@ -81,7 +93,7 @@ class _Mark:
         self._tracer = tracer  # that of a debugger or a coverage tool, whose place this takes
         self._runs: dict[_Loop, tuple[int, list[int], int]] = {}  # its count, items and pass
         self._passes: dict[_Guarded, _Pass] = {}
-        self._no_failures: dict[_Guarded, list[int]] = {}  # the first, to which a reset returns
+        self._no_failures: dict[_Guarded, list[object]] = {}  # to which a reset returns
 
     def run_of(self, loop: _Loop, items: list[int], number: int) -> int:
         """How often a retry loop has begun afresh, as it does for each item of a batch."""
@@ -94,19 +106,22 @@ class _Mark:
     def check_passes(self, frame: FrameType, call: str) -> None:
         """Record an error if the variables show one since an earlier call in this function."""
         for guarded, begun in list(self._passes.items()):
-            has_advanced = _sizes(frame, guarded.progress) != begun.progress
+            has_advanced = _states(frame, guarded.progress) != begun.progress
             is_back = begun.callee and frame.f_lasti == begun.instruction
             has_stalled = is_back and not has_advanced and _callee(frame) != begun.callee
             failures = _states(frame, guarded.failures)
             no_failures = self._no_failures.setdefault(guarded, begun.failures)
             if has_stalled or failures not in (begun.failures, no_failures):
                 log.write(Raised(since=begun.call))
-            if has_stalled or has_advanced or failures != begun.failures:
+            has_left = not begun.callee and frame.f_lineno not in guarded.lines
+            if has_stalled or has_advanced or has_left or failures != begun.failures:
                 del self._passes[guarded]
         for shape in _shapes_at(frame.f_code.co_filename, frame.f_lineno):
             if isinstance(shape, _Guarded) and shape not in self._passes:
-                failures, progress = _states(frame, shape.failures), _sizes(frame, shape.progress)
-                callee = _callee(frame) if progress else None
+                failures, progress = _states(frame, shape.failures), _states(frame, shape.progress)
+                # The progress of a global, or of another class of container, cannot be seen.
+                kinds = {type(frame.f_locals.get(name)) for name in shape.progress}
+                callee = _callee(frame) if kinds & {int, *_CONTAINERS} else None
                 self._passes[shape] = _Pass(call, frame.f_lasti, callee, failures, progress)
 
     def __call__(self, *event: object) -> None:
@@ -150,13 +165,30 @@ def watch_for_errors(frames: list[FrameType], call: str) -> None:
             mark.first_call, mark.recording = call, log.attached
 
 
-def retry_loop(frame: FrameType) -> str | None:
-    """`LOOP` or `LOOP/PASS`, if this frame of the program's own code is inside a retry loop."""
-    if frame.f_code.co_exceptiontable:
-        for shape in _shapes_at(frame.f_code.co_filename, frame.f_lineno):
-            if isinstance(shape, _Loop):
-                return _name(shape, frame)
+def retry_loop(frames: list[FrameType]) -> str | None:
+    """`LOOP` or `LOOP/PASS`, for the innermost retry loop around the program's own frames."""
+    for depth, frame in enumerate(frames):
+        if not frame.f_code.co_exceptiontable:
+            continue
+        shapes = _shapes_at(frame.f_code.co_filename, frame.f_lineno)
+        loop = next((shape for shape in shapes if isinstance(shape, _Loop)), None)
+        # Without a pass's number, only coming to one call again shows that a loop went round.
+        if (
+            loop
+            and (name := _name(loop, frame))
+            and ("/" in name or not _polls(frames, depth, loop))
+        ):
+            return name
     return None
+
+
+def _polls(frames: list[FrameType], depth: int, loop: _Loop) -> bool:
+    """Whether a poll runs inside a retry loop of the frame at `depth`."""
+    return any(
+        isinstance(shape, _Poll) and (frame is not frames[depth] or shape.lines[0] > loop.lines[0])
+        for frame in frames[: depth + 1]
+        for shape in _shapes_at(frame.f_code.co_filename, frame.f_lineno)
+    )
 
 
 def _name(loop: _Loop, frame: FrameType) -> str | None:
@@ -178,17 +210,16 @@ def _identity(item: object) -> int:
     return hash(item) if type(item) in (int, float, str) else id(item)
 
 
-def _states(frame: FrameType, names: tuple[str, ...]) -> list[int]:
-    """Numbers that change when these variables do."""
-    return [_identity(frame.f_locals.get(name)) for name in names] + _sizes(frame, names)
+def _states(frame: FrameType, names: tuple[str, ...]) -> list[object]:
+    """Values that change when these variables do."""
+    return [_state(frame.f_locals.get(name)) for name in names]
 
 
-def _sizes(frame: FrameType, names: tuple[str, ...]) -> list[int]:
-    """The values of those that are local counters, and the lengths of plain containers."""
-    values: list[Any] = [frame.f_locals.get(name) for name in names]
-    return [
-        v if type(v) is int else len(v) for v in values if type(v) in (int, list, dict, set, deque)
-    ]
+def _state(value: Any) -> object:
+    if type(value) in (list, deque):  # a queue can gain a job as it loses one
+        with suppress(IndexError):
+            return len(value), _identity(value[0]), _identity(value[-1])
+    return len(value) if type(value) in _CONTAINERS else _identity(value)
 
 
 def _callee(frame: FrameType) -> str | None:
@@ -200,18 +231,19 @@ def _callee(frame: FrameType) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _shapes_at(path: str, line: int) -> tuple[_Loop | _Guarded, ...]:
-    """The retry loops and `try` blocks around a line, inner ones first."""
+def _shapes_at(path: str, line: int) -> tuple[_Shape, ...]:
+    """The loops and `try` blocks around a line, inner ones first."""
     return tuple(shape for shape in _shapes_in(path) if line in shape.lines)
 
 
 @lru_cache(maxsize=4096)
-def _shapes_in(path: str) -> tuple[_Loop | _Guarded, ...]:
+def _shapes_in(path: str) -> tuple[_Shape, ...]:
     try:
         # Not `open`, which tools that look for blocking calls watch.
         with FileIO(path) as file, warnings.catch_warnings(action="ignore"):
             module = ast.parse(file.readall())
-            return (*_loops_under(module, (), is_in_a_retry=False), *_guarded_under(module, None))
+            loops = _loops_under(module, (), is_in_a_retry=False)
+            return (*loops, *_guarded_under(module, module, ()), *_polls_under(module))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return ()
 
@@ -245,7 +277,7 @@ def _retried_lines(loop: ast.For | ast.While) -> range | None:
             case ast.Return() | ast.Break():
                 return range(first, _lines([step]).stop) if catches else None
             case ast.Try(body, handlers, orelse, finalbody):
-                catches |= bool(handlers)
+                catches |= any(map(_is_for_errors, handlers))
                 steps.extendleft(reversed([*body, *orelse, *finalbody]))
             case ast.With([item, *_], body) | ast.AsyncWith([item, *_], body):
                 catches |= "suppress(" in ast.unparse(item)
@@ -261,6 +293,11 @@ def _retried_lines(loop: ast.For | ast.While) -> range | None:
                     first = _lines([step]).stop
     has_ended = isinstance(loop, ast.While) and _truth(loop.test, flags) is False
     return range(first, _lines([step]).stop) if catches and has_ended else None
+
+
+def _is_for_errors(handler: ast.ExceptHandler) -> bool:
+    """`queue.Empty` says only that there is no work yet."""
+    return not (handler.type and ast.unparse(handler.type).endswith("Empty"))
 
 
 def _truth(test: ast.expr, flags: dict[str, object]) -> bool | None:
@@ -290,43 +327,66 @@ def _requeues(loop: ast.For | ast.While) -> bool:
     return bool(added and added & receivers(loop, "pop", "get"))
 
 
-def _guarded_under(outer: ast.AST, loop: _AnyLoop | None) -> Iterator[_Guarded]:
+def _polls_under(module: ast.Module) -> Iterator[_Poll]:
+    for node in ast.walk(module):
+        match node:
+            case ast.While(_, body) | ast.For(ast.Name("_"), _, body):
+                if not _holds(node, ast.Try) and "sleep(" in ast.unparse(node):
+                    yield _Poll(range(node.lineno, _lines(body).stop))
+
+
+def _guarded_under(
+    outer: ast.AST, scope: ast.Module | _Function, loops: tuple[_AnyLoop, ...]
+) -> Iterator[_Guarded]:
+    """`loops` are those around `outer` in its function or module, outermost first."""
     for node in _statements_in(outer):
-        inner = (
-            node if isinstance(node, _AnyLoop) else None if isinstance(node, _Function) else loop
+        if isinstance(node, _Function):
+            yield from _guarded_under(node, node, ())
+            continue
+        yield from _guarded_under(
+            node, scope, (*loops, node) if isinstance(node, _AnyLoop) else loops
         )
-        yield from _guarded_under(node, inner)
-        if isinstance(node, ast.Try) and loop and _may_end_at_a_success(loop, node):
-            everywhere = _changes(loop)
-            failures = [
-                n for n, times in _changes(*node.handlers).items() if times == everywhere[n]
-            ]
-            progress = [name for name in _progress(node) if everywhere[name] == 1]
-            if failures or progress:
+        if isinstance(node, ast.Try) and loops:
+            by_functions = _changes(*(f for f in _statements_in(scope) if isinstance(f, _Function)))
+            in_loop, in_all = (_changes(loop) + by_functions for loop in (loops[-1], loops[0]))
+            in_handlers = _changes(*filter(_is_for_errors, node.handlers))
+            failures = [name for name, times in in_handlers.items() if times == in_loop[name]]
+            progress = [name for name in _progress(node, loops[-1]) if in_all[name] == 1]
+            if (failures or progress) and _may_end_at_a_success(loops[-1], node, failures):
                 yield _Guarded(_lines(node.body), tuple(failures), tuple(progress))
 
 
-def _may_end_at_a_success(loop: _AnyLoop, block: ast.Try) -> bool:
-    """A loop that goes on whatever happens, as a heartbeat's or a batch's does, is no retry."""
-    in_handlers = {node for handler in block.handlers for node in ast.walk(handler)}
+def _may_end_at_a_success(loop: _AnyLoop, block: ast.Try, failures: list[str]) -> bool:
+    """A loop that goes on until it has failed too often, as a batch's does, is no retry."""
+    giving_up: list[ast.AST] = [*block.handlers]
+    for node in ast.walk(loop):
+        match node:
+            case ast.If(ast.Compare(count, [ast.Gt() | ast.GtE()]), body):
+                giving_up += body if set(_names(count)).intersection(failures) else []
+    after_failures = {node for outer in giving_up for node in ast.walk(outer)}
     exits = (n for n in ast.walk(loop) if isinstance(n, ast.Break | ast.Return))
-    if any(node.lineno > block.lineno and node not in in_handlers for node in exits):
+    if any(node.lineno > block.lineno and node not in after_failures for node in exits):
         return True
-    tested = _names(loop.test) if isinstance(loop, ast.While) else []
-    return not _changes(*block.body, *block.orelse).keys().isdisjoint(tested)
+    return not _changes(*block.body, *block.orelse).keys().isdisjoint(_tested(loop))
 
 
-def _progress(block: ast.Try) -> list[str]:
+def _progress(block: ast.Try, loop: _AnyLoop) -> list[str]:
     """The variable that a `try` ends by advancing, if a pass runs each line before that once."""
     *before, last = *block.body, *block.orelse
-    if any(_holds(step, ast.Continue | _AnyLoop) for step in before):
+    jumps = ast.Continue | ast.Break | ast.comprehension | _AnyLoop
+    if any(_holds(step, jumps) or re.search(r"\bmap\(", ast.unparse(step)) for step in before):
         return []
     match last:
         case ast.AugAssign(ast.Name(name), ast.Add() | ast.Sub(), ast.Constant()):
             return [name]
         case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method))) if method in _RESIZING:
-            return [name]
+            # A list that grows and does not end the loop may be a buffer that is emptied.
+            return [name] if method != "append" or name in _tested(loop) else []
     return []
+
+
+def _tested(loop: _AnyLoop) -> list[str]:
+    return _names(loop.test) if isinstance(loop, ast.While) else []
 
 
 def _changes(*nodes: ast.AST) -> Counter[str]:

@@ -284,6 +284,129 @@ def batch_that_counts_its_errors(shop):
 
 
 @healthy
+def batch_that_gives_up_after_too_many_errors(shop):
+    work, errors = failing_once(), []
+    for _ in range(3):
+        try:
+            post(shop, "/beats")
+            work()
+        except ValueError as error:
+            errors.append(error)
+        if len(errors) > 2:
+            break
+
+
+@healthy
+def beat_after_the_try_of_a_worker(shop):
+    bad = 0
+    for row in ("1", "x", "3"):
+        try:
+            post(shop, body={"row": row})
+            int(row)
+        except ValueError:
+            bad += 1
+        if post(shop, "/beats") is None:
+            break
+
+
+@healthy
+def worker_that_beats_while_its_queue_is_empty(shop):
+    jobs, idle = queue.Queue(), 0
+    while idle < 3:
+        try:
+            post(shop, "/beats")
+            jobs.get_nowait()
+            break
+        except queue.Empty:
+            idle += 1
+
+
+@healthy
+def count_of_pages_that_is_reset_for_each_index(shop):
+    for _ in range(2):
+        pages = 0
+        while pages < 1:
+            try:
+                post(shop, "/beats")
+                pages += 1
+            except OSError:
+                pass
+
+
+@healthy
+def queue_that_gains_a_job_as_it_loses_one(shop):
+    jobs = [1]
+    while jobs:
+        try:
+            post(shop, "/beats")
+            jobs.extend({2} - {jobs[0]})
+            jobs.pop(0)
+        except OSError:
+            pass
+
+
+@healthy
+def buffer_that_is_emptied_after_each_poll(shop):
+    buffer, rounds = [], iter([False, True])
+    while True:
+        try:
+            reply = post(shop, "/beats")
+            buffer.append(reply)
+        except OSError:
+            pass
+        buffer.clear()
+        if next(rounds):
+            break
+
+
+@healthy
+def equal_calls_from_map_in_a_try(shop):
+    rounds = 0
+    while rounds < 1:
+        try:
+            list(map(post, [shop, shop]))
+            rounds += 1
+        except OSError:
+            pass
+
+
+@healthy
+def list_of_errors_that_a_helper_adds_warnings_to(shop):
+    errors, rounds = [], iter([False, True])
+
+    def warn():
+        errors.append("slow")
+
+    while True:
+        try:
+            post(shop, "/beats")
+            warn()
+            if next(rounds):
+                break
+        except OSError as error:
+            errors.append(error)
+
+
+@healthy
+def polling_inside_a_retry_loop_with_no_counter(shop):
+    def wait():
+        for _ in range(2):
+            post(shop, "/beats")
+            time.sleep(0)
+
+    rounds = iter([True, True, False])
+    while True:
+        try:
+            wait()
+            while next(rounds):
+                post(shop, "/beats")
+                time.sleep(0)
+            return
+        except OSError:
+            pass
+
+
+@healthy
 def count_of_tries_that_is_reset_for_each_item(shop):
     shop.faults["/beats"] = [429]
     for _ in range(2):
