@@ -1,6 +1,7 @@
 """Starts and ends recordings, and installs the taps."""
 
 import atexit
+import gc
 import os
 import sys
 import threading
@@ -92,19 +93,36 @@ def join() -> None:
     if os.environ.get("SPECAUDIT_PROVOKE"):
         import_module("specaudit.recorder.faults").install()
 
-    def leave(original: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            original(*args, **kwargs)
-        except SystemExit as leaving:
-            for file in records if threading.current_thread() is threading.main_thread() else ():
-                file.failed = leaving.code not in (None, 0)
-            raise
-
-    # An exit handler is not told the status.
-    log.patches.around(sys, "exit", leave)
-    log.patches.around(import_module("_sitebuiltins").Quitter, "__call__", leave)  # `exit()`
+    _watch_the_exit(records)
     # Registered first, so run last: the program's own exit handlers may still act.
     atexit.register(_finish, records)
+
+
+def _watch_the_exit(records: list[RecordFile]) -> None:
+    """Learn the program's exit status, which Python tells no exit handler.
+
+    A `raise SystemExit(1)` calls nothing that could be tapped. But the interpreter reads the
+    `code` of the exception that ends the program, and that alone is read with no frame running.
+    """
+    attributes = gc.get_referents(vars(SystemExit))[0]  # a built-in class refuses `setattr`
+    original = attributes["code"]
+
+    def code(leaving: SystemExit) -> object:
+        status = original.__get__(leaving)
+        if sys._getframe().f_back is None:
+            for file in records:
+                file.failed = status not in (None, 0)
+        return status
+
+    attributes["code"] = property(code, original.__set__, original.__delete__)
+    log.patches.around(sys, "exit", _exit_by_an_exception)
+
+
+def _exit_by_an_exception(original: Any, *args: Any, **kwargs: Any) -> None:
+    try:
+        original(*args, **kwargs)
+    except SystemExit:  # Python 3.11 makes no exception object until one is caught
+        raise
 
 
 def _finish(records: list[RecordFile]) -> None:

@@ -89,7 +89,17 @@ def test_a_kill_loses_nothing(web):
 
 @pytest.mark.parametrize(
     ("source", "failed"),
-    [("", False), ("1 / 0", True), ("sys.exit('no')", True), ("exit(3)", True), ("exit()", False)],
+    [
+        ("", False),
+        ("1 / 0", True),
+        ("sys.exit('no')", True),
+        ("exit(3)", True),
+        ("exit()", False),
+        ("raise SystemExit(1)", True),
+        ("raise SystemExit(0)", False),
+        ("try: sys.exit(2)\nexcept SystemExit as caught: print(caught.code)", False),
+        ("try: sys.exit(2)\nexcept SystemExit as caught: caught.code = 0; raise", False),
+    ],
 )
 def test_the_program_runs_as_it_does_without_the_recorder(source, failed, monkeypatch):
     Path("lib").mkdir()
