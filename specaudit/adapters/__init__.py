@@ -67,6 +67,8 @@ FORMATS = {
 }
 # Journals and reports store the name "langgraph" for a record of any program.
 ALIASES = {"record": "langgraph"}
+# A blind spot that ends in a file's name. Such a file meets no requirement.
+EMPTY_RECORDING = "the newest recording, which holds no call, in "
 
 
 def format_named(name: str) -> str:

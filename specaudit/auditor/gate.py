@@ -1,9 +1,8 @@
 """From findings to a verdict: what is hidden, what fails, and what must have been recorded."""
 
 import glob
-import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -19,13 +18,8 @@ from specaudit.auditor.outcome import Audit, Hidden, Stale
 from specaudit.config import CONFIG_NAME, Config, FailOn, Ignore
 from specaudit.config.globs import GlobIndex
 from specaudit.errors import Problem, UsageError, did_you_mean
-from specaudit.files import display_name, is_stream, read_text
+from specaudit.files import display_name
 from specaudit.rules import RULES, choose_rules, rules_named
-
-# The lines of a record that start a recording, that act or resume, and that run a node.
-_RECORD_LINE = (
-    r'"fact": ?"(?:(opened".*)|(call"|request"|fork"|run".*"start")|try".*"node": ?"([^"]*))'
-)
 
 
 class BaselineChange(NamedTuple):
@@ -148,9 +142,11 @@ class Gate:
             "the newest recording in this file holds no call, and older ones cannot meet its "
             "requirements for it; did the recorder stop recording?"
         )
-        files = found.files if set(found.summary.sources) & adapters.FORMATS.keys() else ()
-        empty = [file for file in files if _ends_in_an_empty_recording(file, found.summary.calls)]
-        return [Problem(file, None, message) for file in empty]
+        return [
+            Problem(spot.removeprefix(adapters.EMPTY_RECORDING), None, message)
+            for spot in found.summary.blind_spots
+            if spot.startswith(adapters.EMPTY_RECORDING)
+        ]
 
     def _missing(self, found: Audit) -> Iterator[tuple[str, str]]:
         """Each thing that is required and missing, with any hint."""
@@ -163,25 +159,6 @@ class Gate:
         adapted = any(source in adapters.FORMATS for source in summary.sources)
         if self._requires_fork and summary.branches <= (summary.units if adapted else 0):
             yield "a fork is required, but there is none", ""
-
-
-def _ends_in_an_empty_recording(file: str, effects: Container[str]) -> bool:
-    """Whether a record was appended to by a program that called nothing, and resumed nothing.
-
-    A node counts as a call if it is one of `effects`.
-    """
-    if is_stream(file):
-        return False
-    recordings, is_empty = 0, False
-    for text in read_text(file):
-        if not recordings and '"fact"' not in text:
-            break
-        for opened, act, node in re.findall(_RECORD_LINE, text):
-            if act or node in effects:
-                is_empty = False
-            elif opened and '"inherited"' not in opened:  # as a recorded program's child is
-                recordings, is_empty = recordings + 1, True
-    return is_empty and recordings > 1
 
 
 def _apply_baseline(audit: Audit, baseline: Baseline, fully_checked: set[str]) -> None:

@@ -15,14 +15,17 @@ places each call in a `Frame` (`model.py`), and has each of these answer one que
 
 from collections.abc import Sequence
 
+from specaudit.adapters import EMPTY_RECORDING
 from specaudit.adapters.common.transcript import Act, Call, Place, Transcript
 from specaudit.adapters.recognition import is_sqlite
 from specaudit.adapters.record import checkpointer, reading
 from specaudit.adapters.record.follower import Follower
+from specaudit.adapters.record.model import Facts
 from specaudit.config import Policy
 from specaudit.errors import Problem
 from specaudit.files import display_name
 from specaudit.journal.events import Note
+from specaudit.recorder.facts import ForkBlock, Opened, Request, Run, ToolCall, Try
 
 NOTHING_TO_AUDIT = (
     "the record holds no request, no call of a tool, no fork and no use of a Store, "
@@ -40,6 +43,9 @@ def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
     found.sort(key=lambda one: (one[1] and one[1][0][1].ts) or 0)
     follower = Follower(transcript, found)
     follower.follow()
+    for file, its_facts in found:
+        if _ends_in_an_empty_recording(its_facts, transcript):
+            transcript.add_blind_spot(EMPTY_RECORDING + file)
     if transcript.problems or any(map(_is_audited, transcript.acts)):
         return transcript
     if is_sqlite(files[0]):
@@ -51,6 +57,19 @@ def transcribe(files: Sequence[str], policy: Policy) -> Transcript:
         unseen = "".join(f"; blind spot: {line}" for line in transcript.blind_spots)
         transcript.report(Problem(transcript.file, None, NOTHING_TO_AUDIT + unseen))
     return transcript
+
+
+def _ends_in_an_empty_recording(found: Facts, transcript: Transcript) -> bool:
+    """Whether a record was appended to by a program that called nothing, and resumed nothing."""
+    for _, fact in reversed(found):
+        match fact:
+            case ToolCall() | Request() | ForkBlock() | Run(start=str()):
+                return False
+            case Try(node=node) if transcript.tool(node).entry.node:
+                return False
+            case Opened(inherited=False):
+                return fact is not found[0][1]
+    return False
 
 
 def _is_audited(act: Act) -> bool:
