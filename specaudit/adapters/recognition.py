@@ -8,7 +8,7 @@ from contextlib import suppress
 from specaudit.adapters import FORMATS
 from specaudit.files import is_stream, read_head, read_text
 from specaudit.journal.decoding import decode_plain
-from specaudit.journal.events import Note
+from specaudit.journal.events import Note, Read, Write
 from specaudit.journal.reader import Journal
 from specaudit.journal.wrappers import EVENT_SIGN
 
@@ -16,8 +16,11 @@ JOURNAL = "journal"
 TOOL_LIST = "mcp"
 _SQLITE = "SQLite format 3\0"
 _TOOL_LIST = r'"tools"\s*:\s*\[|"input_?[sS]chema"\s*:'
-# A fork or a call, with its own field near by, under any escaping of quotes.
-_SURE_SIGN = r'(?s)"type\\*"+: ?\\*"+(?:fork\b.{0,999}"branches|effect\b.{0,999}"effect)\\*"+:'
+# A fork or a call, with its own fields near by, under any escaping of quotes.
+_SURE_SIGN = (
+    r'(?s)"type\\*"+: ?\\*"+(?:fork\b.{0,999}"branches\\*"+: ?\['
+    r'|effect\b(?=.{0,999}"(?:intent|args)\\*"+:).{0,999}"effect\\*"+:)'
+)
 _LOG_NAME = r"(?i)(\.(jsonl|ndjson|log|out|txt|csv)([._-][\d._-]+)?|^[^.]*)(\.gz|\.zst)?$"
 
 
@@ -60,14 +63,13 @@ def _first_signature(text: str) -> str | None:
 
 
 def _holds_events(journal: Journal) -> bool:
-    """Other data has items of the type "note" too, so beside other types a note is no evidence."""
-    has_notes = False
+    """Other data has notes, reads and writes too, so those count only if they name a branch."""
+    has_accesses = False
     for _, event in journal:
-        if not isinstance(event, Note):
+        if event.branch is not None or not isinstance(event, Note | Read | Write):
             return True
-        has_notes = True
-    complaints = (each.message for each in journal.problems)
-    return has_notes and not any(re.search("unknown type|other output", c) for c in complaints)
+        has_accesses |= not isinstance(event, Note)
+    return has_accesses and not journal.problems
 
 
 def kind_of(file: str) -> str | None:

@@ -69,6 +69,10 @@ def test_what_is_no_journal_or_record_is_listed():
         "app.py": f"LINES = [\n    {json.dumps(duplicate()[0])},\n]\nKEY = '\"resourceSpans\":'",
         "chat.ndjson": '{"type":"user"}\n{"type":"result","subtype":"success"}\n',
         "empty.log": "",
+        "access.log": 'INFO:root:{"type":"read","resource":"/a"}\nINFO:root:{"type":"login"}\n',
+        "game.log": 'DEBUG {"item":{"type":"effect","effect":"poison"}}\n',
+        "hooks.log": 'got {"type":"fork","repo":"x","branches":3}\n',
+        "notes.csv": 'id,payload\n1,"{""type"":""note"",""text"":""Buy milk""}"\n',
         "package.json": '{"type": "module"}',
         "tasks.ndjson": '{"type":"note","text":"Buy milk"}\n{"type":"todo"}\n',
     }
@@ -294,6 +298,9 @@ class TestRecords:
             pass
         [error] = specaudit.audit("run.jsonl", require_effects=["charge"]).errors
         assert "newest recording" in error.message
+        text = Path("run.jsonl").read_text()
+        piped = run("check", "-", "--require-effect", "charge", input=text)
+        assert (piped.returncode, "newest recording" in piped.stdout + piped.stderr) == (2, True)
 
 
 @pytest.mark.slow
