@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from specaudit.config import Policy
+from specaudit.config import CONFIG_NAME, Policy
 from specaudit.config.policy import LedgerPolicy
 from specaudit.errors import Problem, UsageError, did_you_mean
 from specaudit.graph import Graph, build_graph
 from specaudit.graph.builder import close
-from specaudit.graph.model import Row
+from specaudit.graph.model import Call, Row
 from specaudit.graph.slices import Slice, time_span
 from specaudit.journal.events import Event
 from specaudit.journal.history import FilteredHistory, History
@@ -30,6 +30,10 @@ _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _USUAL_COLUMNS = LedgerPolicy(receipt="receipt", key="key")
 _RECENT, _RECENT_SECONDS = 5000, 60
 _TORN = ("bad JSON", "the bytes are not UTF-8")
+_GIVE_CLASSES = (
+    f"class them in {CONFIG_NAME}, which `specaudit init` drafts, "
+    "or put the `register` lines in front"
+)
 
 
 class Evidence:
@@ -39,7 +43,7 @@ class Evidence:
         self.live = None if live is None else _seconds(live)
         self.files = _files(ledgers)
         self.histories = 1  # still to be read; the last gets the rows that none explains
-        self._ledgers = [_ledger(effect, file, policy) for effect, file in self.files.items()]
+        self._ledgers = {name: _ledger(name, file, policy) for name, file in self.files.items()}
 
     def read(self, history: History, policy: Policy) -> tuple[History, Graph]:
         """The closed graph of a history, and a history that can locate all its steps."""
@@ -48,7 +52,7 @@ class Evidence:
 
     def apply(self, history: History, graph: Graph) -> History:
         """Add the evidence to a closed graph that was built with `live`."""
-        if self.live is None and not self._ledgers:
+        if self.live is None and not self.files:
             return history
         self.histories -= 1
         for effect in self.files.keys() & {call.declaration.name for call in graph.pure_calls}:
@@ -56,7 +60,8 @@ class Evidence:
                 f"--ledger needs a class for {effect!r}, other than pure, in the configuration"
             )
             history.report(Problem(history.name, None, message))
-        for ledger in self._ledgers:
+            self._ledgers.pop(effect, None)  # or each of its rows would be a finding
+        for ledger in self._ledgers.values():
             ledger.join(graph)
             if not self.histories:
                 ledger.conclude(graph)
@@ -113,10 +118,13 @@ def cut_note(history: History, graph: Graph, unfinished: Iterable[int]) -> str |
         sign = "work that is still active at its end is unfinished"
     else:
         return None
-    return (
+    note = (
         f"{history.name} looks cut from a running system: {sign}. "
         "If it is, give --live with the longest pause of any work, such as --live 5m"
     )
+    if any(isinstance(step, Call) and not step.declaration.is_known for step in recent.values()):
+        note += f". That judges no effects that lack a class, so {_GIVE_CLASSES}"
+    return note
 
 
 def _torn_ends(history: History, graph: Graph) -> set[Problem]:
@@ -157,7 +165,7 @@ def _describe_slice(history: History, graph: Graph) -> None:
     if unclassed := edges.unclassed:
         graph.blind_spots[
             f"the calls of {series(unclassed, 50)} were not judged: no `register` line of the "
-            "slice gives their class, or their compensator's, and nor does the configuration"
+            f"slice gives their class, or their compensator's; {_GIVE_CLASSES}"
         ] = None
 
 

@@ -107,6 +107,9 @@ def test_cut_off_work_is_counted_and_effects_of_no_known_class_are_listed():
         in counts
     )
     assert unclassed.startswith("the calls of mail were not judged")
+    assert "specaudit init" in unclassed
+    [note] = specaudit.audit(journal(f"effect mail j ts=0; {text}")).notes
+    assert "specaudit init" in note
 
 
 def test_branches_that_are_named_before_their_unit_is():

@@ -171,7 +171,9 @@ def test_a_row_may_be_explained_by_any_history(options, tmp_path):
 
 def test_a_pure_effect_has_no_ledger(options):
     lines = journal("register charge pure; effect charge a receipt=r1")
-    assert "needs a class" in specaudit.audit(lines, **options("receipt,key;r1,")).errors[0].message
+    audit = specaudit.audit(lines, **options("receipt,key;r1,"))
+    assert "needs a class" in audit.errors[0].message
+    assert audit.findings == []
 
 
 @pytest.mark.parametrize("seed", range(12))
