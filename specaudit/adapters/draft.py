@@ -79,6 +79,13 @@ _BUILT_INS = (
 )
 
 
+_WINNER_IN_STATE = '"{state.winner}"'
+_WINNERS = {
+    "temporal": '"first-completed"',
+    "otlp": f'"{{result}}"  # the output of their parent span; in LangGraph, {_WINNER_IN_STATE}',
+}
+
+
 def draft(inventory: Inventory) -> Iterator[str]:
     """The text of a `specaudit.toml`."""
     yield _PREAMBLE
@@ -206,11 +213,10 @@ def _node(name: str, at: str | None) -> list[str]:
 
 
 def _fan_out(name: str, source: str, inputs: list[str]) -> list[str]:
-    winner = "first-completed" if source == "temporal" else "{state.winner}"
     lines = [
         f"# Several {_escaped(name)} ran side by side. If they are rivals, say how one is chosen:",
         f"# [speculation.{_key(name)}]",
-        f"# winner = {_string(winner)}",
+        f"# winner = {_WINNERS.get(source, _WINNER_IN_STATE)}",
     ]
     if inputs:
         branch = _string(f"{{input.{inputs[0]}}}")

@@ -32,6 +32,7 @@ class Summary(Struct, kw_only=True):
     forks: int = 0
     forks_without_reach: int = 0  # of the speculative ones
     calls: dict[str, int] = {}  # attempts, by effect
+    unjudged_calls: int = 0  # in a slice, the attempts of effects whose class is not known
     deferrals: int = 0
     compensations: int = 0
     writes: int = 0
@@ -63,6 +64,7 @@ def summarise(graph: Graph, files: int) -> Summary:
         forks=len(graph.forks),
         forks_without_reach=countOf([f.reach for f in graph.forks if f.speculative], None),
         calls=dict(calls),
+        unjudged_calls=0 if graph.live is None else _unclassed_calls(graph),
         deferrals=len(graph.deferrals),
         compensations=len(graph.undos),
         writes=sum(map(len, map(attrgetter("writes"), graph.resources.values()))),
@@ -71,6 +73,10 @@ def summarise(graph: Graph, files: int) -> Summary:
         sources=list(graph.sources),
         blind_spots=list(graph.blind_spots),
     )
+
+
+def _unclassed_calls(graph: Graph) -> int:
+    return sum(not call.declaration.is_known for call in graph.pure_calls)
 
 
 class Hidden(NamedTuple):
@@ -96,7 +102,7 @@ class Trial(NamedTuple):
 
     effect: str
     at: str | None
-    kind: str  # timeout, reset, 503, 504, slow, crash, retry or resume
+    kind: str  # timeout, reset, 402, 409, 503, 504, slow, crash, retry or resume
     fault: str  # its name, for --fault
     outcome: Literal["survived", "gave up", "harm", "not tried"]
     why: str | None = None

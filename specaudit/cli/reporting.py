@@ -58,7 +58,7 @@ class Reporting:
         option("--ignore", "RULE,...", "Leave out these rules or families.", _RULES),
     ] = None
     baseline: Annotated[
-        Path | None, option("--baseline", "FILE", "Let the faults that it lists pass.")
+        Path | None, option("--baseline", "FILE", "Accept the known faults in this file.")
     ] = None
     update_baseline: Annotated[
         bool, flag("--update-baseline", "Write this run's faults to the baseline.")
@@ -68,7 +68,7 @@ class Reporting:
     )
     fail_on: Annotated[
         Threshold | None,
-        typer.Option(case_sensitive=False, help="The least that fails. [default: hazard]"),
+        typer.Option(case_sensitive=False, help="With harm, hazards pass. [default: hazard]"),
     ] = None
     color: options.ColorOption = Color.AUTO
 

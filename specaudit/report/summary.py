@@ -48,6 +48,10 @@ def verdict_sentence(audit: Audit) -> str:
     if audit.trials:
         extent = counted(sum(each.outcome != "not tried" for each in audit.trials), "faulted run")
     sentence = f"{rules} found {found} in {extent}"
+    if unjudged := summary.unjudged_calls:
+        are_all = unjudged == sum(summary.calls.values())
+        which = "no call was judged" if are_all else f"{counted(unjudged, 'call')} went unjudged"
+        sentence += f"; {which}, for lack of a class"
     if audit.hidden:
         sentence += f"; {audit.hidden_count:,} hidden"
     if audit.fail_on == "harm" and not all(map(audit.fails, audit.findings)):

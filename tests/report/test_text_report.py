@@ -179,3 +179,20 @@ def test_branches_that_read_each_other_are_run_together(tmp_path):
     end = [line("rollback", branch="A"), line("merge", unit="u", winners=list("BC"))]
     text = report(tmp_path, [*relay(*"ABC"), *back, *end])
     assert "re-derive: B (3 lines) and C (2 lines) together, as they read each other\n" in text
+
+
+@pytest.mark.parametrize(
+    ("classed", "ending"),
+    [
+        ([], "; no call was judged, for lack of a class"),
+        (["mail"], "; 1 call went unjudged, for lack of a class"),
+        (["mail", "charge"], " events"),
+    ],
+)
+def test_the_verdict_on_a_slice_says_what_was_not_judged(tmp_path, classed, ending):
+    events = [{"type": "register", "effect": name, "class": "irreversible"} for name in classed]
+    events += [{"type": "effect", "effect": e, "intent": "o1", "ts": 0} for e in ("mail", "charge")]
+    write_journal(tmp_path / "tail.jsonl", events)
+    verdict = run("check", tmp_path / "tail.jsonl", "--live", "1m").stdout.splitlines()[0]
+    assert verdict.startswith("pass:")
+    assert verdict.endswith(ending)
