@@ -163,6 +163,7 @@ def _replay_each(
     if inputs.evidence.files:
         raise UsageError("--ledger shows what did happen, so it cannot be used to ask what if")
     units: dict[str, None] = {}
+    cut: set[str] = set()
     branches: dict[str, dict[str, None]] = {unit: {} for unit in choice}
 
     def ask_replay(source: Source, history: History) -> Answer | None:
@@ -177,6 +178,7 @@ def _replay_each(
             problems_of(inputs.evidence.apply(history, replay.graph), replay.graph)
         )
         if not has_all:
+            cut.update(unit.name for unit in replay.graph.earlier_units)
             units.update(dict.fromkeys(replay.graph.units))
             for unit, names in named.items():
                 branches[unit].update(dict.fromkeys(names))
@@ -187,6 +189,11 @@ def _replay_each(
     for unit, winners in choice.items():
         if unit not in units:
             raise unknown("unit", unit, units)
+        if unit in cut:
+            raise UsageError(
+                f"the unit {clip(unit)!r} began before the slice, so the cost of its candidates "
+                "is not known; give a slice that has its fork"
+            )
         for name in winners:
             if name not in branches[unit]:
                 raise unknown("branch", name, branches[unit], f" in the unit {clip(unit)!r}")

@@ -151,7 +151,8 @@ def _timelines(
 ) -> tuple[dict[str, Timeline], int]:
     """Each unit's timeline, and the position after the last line.
 
-    They come from a graph of the forks and decisions alone. The full one reports bad lines.
+    A unit that began before a slice has none. They come from a graph of the forks and decisions
+    alone. The full one reports bad lines.
     """
     position = 0
     timelines: dict[str, Timeline] = {}
@@ -172,4 +173,5 @@ def _timelines(
             with suppress(BadLineError):
                 for timeline in watching:
                     timeline.record_work(position, scout.actor(event.unit, event.branch))
-    return timelines, position + 1
+    whole = {name: t for name, t in timelines.items() if t.unit not in scout.graph.earlier_units}
+    return whole, position + 1

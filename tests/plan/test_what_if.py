@@ -364,3 +364,11 @@ def test_any_winner_fails_each_lucky_run_that_another_winner_really_harms(bug):
             assert near_misses(run.journal), seed
             caught += 1
     assert caught
+
+
+@pytest.mark.parametrize("forked_again", [[], [fork("u", "A")]])
+def test_a_unit_that_began_before_a_slice_is_not_compared(tmp_path, forked_again):
+    journal = [*forked_again, merge("u", "A") | {"ts": 1}, merge("u", "B") | {"ts": 2}]
+    path = write_journal(tmp_path / "run.jsonl", journal)
+    with pytest.raises(specaudit.UsageError, match="'u' began before the slice"):
+        specaudit.compare_winners(path, "u", live=5)
