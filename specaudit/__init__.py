@@ -9,7 +9,7 @@ import os
 from functools import cache
 from importlib import import_module
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 @cache
