@@ -168,13 +168,13 @@ class Consequences:
         if application.first is not attempt:
             yield f"taken for a repeat of {self._ref(application.first, attempt)}"
             return
-        siblings = attempt.intent.applications or [application]
-        again = (
-            ""
-            if siblings[0] is application
-            else f" again, after {self._ref(siblings[0].first, attempt)}"
-        )
-        yield ("applied" if application.confirmed else "perhaps applied") + again
+        earliest = (attempt.intent.applications or [application])[0]
+        applied = "applied" if application.confirmed else "perhaps applied"
+        if earliest is application:
+            yield applied
+        else:
+            again = " again" if earliest.confirmed else ", perhaps again"
+            yield f"{applied}{again}, after {self._ref(earliest.first, attempt)}"
         if application.undone_by is not None:
             yield f"undone at {self._ref(application.undone_by, attempt)}"
         elif application.keeper is None:

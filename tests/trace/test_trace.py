@@ -151,3 +151,10 @@ def test_the_nearest_of_very_many_names():
     keys = [f"order-{number}/step-{number % 7}:charge" for number in range(30_000)]
     assert nearest("ordre-12345/step-4:charge", keys) == "order-12345/step-4:charge"
     assert nearest("order-12345/step-4:chrage", keys) == "order-12345/step-4:charge"
+
+
+def test_a_call_after_one_of_unknown_outcome_is_only_perhaps_a_repeat(tmp_path):
+    pay = line("effect", effect="pay", intent="i")
+    path = write_journal(tmp_path / "run.jsonl", [pay | {"outcome": "unknown"}, pay])
+    told = [step["led_to"][0] for step in steps(path, "--effect", "pay")]
+    assert told == ["perhaps applied", "applied, perhaps again, after line 1"]
