@@ -36,7 +36,7 @@ class Rederive(Struct, frozen=True, gc=False):
     group: int | None  # equal for branches that read each other, and must be run together
 
 
-class Finding(Struct, frozen=True, gc=False, kw_only=True):
+class Finding(Struct, frozen=True, gc=False):
     """One breach of a rule."""
 
     rule: str

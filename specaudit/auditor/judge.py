@@ -46,23 +46,24 @@ class Judge:
         if self._graph.causes and (cause := self._graph.causes.get(step)):
             message = f"{message}; {clip(cause.why, _CAUSE_LENGTH)}" if cause.why else message
             fix = f"{clip(cause.remedy, _CAUSE_LENGTH)}; or {fix}" if cause.remedy else fix
+        # By position, since Python passes this many keywords through a dict.
         return Finding(
-            rule=rule.name,
-            family=rule.family,
-            kind=breach.kind or rule.kind,
-            certain=breach.certain,
-            message=message,
-            fix=fix,
-            unit=unit.name if unit else None,
-            branch=branch.name if branch.unit else None,
-            effect=breach.effect or (call.declaration.name if call else None),
-            resource=None if call else resource_of(step),
-            primary=self.proof_line(step, breach.role),
-            related=self._related(breach),
-            rederive=self.rederive(breach.rederive) if breach.rederive else (),
-            rederive_complete=breach.rederive_complete,
-            history=self._history,
-            block=self._blocks.setdefault(subject, len(self._blocks)),
+            rule.name,
+            rule.family,
+            breach.kind or rule.kind,
+            breach.certain,
+            message,
+            fix,
+            unit.name if unit else None,
+            branch.name if branch.unit else None,
+            breach.effect or (call.declaration.name if call else None),
+            None if call else resource_of(step),
+            self.proof_line(step, breach.role),
+            self._related(breach),
+            self.rederive(breach.rederive) if breach.rederive else (),
+            breach.rederive_complete,
+            self._history,
+            self._blocks.setdefault(subject, len(self._blocks)),
         )
 
     def rederive(self, readers: list[Dependency]) -> tuple[Rederive, ...]:
@@ -105,18 +106,19 @@ class Judge:
         )
 
     def _related(self, breach: Breach) -> tuple[ProofLine, ...]:
-        roles = dict(breach.related)
+        related = breach.related
         if settled_by := self._graph.settled_by:
-            rows = [settled_by[step] for step in (breach.step, *roles) if step in settled_by]
-            roles.update(dict.fromkeys(rows, "the ledger has it"))
-        lines = []
-        for step, role in roles.items():
+            steps = (breach.step, *(step for step, _ in related))
+            rows = [settled_by[step] for step in steps if step in settled_by]
+            related = [*related, *((row, "the ledger has it") for row in rows)]
+        lines = {}  # a step that has several roles is shown once, in the last
+        for step, role in related:
             if step is not None and step is not breach.step:
                 line = self._related_lines.get(step)
                 if line is None or line.role != role:
                     line = self._related_lines[step] = self.proof_line(step, role)
-                lines.append(line)
-        return tuple(lines)
+                lines[step] = line
+        return tuple(lines.values())
 
     @cached_property
     def _reruns(self) -> tuple[dict[Branch, Work], dict[Branch, int]]:

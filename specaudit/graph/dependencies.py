@@ -95,14 +95,16 @@ class Dependencies:
         self._met: dict[Node, int] = {}  # in the order of the journal
         self._edges: dict[tuple[Node, Node], Read | Listing | Write | None] = {}
         self._ties = count()
-        self._pending = [(r.position, next(self._ties), Dependency(r, None)) for r in bad_reads]
-        self._pending.sort()
+        self._pending: list[tuple[int, int, Dependency]] = []  # a heap, by the read's position
         for branch in restarted:
             self._roll_back(branch)
+        # The aborted reads stay out of the heap, which keeps it small.
+        for read in sorted(bad_reads, key=position_of):
+            while self._pending and self._pending[0][0] < read.position:
+                self._follow(heappop(self._pending)[2])
+            self._follow(Dependency(read, None))
         while self._pending:
-            dependency = heappop(self._pending)[2]
-            self.reasons.setdefault(dependency.read.branch, dependency)
-            self._roll_back(dependency.read.branch)
+            self._follow(heappop(self._pending)[2])
 
     @cached_property
     def network(self) -> "nx.DiGraph[Node]":
@@ -188,6 +190,12 @@ class Dependencies:
         members = {n: sorted(condensed.nodes[n]["members"], key=met.__getitem__) for n in condensed}
         order = nx.lexicographical_topological_sort(condensed, key=lambda n: met[members[n][0]])
         return [members[number] for number in order]
+
+    def _follow(self, dependency: Dependency) -> None:
+        reader = dependency.read.branch
+        if reader not in self.reasons:
+            self.reasons[reader] = dependency
+            self._roll_back(reader)
 
     def _roll_back(self, root: Branch) -> None:
         """Add a branch with its descendants, and queue whoever saw their writes."""

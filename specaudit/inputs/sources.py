@@ -84,8 +84,8 @@ class _WithoutDigests(FilteredHistory):
 
     def __init__(self, history: History, rename: Callable[[str], str] | None) -> None:
         super().__init__(history)
-        numbers = count(1)
-        self._new_name = cache(rename or (lambda digest: f"#{next(numbers)}"))
+        numbered: dict[str, str] = defaultdict(map("#{}".format, count(1)).__next__)
+        self._new_name = cache(rename) if rename else numbered.__getitem__
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
         for position, event in self.inner:
@@ -100,7 +100,9 @@ class _WithoutDigests(FilteredHistory):
             yield position, event
 
     def _renamed(self, name: str) -> str:
-        return DIGEST.sub(lambda digest: self._new_name(digest[0]), name)
+        parts = DIGEST.split(name)  # the digests are at the odd places
+        parts[1::2] = map(self._new_name, parts[1::2])
+        return "".join(parts)
 
 
 def problems_of(history: History, graph: Graph) -> list[Problem]:

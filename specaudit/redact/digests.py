@@ -11,7 +11,7 @@ import msgspec
 
 KEY_VARIABLE = "SPECAUDIT_KEY"
 # The last form is the intent in a journal that release 0.1 converted.
-DIGEST = re.compile(r"(?:(?:sha256|hmac):[0-9a-f]{16}|(?<=args )[0-9a-f]{12})\b")
+DIGEST = re.compile(r"((?:sha256|hmac):[0-9a-f]{16}|(?<=args )[0-9a-f]{12})\b")
 encode = msgspec.json.Encoder(order="sorted").encode
 
 
