@@ -91,8 +91,9 @@ class Rule:
 
         docstring = inspect.getdoc(self.check)
         if docstring is None:  # `python -OO` drops docstrings, but the source still has them
-            [function] = ast.parse(inspect.getsource(self.check)).body
-            docstring = ast.get_docstring(function) or ""  # type: ignore[arg-type]
+            source = inspect.getsource(self.check)
+            module = compile(source, self.name, "exec", ast.PyCF_ONLY_AST, optimize=0)
+            docstring = ast.get_docstring(module.body[0]) or ""  # type: ignore[attr-defined]
         prose, *examples = re.split(r"\n(?:Failing|Fixed|Ledger):\n", docstring)
         summary, body = prose.split("\n\n", 1)
         failing, fixed, *ledger = (textwrap.dedent(text).strip() + "\n" for text in examples)
