@@ -240,6 +240,12 @@ class _Undos:
         return min(meant, key=lambda a: (not _is_related(call, a.call), not a.stands), default=None)
 
 
+def may_take_along(undone: Application, later: Call) -> bool:
+    """Whether undoing one thing may undo a later call too, as cancelling a whole order does."""
+    is_general = not all(_is_related(undo.call, undone.call) for undo in undone.undos)
+    return is_general or _names_the_receipt(later, undone.call)
+
+
 def _is_related(undo: Call, made: Call) -> bool:
     """Whether their names suggest one thing, as `cancel_booking` and `book_room` do."""
     if words.says(undo.target, words.REPAYING) and words.says(made.target, words.PAYING):
@@ -250,8 +256,7 @@ def _is_related(undo: Call, made: Call) -> bool:
 
 def _names(undo: Call, made: Call) -> bool:
     """Whether an undo names a call by its receipt, or by the values that it was sent."""
-    # A receipt is kept as it is, unless it may be a secret.
-    if made.receipt and _digests(undo.fields) & {made.receipt, *_digests(fields_of(made.receipt))}:
+    if _names_the_receipt(undo, made):
         return True
     if undo.exchange is not None:
         path = {undo.exchange.request.last, *undo.exchange.request.path_ids}
@@ -260,6 +265,14 @@ def _names(undo: Call, made: Call) -> bool:
             return True
     shared = [name for name in undo.fields if name in made.fields and not undo.is_prose(name)]
     return bool(shared) and all(undo.fields[name] == made.fields[name] for name in shared)
+
+
+def _names_the_receipt(call: Call, made: Call) -> bool:
+    if not made.receipt:
+        return False
+    named = _digests(call.fields).union(call.exchange.request.path_ids if call.exchange else ())
+    # A receipt is kept as it is, unless it may be a secret.
+    return not named.isdisjoint({made.receipt, *_digests(fields_of(made.receipt))})
 
 
 def _digests(fields: Mapping[str, str]) -> set[str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from specaudit.adapters.record.files import FileUse
 from specaudit.provoke import words
-from specaudit.provoke.applications import Application, applications, is_undo
+from specaudit.provoke.applications import Application, applications, is_undo, may_take_along
 from specaudit.provoke.runs import Call, Run
 
 _MOST_PAIRED = 200  # of one line's calls, for the search for the most alike pair
@@ -24,6 +24,7 @@ class Harm(NamedTuple):
     subject: Application | FileUse[str]  # what was done again, left standing or undone; or a read
     other: Application | None = None  # the call, or the undo, that makes it wrong
     is_exact: bool = False  # else it rests on a likeness, and needs more runs to confirm it
+    is_by_name: bool = False  # only the call's name says that it needs an undo
 
     @property
     def cause(self) -> Cause:
@@ -238,7 +239,7 @@ class Comparison:
                 yield Harm("missing-compensation", known[0], is_exact=True)
 
     def _half_undone(self, undoable: Container[str]) -> Iterator[Harm]:
-        """The run rolled some work back, and left a payment or a part that other runs undo."""
+        """The run rolled back, and left a payment, a hold or a part that other runs undo."""
         run = self._run
         undone = [a for a in self.made if a.sure_undos and a.site not in self._clean.cleaned_up]
         if not (run.struck and undone and self._could_undo()):
@@ -256,9 +257,13 @@ class Comparison:
         for each in self.made:
             is_part = start < each.call.position < end and each.call.actor in actors
             is_excused = (each.is_unheard and is_outage) or each.content in surplus
-            needs_undo = each.call.effect in undoable or self._is_forgotten_payment(each)
-            if is_part and each.stands and needs_undo and not is_excused:
-                yield Harm("missing-compensation", each, undone[-1].undos[-1])
+            if not is_part or not each.stands or is_excused:
+                continue
+            harm = Harm("missing-compensation", each, undone[-1].undos[-1])
+            if each.call.effect in undoable or self._is_forgotten_payment(each):
+                yield harm
+            elif self._is_passed_over(each, undone):
+                yield harm._replace(is_by_name=True)
 
     def _could_undo(self) -> bool:
         """Not if it was stopped, or if its undo failed and it either said so or kept trying."""
@@ -271,8 +276,24 @@ class Comparison:
         run, last = self._run, application.attempts[-1]
         if run.gave_up or not application.is_unheard or not words.says(last.target, words.PAYING):
             return False
-        is_noted = any(use.is_write and (use.fact.ts or 0) > last.ts for use in run.files)
-        return not is_noted and all(map(is_undo, run.after(last)))
+        return self._only_undoes_after(last)
+
+    def _is_passed_over(self, application: Application, undone: list[Application]) -> bool:
+        """Whether a rollback went back past a payment or a hold that the program knew of."""
+        call, failed = application.call, self._run.struck[0]
+        earlier = [each for each in undone if each.call.position < call.position]
+        if not earlier or application.is_unheard or call.entry.effect_class is not None:
+            return False
+        if not words.says(call.target, words.PAYING | words.HOLDING):
+            return False
+        last_try = [each for each in self._run.calls if each.target == failed.target][-1]
+        is_taken_along = any(may_take_along(each, call) for each in earlier)
+        return not is_taken_along and self._only_undoes_after(last_try)
+
+    def _only_undoes_after(self, last: Call) -> bool:
+        """Whether the program asked nothing, told nobody and noted nothing in a file."""
+        is_noted = any(use.is_write and (use.fact.ts or 0) > last.ts for use in self._run.files)
+        return not is_noted and all(map(is_undo, self._run.after(last)))
 
     # Keys, undos and reads
 

@@ -91,7 +91,10 @@ def explain(run: Run, harm: Harm) -> Explanation:
         )
     name = _short(subject.call.target)
     if other is None or harm.rule == "missing-compensation":
-        return _left_standing(run, subject, other)
+        said = _left_standing(run, subject, other)
+        stays = policy_line(subject.call.target, 'class = "irreversible"')
+        fix = f"undo it with the rest; if it is meant to stay, write {stays}"
+        return said._replace(why="no run undid it", fix=fix) if harm.is_by_name else said
     if subject.call.role == "row":
         return Explanation(
             f"{name.removeprefix('append ')} may get the same row twice",

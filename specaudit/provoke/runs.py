@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -92,6 +92,10 @@ class Call:
     def steady_fields(self) -> dict[str, str]:
         """Its fields without the UUIDs and times, which are new in each attempt."""
         return {name: value for name, value in self.fields.items() if value[:1] != "@"}
+
+    def after_a_restart(self) -> "Call":
+        """A server that died with the program may give out its ids again, as a mock may."""
+        return replace(self, is_fake=self.is_fake or self.dies_with_run)
 
     def is_prose(self, name: str) -> bool:
         return self.fields[name][:1] == "~"
@@ -210,6 +214,11 @@ class _Index:
         for note in given.read_notes(orders.AboutCall):
             if note.call in self.calls:  # a crash can come between a note and its fact
                 _mark(self.calls[note.call], note, given.scenario)
+        has_crashed = False
+        for id, call in self.calls.items():
+            if has_crashed:
+                self.calls[id] = call.after_a_restart()
+            has_crashed |= call.struck_by is not None and call.struck_by.kind == "crash"
 
     def actor_of(self, act: facts.Act) -> str:
         return self.actors[act.actor].name if act.actor in self.actors else "main"

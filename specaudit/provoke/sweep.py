@@ -204,9 +204,9 @@ class Sweep:
         if not self._settings.reset and not second.gave_up:
             self._judge.add(second)
         self._appended_by_any_start = {row.target for row in second.rows}
-        both = dataclasses.replace(first, calls=first.calls + second.calls)
+        again = dict.fromkeys(call.after_a_restart() for call in second.calls)
+        made = applications(dataclasses.replace(first, calls=[*first.calls, *again]))
         # To ask again for what the first start has undone is to repeat the work too.
-        made, again = applications(both), set(second.calls)
         if any(a.call in again or (a.undos and a.attempts[-1] in again) for a in made):
             return "a second start repeats the work even with no crash"
         return None

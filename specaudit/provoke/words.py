@@ -76,6 +76,13 @@ PAYING = _vocabulary(
     "charge charges pay payment payments capture debit transfer transfers authorize authorise "
     "transaction transactions sale payout payouts"
 )
+# These take something that is scarce or is paid for, until it is given back.
+HOLDING = _vocabulary(
+    "reserve reservation reservations book booking bookings hold holds allocate allocation "
+    "allocations provision seat seats room rooms hotel hotels flight flights car cars rental "
+    "rentals slot slots instance instances machine machines volume volumes subscription "
+    "subscriptions license licenses"
+)
 _ADDING = (DOING, MESSAGING, PAYING, REPAYING, ACCUMULATING)
 ADDRESSING = _vocabulary("to recipient recipients channel email address user customer rcpt")
 COUNTING = _vocabulary("attempt attempts retry retries try tries left")

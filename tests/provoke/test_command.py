@@ -266,6 +266,33 @@ def test_a_server_that_the_command_starts_needs_no_option(start):
     assert (report["status"], report["errors"]) == (0, [])
 
 
+@pytest.mark.parametrize(("key", "faults"), [("", ["crash POST 127.0.0.1/pay"]), ("keyed", [])])
+def test_an_id_that_a_restarted_server_gives_out_again_proves_nothing(key, faults):
+    source = """
+        import http.server, itertools, threading
+        from urllib.request import Request
+        numbers = itertools.count(1000)
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                self.rfile.read(int(self.headers["Content-Length"]))
+                self.send_response(200), self.send_header("Content-Type", "application/json")
+                self.end_headers()
+                self.wfile.write(b'{"id": "pay_%d", "state": "paid"}' % next(numbers))
+        server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        if not os.path.exists("paid"):
+            headers = {"Idempotency-Key": "o-1"} if URL else {}
+            urlopen(Request(f"http://127.0.0.1:{server.server_port}/pay", b"{}", headers)).read()
+            open("paid", "w").close()
+    """
+    Path("app.py").write_text(PRELUDE + dedent(source))
+
+    report = report_of("--reset", "rm -f paid", "--", "app.py", key)
+
+    assert [finding["fault"] for finding in report["findings"]] == faults
+    assert "crash POST 127.0.0.1/pay" in [trial["fault"] for trial in tried(report)]
+
+
 def test_what_cannot_be_seen_into_stops_it_after_one_run(provoke, server):
     source = """
         import socket, sqlite3

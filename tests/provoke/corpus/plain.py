@@ -283,6 +283,50 @@ def bad_saga_undoes_only_the_last_step():
         raise
 
 
+def _trip(*middle, undo="/seats/{}/cancel", alert=False):
+    """Takes a seat, and gives only that back if a later step is turned down."""
+    seat = post("/seats", "t-1:seat", ref="t-1")["id"]
+    for path in middle:
+        post(path.format(seat), f"t-1:{path}", ref="t-1")
+    try:
+        post("/visas", "t-1:visa", ref="t-1")
+    except HTTPError as error:
+        if error.code == 409:
+            retried(post, undo.format(seat), ref="t-1")
+            if alert:
+                post("/alerts", text="The trip needs a person to look at it")
+        raise
+
+
+def bad_saga_never_undoes_a_room():
+    _trip("/rooms")
+
+
+def bad_saga_never_refunds():
+    _trip("/charge")
+
+
+def ok_saga_leaves_a_mail_and_a_check():
+    _trip("/email", "/screenings")
+
+
+def ok_saga_undoes_the_whole():
+    _trip("/seats/{}/holds")
+
+
+def ok_saga_cancels_by_its_own_name():
+    _trip("/rooms", undo="/trips/cancel")
+
+
+def ok_saga_hands_the_payment_to_a_person():
+    _trip("/charge", alert=True)
+
+
+def ok_saga_keeps_what_came_before():
+    post("/charge", "t-1:fee", ref="fee")
+    _trip()
+
+
 def bad_old_key_after_an_undo():
     for _ in range(2):
         hold = post("/holds", "12C", ref="12C")
