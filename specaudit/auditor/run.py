@@ -22,6 +22,7 @@ from specaudit.journal.history import History
 from specaudit.rules import RULES
 
 _LARGE_GRAPH = 200_000  # objects
+_FROZEN_BY_PYTHON = 1000  # 3.12 starts with a few hundred; a program's own freeze makes far more
 _holds_a_large_graph = False
 
 
@@ -95,7 +96,7 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if gc.get_count()[0] > _LARGE_GRAPH and not gc.get_freeze_count():
+        if gc.get_count()[0] > _LARGE_GRAPH and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
             # This moves the graph to the oldest generation without the passes that lead there.
             gc.freeze()
             gc.unfreeze()

@@ -5,9 +5,8 @@ from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from specaudit.provoke import words
 from specaudit.provoke.runs import Call, Run
-from specaudit.recorder import meaning
+from specaudit.recorder import meaning, updates, words
 from specaudit.recorder.messages import fields_of
 
 # The grounds for taking two attempts for one. All but the first are presumed, and are reported.
@@ -67,7 +66,7 @@ def applications(run: Run, usual: Container[str] | None = None) -> list[Applicat
     """
     counted = ("ok", "unknown") if usual is None else ("ok",)
     calls = [call for call in run.effects if call.outcome in counted]
-    informed = _writes_after_a_read(run)
+    informed = updates.after_a_read(call.exchange for call in run.calls if call.exchange)
     was_crashed = any(injection.kind == "crash" for injection in run.scenario)
     made: list[Application] = []
     by_mark: dict[Hashable, list[Application]] = defaultdict(list)
@@ -75,7 +74,7 @@ def applications(run: Run, usual: Container[str] | None = None) -> list[Applicat
     for call in calls:
         marks, base = _marks(call), None
         for joined in (each for mark in marks for each in by_mark[mark][-_MOST_CANDIDATES:][::-1]):
-            if call in informed and _changes_further(call, joined):
+            if call.exchange in informed and _changes_further(call, joined):
                 base = base or joined
             elif ground := _ground_to_join(call, joined, was_crashed):
                 joined.attempts.append(call)
@@ -97,7 +96,7 @@ def applications(run: Run, usual: Container[str] | None = None) -> list[Applicat
 def _marks(call: Call) -> list[Hashable]:
     """A call can only be a repeat of one that shares one of these with it."""
     receipt = None if call.is_fake else call.receipt  # a constant would match every call
-    written = call.path if _is_update(call) else None
+    written = call.path if call.method in updates.METHODS else None
     return [(call.effect, mark) for mark in (call.key, receipt, call.content, written) if mark]
 
 
@@ -153,24 +152,6 @@ def _accumulates(call: Call, first: Call) -> bool:
     return (adds or is_raw_patch) and call.answer != first.answer
 
 
-def _is_update(call: Call) -> bool:
-    return call.method in ("PUT", "PATCH")
-
-
-def _writes_after_a_read(run: Run) -> set[Call]:
-    """The updates that may be worked out from a fresh read of their own URL."""
-    found, read = set[Call](), set[str | None]()
-    for call in run.calls:
-        if call.role == "model":
-            read.clear()  # a model words the same value anew each time
-        elif call.method == "GET" and call.outcome == "ok":
-            read.add(call.path)
-        elif _is_update(call) and call.outcome != "failed" and call.path in read:
-            read.remove(call.path)
-            found.add(call)
-    return found
-
-
 def _changes_further(call: Call, application: Application) -> bool:
     """Whether an update sets what no earlier attempt did, as a second `balance + 10` does."""
     first = application.call
@@ -180,13 +161,8 @@ def _changes_further(call: Call, application: Application) -> bool:
 
 
 def _sets_more(call: Call, earlier: Call) -> bool:
-    """Whether it gives one of the earlier call's fields another value, or lengthens a list."""
-    return call.content != earlier.content and any(
-        earlier.fields.get(name) != value
-        for name, value in call.steady_fields.items()
-        if name in earlier.fields or any(map(str.isdecimal, name.split(".")))
-        if not words.says(name, words.STAMPING | words.COUNTING)
-    )
+    one, other = call.exchange, earlier.exchange
+    return bool(one and other and updates.sets_more(one.request, other.request))
 
 
 # Undos

@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from specaudit.adapters.record.files import FileUse
-from specaudit.provoke import words
 from specaudit.provoke.applications import Application, applications, is_undo, may_take_along
 from specaudit.provoke.runs import Call, Run
+from specaudit.recorder import updates, words
 
 _MOST_PAIRED = 200  # of one line's calls, for the search for the most alike pair
 _CONTENT, _SITE, _STACK = map(attrgetter, ("content", "site", "call.stack"))
@@ -377,7 +377,7 @@ def _is_notice(failed: Call, call: Call) -> bool:
 def _updates(update: Call, made: Call) -> bool:
     """Whether it is a `PUT /entries/17` after a `POST /entries`, as in "create, or else update"."""
     item = update.target.partition(" ")[2].rpartition("/")[0]
-    return update.method in ("PUT", "PATCH") and made.target == f"POST {item}"
+    return update.method in updates.METHODS and made.target == f"POST {item}"
 
 
 def _is_readdressed(differences: list[str]) -> bool:

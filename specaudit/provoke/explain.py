@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from specaudit.adapters.record.files import FileUse
-from specaudit.provoke import words
 from specaudit.provoke.applications import KNOWN, SAME_ID, Application, is_undo
 from specaudit.provoke.compare import Harm
 from specaudit.provoke.runs import Call, Run
+from specaudit.recorder import words
 from specaudit.recorder.faults.orders import KINDS, Injection, Needed
 from specaudit.recorder.meaning import policy_line
 from specaudit.text import series

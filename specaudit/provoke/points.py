@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from specaudit.provoke import words
 from specaudit.provoke.applications import is_undo
 from specaudit.provoke.runs import Call, Run
+from specaudit.recorder import words
 from specaudit.recorder.faults.orders import Injection, Kind, Scenario
 
 _CALLS_OF_A_LINE = 2  # a loop's first turn has nothing before it, and the rest are like its second

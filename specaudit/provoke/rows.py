@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from specaudit.provoke import words
+from specaudit.recorder import words
 from specaudit.recorder.facts import FileAccess
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")

@@ -17,9 +17,8 @@ from specaudit.adapters.record import reading
 from specaudit.adapters.record.files import FileUse, file_uses
 from specaudit.config import EffectPolicy, Policy
 from specaudit.journal.events import Outcome
-from specaudit.provoke import words
 from specaudit.provoke.rows import Tables
-from specaudit.recorder import facts, meaning
+from specaudit.recorder import facts, meaning, words
 from specaudit.recorder.faults import orders
 from specaudit.recorder.faults.orders import Injection, Kind, Needed, Orders, Scenario, target_of
 from specaudit.recorder.faults.safety import names_program, place_name

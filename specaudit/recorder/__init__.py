@@ -13,6 +13,7 @@ A request passes through these modules in turn:
 
 `branches.py` is `specaudit.fork`, inside which `files.py` and `strace.py` follow files.
 `children.py` and `startup/` hand the recording on to child processes.
+`meaning.py`, `updates.py` and `words.py` say what a request means, to both `check` and `provoke`.
 """
 
 import os

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import io
+import json
 import queue
 import re
 import socket
@@ -14,6 +15,7 @@ import uuid
 from collections import UserList
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -751,6 +753,92 @@ def test_a_retry_in_other_words_may_be_a_duplicate(shop):
     (finding,) = audited(send).findings
     assert (finding.rule, finding.certain) == ("duplicate-effect", False)
     assert "in other words" in finding.message
+
+
+class Wallet:
+    """A document behind GET and PUT or PATCH. `faults` are the statuses of its next writes."""
+
+    def __init__(self, method, *faults):
+        self.method, self.faults = method, list(faults)
+        self.stored = {"balance": 100, "version": 1, "state": "open"}
+        self.http = httpx.Client(
+            transport=httpx.MockTransport(self.answer), base_url="http://w.test"
+        )
+
+    def answer(self, request):
+        status = self.faults.pop(0) if self.faults and request.method != "GET" else 200
+        if request.method != "GET" and status != 409:
+            self.stored |= json.loads(request.content) | {"version": self.stored["version"] + 1}
+        return httpx.Response(status, json=self.stored)
+
+    def change(self, field="balance", by=lambda old: old + 25):
+        read = self.http.get("/wallets/31").json()
+        body = (read if self.method == "PUT" else {}) | {field: by(read[field])}
+        self.http.request(self.method, "/wallets/31", json=body).raise_for_status()
+
+
+def by_hand(step):
+    for _ in range(3):
+        with suppress(httpx.HTTPError):
+            step()
+            break
+
+
+def in_a_handler(step):
+    try:
+        step()
+    except httpx.HTTPError:
+        step()
+
+
+def as_a_node(step):
+    from langgraph.graph import StateGraph
+    from langgraph.types import RetryPolicy
+
+    retry = RetryPolicy(initial_interval=0, jitter=False)
+    graph = StateGraph(dict).add_node("top_up", lambda _: step(), retry_policy=retry)
+    graph.set_entry_point("top_up").compile().invoke({})
+
+
+RETRIES = [lambda step: RETRYING(step)(), by_hand, in_a_handler, as_a_node]
+
+
+@pytest.mark.parametrize("retry", RETRIES)
+@pytest.mark.parametrize("method", ["PUT", "PATCH"])
+def test_a_retry_that_builds_on_its_own_update_may_be_a_duplicate(method, retry):
+    wallet = Wallet(method, 504)
+    (finding,) = audited(lambda: retry(wallet.change)).findings
+    assert wallet.stored["balance"] == 150
+    assert (finding.rule, finding.certain) == ("duplicate-effect", False)
+    assert "read what the first may have written" in finding.message
+    assert finding.fix.startswith("read the value and work out the new one once")
+    table = f'[effects."{finding.effect}"]\n'
+    assert rules(checked(table + 'class = "irreversible"')) == {"duplicate-effect": 1}
+    assert rules(checked(table + 'class = "idempotent"\nkeyless = true')) == {}
+
+
+def test_an_update_that_is_applied_once_or_is_meant_again_passes():
+    def closed(wallet):
+        by_hand(lambda: wallet.change("state", lambda _: "closed"))
+
+    def each_in_turn(wallet):
+        for _ in range(2):
+            with suppress(httpx.HTTPError):
+                wallet.change()
+
+    def each_with_a_retry(wallet):
+        for _ in range(2):
+            by_hand(wallet.change)
+
+    for name, fault, program, balance in [
+        ("refused", 409, lambda wallet: by_hand(wallet.change), 125),
+        ("closed", 504, closed, 100),
+        ("in turn", 504, each_in_turn, 150),
+        ("with a retry", 409, each_with_a_retry, 150),
+    ]:
+        wallet = Wallet("PUT", fault)
+        result = audited(partial(program, wallet), record=f"{name}.jsonl")
+        assert (rules(result), wallet.stored["balance"]) == ({}, balance), name
 
 
 def test_a_retry_that_says_which_attempt_it_is_may_be_a_duplicate(shop):

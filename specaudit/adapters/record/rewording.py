@@ -7,7 +7,7 @@ after a call that got no answer or whose caller raised.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import pairwise
 
 from specaudit.adapters.common import repeats
@@ -15,11 +15,14 @@ from specaudit.adapters.common.repeats import Memory, Repeats, differ_in_wording
 from specaudit.adapters.common.transcript import Cause
 from specaudit.adapters.record import causes
 from specaudit.adapters.record.model import RecordedCall, Task
+from specaudit.recorder import updates
 from specaudit.recorder.facts import Request, ToolCall
+from specaudit.recorder.meaning import Exchange
 
 _SERIES_SEARCHED = 10  # requests on each side of a retry, for a sign that it is a regular one
 _NO_ANSWER = re.compile(r"Timeout|Connection|Disconnect|^50[24]$")
 _SETTLE_FIRST = "ask the service whether the first call arrived, or send both under one key"
+_READ_ONCE = "read the value and work out the new one once, outside the retry"
 
 
 class Reruns:
@@ -96,6 +99,40 @@ def judge_after_failures(calls: list[RecordedCall]) -> None:
     for earlier, later in (pair for series in by_kind.values() for pair in pairwise(series)):
         if earlier.outcome == "unknown" and _may_be_disguised(earlier, later):
             _judge_next_call(earlier, later)
+
+
+def judge_updates(calls: list[RecordedCall], exchanges: Iterable[Exchange]) -> None:
+    """A retry that reads what its first try wrote, and changes it again, applies a change twice."""
+    written = [(c, c.request) for c in calls if c.request and c.request.method in updates.METHODS]
+    informed = updates.after_a_read(exchanges) if written else ()
+    latest: dict[Hashable, RecordedCall] = {}
+    for call, request in written:
+        if call.outcome == "failed":
+            continue
+        resource = call.frame.scope, request.effect, request.path
+        earlier, latest[resource] = latest.get(resource), call
+        if not (earlier and earlier.request and call.exchange in informed):
+            continue
+        entry = call.tool.entry
+        is_declared = entry.identity is not None or (entry.keyless and not call.tool.is_assumed)
+        if is_declared or (call.key and call.key == earlier.key):
+            continue
+        if _is_tried_again(earlier, call) and updates.sets_more(request, earlier.request):
+            why = "the second try read what the first may have written, and changed it again"
+            judge(call, "reworded", earlier)
+            call.cause = Cause(why, _READ_ONCE)
+
+
+def _is_tried_again(earlier: RecordedCall, later: RecordedCall) -> bool:
+    """Whether a retry, an `except` block or a node's next try came to the same line again."""
+    if earlier.fact.at != later.fact.at:
+        return False
+    if later.frame.task and later.frame.task is earlier.frame.task:
+        tries = {call.frame.in_its_try()[-1] for call in (earlier, later)}
+        if len(tries) > 1:
+            return True
+    is_handling = later.fact.handling is not None and earlier.outcome == "unknown"
+    return is_handling or _is_next_attempt(earlier, later)
 
 
 def _may_be_disguised(earlier: RecordedCall, later: RecordedCall) -> bool:

@@ -1,0 +1,45 @@
+"""Updates that build on what they read, as in "read the balance, add 10, and write it back".
+
+An equal `PUT` changes nothing more, but the retry of such an update is not equal.
+"""
+
+from collections.abc import Iterable
+
+from specaudit.recorder import words
+from specaudit.recorder.facts import Request
+from specaudit.recorder.meaning import Exchange, kind_of
+
+METHODS = ("PUT", "PATCH")
+
+
+def after_a_read(exchanges: Iterable[Exchange]) -> set[Exchange]:
+    """The updates that may be worked out from a fresh read of their own URL."""
+    found, read = set[Exchange](), set[str | None]()
+    for exchange in exchanges:
+        request = exchange.request
+        if request.method == "GET":
+            if exchange.outcome == "ok":
+                read.add(request.path)
+        elif request.method in METHODS:
+            if request.path in read and exchange.outcome != "failed":
+                read.remove(request.path)
+                found.add(exchange)
+        elif read and kind_of(request) == "model":
+            read.clear()  # a model words the same value anew each time
+    return found
+
+
+def sets_more(later: Request, earlier: Request) -> bool:
+    """Whether it gives one of the earlier request's fields another value, or lengthens a list."""
+    if later.masked == earlier.masked:
+        return False
+    return (
+        not later.fields
+        or any(  # a body with no fields is one value
+            earlier.fields.get(name) != value
+            for name, value in later.fields.items()
+            if value[:1] != "@"  # a UUID or a time
+            if name in earlier.fields or any(map(str.isdecimal, name.split(".")))
+            if not words.says(name, words.STAMPING | words.COUNTING)
+        )
+    )
