@@ -301,7 +301,9 @@ class Comparison:
         """A call that was answered has its key used again for another, which is then dropped."""
         for each in self.made:
             first = each.call
-            for later in each.attempts[1:] if first.key and not each.undos else ():
+            if not first.key or each.undos or words.threads_by_key(first.target):
+                continue
+            for later in each.attempts[1:]:
                 names = [n for n in self._clean.differences(first, later) if not later.is_prose(n)]
                 is_other = names and not self._is_reworded(first, later, names)
                 if is_other and later.key == first.key and not first.is_unheard:

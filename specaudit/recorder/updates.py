@@ -12,6 +12,18 @@ from specaudit.recorder.meaning import Exchange, kind_of
 METHODS = ("PUT", "PATCH")
 
 
+def only_sets(patch: Request) -> bool:
+    """Whether it gives values to the fields of one thing, with no sign of adding to them.
+
+    A `PATCH` to a collection may append, and so may JSON Patch and a body of raw bytes.
+    """
+    if not (patch.effect.endswith("/*") or words.names_a_state(patch.effect)):
+        return False
+    return bool(patch.fields) and not any(
+        not name or name[0].isdecimal() or words.says(name, words.ALTERING) for name in patch.fields
+    )
+
+
 def after_a_read(exchanges: Iterable[Exchange]) -> set[Exchange]:
     """The updates that may be worked out from a fresh read of their own URL."""
     found, read = set[Exchange](), set[str | None]()
@@ -29,8 +41,11 @@ def after_a_read(exchanges: Iterable[Exchange]) -> set[Exchange]:
     return found
 
 
-def sets_more(later: Request, earlier: Request) -> bool:
-    """Whether it gives one of the earlier request's fields another value, or lengthens a list."""
+def sets_more(later: Request, earlier: Request, *, in_states: bool = True) -> bool:
+    """Whether it gives one of the earlier request's fields another value, or lengthens a list.
+
+    Leave states out where the later request may well mark a failure, as `status = "review"` does.
+    """
     if later.masked == earlier.masked:
         return False
     return (
@@ -41,5 +56,6 @@ def sets_more(later: Request, earlier: Request) -> bool:
             if value[:1] != "@"  # a UUID or a time
             if name in earlier.fields or any(map(str.isdecimal, name.split(".")))
             if not words.says(name, words.STAMPING | words.COUNTING)
+            if in_states or not words.says(name, words.PROGRESSING)
         )
     )

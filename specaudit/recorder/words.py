@@ -66,6 +66,11 @@ DOING = _vocabulary(
 ACCUMULATING = _vocabulary(
     "credit debit increment decrement delta topup deposit withdraw append adjust adjustments"
 )
+# A field with one of these says how to change a value, and not what it is to be.
+ALTERING = ACCUMULATING | _vocabulary(
+    "add inc incr dec decr increase decrease push pop prepend insert toggle op operation "
+    "operations action actions comment comments note notes message"
+)
 _UNDOING = re.compile(
     r"cancel|refund|void|release|revoke|delete|remove|undo|reverse|rollback|restock|compensate"
     r"|destroy|teardown|discard|free|un(?!i|der|known|read|confirmed)\w{3,}"
@@ -86,6 +91,8 @@ HOLDING = _vocabulary(
 _ADDING = (DOING, MESSAGING, PAYING, REPAYING, ACCUMULATING)
 ADDRESSING = _vocabulary("to recipient recipients channel email address user customer rcpt")
 COUNTING = _vocabulary("attempt attempts retry retries try tries left")
+# These fields say how far the work has come, or why it stopped.
+PROGRESSING = FAILING | _vocabulary("state status stage phase reason")
 # These fields date or number a write, and are no part of what it sets.
 STAMPING = _vocabulary(
     "version revision rev etag sha generation seq sequence nonce signature token at time timestamp "
@@ -121,6 +128,11 @@ def sets_state(name: str) -> bool:
     return verb(name) in SETTING
 
 
+def names_a_state(name: str) -> bool:
+    """Whether its route ends in what it sets, as `/orders/17/status` and `/settings` do."""
+    return verb(name) in _SETTINGS | {"state", "status", "profile", "me", "user", "metadata"}
+
+
 def may_set_state(name: str) -> bool:
     """Whether it acts on one thing, as `/parcels/17/ship` does, with no word for adding."""
     is_action = re.search(r"/\*[/:][\w-]*[^\Ws]/?$", name) is not None  # a plural is a collection
@@ -141,6 +153,11 @@ def verb(name: str) -> str:
     parts = name.split(" ")
     said = words(name if len(parts) == 2 else parts[-1]) or ("",)
     return said[-1] if len(parts) == 2 else said[0]
+
+
+def threads_by_key(name: str) -> bool:
+    """Whether its key names an alert that later requests update, as PagerDuty's does."""
+    return re.search(r"pagerduty|/(v2/enqueue|alerts?|incidents?)\b", name) is not None
 
 
 def is_undoing(name: str) -> bool:

@@ -841,6 +841,110 @@ def test_an_update_that_is_applied_once_or_is_meant_again_passes():
         assert (rules(result), wallet.stored["balance"]) == ({}, balance), name
 
 
+@pytest.mark.parametrize(
+    ("path", "bodies", "is_found"),
+    [
+        ("/issues/17", [{"state": "closed", "labels": ["done"]}], False),
+        ("/orders/17/status", [{"value": "packed"}], False),
+        ("/stock/17", [{"delta": -1}], True),
+        ("/stock/17", [{"name": "pen"}, {"$inc": {"left": -1}}], True),
+        ("/tickets/17", [{"ticket": {"comment": {"body": "on its way"}}}], True),
+        ("/lists/17", [[{"op": "add", "path": "/items/-", "value": 1}]], True),
+        ("/blocks/17/children", [{"children": [{"text": "hello"}]}], True),
+    ],
+)
+def test_a_patch_may_be_sent_again_if_it_only_sets_fields(path, bodies, is_found, shop):
+    def send():
+        for body in bodies:
+            shop.faults[path] = ["drop"]
+            RETRYING(requests.patch)(shop.url + path, json=body, timeout=5)
+
+    assert list(rules(audited(send))) == ["duplicate-effect"] * is_found
+
+
+def test_a_losers_patch_is_found_though_it_only_sets_fields(shop):
+    def race():
+        with specaudit.fork("triage") as unit:
+            for name in ("open", "closed"):
+                with unit.branch(name):
+                    requests.patch(f"{shop.url}/issues/17", json={"state": name}, timeout=5)
+            unit.keep("open")
+
+    assert not audited(race).ok
+
+
+def test_a_failure_that_is_marked_through_the_same_helper_passes():
+    wallet = Wallet("PATCH", 504)
+
+    def pack():
+        try:
+            wallet.change("state", lambda _: "packed")
+        except httpx.HTTPError:
+            wallet.change("state", lambda _: "review")
+
+    assert rules(audited(pack)) == {}
+
+
+def test_a_nodes_next_try_may_start_with_an_earlier_update_again():
+    wallet = Wallet("PATCH", 200, 504)
+
+    def step():
+        wallet.change("state", lambda _: "packing")
+        wallet.change("state", lambda _: "packed")
+
+    assert rules(audited(lambda: as_a_node(step))) == {}
+
+
+@pytest.mark.parametrize(
+    ("path", "second", "faults", "found"),
+    [
+        ("/charges", {"order": "o2", "cents": 700}, [], {"key-collision": 1}),
+        ("/charges", {"order": "o2", "cents": 700}, [None, 422], {"key-collision": 1}),
+        ("/charges", {**ORDER, "cents": 700}, [400], {}),
+        ("/charges", {**ORDER, "attempt": 2}, [], {}),
+        ("/charges", ORDER, [], {}),
+        ("/v2/enqueue", {**ORDER, "event_action": "resolve"}, [], {}),
+    ],
+)
+def test_another_request_under_a_key_that_is_taken(path, second, faults, found, shop):
+    def send():
+        for body in (ORDER, second):
+            with suppress(requests.HTTPError):
+                post(shop, path, body, key="customer-7")
+
+    shop.faults[path] = list(faults)
+    assert rules(audited(send)) == found
+    assert len(shop.standing) == 1
+
+
+def test_one_key_for_two_requests_passes_where_the_service_applied_both(shop):
+    shop.honours_keys = False
+    assert rules(audited(lambda: [post(shop, body={"order": n}, key="k") for n in "ab"])) == {}
+
+
+def test_a_loop_over_providers_that_goes_on_after_a_lost_reply(shop):
+    def until_one_answers():
+        for provider in ("acme", "zeta"):
+            try:
+                return post(shop, f"/{provider}/messages")
+            except OSError:
+                continue
+        return None
+
+    def to_each():
+        for provider in ("acme", "zeta"):
+            with suppress(OSError):
+                post(shop, f"/{provider}/messages")
+
+    for program, fault, found in [
+        (until_one_answers, "drop", {"duplicate-effect": 1}),
+        (until_one_answers, 503, {}),
+        (to_each, "drop", {}),
+    ]:
+        shop.faults["/acme/messages"] = [fault]
+        assert rules(audited(program, "", f"{program.__name__}{fault}.jsonl")) == found
+
+
 def test_a_retry_that_says_which_attempt_it_is_may_be_a_duplicate(shop):
     def in_a_loop():
         for attempt in range(3):

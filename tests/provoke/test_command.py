@@ -167,6 +167,29 @@ def test_it_does_not_pass_on_nothing(provoke, source, options, message):
     assert message in error_of(provoke(source, *options))
 
 
+def test_a_call_that_only_the_first_runs_happen_to_make_is_no_error(provoke):
+    report = provoke("""
+        post()
+        with open("starts", "ab") as starts:
+            starts.write(b".")
+        if os.path.getsize("starts") <= 2:
+            post("/notify")
+    """)
+    assert (report["status"], report["errors"]) == (0, [])
+    assert {t["why"] for t in report["trials"] if "/notify" in t["fault"]} >= {"it never fired"}
+    assert any("is not deterministic" in note for note in report["notes"])
+
+
+def test_a_key_that_names_an_alert_may_be_used_for_its_updates(provoke):
+    source = """
+        for action in (b"trigger", b"resolve"):
+            body = b'{"dedup_key": "db", "id": "db", "action": "%%s"}' %% action
+            urlopen(URL + %r, body)
+    """
+    assert provoke(source % "/pagerduty")["findings"] == []
+    assert [f["rule"] for f in provoke(source % "/notify")["findings"]] == ["key-collision"]
+
+
 def test_a_run_that_hangs_is_stopped_and_its_effects_still_count(provoke):
     source = RETRYING + "        time.sleep(60)"
     report = provoke(source, "--run-limit", "3", "--fault", "timeout POST 127.0.0.1/charge")

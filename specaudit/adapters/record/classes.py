@@ -5,14 +5,16 @@ no effect at all where the record shows everything that it did.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 
+from specaudit.adapters.common.repeats import differ_in_wording
 from specaudit.adapters.common.tools import Tool
 from specaudit.adapters.common.transcript import Cause, Transcript
 from specaudit.adapters.record.model import RecordedCall
 from specaudit.config import EffectPolicy, Policy
 from specaudit.journal.events import EffectClass
-from specaudit.recorder import meaning
+from specaudit.recorder import meaning, updates, words
 from specaudit.recorder.facts import Request
 from specaudit.recorder.meaning import Exchange
 from specaudit.text import series
@@ -79,11 +81,21 @@ def assume_for_request(tool: Tool, request: Request, transcript: Transcript) -> 
         transcript.assume(tool, effect_class=EffectClass.IRREVERSIBLE)
 
 
+def assume_for_patches(calls: list[RecordedCall], transcript: Transcript) -> None:
+    """A route whose every `PATCH` only sets fields may be sent again, as a `PUT` may."""
+    sent = [(c, c.request) for c in calls if c.request and c.request.method == "PATCH"]
+    # A key is a sign that the service needs one.
+    others = {call.tool for call, request in sent if call.key or not updates.only_sets(request)}
+    for tool in {call.tool for call, _ in sent if call.tool.is_assumed} - others:
+        transcript.assume(tool, effect_class=EffectClass.IDEMPOTENT, keyless=True)
+
+
 def refine_for_requests(
     writes: list[tuple[RecordedCall, Exchange]], transcript: Transcript
 ) -> None:
     """Once all is read: class requests by the keys that they carry and the undos that name them."""
-    for tool in {c.tool for c, _ in writes if c.key and c.tool.is_assumed and c.may_lose}:
+    keyed = [call for call, _ in writes if call.key and call.tool.is_assumed]
+    for tool in {call.tool for call in keyed if call.may_lose}.union(_with_a_shared_key(keyed)):
         transcript.assume(tool, effect_class=EffectClass.IDEMPOTENT)
     pairs = _find_undos(writes, transcript.policy)
     unclassed = [pair for pair in pairs if all(c.exchange and c.tool.is_assumed for c in pair)]
@@ -95,6 +107,21 @@ def refine_for_requests(
     for undo, target in pairs:
         if target.tool.entry.compensator == undo.tool.effect:
             undo.undoes = target
+
+
+def _with_a_shared_key(keyed: list[RecordedCall]) -> Iterator[Tool]:
+    """The requests that ask for something else under a key that an answered one has taken."""
+    firsts: dict[tuple[Tool, str | None], RecordedCall] = {}
+    for call in keyed:
+        tool = call.tool
+        first = firsts.get((tool, call.key))
+        if first is None:
+            if call.outcome == "ok":
+                firsts[tool, call.key] = call
+            continue
+        is_dropped = first.identity != call.identity and call.receipt in (None, first.receipt)
+        if is_dropped and not (differ_in_wording(first, call) or words.threads_by_key(tool.name)):
+            yield tool
 
 
 def _find_undos(

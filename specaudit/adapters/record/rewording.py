@@ -117,22 +117,23 @@ def judge_updates(calls: list[RecordedCall], exchanges: Iterable[Exchange]) -> N
         is_declared = entry.identity is not None or (entry.keyless and not call.tool.is_assumed)
         if is_declared or (call.key and call.key == earlier.key):
             continue
-        if _is_tried_again(earlier, call) and updates.sets_more(request, earlier.request):
+        is_retry = _is_tried_again(earlier, call)
+        is_handling = call.fact.handling is not None and earlier.outcome == "unknown"
+        if earlier.fact.at != call.fact.at or not (is_retry or is_handling):
+            continue
+        if updates.sets_more(request, earlier.request, in_states=is_retry):
             why = "the second try read what the first may have written, and changed it again"
             judge(call, "reworded", earlier)
             call.cause = Cause(why, _READ_ONCE)
 
 
 def _is_tried_again(earlier: RecordedCall, later: RecordedCall) -> bool:
-    """Whether a retry, an `except` block or a node's next try came to the same line again."""
-    if earlier.fact.at != later.fact.at:
-        return False
+    """Whether a retry, or a node's next try, came to the same line by the same way."""
     if later.frame.task and later.frame.task is earlier.frame.task:
         tries = {call.frame.in_its_try()[-1] for call in (earlier, later)}
-        if len(tries) > 1:
+        if len(tries) > 1 and earlier.fact.stack == later.fact.stack:
             return True
-    is_handling = later.fact.handling is not None and earlier.outcome == "unknown"
-    return is_handling or _is_next_attempt(earlier, later)
+    return _is_next_attempt(earlier, later)
 
 
 def _may_be_disguised(earlier: RecordedCall, later: RecordedCall) -> bool:
@@ -189,8 +190,10 @@ def _is_regular(earlier: RecordedCall, later: RecordedCall, around: list[Recorde
 def _judge_next_call(earlier: RecordedCall, later: RecordedCall) -> None:
     """Judge the very next call after one that got no answer: a fallback, or a model's new try."""
     one, other = earlier.request, later.request
-    if one and other and other.handling and _is_rerouted(one, other):
-        why = f"the same body was sent to {other.effect} instead, {causes.while_handling(later)}"
+    is_fallback = later.fact.handling or _is_next_attempt(earlier, later)
+    if one and other and is_fallback and _is_rerouted(one, other):
+        when = causes.while_handling(later) if other.handling else "by the next turn of a retry"
+        why = f"the same body was sent to {other.effect} instead, {when}"
         if later.tool.effect != earlier.tool.effect:
             later.tool, later.key = earlier.tool, None
         judge(later, "reworded", earlier, Cause(why, _SETTLE_FIRST))
