@@ -917,6 +917,16 @@ def test_another_request_under_a_key_that_is_taken(path, second, faults, found, 
     assert len(shop.standing) == 1
 
 
+def test_another_uuid_under_one_key_is_another_request_unless_it_is_a_retrys(shop):
+    confirm = failing_once()
+
+    def charge():
+        post(shop, body={"order": str(uuid.uuid4())}, key="customer-7")
+
+    assert rules(audited(lambda: [charge(), charge()], "", "a.jsonl")) == {"key-collision": 1}
+    assert rules(audited(RETRYING(lambda: charge() or confirm()), "", "b.jsonl")) == {}
+
+
 def test_one_key_for_two_requests_passes_where_the_service_applied_both(shop):
     shop.honours_keys = False
     assert rules(audited(lambda: [post(shop, body={"order": n}, key="k") for n in "ab"])) == {}

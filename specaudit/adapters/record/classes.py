@@ -119,8 +119,14 @@ def _with_a_shared_key(keyed: list[RecordedCall]) -> Iterator[Tool]:
             if call.outcome == "ok":
                 firsts[tool, call.key] = call
             continue
-        is_dropped = first.identity != call.identity and call.receipt in (None, first.receipt)
-        if is_dropped and not (differ_in_wording(first, call) or words.threads_by_key(tool.name)):
+        if first.identity == call.identity or call.receipt not in (None, first.receipt):
+            continue
+        # Another UUID may be a retry's own. With no sign of a retry, it names another thing.
+        may_be_retry = bool(
+            call.verdict or call.fact.handling or call.frame.root is not first.frame.root
+        ) or first.raised_before(call)
+        is_alike = differ_in_wording(first, call, or_in_ids=may_be_retry)
+        if not (is_alike or words.threads_by_key(tool.name)):
             yield tool
 
 
