@@ -7,21 +7,24 @@ from collections.abc import Iterable
 
 from specaudit.recorder import words
 from specaudit.recorder.facts import Request
-from specaudit.recorder.meaning import Exchange, kind_of
+from specaudit.recorder.meaning import Exchange, effect_of, kind_of
 
 METHODS = ("PUT", "PATCH")
 
 
-def only_sets(patch: Request) -> bool:
+def only_sets(request: Request) -> bool:
     """Whether it gives values to the fields of one thing, with no sign of adding to them.
 
     A `PATCH` to a collection may append, and so may JSON Patch and a body of raw bytes.
     """
-    if not (patch.effect.endswith("/*") or words.names_a_state(patch.effect)):
+    name, fields = effect_of(request), request.fields
+    if any(words.says(field, words.ALTERING) for field in fields):
         return False
-    return bool(patch.fields) and not any(
-        not name or name[0].isdecimal() or words.says(name, words.ALTERING) for name in patch.fields
-    )
+    if words.surely_sets_state(name):
+        return True
+    is_one_thing = name.endswith("/*") or words.names_a_state(name)
+    is_by_name = bool(fields) and all(field and not field[0].isdecimal() for field in fields)
+    return request.method == "PATCH" and is_one_thing and is_by_name
 
 
 def after_a_read(exchanges: Iterable[Exchange]) -> set[Exchange]:

@@ -50,10 +50,12 @@ MESSAGING = _vocabulary(
 _HOOKS = _vocabulary("webhook webhooks hook hooks callback callbacks events")
 _OWN_ID = re.compile(r"(?i)(request|event|message|delivery|operation|client_?msg)_?id")
 # These set a state, so that a second call changes nothing more.
-SETTING = _vocabulary(
-    "close ack acknowledge enable disable activate deactivate archive resolve upsert ensure set "
-    "status state mark lock stop pause confirm approve complete commit assign update save labels "
-    "tags subscribe scale resize follow star pin touch members assignees reviewers watchers"
+_SURELY_SETTING = _vocabulary("close ack acknowledge enable disable deactivate upsert ensure star")
+# So do these as a rule, though one may also send a mail or add to a count.
+SETTING = _SURELY_SETTING | _vocabulary(
+    "activate resolve set status state mark lock stop pause confirm approve complete commit assign "
+    "update save subscribe scale resize follow touch members assignees reviewers watchers "
+    "archive labels tags pin"
 )
 _SETTINGS = _vocabulary("settings preferences config configuration flags features")
 # These do their work each time that they are asked.
@@ -126,6 +128,12 @@ def sets_state(name: str) -> bool:
     if verb(name) == "put":  # PutItem does, and PutEvents and PutRecord do not
         return not says(name, MESSAGING | {"record", "records"})
     return verb(name) in SETTING
+
+
+def surely_sets_state(name: str) -> bool:
+    """The same, for the few verbs that can be believed with no second run to compare with."""
+    is_plain = not any(says(name, each) for each in (PAYING, REPAYING, ACCUMULATING))
+    return name.endswith(" PutItem") or (verb(name) in _SURELY_SETTING and is_plain)
 
 
 def names_a_state(name: str) -> bool:

@@ -862,6 +862,26 @@ def test_a_patch_may_be_sent_again_if_it_only_sets_fields(path, bodies, is_found
     assert list(rules(audited(send))) == ["duplicate-effect"] * is_found
 
 
+@pytest.mark.parametrize(
+    ("path", "gives_new_ids", "is_found"),
+    [
+        ("/vectors/upsert", False, False),
+        ("/shipments/17/labels", False, True),
+        ("/tickets/17/close", False, False),
+        ("/vectors/upsert", True, True),
+        ("/orders/17/confirm", False, True),
+    ],
+)
+def test_a_post_may_be_sent_again_if_its_verb_surely_sets_a_state(path, gives_new_ids, is_found):
+    def answer(_):
+        return httpx.Response(200, json={"id": uuid.uuid4().hex} if gives_new_ids else {})
+
+    http, confirm = httpx.Client(transport=httpx.MockTransport(answer)), failing_once()
+    result = audited(RETRYING(lambda: http.post(f"http://a.test{path}", json=ORDER) and confirm()))
+    assert list(rules(result)) == ["duplicate-effect"] * is_found
+    assert ("seems only to set values" in str(result.summary.blind_spots)) != is_found
+
+
 def test_a_losers_patch_is_found_though_it_only_sets_fields(shop):
     def race():
         with specaudit.fork("triage") as unit:
@@ -870,7 +890,7 @@ def test_a_losers_patch_is_found_though_it_only_sets_fields(shop):
                     requests.patch(f"{shop.url}/issues/17", json={"state": name}, timeout=5)
             unit.keep("open")
 
-    assert not audited(race).ok
+    assert "orphaned-effect" in rules(audited(race))
 
 
 def test_a_failure_that_is_marked_through_the_same_helper_passes():

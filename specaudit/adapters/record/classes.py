@@ -4,7 +4,7 @@ It is given the class under which it is a finding only if it was speculated or r
 no effect at all where the record shows everything that it did.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -81,13 +81,26 @@ def assume_for_request(tool: Tool, request: Request, transcript: Transcript) -> 
         transcript.assume(tool, effect_class=EffectClass.IRREVERSIBLE)
 
 
-def assume_for_patches(calls: list[RecordedCall], transcript: Transcript) -> None:
-    """A route whose every `PATCH` only sets fields may be sent again, as a `PUT` may."""
-    sent = [(c, c.request) for c in calls if c.request and c.request.method == "PATCH"]
-    # A key is a sign that the service needs one.
-    others = {call.tool for call, request in sent if call.key or not updates.only_sets(request)}
-    for tool in {call.tool for call, _ in sent if call.tool.is_assumed} - others:
+def assume_for_setters(calls: list[RecordedCall], transcript: Transcript) -> None:
+    """A route whose every request only sets values may be sent again, as a `PUT` may."""
+    by_tool: defaultdict[Tool, list[RecordedCall]] = defaultdict(list)
+    for call in calls:
+        if call.request and call.tool.is_assumed and not call.tool.entry.keyless:
+            by_tool[call.tool].append(call)
+    for tool, sent in by_tool.items():
+        # A key is a sign that the service needs one.
+        if not all(c.request and not c.key and updates.only_sets(c.request) for c in sent):
+            continue
+        made = {(call.identity, call.receipt) for call in sent if call.receipt}
+        if len(made) > len(dict(made)):  # equal requests got different ids
+            continue
         transcript.assume(tool, effect_class=EffectClass.IDEMPOTENT, keyless=True)
+        applied = [call.identity for call in sent if call.outcome != "failed"]
+        if len(applied) > len(set(applied)):
+            transcript.add_blind_spot(
+                f"{tool.name} was sent again, and counts once because it seems only to set "
+                'values; if it does more, give it class = "irreversible"'
+            )
 
 
 def refine_for_requests(

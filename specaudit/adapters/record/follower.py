@@ -110,7 +110,7 @@ class Follower:
         classes.excuse_tools(tools)
         classes.assume_for_tools(tools, transcript, shows_requests=processes.formats == {2})
         effects = [call for call in calls if call.tool.matters]
-        classes.assume_for_patches(effects, transcript)
+        classes.assume_for_setters(effects, transcript)
         verdicts.judge_all(effects, processes)
         rewording.judge_updates(effects, self._exchanges.values())
         fates.discard_lost_work(calls, transcript)
