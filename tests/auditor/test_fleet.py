@@ -43,7 +43,7 @@ def archive(tmp_path):
 
 @pytest.fixture(scope="module")
 def cluster():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 60}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 60}
     with LocalCluster(n_workers=2, threads_per_worker=1, preload=[KILLER], **options) as cluster:
         yield cluster.scheduler_address
 
@@ -78,7 +78,7 @@ def test_a_file_that_kills_every_worker_is_an_error(archive, spread):
 
 
 def test_a_scheduler_with_no_workers_says_what_it_waits_for():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 60}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 60}
     with LocalCluster(n_workers=0, processes=False, protocol="tcp", **options) as cluster:
         check = ["check", SAMPLES / "clean-run.jsonl", "--scheduler", cluster.scheduler_address]
         with subprocess.Popen([*COMMAND, *check], stderr=subprocess.PIPE, text=True) as process:
