@@ -255,7 +255,8 @@ class Sweep:
         if not self._settings.only:
             self._untried.append(plan._replace(skipped="it never fired"))
             # The first clean runs may all have made a call that is made only by chance.
-            self._add_clean_runs(0 if run.exit.is_cut_short else _CLEAN_RUNS_IF_VARYING)
+            if not run.exit.is_cut_short:
+                self._add_clean_runs(_CLEAN_RUNS_IF_VARYING)
             if self._varies():
                 return None
         self._fail(f"the fault {name!r} never fired: the program did not make that call")

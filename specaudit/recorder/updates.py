@@ -1,6 +1,7 @@
-"""Updates that build on what they read, as in "read the balance, add 10, and write it back".
+"""Whether an update only sets values, or builds on what it read.
 
-An equal `PUT` changes nothing more, but the retry of such an update is not equal.
+An equal `PUT` changes nothing more, but the retry of "read the balance, add 10, and write it back"
+is not equal.
 """
 
 from collections.abc import Iterable

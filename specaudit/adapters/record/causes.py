@@ -171,6 +171,11 @@ def in_one_step(earlier: RecordedCall, later: RecordedCall) -> bool:
     return bool(one and other and one is not other and one.step is other.step)
 
 
+def in_different_tries(earlier: RecordedCall, later: RecordedCall) -> bool:
+    """Whether the nearest try of a task, or else the root, differs between the calls."""
+    return earlier.frame.in_its_try()[-1] is not later.frame.in_its_try()[-1]
+
+
 def apart(earlier: RecordedCall, later: RecordedCall) -> tuple[list[Frame], list[Frame]]:
     """The frames around each call, from the outside in, without those around both."""
     first, again = ([f for f in call.frame.outward() if f.fact] for call in (earlier, later))

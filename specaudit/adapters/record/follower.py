@@ -14,7 +14,7 @@ from specaudit.adapters.common.transcript import (
     Return,
     Transcript,
 )
-from specaudit.adapters.record import classes, fates, rewording, state, verdicts
+from specaudit.adapters.record import classes, fates, state, verdicts
 from specaudit.adapters.record.forks import Forks
 from specaudit.adapters.record.graphs import Graphs
 from specaudit.adapters.record.model import DanglingError, Facts, Frame, RecordedCall
@@ -111,8 +111,7 @@ class Follower:
         classes.assume_for_tools(tools, transcript, shows_requests=processes.formats == {2})
         effects = [call for call in calls if call.tool.matters]
         classes.assume_for_setters(effects, transcript)
-        verdicts.judge_all(effects, processes)
-        rewording.judge_updates(effects, self._exchanges.values())
+        verdicts.judge_all(effects, self._exchanges.values(), processes)
         fates.discard_lost_work(calls, transcript)
         self._wire.finish(tools)
         classes.refine_for_requests(self._wire.writes, transcript)

@@ -115,24 +115,23 @@ def judge_updates(calls: list[RecordedCall], exchanges: Iterable[Exchange]) -> N
             continue
         entry = call.tool.entry
         is_declared = entry.identity is not None or (entry.keyless and not call.tool.is_assumed)
-        if is_declared or (call.key and call.key == earlier.key):
+        if is_declared or (call.key and call.key == earlier.key) or call.fact.at != earlier.fact.at:
             continue
         is_retry = _is_tried_again(earlier, call)
         is_handling = call.fact.handling is not None and earlier.outcome == "unknown"
-        if earlier.fact.at != call.fact.at or not (is_retry or is_handling):
+        if not (is_retry or is_handling):
             continue
         if updates.sets_more(request, earlier.request, in_states=is_retry):
             why = "the second try read what the first may have written, and changed it again"
             judge(call, "reworded", earlier)
-            call.cause = Cause(why, _READ_ONCE)
+            call.cause = Cause(why, _READ_ONCE)  # `judge` drops the remedy of a keyless call
 
 
 def _is_tried_again(earlier: RecordedCall, later: RecordedCall) -> bool:
     """Whether a retry, or a node's next try, came to the same line by the same way."""
-    if later.frame.task and later.frame.task is earlier.frame.task:
-        tries = {call.frame.in_its_try()[-1] for call in (earlier, later)}
-        if len(tries) > 1 and earlier.fact.stack == later.fact.stack:
-            return True
+    in_one_task = later.frame.task is not None and later.frame.task is earlier.frame.task
+    if in_one_task and causes.in_different_tries(earlier, later):
+        return earlier.fact.stack == later.fact.stack
     return _is_next_attempt(earlier, later)
 
 
@@ -190,9 +189,7 @@ def _is_regular(earlier: RecordedCall, later: RecordedCall, around: list[Recorde
 def _judge_next_call(earlier: RecordedCall, later: RecordedCall) -> None:
     """Judge the very next call after one that got no answer: a fallback, or a model's new try."""
     one, other = earlier.request, later.request
-    is_fallback = later.fact.handling or _is_next_attempt(earlier, later)
-    if one and other and is_fallback and _is_rerouted(one, other):
-        when = causes.while_handling(later) if other.handling else "by the next turn of a retry"
+    if one and other and _is_rerouted(one, other) and (when := _as_a_fallback(earlier, later)):
         why = f"the same body was sent to {other.effect} instead, {when}"
         if later.tool.effect != earlier.tool.effect:
             later.tool, later.key = earlier.tool, None
@@ -208,6 +205,13 @@ def _judge_next_call(earlier: RecordedCall, later: RecordedCall) -> None:
     if is_asked_again and differ_in_wording(earlier, later, or_in_ids=False):
         why = "it got no answer, and the model asked again in other words"
         judge(later, "reworded", earlier, Cause(why, _SETTLE_FIRST))
+
+
+def _as_a_fallback(earlier: RecordedCall, later: RecordedCall) -> str | None:
+    """The words for how the later call came to stand in for the earlier one, if it did."""
+    if later.fact.handling:
+        return causes.while_handling(later)
+    return "by the next turn of a retry" if _is_next_attempt(earlier, later) else None
 
 
 def _is_rerouted(one: Request, other: Request) -> bool:

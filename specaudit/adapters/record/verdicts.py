@@ -4,6 +4,8 @@ A call is compared with the latest equal one in its scope. Where there is none, 
 for one that it repeats in other words.
 """
 
+from collections.abc import Iterable
+
 from specaudit.adapters.common import repeats
 from specaudit.adapters.common.repeats import Repeats, judge
 from specaudit.adapters.common.transcript import Cause, Verdict
@@ -11,13 +13,16 @@ from specaudit.adapters.record import causes, rewording
 from specaudit.adapters.record.model import Frame, Invocation, RecordedCall, lineage
 from specaudit.adapters.record.processes import Processes
 from specaudit.recorder.facts import ToolCall
+from specaudit.recorder.meaning import Exchange
 
 _Judgement = tuple[Verdict, Cause | None]
 _MEANT: _Judgement = "meant", None
 _ABANDONED = Cause("it is on a timeline that time travel or a restart left behind")
 
 
-def judge_all(calls: list[RecordedCall], processes: Processes) -> None:
+def judge_all(
+    calls: list[RecordedCall], exchanges: Iterable[Exchange], processes: Processes
+) -> None:
     """Pass a verdict on each call that follows one like it. They come in the order of making."""
     equal, reruns = _EqualCalls(processes), rewording.Reruns(calls)
     for call in calls:
@@ -26,6 +31,7 @@ def judge_all(calls: list[RecordedCall], processes: Processes) -> None:
         if call.cause is None and (task := call.frame.task) and task.step.timeline.lost:
             call.cause = _ABANDONED
     rewording.judge_after_failures(calls)
+    rewording.judge_updates(calls, exchanges)
 
 
 class _EqualCalls:
@@ -90,9 +96,8 @@ class _EqualCalls:
         kind = self._processes.rival(earlier.fact.actor, earlier.ended, later.fact.actor)
         if kind is None:
             return None
-        frames = later.frame.in_its_try()  # they end at its try, or else at its root
-        is_apart = earlier.frame.in_its_try()[-1] is not frames[-1]
-        if is_apart or causes.retried_by(earlier, later) or _asked(frames):
+        is_apart = causes.in_different_tries(earlier, later)
+        if is_apart or causes.retried_by(earlier, later) or _asked(later.frame.in_its_try()):
             return None
         if _may_repeat(later):
             return _MEANT
