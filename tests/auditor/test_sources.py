@@ -314,11 +314,12 @@ class Log:
 class Last:
     def __del__(self):
         print("finalised")
+frozen = gc.get_freeze_count()  # none, except on Python 3.12
 log, last = Log("in a cycle"), Last()
 events = [{"type": "write", "resource": number} for number in range(120_000)]
 dropped = weakref.ref(specaudit.audit(events).audited[0].graph.trunk.packed)
 audit = specaudit.audit(events)
-print(dropped(), gc.isenabled(), gc.get_freeze_count() < 1000)
+print(dropped(), gc.isenabled(), gc.get_freeze_count() <= frozen)
 """
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert (said, Path("in a cycle").read_text()) == ("None True True\nfinalised\n", "kept")
