@@ -22,6 +22,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from functools import lru_cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from io import FileIO
@@ -83,14 +84,16 @@ class _Mark:
 
     It is kept as the frame's trace function, and so is freed with the frame. A frame is freed as
     its function returns. If the function raised, the traceback keeps it until the `except` ends.
+    A tracer takes that place again whenever a coroutine resumes, and a copy then takes it back.
     """
 
     first_call: str | None = None  # the id of the first recorded call that was made inside it
     recording = 0
 
-    def __init__(self, tracer: Any) -> None:
+    def __init__(self, frame: FrameType) -> None:
         self.id = log.new_id()
-        self._tracer = tracer  # that of a debugger or a coverage tool, whose place this takes
+        self._tracer: Any = frame.f_trace  # a debugger's or a coverage tool's, which this replaces
+        self._resumable = id(frame) if frame.f_code.co_flags & _RESUMES else None
         self._runs: dict[_Loop, tuple[int, list[int], int]] = {}  # its count, items and pass
         self._passes: dict[_Guarded, _Pass] = {}
         self._no_failures: dict[_Guarded, list[object]] = {}  # to which a reset returns
@@ -129,10 +132,15 @@ class _Mark:
             self._tracer = self._tracer(*event) or self._tracer
 
     def __del__(self) -> None:
-        if self.first_call and log and self.recording == log.attached:  # `log` is None at exit
-            running = sys._getframe().f_back
-            if running and _is_ending_a_handler(running):
-                log.write(Raised(since=self.first_call))
+        if not (log and (self.first_call or self._resumable)):  # `log` is None at exit
+            return
+        if (running := sys._getframe().f_back) is None:
+            return
+        if id(running) == self._resumable:
+            heir = copy(self)  # Python finalises an object only once
+            heir._tracer, running.f_trace = running.f_trace, heir
+        elif self.first_call and self.recording == log.attached and _is_ending_a_handler(running):
+            log.write(Raised(since=self.first_call))
 
 
 def _is_ending_a_handler(frame: FrameType) -> bool:
@@ -140,25 +148,21 @@ def _is_ending_a_handler(frame: FrameType) -> bool:
     return _POP_EXCEPT in frame.f_code.co_code[max(frame.f_lasti - 4, 0) : frame.f_lasti + 1 : 2]
 
 
-def _mark(frame: FrameType) -> _Mark | None:
-    """The frame's mark. A traced coroutine has none, since each resume would replace it."""
+def _mark(frame: FrameType) -> _Mark:
     if not isinstance(frame.f_trace, _Mark):
-        if frame.f_code.co_flags & _RESUMES and sys.gettrace():
-            return None
-        frame.f_trace = _Mark(frame.f_trace)
+        frame.f_trace = _Mark(frame)
     return frame.f_trace
 
 
-def invocation_of(frame: FrameType) -> str | None:
+def invocation_of(frame: FrameType) -> str:
     """An id for this call of a function."""
-    return mark.id if (mark := _mark(frame)) else None
+    return _mark(frame).id
 
 
 def watch_for_errors(frames: list[FrameType], call: str) -> None:
     """Have it recorded if the code around a call goes on to raise."""
     for frame in frames:
-        if (mark := _mark(frame)) is None:
-            continue
+        mark = _mark(frame)
         if frame.f_code.co_exceptiontable:
             mark.check_passes(frame, call)
         if mark.first_call is None:
@@ -172,12 +176,10 @@ def retry_loop(frames: list[FrameType]) -> str | None:
             continue
         shapes = _shapes_at(frame.f_code.co_filename, frame.f_lineno)
         loop = next((shape for shape in shapes if isinstance(shape, _Loop)), None)
+        if loop is None:
+            continue
         # Without a pass's number, only coming to one call again shows that a loop went round.
-        if (
-            loop
-            and (name := _name(loop, frame))
-            and ("/" in name or not _polls(frames, depth, loop))
-        ):
+        if "/" in (name := _name(loop, frame)) or not _polls(frames, depth, loop):
             return name
     return None
 
@@ -191,15 +193,13 @@ def _polls(frames: list[FrameType], depth: int, loop: _Loop) -> bool:
     )
 
 
-def _name(loop: _Loop, frame: FrameType) -> str | None:
+def _name(loop: _Loop, frame: FrameType) -> str:
     mark = _mark(frame)
     if loop.is_queue:
-        return f"queue {mark.id}:{loop.lines.start}" if mark else None
+        return f"queue {mark.id}:{loop.lines.start}"
     variables = frame.f_locals if loop.counter or loop.items else {}
     counted = variables.get(loop.counter or "")
     number = counted if type(counted) is int else None
-    if mark is None:
-        return None if number is None else f"{id(frame)}:{loop.lines.start}/{number}"
     items = [_identity(variables.get(name)) for name in loop.items]
     name = f"{mark.id}:{loop.lines.start}.{mark.run_of(loop, items, number or 0)}"
     return name if number is None else f"{name}/{number}"
