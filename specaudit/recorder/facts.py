@@ -13,6 +13,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 RECORD_VERSION = 2
+MOST_FIELDS = 40  # of a request or a reply; the outermost are kept
 ABSENT = "absent"  # the version of a Store item or a file that is not there
 
 How = Literal["returned", "raised", "interrupted", "cancelled"]

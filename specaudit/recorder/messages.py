@@ -13,12 +13,11 @@ from urllib.parse import parse_qsl, unquote
 import msgspec
 
 from specaudit.recorder import seam
-from specaudit.recorder.facts import Receipt, Request
+from specaudit.recorder.facts import MOST_FIELDS, Receipt, Request
 from specaudit.recorder.log import kept, log
 from specaudit.redact import encodable, is_secret, keyed_digest, leaves
 
 MOST_BYTES = 256 << 10  # of a body whose fields are looked at
-_MOST_FIELDS = 40
 _LONGEST_NAME = 255
 _GZIP = b"\x1f\x8b"
 _GZIP_HEADER = 10  # bytes
@@ -129,8 +128,8 @@ def _set_content(fact: Request, url: str, in_query: Fields, in_body: Fields) -> 
 
 
 def _digests(fields: Fields) -> dict[str, str]:
-    if len(fields) > _MOST_FIELDS:
-        fields = sorted(fields, key=lambda field: field[0].count("."))[:_MOST_FIELDS]
+    if len(fields) > MOST_FIELDS:
+        fields = sorted(fields, key=lambda field: field[0].count("."))[:MOST_FIELDS]
     return {_field_name(name): _value_digest(value) for name, value in fields}
 
 
@@ -303,7 +302,7 @@ def describe_reply(request: Request, sent: set[str], location: str | None, body:
         receipt.answer = keyed_digest(said) if said else None
     ids = _new([field for field in fields if _rank(field[0])], sent)
     ids = sorted((id for id in ids if len(id[1]) <= _LONGEST_NAME), key=lambda id: _rank(id[0]))
-    receipt.ids = {_field_name(name): keyed_digest(value) for name, value in ids[:_MOST_FIELDS]}
+    receipt.ids = {_field_name(name): keyed_digest(value) for name, value in ids[:MOST_FIELDS]}
     if ids and not _rank(ids[0][0])[0]:
         name, value = ids[0]
         is_private = _is_private(name, request.effect) or "@" in value or len(value) > 64

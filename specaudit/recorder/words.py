@@ -91,6 +91,7 @@ HOLDING = _vocabulary(
     "subscriptions license licenses"
 )
 _ADDING = (DOING, MESSAGING, PAYING, REPAYING, ACCUMULATING)
+BATCHING = _vocabulary("batch batches bulk many multi multiple")
 ADDRESSING = _vocabulary("to recipient recipients channel email address user customer rcpt")
 COUNTING = _vocabulary("attempt attempts retry retries try tries left")
 # These fields say how far the work has come, or why it stopped.

@@ -6,20 +6,21 @@ after a call that got no answer or whose caller raised.
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import pairwise
 
 from specaudit.adapters.common import repeats
 from specaudit.adapters.common.repeats import Memory, Repeats, differ_in_wording, judge
 from specaudit.adapters.common.transcript import Cause
-from specaudit.adapters.record import causes
+from specaudit.adapters.record import batches, causes
 from specaudit.adapters.record.model import RecordedCall, Task
 from specaudit.recorder import updates
 from specaudit.recorder.facts import Request, ToolCall
 from specaudit.recorder.meaning import Exchange
 
 _SERIES_SEARCHED = 10  # requests on each side of a retry, for a sign that it is a regular one
+_BATCHES_KEPT = 10  # of those to one route that got no answer, as when several are in flight
 _NO_ANSWER = re.compile(r"Timeout|Connection|Disconnect|^50[24]$")
 _SETTLE_FIRST = "ask the service whether the first call arrived, or send both under one key"
 _READ_ONCE = "read the value and work out the new one once, outside the retry"
@@ -99,6 +100,51 @@ def judge_after_failures(calls: list[RecordedCall]) -> None:
     for earlier, later in (pair for series in by_kind.values() for pair in pairwise(series)):
         if earlier.outcome == "unknown" and _may_be_disguised(earlier, later):
             _judge_next_call(earlier, later)
+
+
+def judge_batches(calls: list[RecordedCall]) -> None:
+    """A batch that got no answer is repeated by a request for any of its items."""
+    if all(call.outcome != "unknown" for call in calls):
+        return
+    by_route: defaultdict[Hashable, list[tuple[RecordedCall, Request]]] = defaultdict(list)
+    for call in calls:
+        if (request := call.request) and call.outcome != "failed":
+            by_route[call.frame.scope, batches.route_of(request)].append((call, request))
+    for series in by_route.values():
+        lost = deque[tuple[RecordedCall, batches.Batch]](maxlen=_BATCHES_KEPT)
+        for index, (call, request) in enumerate(series):
+            for pair in tuple(lost):
+                earlier, batch = pair
+                around = series[max(index - _SERIES_SEARCHED, 0) : index + _SERIES_SEARCHED]
+                if call.earlier is earlier or _judge_item(earlier, batch, call, around):
+                    lost.remove(pair)
+            if call.outcome == "unknown" and (batch := batches.Batch(request)):
+                lost.append((call, batch))
+
+
+def _judge_item(
+    earlier: RecordedCall,
+    batch: batches.Batch,
+    later: RecordedCall,
+    around: list[tuple[RecordedCall, Request]],
+) -> bool:
+    """Judge a request that repeats an item of a lost batch, and say whether it does."""
+    if not (later.request and _may_be_disguised(earlier, later)) or later.tool.entry.keyless:
+        return False
+    when = _as_a_fallback(earlier, later)
+    if not ((when or batch.is_named_so) and batch.has_item_in(later.request)):
+        return False
+    # A program that reports every item's state each time repeats items after a success too.
+    if not when and any(
+        one.succeeded and batches.Batch(sent).has_item_in(next_sent)
+        for (one, sent), (_, next_sent) in pairwise(around)
+    ):
+        return False
+    is_other = later.tool.effect != earlier.tool.effect
+    why = "the batch got no answer, and one of its items was sent again"
+    why += f", to {later.tool.name}" if is_other else ""
+    _judge_stand_in(earlier, later, f"{why}, {when}" if when else why)
+    return True
 
 
 def judge_updates(calls: list[RecordedCall], exchanges: Iterable[Exchange]) -> None:
@@ -190,10 +236,7 @@ def _judge_next_call(earlier: RecordedCall, later: RecordedCall) -> None:
     """Judge the very next call after one that got no answer: a fallback, or a model's new try."""
     one, other = earlier.request, later.request
     if one and other and _is_rerouted(one, other) and (when := _as_a_fallback(earlier, later)):
-        why = f"the same body was sent to {other.effect} instead, {when}"
-        if later.tool.effect != earlier.tool.effect:
-            later.tool, later.key = earlier.tool, None
-        judge(later, "reworded", earlier, Cause(why, _SETTLE_FIRST))
+        _judge_stand_in(earlier, later, f"the same body was sent to {other.effect} instead, {when}")
         return
     # An error that the service or the tool raised on purpose makes a model try something else.
     sent, errors = earlier.last_sent, earlier.ending.errors if earlier.ending else ()
@@ -205,6 +248,13 @@ def _judge_next_call(earlier: RecordedCall, later: RecordedCall) -> None:
     if is_asked_again and differ_in_wording(earlier, later, or_in_ids=False):
         why = "it got no answer, and the model asked again in other words"
         judge(later, "reworded", earlier, Cause(why, _SETTLE_FIRST))
+
+
+def _judge_stand_in(earlier: RecordedCall, later: RecordedCall, why: str) -> None:
+    """Make a request another attempt of the earlier one. A key holds on its own route only."""
+    if later.tool.effect != earlier.tool.effect:
+        later.tool, later.key = earlier.tool, None
+    judge(later, "reworded", earlier, Cause(why, _SETTLE_FIRST))
 
 
 def _as_a_fallback(earlier: RecordedCall, later: RecordedCall) -> str | None:

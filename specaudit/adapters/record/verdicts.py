@@ -31,6 +31,7 @@ def judge_all(
         if call.cause is None and (task := call.frame.task) and task.step.timeline.lost:
             call.cause = _ABANDONED
     rewording.judge_after_failures(calls)
+    rewording.judge_batches(calls)
     rewording.judge_updates(calls, exchanges)
 
 
