@@ -97,22 +97,37 @@ CLIENTS = {
 }
 
 
+async def _plainly(post, order):
+    await post(*order)
+
+
+async def _in_a_try(post, order):
+    """The recorder follows this block, to see whether it comes to its handler."""
+    try:
+        await post(*order)
+    except ValueError:
+        return
+
+
 async def request_costs(url, record, calls=200, rounds=15):
     """Rows of the microseconds for one POST. Bare and recorded rounds take turns."""
     rows = []
     for name, client in CLIENTS.items():
-        costs = {False: [], True: []}
+        costs = {(False, _plainly): [], (True, _plainly): [], (True, _in_a_try): []}
         async with client(url) as post:
             for _ in range(rounds):
-                for is_recorded, samples in costs.items():
+                for (is_recorded, send), samples in costs.items():
                     with specaudit.record(record) if is_recorded else nullcontext():
                         orders = [new_order() for _ in range(calls)]
                         started = time.process_time()
                         for order in orders:
-                            await post(*order)
+                            await send(post, order)
                         samples.append((time.process_time() - started) / calls * 1e6)
-        bare, added = min(costs[False]), min(costs[True]) - min(costs[False])
-        rows.append((name, f"{bare:.0f}", f"{added:.0f}", f"{added / bare:.0%}"))
+        bare, plain, in_a_try = map(min, costs.values())
+        added = plain - bare
+        rows.append(
+            (name, f"{bare:.0f}", f"{added:.0f}", f"{added / bare:.0%}", f"{in_a_try - bare:.0f}")
+        )
     return rows
 
 
@@ -157,7 +172,7 @@ def main():
         subprocess.Popen([PYTHON, "-c", _SERVICE], **pipes) as service,
     ):
         folder, url = Path(name), f"{service.stdout.readline().strip()}/v1/charges"
-        header = ("client", "bare µs", "added µs", "share")
+        header = ("client", "bare µs", "added µs", "share", "added µs, in a `try`")
         table("A POST on loopback", header, asyncio.run(request_costs(url, folder / "a.jsonl")))
         header = ("requests", "kB held", "bytes written for each")
         table("Memory", header, asyncio.run(memory(url, folder / "b.jsonl")))

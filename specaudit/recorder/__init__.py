@@ -8,6 +8,7 @@ A request passes through these modules in turn:
 1. a module of `taps/` catches it in its client, and begins a `LiveExchange` (`exchange.py`);
 2. `messages.py` reduces it to names and digests, as one of the `facts.py`;
 3. `actors.py` adds who sent it, `source.py` from which line, and `loops.py` in which retry;
+   `marks.py` then watches for an error, in the blocks of `catches.py` and through `lines.py`;
 4. `seam.py` lets `provoke` make it fail;
 5. `log.py` appends it to the record.
 

@@ -20,7 +20,7 @@ from zlib import crc32
 
 import msgspec
 
-from specaudit.recorder import loops, source
+from specaudit.recorder import loops, marks, source
 from specaudit.recorder.facts import (
     Act,
     Actor,
@@ -28,6 +28,7 @@ from specaudit.recorder.facts import (
     AnyCall,
     Connection,
     End,
+    Raised,
     Request,
     RetryAttempt,
 )
@@ -203,6 +204,8 @@ class LiveActor:
         self._depth: int = parent._depth + 1 if parent else 0
         self._counts: Counter[str] | None = None
         self._written = 0
+        self.first_call: str | None = None
+        self.started_in: list[marks.FirstCalls] = []  # the passes that it works for
         self.queue = 0  # the `id` of the queue that it last took an item from
         self.errand: Errand | None = None  # who put that item there, if a graph's node did
 
@@ -219,6 +222,11 @@ class LiveActor:
             log.write(self._fact)
             self._written = log.attached
         return self._fact.id
+
+    def raised(self) -> None:
+        """Record that a job or a task ended in an error, which its future now holds."""
+        if self.first_call and self._written == log.attached:
+            log.write(Raised(since=self.first_call))
 
     def descends_from(self, other: "LiveActor") -> bool:
         """Whether the other is this actor, or started it through any number of others."""
@@ -276,8 +284,10 @@ def name() -> str:
 
 def spawn(kind: ActorKind) -> LiveActor:
     """An actor that the running code is about to start."""
-    who, _, lines = _look()
-    return who.start(kind, lines)
+    who, stack, lines = _look()
+    started = who.start(kind, lines)
+    started.started_in = (marks.passes_of(stack.frames) + who.started_in)[:_DEEPEST]
+    return started
 
 
 @contextmanager
@@ -349,11 +359,12 @@ def stamp(act: A) -> A:
         act.stack = _stack_digest(lines or (act.at or "",))
         act.handling = type(error).__name__ if (error := sys.exception()) else None
         act.loop = loops.retry_loop(stack.frames)
-        loops.watch_for_errors(stack.frames, act.id)
+        marks.watch_for_errors(stack.frames, act.actor, act.id, who.started_in)
+        who.first_call = who.first_call or act.id
     if stack.callee and isinstance(act, (Request, Connection)):
         act.client = act.client or source.package_of(stack.callee)
         if isinstance(act, Request):
-            act.call = loops.invocation_of(stack.callee)
+            act.call = marks.mark_of(stack.callee).id
     return act
 
 

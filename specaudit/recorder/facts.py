@@ -274,7 +274,7 @@ class RetryAttempt(Act, tag="attempt", kw_only=True):
 
 
 class Raised(Line, tag="raised", kw_only=True):
-    """A function of the program's raised after it had made calls, and the error was caught."""
+    """The program's code raised after it had made calls, and the error was caught."""
 
     since: str  # the first of those calls; the others are the later ones of the same actor
 

@@ -1,11 +1,14 @@
 """Points at the program's own code, as `path:line`."""
 
+import ast
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Container
 from contextlib import suppress
 from functools import lru_cache, partial
+from io import FileIO
 from types import CodeType, FrameType
 from typing import Any, Literal
 
@@ -72,6 +75,22 @@ def stack(outermost: FrameType | None = None) -> Stack:
                 installed = f"{name}:{frame.f_lineno}"
         frame = None if frame is outermost else frame.f_back
     return Stack(tuple(lines), frames, installed, callee)
+
+
+@lru_cache(maxsize=1)
+def syntax_of(path: str) -> ast.Module:
+    """A file's syntax tree, which is empty if the file cannot be read."""
+    try:
+        # Not `open`, which tools that look for blocking calls watch.
+        with FileIO(path) as file, warnings.catch_warnings(action="ignore"):
+            return ast.parse(file.readall())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+def lines_of(steps: list[ast.stmt]) -> range:
+    """The lines that these statements span."""
+    return range(steps[0].lineno, (steps[-1].end_lineno or 0) + 1)
 
 
 def is_own(path: str) -> bool:

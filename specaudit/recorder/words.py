@@ -30,6 +30,11 @@ LOGGING = _vocabulary(
     "log logs logging metric metrics heartbeat heartbeats ping telemetry analytics track progress "
     "trace traces audit keepalive"
 )
+# A loop sends one of these on each pass.
+BEATING = _vocabulary(
+    "beat beats heartbeat heartbeats ping keepalive poll receive dequeue wait status progress "
+    "typing"
+)
 # A local file or row with one of these tells how the work is going, and is not the work.
 NARRATING = _vocabulary(
     "start started starting begin trying sending pending processing running step steps stage run "

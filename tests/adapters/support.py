@@ -1,11 +1,27 @@
 """Auditing a record under a policy, and a service that counts what it receives."""
 
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import specaudit
 
 DATA = Path(__file__).parent / "data"
+CORES = [None, "ctrace", "pytrace"]  # no coverage tool, and coverage's tracers in C and in Python
+
+
+@contextmanager
+def traced(core, file):
+    """Measure the coverage of a file, if a core is given."""
+    if core is None:
+        yield None
+        return
+    import coverage
+
+    measuring = coverage.Coverage(data_file=None, config_file=False, include=[file])
+    measuring.set_option("run:core", core)
+    with measuring.collect():
+        yield measuring
 
 
 def audit(path, source_format, policy="", **options):

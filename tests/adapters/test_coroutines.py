@@ -3,26 +3,13 @@
 import asyncio
 import gc
 import weakref
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import aiohttp
-import coverage
 import pytest
 
 from tests.adapters.shop import audited
-from tests.adapters.support import rules
-
-
-@contextmanager
-def traced(core):
-    """coverage's tracers, in C and in Python, set a frame's trace function at each resume."""
-    if core is None:
-        yield None
-        return
-    measuring = coverage.Coverage(data_file=None, config_file=False, include=[__file__])
-    measuring.set_option("run:core", core)
-    with measuring.collect():
-        yield measuring
+from tests.adapters.support import CORES, rules, traced
 
 
 class Checkout:
@@ -96,9 +83,6 @@ async def refused_once_for_each_item(checkout):
                 await asyncio.sleep(attempt / 1000)
 
 
-CORES = [None, "ctrace", "pytrace"]
-
-
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize(
     ("program", "found"),
@@ -113,7 +97,7 @@ CORES = [None, "ctrace", "pytrace"]
 )
 def test_a_tracer_changes_no_verdict(program, found, core, shop):
     def run():
-        with traced(core):
+        with traced(core, __file__):
             asyncio.run(program(Checkout(shop)))
 
     assert rules(audited(run)) == found
@@ -125,7 +109,7 @@ def test_the_coverage_tool_misses_no_line(core, shop):
     lines = []
 
     def run():
-        with traced(core) as measuring:
+        with traced(core, __file__) as measuring:
             asyncio.run(counting_its_failures(Checkout(shop)))
         lines.append(set(measuring.get_data().lines(__file__)))
 
@@ -146,7 +130,7 @@ def test_a_coroutine_lets_go_of_its_variables_as_it_returns(core, shop):
         left.append((await inner())())
 
     def run():
-        with traced(core):
+        with traced(core, __file__):
             asyncio.run(outer())
 
     left = []

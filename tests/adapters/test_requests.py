@@ -76,7 +76,7 @@ def client_that_retries_a_lost_reply(shop):
         http.post(shop.url + "/charges", json=ORDER)
 
 
-@faulty("repeated-effect", "the function that had made the call raised")
+@faulty("repeated-effect", "the code that had made the call raised")
 def helper_that_hides_an_error_after_the_call(shop):
     step = failing_once()
 
@@ -94,7 +94,7 @@ def helper_that_hides_an_error_after_the_call(shop):
     assert succeeds() or succeeds()
 
 
-@faulty("repeated-effect", "the function that had made the call raised")
+@faulty("repeated-effect", "the code that had made the call raised")
 def loop_until_a_job_reports_no_error(shop):
     step, outcomes = failing_once(), []
     while "done" not in outcomes:
@@ -104,7 +104,7 @@ def loop_until_a_job_reports_no_error(shop):
             outcomes.append(str(error))
 
 
-@faulty("repeated-effect", "the function that had made the call raised")
+@faulty("repeated-effect", "the code that had made the call raised")
 def loop_whose_handler_counts_its_tries(shop):
     confirm, tries, is_done = failing_once(), 0, False
     while not is_done and tries < 3:
@@ -115,7 +115,7 @@ def loop_whose_handler_counts_its_tries(shop):
             tries += 1
 
 
-@faulty("repeated-effect", "the function that had made the call raised")
+@faulty("repeated-effect", "the code that had made the call raised")
 def loop_whose_handler_keeps_the_error(shop):
     confirm, errors = failing_once(), []
     for _ in range(3):
@@ -127,7 +127,7 @@ def loop_whose_handler_keeps_the_error(shop):
             errors.append(error)
 
 
-@faulty("repeated-effect", "the function that had made the call raised")
+@faulty("repeated-effect", "the code that had made the call raised")
 def job_that_leaves_its_queue_only_when_it_is_done(shop):
     confirm, jobs = failing_once(), [ORDER, {"order": "o2"}]
     while jobs:

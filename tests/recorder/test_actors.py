@@ -300,4 +300,4 @@ def test_a_caught_error_is_noticed_under_a_tracer_which_misses_no_line():
     finally:
         sys.settrace(outer)
     assert events == ["call", "line", "line", "exception", "return"]
-    assert [raised.since for raised in facts(Raised)] == [facts(Request)[0].id]
+    assert {raised.since for raised in facts(Raised)} == {facts(Request)[0].id}

@@ -8,7 +8,7 @@ from specaudit.recorder.facts import RetryAttempt
 _STEPS_SEARCHED = 200  # between two calls, for whether one led to the other
 _SEND_A_KEY = "send an idempotency key that is made once, outside the retry"
 ONCE_OR_REPEATABLE = f"{repeats.AFTER_THE_CHOICE}, or declare repeatable = true if each is meant"
-RAISED = "the function that had made the call raised"
+RAISED = "the code that had made the call raised"
 _RESUME_THE_JOB = "resume the thread with invoke(None, config), so that finished steps are kept"
 
 

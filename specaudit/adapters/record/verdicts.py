@@ -12,6 +12,7 @@ from specaudit.adapters.common.transcript import Cause, Verdict
 from specaudit.adapters.record import causes, rewording
 from specaudit.adapters.record.model import Frame, Invocation, RecordedCall, lineage
 from specaudit.adapters.record.processes import Processes
+from specaudit.recorder import words
 from specaudit.recorder.facts import ToolCall
 from specaudit.recorder.meaning import Exchange
 
@@ -90,7 +91,12 @@ class _EqualCalls:
             return "unmeant", join
         if other:
             return _asked_again(one, other) if one else _MEANT
-        return self._in_parallel(earlier, later) or _in_turn(earlier, later)
+        if parallel := self._in_parallel(earlier, later):
+            return parallel
+        judgement = _in_turn(earlier, later)
+        if judgement is not _MEANT and earlier.fact.stack == later.fact.stack:
+            self._perhaps_regular.add(later)
+        return judgement
 
     def _in_parallel(self, earlier: RecordedCall, later: RecordedCall) -> _Judgement | None:
         """The verdict on calls by two threads, tasks or processes that no graph keeps apart."""
@@ -109,6 +115,11 @@ class _EqualCalls:
 def _may_repeat(call: RecordedCall) -> bool:
     """Whether the policy allows equal calls, or a stream keeps us from knowing that they are."""
     return call.tool.entry.repeatable or _is_stream(call)
+
+
+def _is_a_beat(call: RecordedCall) -> bool:
+    """Whether its name says that each pass of a loop sends it, whatever became of the last."""
+    return words.verb(call.tool.name) in words.BEATING
 
 
 def _is_stream(call: RecordedCall) -> bool:
@@ -182,10 +193,10 @@ def _in_turn(earlier: RecordedCall, later: RecordedCall) -> _Judgement:
         return _MEANT
     if later.fact.handling:
         why = f"it was made again {causes.while_handling(later)}"
-    elif earlier.raised_before(later):
-        why = f"{causes.RAISED}, and the call was made again"
     elif failed_at > earlier.place.order and earlier.fact.stack == later.fact.stack:
         why = f"the same code ran again after {failed} failed"
+    elif earlier.raised_before(later) and not _is_a_beat(later):
+        why = f"{causes.RAISED}, and the call was made again"
     else:
         return _MEANT
     return "unexplained", Cause(why, repeats.OUT_OF_THE_RETRY)

@@ -5,7 +5,7 @@ Only the recorder's own variables are carried over, never the rest of the contex
 
 from collections import deque
 from contextlib import AbstractContextManager
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
@@ -38,7 +38,17 @@ def _start_thread(thread: Any) -> None:
 @around("concurrent.futures.thread:ThreadPoolExecutor.submit")
 def _submit(original: Any, pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Each job runs for the code that submitted it."""
-    return original(pool, actors.as_job(function, _spawn("job")), *args, **kwargs)
+    who = _spawn("job")
+    job = actors.as_job(function, who)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return job(*args, **kwargs)
+        except Exception:
+            who.raised()
+            raise
+
+    return original(pool, job if seam.in_client.get() else run, *args, **kwargs)
 
 
 @around("anyio.to_thread:run_sync")
@@ -53,7 +63,15 @@ def _create_task(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     who = _spawn("task")
     task = original(*args, **kwargs)
     actors.running.setdefault(task, who)  # an eager task may have acted already
+    if not seam.in_client.get():
+        task.add_done_callback(partial(_end_task, who))
     return task
+
+
+def _end_task(who: LiveActor, task: Any) -> None:
+    # To ask for `exception()` would silence asyncio's warning that nobody had.
+    if getattr(task, "_exception", None) is not None:
+        who.raised()
 
 
 @after("queue:Queue._put", "asyncio.queues:Queue._put")

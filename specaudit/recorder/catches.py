@@ -1,0 +1,114 @@
+"""Finds in the program's source the blocks whose errors it may catch, and then go on."""
+
+import ast
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from opcode import opmap
+from types import FrameType
+from typing import NamedTuple
+
+from specaudit.recorder.source import lines_of, syntax_of
+
+_PUSH_EXC_INFO = opmap["PUSH_EXC_INFO"]
+# These say that there is no work yet or none left, or that the program is to stop.
+_NO_ERROR = re.compile(
+    r"(Empty|Stop(Async)?Iteration|KeyboardInterrupt|SystemExit|CancelledError)$"
+)
+_WAITING = re.compile(r"\b(wait|wait_for|recv|accept)\(")
+_EXITING = re.compile(r"(\w+\.)?_?(exit|abort|fail)\(")
+
+
+class Catch(NamedTuple):
+    """A `try` that has handlers, or a `with` that may swallow an error."""
+
+    head: int  # the line by which each pass enters
+    body: range
+    handlers: tuple[range, ...]  # a `with` has none
+
+    def has_caught(self, frame: FrameType) -> bool:
+        """Whether the line that a frame has come to shows that the body raised."""
+        line = frame.f_lineno
+        if self.handlers:
+            return any(line in handler for handler in self.handlers)
+        is_in_head = self.head <= line <= self.body.start
+        return is_in_head and frame.f_code.co_code[frame.f_lasti] == _PUSH_EXC_INFO
+
+
+def around(frame: FrameType) -> tuple[Catch, ...]:
+    """The blocks that a frame is inside, in its own function."""
+    code = frame.f_code
+    return _around(code.co_filename, code.co_firstlineno, frame.f_lineno)
+
+
+@lru_cache(maxsize=4096)
+def _around(path: str, first_line: int, line: int) -> tuple[Catch, ...]:
+    return tuple(c for c in _catches_in(path) if line in c.body and c.head >= first_line)
+
+
+@lru_cache(maxsize=4096)
+def is_an_edge(path: str, line: int) -> bool:
+    """Whether a line may enter a block or handle its error."""
+    return any(
+        catch.head <= line < max(catch.body.start, catch.head + 1)
+        or any(line in handler for handler in catch.handlers)
+        for catch in _catches_in(path)
+    )
+
+
+@lru_cache(maxsize=4096)
+def _catches_in(path: str) -> tuple[Catch, ...]:
+    try:
+        return tuple(_catches_under(syntax_of(path)))
+    except RecursionError:
+        return ()
+
+
+def _catches_under(module: ast.Module) -> Iterator[Catch]:
+    own = {node.name for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    nodes: list[tuple[ast.AST, bool]] = [(module, False)]
+    while nodes:
+        node, is_in_a_loop = nodes.pop()
+        match node:
+            case ast.Try(body, handlers) | ast.TryStar(body, handlers):
+                going_on = [each for each in handlers if _goes_on_after_an_error(each, body)]
+                if going_on:
+                    handling = tuple(lines_of(each.body) for each in going_on)
+                    yield Catch(node.lineno, lines_of(body), handling)
+            case ast.With(items, body) | ast.AsyncWith(items, body):
+                managers = [ast.unparse(item.context_expr) for item in items]
+                swallowing = [each for each in managers if "suppress(" in each]
+                names = [name for each in swallowing for name in re.findall(r"\w+(?=[,)])", each)]
+                is_own = any(each.partition("(")[0] in own for each in managers)
+                if _are_errors(names, body) if swallowing else is_in_a_loop or is_own:
+                    yield Catch(node.lineno, lines_of(body), ())
+            case ast.For() | ast.AsyncFor() | ast.While():
+                is_in_a_loop = True
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                is_in_a_loop = False
+        inner = ast.iter_child_nodes(node)
+        nodes += [(each, is_in_a_loop) for each in inner if not isinstance(each, ast.expr)]
+
+
+def _goes_on_after_an_error(handler: ast.ExceptHandler, body: list[ast.stmt]) -> bool:
+    """An error that is always raised again is seen by whoever catches it next."""
+    last = handler.body[-1]
+    gives_up = isinstance(last, ast.Raise) or _EXITING.match(ast.unparse(last))
+    jumps = ast.Continue | ast.Break | ast.Return
+    if gives_up and not any(isinstance(node, jumps) for node in ast.walk(handler)):
+        return False
+    return is_for_errors(handler, body)
+
+
+def is_for_errors(handler: ast.ExceptHandler, body: list[ast.stmt]) -> bool:
+    """Whether a handler of this body catches any exception that says that work failed."""
+    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    return _are_errors([ast.unparse(kind) if kind else "" for kind in kinds], body)
+
+
+def _are_errors(names: list[str], body: list[ast.stmt]) -> bool:
+    """A timeout is none if the block ends by waiting, as a heartbeat does for its stop."""
+    only_waits = bool(_WAITING.search(ast.unparse(body[-1])))
+    return not all(
+        _NO_ERROR.search(name) or (only_waits and "timeout" in name.lower()) for name in names
+    )
