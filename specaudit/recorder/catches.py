@@ -16,7 +16,10 @@ _NO_ERROR = re.compile(
     r"(Empty|Stop(Async)?Iteration|KeyboardInterrupt|SystemExit|CancelledError)$"
 )
 _WAITING = re.compile(r"\b(wait|wait_for|recv|accept)\(")
+_SWALLOWING = re.compile(r"(?i)attempt|retry|suppress|swallow|ignor|catch_?(?!_?warn)")
 _EXITING = re.compile(r"(\w+\.)?_?(exit|abort|fail)\(")
+
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 class Catch(NamedTuple):
@@ -65,29 +68,24 @@ def _catches_in(path: str) -> tuple[Catch, ...]:
 
 
 def _catches_under(module: ast.Module) -> Iterator[Catch]:
-    own = {node.name for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    nodes: list[tuple[ast.AST, bool]] = [(module, False)]
-    while nodes:
-        node, is_in_a_loop = nodes.pop()
+    nodes = list(ast.walk(module))
+    own = {node.name for node in nodes if isinstance(node, _Definition)}
+    for node in nodes:
         match node:
             case ast.Try(body, handlers) | ast.TryStar(body, handlers):
-                going_on = [each for each in handlers if _goes_on_after_an_error(each, body)]
-                if going_on:
+                if going_on := [each for each in handlers if _goes_on_after_an_error(each, body)]:
                     handling = tuple(lines_of(each.body) for each in going_on)
                     yield Catch(node.lineno, lines_of(body), handling)
             case ast.With(items, body) | ast.AsyncWith(items, body):
-                managers = [ast.unparse(item.context_expr) for item in items]
-                swallowing = [each for each in managers if "suppress(" in each]
-                names = [name for each in swallowing for name in re.findall(r"\w+(?=[,)])", each)]
-                is_own = any(each.partition("(")[0] in own for each in managers)
-                if _are_errors(names, body) if swallowing else is_in_a_loop or is_own:
+                if any(_may_swallow(item.context_expr, body, own) for item in items):
                     yield Catch(node.lineno, lines_of(body), ())
-            case ast.For() | ast.AsyncFor() | ast.While():
-                is_in_a_loop = True
-            case ast.FunctionDef() | ast.AsyncFunctionDef():
-                is_in_a_loop = False
-        inner = ast.iter_child_nodes(node)
-        nodes += [(each, is_in_a_loop) for each in inner if not isinstance(each, ast.expr)]
+
+
+def _may_swallow(manager: ast.expr, body: list[ast.stmt], own: set[str]) -> bool:
+    name = ast.unparse(manager).partition("(")[0]
+    if name.endswith("suppress") and isinstance(manager, ast.Call):
+        return _are_errors([ast.unparse(kind) for kind in manager.args], body)
+    return name in own or bool(_SWALLOWING.search(name))
 
 
 def _goes_on_after_an_error(handler: ast.ExceptHandler, body: list[ast.stmt]) -> bool:

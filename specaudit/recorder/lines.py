@@ -80,16 +80,20 @@ else:
         """Keeps a thread's tracing on, and passes each call to the tracer that it stands in for."""
 
         def __init__(self, window: Window, other: Any) -> None:
-            self.window, self.other, self.events_left = weakref.ref(window), other, MOST_EVENTS
+            self.other, self.events_left = other, MOST_EVENTS
+            self.window = weakref.ref(window, lambda _: setattr(self, "events_left", 0))
 
         def goes_on(self) -> bool:
             self.events_left -= 1
-            if self.events_left > 0 and self.window() and log.files:
+            if self.events_left > 0 and log.files:
                 return True
             sys.settrace(self.other)
             return False
 
         def on_call(self, frame: FrameType, event: str, arg: object) -> Any:
+            if self.events_left > 1 and self.other is None:  # this runs for every call
+                self.events_left -= 1
+                return None
             goes_on = self.goes_on()
             if self.other is None:
                 return None
