@@ -2,13 +2,15 @@
 
 import ast
 import re
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from inspect import getattr_static
 from opcode import opmap
 from types import FrameType
 from typing import NamedTuple
 
-from specaudit.recorder.source import lines_of, syntax_of
+from specaudit.recorder.source import is_own, lines_of, syntax_of
 
 _PUSH_EXC_INFO = opmap["PUSH_EXC_INFO"]
 # These say that there is no work yet or none left, or that the program is to stop.
@@ -18,8 +20,6 @@ _NO_ERROR = re.compile(
 _WAITING = re.compile(r"\b(wait|wait_for|recv|accept)\(")
 _SWALLOWING = re.compile(r"(?i)attempt|retry|suppress|swallow|ignor|catch_?(?!_?warn)")
 _EXITING = re.compile(r"(\w+\.)?_?(exit|abort|fail)\(")
-
-_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 class Catch(NamedTuple):
@@ -69,7 +69,7 @@ def _catches_in(path: str) -> tuple[Catch, ...]:
 
 def _catches_under(module: ast.Module) -> Iterator[Catch]:
     nodes = list(ast.walk(module))
-    own = {node.name for node in nodes if isinstance(node, _Definition)}
+    own = _own_names(nodes)
     for node in nodes:
         match node:
             case ast.Try(body, handlers) | ast.TryStar(body, handlers):
@@ -81,11 +81,42 @@ def _catches_under(module: ast.Module) -> Iterator[Catch]:
                     yield Catch(node.lineno, lines_of(body), ())
 
 
+def _own_names(nodes: list[ast.AST]) -> set[str]:
+    """The names of what the program itself defines, and of what this file makes with those."""
+    own = set()
+    for node in nodes:
+        match node:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                own.add(name)
+            case ast.Import(names):
+                own |= {_last(n.asname or n.name) for n in names if _is_own_module(n.name)}
+            case ast.ImportFrom(module, names, level) if level or _is_own_module(module or ""):
+                own |= {each.asname or each.name for each in names}
+    return own | {
+        _last(ast.unparse(node.targets[0]))
+        for node in nodes
+        if isinstance(node, ast.Assign)
+        and isinstance(node.value, ast.Call)
+        and own.intersection(ast.unparse(node.value.func).split("."))
+    }
+
+
+def _last(dotted: str) -> str:
+    return dotted.rpartition(".")[2]
+
+
+def _is_own_module(name: str) -> bool:
+    """A namespace package has no file, but has folders. Asking a lazy module would load it."""
+    module = sys.modules.get(name)
+    paths = (getattr_static(module, "__file__", None), *getattr_static(module, "__path__", ()))
+    return any(isinstance(path, str) and is_own(path) for path in paths)
+
+
 def _may_swallow(manager: ast.expr, body: list[ast.stmt], own: set[str]) -> bool:
     name = ast.unparse(manager).partition("(")[0]
     if name.endswith("suppress") and isinstance(manager, ast.Call):
         return _are_errors([ast.unparse(kind) for kind in manager.args], body)
-    return name in own or bool(_SWALLOWING.search(name))
+    return bool(own.intersection(name.split(".")) or _SWALLOWING.search(name))
 
 
 def _goes_on_after_an_error(handler: ast.ExceptHandler, body: list[ast.stmt]) -> bool:

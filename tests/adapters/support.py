@@ -12,7 +12,10 @@ CORES = [None, "ctrace", "pytrace"]  # no coverage tool, and coverage's tracers 
 
 @contextmanager
 def traced(core, file):
-    """Measure the coverage of a file, if a core is given."""
+    """Measure the coverage of a file, if a core is given.
+
+    Prefer it as a decorator: the recorder follows a `with` of it, as one of the program's own.
+    """
     if core is None:
         yield None
         return

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import runpy
 import sqlite3
 import sys
 import threading
@@ -315,9 +316,9 @@ def a_beat_that_waits_for_its_stop(job):
 
 
 def verdict(program, core, shop):
+    @traced(core, __file__)
     def run():
-        with traced(core, __file__):
-            program(Job(shop))
+        program(Job(shop))
 
     return rules(audited(run))
 
@@ -327,6 +328,37 @@ def verdict(program, core, shop):
 def test_a_repeat_after_a_caught_error_is_found(program, core, shop):
     assert verdict(program, core, shop) == {"repeated-effect": 1}
     assert shop.surplus == 1
+
+
+@pytest.mark.parametrize(
+    ("setup", "manager"),
+    [
+        ("from shop_errors import Quietly", "Quietly()"),
+        ("from shop_errors import Quietly as Q", "Q()"),
+        ("import shop_errors", "shop_errors.Quietly()"),
+        ("from shop_errors import Quietly; quietly = Quietly()", "quietly"),
+        ("from shop_errors import Quietly", "job.quietly"),
+    ],
+)
+def test_a_manager_from_another_file_of_the_program(setup, manager, shop, tmp_path, monkeypatch):
+    (tmp_path / "shop_errors.py").write_text(
+        "import contextlib\n"
+        "class Quietly(contextlib.suppress):\n"
+        "    def __init__(self): super().__init__(ValueError)\n"
+    )
+    (tmp_path / "main.py").write_text(
+        f"{setup}\n"
+        "if 'Quietly' in globals(): job.quietly = Quietly()\n"
+        "while True:\n"
+        f"    with {manager}:\n"
+        "        job.charge()\n"
+        "        job.save()\n"
+        "        break\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "shop_errors", raising=False)
+    report = audited(lambda: runpy.run_path(str(tmp_path / "main.py"), {"job": Job(shop)}))
+    assert rules(report) == {"repeated-effect": 1}
 
 
 @pytest.mark.parametrize("core", CORES)
@@ -353,12 +385,12 @@ def test_a_coverage_tool_measures_the_same(core, shop):
 
 @pytest.mark.parametrize("core", CORES)
 def test_the_thread_has_its_own_tracer_again_once_the_block_ends(core, shop):
+    @traced(core, __file__)
     def run():
-        with traced(core, __file__):
-            tracers.append(sys.gettrace())
-            Job(shop).succeeds()
-            Job(shop).faults.clear()
-            tracers.append(sys.gettrace())
+        tracers.append(sys.gettrace())
+        Job(shop).succeeds()
+        Job(shop).faults.clear()
+        tracers.append(sys.gettrace())
 
     tracers = []
     audited(run)

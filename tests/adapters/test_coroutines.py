@@ -96,9 +96,9 @@ async def refused_once_for_each_item(checkout):
     ],
 )
 def test_a_tracer_changes_no_verdict(program, found, core, shop):
+    @traced(core, __file__)
     def run():
-        with traced(core, __file__):
-            asyncio.run(program(Checkout(shop)))
+        asyncio.run(program(Checkout(shop)))
 
     assert rules(audited(run)) == found
     assert shop.surplus == 1
@@ -129,9 +129,9 @@ def test_a_coroutine_lets_go_of_its_variables_as_it_returns(core, shop):
     async def outer():
         left.append((await inner())())
 
+    @traced(core, __file__)
     def run():
-        with traced(core, __file__):
-            asyncio.run(outer())
+        asyncio.run(outer())
 
     left = []
     gc.disable()
