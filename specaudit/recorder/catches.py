@@ -1,10 +1,12 @@
 """Finds in the program's source the blocks whose errors it may catch, and then go on."""
 
 import ast
+import os
 import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from importlib.machinery import ModuleSpec
 from inspect import getattr_static
 from opcode import opmap
 from types import FrameType
@@ -107,9 +109,12 @@ def _last(dotted: str) -> str:
 
 def _is_own_module(name: str) -> bool:
     """A namespace package has no file, but has folders. Asking a lazy module would load it."""
-    module = sys.modules.get(name)
-    paths = (getattr_static(module, "__file__", None), *getattr_static(module, "__path__", ()))
-    return any(isinstance(path, str) and is_own(path) for path in paths)
+    spec = getattr_static(sys.modules.get(name), "__spec__", None)
+    if not isinstance(spec, ModuleSpec):
+        return False
+    if spec.has_location:
+        return is_own(spec.origin or "")
+    return any(is_own(os.path.join(each, "")) for each in spec.submodule_search_locations or ())
 
 
 def _may_swallow(manager: ast.expr, body: list[ast.stmt], own: set[str]) -> bool:

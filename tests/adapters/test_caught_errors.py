@@ -337,6 +337,7 @@ def test_a_repeat_after_a_caught_error_is_found(program, core, shop):
         ("from shop_errors import Quietly as Q", "Q()"),
         ("import shop_errors", "shop_errors.Quietly()"),
         ("from shop_errors import Quietly; quietly = Quietly()", "quietly"),
+        ("from shop_tools import errors", "errors.Quietly()"),
         ("from shop_errors import Quietly", "job.quietly"),
     ],
 )
@@ -346,6 +347,8 @@ def test_a_manager_from_another_file_of_the_program(setup, manager, shop, tmp_pa
         "class Quietly(contextlib.suppress):\n"
         "    def __init__(self): super().__init__(ValueError)\n"
     )
+    (tmp_path / "shop_tools").mkdir()  # a namespace package
+    (tmp_path / "shop_tools/errors.py").write_text("from shop_errors import Quietly")
     (tmp_path / "main.py").write_text(
         f"{setup}\n"
         "if 'Quietly' in globals(): job.quietly = Quietly()\n"
@@ -356,7 +359,8 @@ def test_a_manager_from_another_file_of_the_program(setup, manager, shop, tmp_pa
         "        break\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "shop_errors", raising=False)
+    for name in ("shop_errors", "shop_tools", "shop_tools.errors"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
     report = audited(lambda: runpy.run_path(str(tmp_path / "main.py"), {"job": Job(shop)}))
     assert rules(report) == {"repeated-effect": 1}
 
