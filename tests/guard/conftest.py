@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from specaudit import SpeculationGuard
@@ -59,3 +61,14 @@ def new_worker(journal, world):
     yield new_worker
     for guard in opened:
         crash(guard)
+
+
+@pytest.fixture
+def set_clock(monkeypatch):
+    """Keys expire, so a stored run is recovered at a stated time, and never at today's."""
+
+    def set_clock(seconds):
+        now, since = time.time, time.time() - seconds
+        monkeypatch.setattr(time, "time", lambda: now() - since)
+
+    return set_clock

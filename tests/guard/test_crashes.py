@@ -6,7 +6,6 @@ import sqlite3
 import stat
 import subprocess
 import sys
-import time
 from collections import Counter
 from contextlib import closing
 from datetime import datetime
@@ -88,15 +87,14 @@ def test_a_call_syncs_the_journal_only_for_what_cannot_be_learnt_again(
 @pytest.mark.parametrize("days", [0, 30])
 @pytest.mark.parametrize("stored", ["stopped_mid_run", "stopped_in_format_2"])
 def test_a_run_that_an_earlier_release_left_unfinished_is_recovered(
-    stored, days, tmp_path, monkeypatch
+    stored, days, tmp_path, set_clock
 ):
     """Never write these files again: they stand for the journals that users already have."""
     folder = shutil.copytree(Path(__file__).parent / stored, tmp_path / "run")
     with closing(sqlite3.connect(folder / "run.jsonl.vault")) as vault:
         vault.executescript((folder / "vault.sql").read_text())
     stopped_at = json.loads((folder / "run.jsonl").read_text().splitlines()[-1])["ts"]
-    now, since = time.time, time.time() - stopped_at
-    monkeypatch.setattr(time, "time", lambda: now() - since + 60 + days * 86_400)
+    set_clock(stopped_at + 60 + days * 86_400)
     with doomed.open_guard(folder) as guard:
         if days:  # the key of the undo that was in flight has expired
             with pytest.raises(OwedError, match="ask the service") as raised:

@@ -144,10 +144,13 @@ def test_a_url_is_never_taken_for_a_folder(journal, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_database_in_format_2_is_recovered(postgres, world):
+def test_a_database_in_format_2_is_recovered(postgres, world, set_clock):
     """Never write this file again: it stands for the databases that users already have."""
     with psycopg.connect(postgres.database) as database:
         database.execute((Path(__file__).parent / "postgres_format_2.sql").read_text())
+        last = "SELECT max((line::json ->> 'ts')::float) FROM specaudit.journal"
+        [stopped_at] = database.execute(last).fetchone()
+    set_clock(stopped_at + 60)
     with world.register(SpeculationGuard(postgres.database)) as guard:
         assert (guard.recover(), guard.winners("merged")) == (["undecided"], ["A"])
         with guard.resume("suspended") as unit:
