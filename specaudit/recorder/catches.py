@@ -12,7 +12,7 @@ from opcode import opmap
 from types import FrameType
 from typing import NamedTuple
 
-from specaudit.recorder.source import is_own, lines_of, syntax_of
+from specaudit.recorder.source import is_own, lines_of, statements_in, syntax_of
 
 _PUSH_EXC_INFO = opmap["PUSH_EXC_INFO"]
 # These say that there is no work yet or none left, or that the program is to stop.
@@ -70,7 +70,9 @@ def _catches_in(path: str) -> tuple[Catch, ...]:
 
 
 def _catches_under(module: ast.Module) -> Iterator[Catch]:
-    nodes = list(ast.walk(module))
+    nodes: list[ast.AST] = [module]
+    for node in nodes:  # it grows, to every depth
+        nodes += statements_in(node)
     own = _own_names(nodes)
     for node in nodes:
         match node:

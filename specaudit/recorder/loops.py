@@ -21,7 +21,7 @@ from typing import NamedTuple
 from specaudit.recorder import lines
 from specaudit.recorder.catches import is_for_errors
 from specaudit.recorder.marks import Mark, mark_of
-from specaudit.recorder.source import lines_of, syntax_of
+from specaudit.recorder.source import lines_of, statements_in, syntax_of
 
 _RESIZING = ("append", "insert", "pop", "popleft", "remove")
 
@@ -113,7 +113,7 @@ def _shapes_in(path: str) -> tuple[_Shape, ...]:
 
 
 def _loops_under(outer: ast.AST, items: tuple[str, ...], is_in_a_retry: bool) -> Iterator[_Loop]:
-    for node in _statements_in(outer):
+    for node in statements_in(outer):
         if isinstance(node, _Function):
             yield from _loops_under(node, (), is_in_a_retry=False)
         elif isinstance(node, ast.For | ast.While) and (
@@ -206,10 +206,6 @@ def _changes(step: ast.stmt) -> Iterator[str]:
 
 def _holds(outer: ast.AST, kind: type | UnionType) -> bool:
     return any(isinstance(node, kind) for node in ast.walk(outer))
-
-
-def _statements_in(outer: ast.AST) -> Iterator[ast.AST]:
-    return (node for node in ast.iter_child_nodes(outer) if not isinstance(node, ast.expr))
 
 
 def _names(expression: ast.expr) -> list[str]:

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from io import FileIO
@@ -86,6 +86,11 @@ def syntax_of(path: str) -> ast.Module:
             return ast.parse(file.readall())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
+
+
+def statements_in(outer: ast.AST) -> Iterator[ast.AST]:
+    """A node's children but for its expressions, which hold no statement."""
+    return (node for node in ast.iter_child_nodes(outer) if not isinstance(node, ast.expr))
 
 
 def lines_of(steps: list[ast.stmt]) -> range:
